@@ -1,0 +1,1483 @@
+#!/usr/bin/env python3
+# /// script
+# requires-python = ">=3.11"
+# dependencies = ["matplotlib>=3.8", "numpy>=1.26", "pillow>=10.1", "requests>=2.31", "tqdm>=4.66", "urllib3>=2.0"]
+# ///
+"""Ask two Clef servers the same questions, and say what changed and whether it is noise.
+
+  parity.py run --label bf16 --out bf16.json --url http://localhost:8080/v1/models/clef-flash:predict
+  parity.py run --label fp8 --out fp8.json --url http://localhost:8080/v1/models/clef-flash:predict
+  parity.py compare bf16.json fp8.json --report parity-report.md
+
+Exit status: 0 done or PASS, 1 FAIL, 2 the job could not be done, 130 interrupted.
+"""
+
+from __future__ import annotations
+
+import argparse
+import base64
+import hashlib
+import io
+import ipaddress
+import itertools
+import json
+import math
+import os
+import re
+import signal
+import sys
+import time
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
+
+import numpy as np
+import requests
+from numpy.typing import NDArray
+from PIL import Image
+from tqdm import tqdm
+from urllib3.exceptions import HTTPError, InvalidHeader
+from urllib3.util import Retry
+
+__all__ = ["main"]
+
+RUN_FORMAT, RUN_VERSION = "clef-parity-run", 1
+MAX_FILE_BYTES = 512 << 20
+MAX_RESPONSE_BYTES = 16 << 20
+MAX_IMAGE_PIXELS = 64_000_000
+MAX_REQUESTS = 200_000
+MAX_NESTING = 64
+
+Json = dict[str, Any]
+Floats = NDArray[np.float64]
+
+
+class ParityError(Exception):
+    """The job cannot be done; the message says why."""
+
+
+# ---- Text, JSON and files --------------------------------------------------------------------------------------------
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise ParityError(problem)
+
+
+@contextmanager
+def located(where: object) -> Iterator[None]:
+    """Say where an error happened, ahead of its message."""
+    try:
+        yield
+    except ParityError as error:
+        raise ParityError(f"{where}: {error}") from None
+    except OSError as error:
+        raise ParityError(f"{where}: {error.strerror or error}") from None
+
+
+def printable(text: object, limit: int = 2000) -> str:
+    """Make one line of it, with control characters spelled out so that they cannot act on a terminal or a table."""
+    whole = str(text)
+    hidden = {"Cc", "Cs", "Zl", "Zp"}
+    shown = "".join(ascii(char)[1:-1] if unicodedata.category(char) in hidden else char for char in whole[:limit])
+    return shown + "…" * (len(whole) > limit)
+
+
+def note(message: str) -> None:
+    tqdm.write(printable(message), file=sys.stderr)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def read_text(path: Path) -> str:
+    """Read UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, with any line ending."""
+    too_large = f"larger than the limit of {MAX_FILE_BYTES >> 20} MiB"
+    require(path.stat().st_size <= MAX_FILE_BYTES, too_large)
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)  # a pipe has no size to check first
+    require(len(data) <= MAX_FILE_BYTES, too_large)
+    try:
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ParityError(f"line {line} is not valid {error.encoding.upper()}; save the file as UTF-8") from None
+
+
+def write_file(path: Path, data: bytes) -> None:
+    """Replace a file in one step, so that a crash leaves the old contents or the new."""
+    with located(path):
+        if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+            path.write_bytes(data)
+            return
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        temporary = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+        try:
+            with temporary.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def require_distinct(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
+    taken = {os.path.realpath(path) for path in inputs if path}
+    for path in filter(None, outputs):
+        require(os.path.realpath(path) not in taken, f"{path} would be overwritten; give each output its own name")
+        require(not path.is_dir(), f"{path} is a folder; name a file")
+        taken.add(os.path.realpath(path))
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> Json:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        raise ParityError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} appears twice")
+    return value
+
+
+def finite_float(text: str) -> float:
+    value = float(text)
+    if not math.isfinite(value):
+        raise ParityError(f"{text} is not a finite number")
+    return value
+
+
+DECODER = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=finite_float, parse_constant=finite_float)
+
+
+def decode_json(text: str, start: int, max_nesting: int = MAX_NESTING) -> tuple[Any, int]:
+    """Decode the value at `start`, and say where it ends."""
+    too_deep = f"JSON nested more than {max_nesting} levels deep"
+    try:
+        value, end = DECODER.raw_decode(text, start)
+    except json.JSONDecodeError as error:
+        raise ParityError(f"not valid JSON ({error.msg}: line {error.lineno}, column {error.colno})") from None
+    except RecursionError:
+        raise ParityError(too_deep) from None
+    except ValueError:
+        raise ParityError("a number has too many digits") from None
+    level = [value] if isinstance(value, (dict, list)) else []
+    for _ in range(max_nesting):
+        children = itertools.chain.from_iterable(node.values() if isinstance(node, dict) else node for node in level)
+        if not (level := [child for child in children if isinstance(child, (dict, list))]):
+            return value, end
+    raise ParityError(too_deep)
+
+
+def decode_document(text: str, max_nesting: int = MAX_NESTING) -> Any:
+    value, end = decode_json(text, len(text) - len(text.lstrip()), max_nesting)
+    require(not text[end:].strip(), "not one JSON document: more text follows the first value")
+    return value
+
+
+# ---- HTTP ------------------------------------------------------------------------------------------------------------
+
+LOADING_STATUSES = {502, 503, 504}
+RETRIED_STATUSES = {408, 429, 500} | LOADING_STATUSES
+ADVICE = {401: "check the token (--token-env)", 403: "access is refused", 404: "check the URL", 405: "check the URL"}
+
+
+class Unavailable(ParityError):
+    """A failure that any other request to this server would meet too."""
+
+
+class NotReady(Unavailable):
+    """No connection, or a server that says it is not up: waiting may help."""
+
+
+class RateLimited(Unavailable):
+    """The server asks for a longer pause than we are allowed to wait."""
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        address = ipaddress.ip_address(host)
+        return address.is_loopback or address.is_unspecified
+    return host.rstrip(".").rpartition(".")[2] == "localhost"
+
+
+def error_message(body: bytes) -> str:
+    """Find the message in any dialect's error body, or fall back on the text itself."""
+    message: Any = body.decode(errors="replace")
+    with suppress(ParityError):
+        message = decode_document(message)
+    for key in ("errors", "error", "detail", "message"):
+        if isinstance(message, dict) and message.get(key):
+            message = message[key][0] if isinstance(message[key], list) else message[key]
+    return " ".join(str(message).split())
+
+
+@dataclass(frozen=True)
+class Client:
+    session: requests.Session
+    timeout: float
+    max_retry_after: float
+    secrets: tuple[str, ...] = ()
+
+    def redact(self, text: str) -> str:
+        for secret in sorted(filter(None, self.secrets), key=len, reverse=True):
+            text = text.replace(secret, "[hidden]")
+        return printable(text, 300)
+
+    def exchange(self, url: str, payload: bytes | None) -> tuple[requests.Response, bytes]:
+        host = urlsplit(url).hostname or ""
+        with self.session.request(
+            "GET" if payload is None else "POST",
+            url,
+            data=payload,
+            timeout=(min(10, self.timeout), self.timeout),
+            proxies={"no_proxy": host} if is_loopback(host) else None,
+            allow_redirects=payload is None,  # a redirect would turn a POST into a GET
+            stream=True,
+        ) as response:
+            body = bytearray()
+            for chunk in response.iter_content(1 << 16):
+                body += chunk
+                require(len(body) <= MAX_RESPONSE_BYTES, f"the response exceeds {MAX_RESPONSE_BYTES >> 20} MiB")
+            return response, bytes(body)
+
+    def fetch(self, url: str, payload: bytes | None, retries: int) -> tuple[bytes, float]:
+        """Return the body and the seconds that it took.
+
+        The loop is here, not in an adapter's Retry, so that failed attempts and pauses stay out of the latency.
+        """
+        for attempt in itertools.count():
+            started, pause = time.perf_counter(), min(0.5 * 2 ** min(attempt, 6), 30)
+            try:
+                response, body = self.exchange(url, payload)
+            except requests.ReadTimeout:
+                failure: ParityError = NotReady(f"no answer in {self.timeout:g} s (--timeout)")
+            except (requests.RequestException, HTTPError) as error:
+                cause: BaseException = error
+                while deeper := cause.__cause__ or cause.__context__:
+                    cause = deeper
+                route = " through the proxy" * isinstance(error, requests.exceptions.ProxyError)
+                failure = NotReady(f"the connection{route} failed ({self.redact(str(cause))})")
+            else:
+                status = response.status_code
+                if status == 200:
+                    return body, time.perf_counter() - started
+                problem = f"HTTP {status}: {self.redact(error_message(body) or response.reason)}"
+                if status in ADVICE or 300 <= status < 400:
+                    raise Unavailable(f"{problem}; {ADVICE.get(status, 'give the URL that it redirects to')}")
+                require(status in RETRIED_STATUSES, problem)
+                with suppress(InvalidHeader, ValueError, OverflowError):
+                    asked = Retry().parse_retry_after(response.headers.get("Retry-After", "0"))
+                    if asked > self.max_retry_after:
+                        raise RateLimited(f"{problem}; it asks for a pause of {asked:.0f} s, over --max-retry-after")
+                    pause = max(pause, asked)
+                failure = NotReady(problem) if status in LOADING_STATUSES | {429} else ParityError(problem)
+            if attempt == retries:
+                break
+            note(f"{failure}; trying again in {pause:g} s")
+            time.sleep(pause)
+        raise failure
+
+
+# ---- Requests: validating, identifying, and fetching their images ----------------------------------------------------
+
+
+class Picture(NamedTuple):
+    data: bytes
+    media_type: str
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    language: str
+    body: Json
+    pictures: tuple[Picture, ...] = ()
+
+    def identity(self) -> Json:
+        """What a run file keeps of a request. The hash follows key order, which is part of the prompt."""
+        images = [hashlib.sha256(picture.data).hexdigest() for picture in self.pictures]
+        prompt = {key: value for key, value in self.body.items() if key != "model"}  # each server has its own name
+        questions = self.body["questions"]
+        return {
+            "id": self.id,
+            "language": self.language,
+            "sha256": hashlib.sha256(json.dumps([prompt, images]).encode()).hexdigest(),
+            "images": images,
+            "questions": {key: {"type": each["type"], "options": options_of(each)} for key, each in questions.items()},
+        }
+
+
+def options_of(question: Any) -> list[str]:
+    """Validate a question, and name its options as a response does."""
+    require(isinstance(question, dict), "must be an object")
+    kind, criteria = question.get("type"), question.get("criteria")
+    if kind == "noul":
+        valid = criteria is None or (isinstance(criteria, dict) and criteria.keys() <= {"true", "false"})
+        require(valid, 'a noul\'s "criteria" can only describe "true" and "false"')
+        return ["true", "false"]
+    if kind == "choice":
+        require(isinstance(criteria, dict) and criteria, 'a choice needs "criteria": an object of options')
+        return list(criteria)
+    require(kind == "score", f'"type" must be "noul", "choice" or "score", not {printable(repr(kind), 40)}')
+    require(isinstance(criteria, list) and criteria, 'a score needs "criteria": a list of levels')
+    return [str(level) for level in range(len(criteria))]
+
+
+def open_picture(data: bytes) -> Picture:
+    try:
+        with Image.open(io.BytesIO(data), formats=["JPEG", "PNG", "WEBP", "GIF", "BMP"]) as image:
+            require(image.width * image.height <= MAX_IMAGE_PIXELS, f"more than {MAX_IMAGE_PIXELS:,} pixels")
+            image.load()
+            return Picture(data, f"image/{image.format}".lower().replace("mpo", "jpeg"))
+    except Image.DecompressionBombError:
+        raise ParityError(f"more than {MAX_IMAGE_PIXELS:,} pixels") from None
+    except (OSError, SyntaxError, ValueError):
+        raise ParityError("not a whole JPEG, PNG, WebP, GIF or BMP image") from None
+
+
+def decode_picture(text: Any) -> Picture:
+    try:
+        data = base64.b64decode("".join(re.sub(r"^data:[^,]*,", "", text).split()), validate=True)
+    except (TypeError, ValueError):
+        raise ParityError("must be base64 or a data URL, not a path or an address") from None
+    return open_picture(data)
+
+
+def parse_request(body: Any, default_id: str) -> Request:
+    require(isinstance(body, dict), "a request must be a JSON object")
+    require("state" in body, '"state" is missing')
+    require(isinstance(body.get("questions"), dict) and body["questions"], '"questions" must be a non-empty object')
+    require(isinstance(body.get("model", ""), str), '"model" must be a string')
+    for key, question in body["questions"].items():
+        with located(f"question {key!r}"):
+            options_of(question)
+    name, language, images = body.pop("id", None), body.pop("language", None), body.pop("images", None)
+    require(name is None or type(name) in (str, int), '"id" must be a string or a whole number')
+    require(isinstance(language, str | None), '"language" must be a string')
+    require(isinstance(images, list | None), '"images" must be a list')
+    pictures = []
+    for number, image in enumerate(images or [], 1):
+        with located(f"image {number}"):
+            pictures.append(decode_picture(image))
+    return Request(default_id if name in (None, "") else str(name), language or "unspecified", body, tuple(pictures))
+
+
+def read_requests(path: Path, earlier: Sequence[Request]) -> list[Request]:
+    """Read JSON Lines, an array or indented objects: all are a row of values, each with the line that it starts on."""
+    with located(path):
+        text = read_text(path).rstrip()
+        if text.lstrip().startswith("["):
+            require(text.endswith("]"), "starts as a JSON array but does not end with ]")
+            text = text.replace("[", " ", 1)[:-1]
+    value_start = re.compile(r"[^\s,\ufeff]")  # files that were joined with cat keep their byte-order marks
+    taken = {request.id for request in earlier}
+    first_number = 1 + sum(request.id.startswith("request-") for request in earlier)
+    found: list[Request] = []
+    problems: list[str] = []
+    line, start, end = 1, 0, 0
+    while len(problems) < 10 and (match := value_start.search(text, end)):
+        line, start = line + text.count("\n", start, match.start()), match.start()
+        require(len(taken) < MAX_REQUESTS, f"{path}: more than the limit of {MAX_REQUESTS:,} requests")
+        try:
+            body, end = decode_json(text, start)
+            request = parse_request(body, f"request-{first_number + len(found)}")
+            require(request.id not in taken, f"the id {request.id!r} is already in use")
+            taken.add(request.id)
+            found.append(request)
+        except ParityError as error:
+            problems.append(f"line {line}: {error}")
+            if end <= start:  # it did not decode, so go on from the next line that opens an object
+                end = text.find("\n{", start) + 1 or len(text)
+    require(not problems, f"{path}: {'; '.join(problems)}")
+    require(found, f"{path} holds no requests")
+    return found
+
+
+def commons_picture(name: str, folder: Path, max_retry_after: float) -> Picture:
+    path = folder / name
+    with suppress(OSError, ParityError):
+        return open_picture(path.read_bytes())
+    note(f"Fetching {IMAGES[name]}")
+    try:
+        with requests.Session() as session:
+            contact = quote(os.environ.get("CLEF_CONTACT") or "clef-fp8 model parity check", safe=" @:/;+")
+            session.headers["User-Agent"] = f"clef-parity/{RUN_VERSION} ({contact})"
+            picture = open_picture(Client(session, 30, max_retry_after).fetch(IMAGES[name], None, retries=2)[0])
+    except ParityError as error:
+        raise ParityError(
+            f"cannot fetch {IMAGES[name]}: {error}. Set HTTPS_PROXY if this host needs a proxy, "
+            f"save the image as {path}, or leave out the image requests with --text-only"
+        ) from None
+    write_file(path, picture.data)
+    return picture
+
+
+def gather_requests(args: argparse.Namespace) -> list[Request]:
+    require(args.requests or not args.no_built_in, "--no-built-in leaves nothing to ask without --requests FILE")
+    gathered = [] if args.no_built_in else built_in_text_requests()
+    for path in args.requests:  # before any download, so that a typo is reported at once
+        gathered += read_requests(path, gathered)
+    if args.text_only:
+        text_only = [request for request in gathered if not request.pictures]
+        require(text_only, "--text-only leaves nothing to ask: every request has images")
+        if dropped := len(gathered) - len(text_only):
+            note(f"--text-only leaves out {dropped} of your requests.")
+        return text_only
+    for name, caption in {} if args.no_built_in else IMAGE_CAPTIONS.items():
+        picture = commons_picture(name, args.image_dir.expanduser(), args.max_retry_after)
+        require(all(each.id != name for each in gathered), f"the id {name!r} belongs to a built-in request")
+        gathered.append(Request(name, "en", {"state": {"caption": caption}, "questions": IMAGE_QUESTIONS}, (picture,)))
+    return gathered
+
+
+def prepare_command(args: argparse.Namespace) -> int:
+    gathered = gather_requests(args)
+    questions = sum(len(request.body["questions"]) for request in gathered)
+    images = sum(len(request.pictures) for request in gathered)
+    print(f"Ready: {counted(len(gathered), 'request')}, {counted(questions, 'question')}, {counted(images, 'image')}.")
+    return 0
+
+
+# ---- Responses and run files -----------------------------------------------------------------------------------------
+
+
+def probabilities_of(answer: Any, question: Json) -> list[float]:
+    """Validate an answer, and return its probabilities in the order of the question's options."""
+    require(isinstance(answer, dict), "no answer")
+    require(answer.get("type", question["type"]) == question["type"], "the answer is of another type")
+    if question["type"] == "noul":
+        values = [answer.get("noul")]
+    else:
+        given, options = answer.get("probabilities"), question["options"]
+        require(isinstance(given, dict) and given.keys() == set(options), "the probabilities do not match the options")
+        values = [given[option] for option in options]
+    require(all(type(p) in (int, float) and 0 <= p <= 1 for p in values), "a probability is not a number from 0 to 1")
+    if question["type"] == "noul":
+        return [values[0], 1 - values[0]]
+    if abs(sum(values) - 1) > 0.001 + 0.00005 * len(values):  # servers round each one to four decimals
+        raise ParityError(f"the probabilities sum to {sum(values):.4f}, not 1")
+    return values
+
+
+def distributions_of(response: Any, questions: Json) -> list[list[float]]:
+    require(isinstance(response, dict) and isinstance(response.get("answers"), dict), 'the response has no "answers"')
+    distributions = []
+    for key, question in questions.items():
+        try:
+            distributions.append(probabilities_of(response["answers"].get(key), question))
+        except ParityError as error:
+            raise ParityError(f"question {key!r}: {error}") from None
+    return distributions
+
+
+def tokens_of(record: Json, kind: str) -> int | None:
+    usage = record["response"].get("usage")
+    count = usage.get(kind) if isinstance(usage, dict) else None
+    return count if type(count) is int else None
+
+
+def headless_warnings(run: Json) -> list[str]:
+    count = sum(bool(tokens_of(record, "output_tokens")) for record in run["requests"] if "response" in record)
+    reason = "Clef's head generates none, so something else answered, as happens on vLLM 0.32."
+    return [f"{run['label']} reports output tokens for {counted(count, 'request')}. {reason}"] if count else []
+
+
+def describe_serving(serving: Json | None) -> str:
+    if not serving:
+        return "not stated"
+    scheme, backend, version, fingerprint = (
+        printable(serving.get(key, "?"), 40) for key in ("scheme", "backend", "backend_version", "fingerprint")
+    )
+    remarks = ", simulated" * bool(serving.get("simulated")) + ", random weights" * bool(serving.get("random_weights"))
+    return f"{scheme} on {backend} {version}{remarks}, fingerprint {fingerprint[:19]}"
+
+
+def require_fields(value: Any, **types: Any) -> None:
+    require(isinstance(value, dict), "not a JSON object")
+    for key, kind in types.items():
+        if not isinstance(value.get(key), kind):
+            raise ParityError(f'"{key}" is missing or of the wrong type')
+
+
+def check_record(record: Any, serving: Json | None) -> None:
+    require_fields(record, id=str, language=str, sha256=str, images=list, questions=dict)
+    require(record["questions"], "no questions")
+    for question in record["questions"].values():
+        require_fields(question, type=str, options=list)
+        options = question["options"]
+        require(options and all(isinstance(option, str) for option in options), '"options" must be a list of names')
+        require(len(options) == (2 if question["type"] == "noul" else len(set(options))), "wrong number of options")
+    if "response" in record:
+        require_fields(record, response=dict, latency_s=int | float)
+        require(0 <= record["latency_s"] < 1e9, '"latency_s" is out of range')
+        require(record["response"].get("serving") == serving, "answered by another model than the rest of the run")
+
+
+def load_run(path: Path) -> Json:
+    with located(path):
+        run: Json = decode_document(read_text(path), MAX_NESTING + 3)  # a response lies three levels down
+        require(isinstance(run, dict) and run.get("format") == RUN_FORMAT, "not a run file; `parity.py run` writes one")
+        version = printable(repr(run.get("version")), 20)
+        require(run.get("version") == RUN_VERSION, f"run format {version} is not one that this parity.py reads")
+        require_fields(run, label=str, url=str, started=str, concurrency=int, serving=dict | None, requests=list)
+        require(0 < len(run["requests"]) <= MAX_REQUESTS, f"a run holds 1 to {MAX_REQUESTS:,} requests")
+        run.setdefault("serving", None)
+        for number, record in enumerate(run["requests"], 1):
+            with located(f"request {number}"):
+                check_record(record, run["serving"])
+        require(len({record["id"] for record in run["requests"]}) == len(run["requests"]), "two requests share an id")
+        return run
+
+
+def save_run(path: Path, run: Json) -> None:
+    """Write one JSON document with a request on each line, which suits grep and diff."""
+    header = json.dumps({key: value for key, value in run.items() if key != "requests"}, ensure_ascii=False)
+    records = ",\n".join(json.dumps(record, ensure_ascii=False) for record in run["requests"])
+    write_file(path, f'{header[:-1]}, "requests": [\n{records}\n]}}\n'.encode(errors="backslashreplace"))
+
+
+def require_same_requests(first: Json, second: Json) -> None:
+    ours, theirs = ({record["id"]: record for record in run["requests"]} for run in (first, second))
+    if lone := sorted(ours.keys() ^ theirs.keys()):
+        raise ParityError(
+            f"only one run has the request {lone[0]!r} ({len(lone):,} such in all); "
+            "give both the same --requests, --no-built-in and --text-only"
+        )
+    for name, record in ours.items():
+        if record["images"] != theirs[name]["images"]:
+            raise ParityError(f"request {name!r} has other images; give both runs the same images and --image-dir")
+        if any(record[key] != theirs[name][key] for key in ("sha256", "questions")):
+            raise ParityError(f"request {name!r} differs between the runs, in its text or in the order of its keys")
+
+
+# ---- Asking a server -------------------------------------------------------------------------------------------------
+
+
+class Server:
+    """One endpoint in one dialect. Its credentials stay in here; `url` is safe to print and store."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        try:
+            parts = urlsplit(args.url)
+            requests.Request("POST", args.url).prepare()
+            if parts.scheme not in ("http", "https"):
+                raise ValueError
+        except ValueError:
+            raise ParityError("--url must look like http://HOST:PORT/v1/models/NAME:predict") from None
+        address = parts._replace(netloc=parts.netloc.rpartition("@")[2], fragment="")
+        self.target, self.url = address.geturl(), address._replace(query="").geturl()
+        path = unquote(parts.path).rstrip("/")
+        self.dialect = "workers-ai" if "/ai/run/" in path else "systemone" if path.endswith("/systemone") else "kserve"
+        named = re.search(r"/models/([^/]+):predict$|/ai/run/.*/([^/]+)$", path)
+        self.default_model = (named[1] or named[2]) if named else "clef-flash"
+        self.model: str | None = args.model
+        self.retries: int = args.retries
+
+        variable = args.token_env or ("CLOUDFLARE_API_TOKEN" if self.dialect == "workers-ai" else "CLEF_API_TOKEN")
+        token = os.environ.get(variable, "").strip()
+        require(token or not args.token_env, "the environment variable that --token-env names is not set")
+        require(token.isascii() and token.isprintable(), f"the token in {variable} has characters that no token has")
+        user, password = unquote(parts.username or ""), unquote(parts.password or "")
+        basic = base64.b64encode(f"{user}:{password}".encode()).decode() if user or password else ""
+
+        def authorize(request: requests.PreparedRequest) -> requests.PreparedRequest:
+            request.headers["Authorization"] = f"Basic {basic}" if basic else f"Bearer {token}"
+            return request
+
+        session = requests.Session()
+        session.auth = authorize if basic or token else None  # as a plain header, ~/.netrc would override it
+        session.headers.update({"Content-Type": "application/json", "User-Agent": f"clef-parity/{RUN_VERSION}"})
+        session.mount(f"{parts.scheme}://", requests.adapters.HTTPAdapter(pool_maxsize=args.concurrency))
+        query_keys = [value for _, value in parse_qsl(parts.query) if len(value) >= 8]
+        secrets = (token, basic, password or user, parts.query, *query_keys)
+        self.client = Client(session, args.timeout, args.max_retry_after, secrets)
+
+    def payload(self, request: Request) -> bytes:
+        body = dict(request.body) if "model" in request.body else {"model": self.default_model, **request.body}
+        body["model"] = self.model or body["model"]
+        for picture in request.pictures:
+            prefix = "" if self.dialect == "kserve" else f"data:{picture.media_type};base64,"
+            body.setdefault("images", []).append(prefix + base64.b64encode(picture.data).decode())
+        return json.dumps(body).encode()
+
+    def ask(self, request: Request) -> Json:
+        body, seconds = self.client.fetch(self.target, self.payload(request), self.retries)
+        try:
+            response = decode_document(body.decode("utf-8-sig", errors="replace"))
+            if isinstance(response, dict) and "answers" not in response:
+                response = response.get("result")  # Workers AI's envelope
+            distributions_of(response, request.identity()["questions"])
+            require_fields(response, serving=dict | None)
+        except ParityError as error:
+            raise ParityError(self.client.redact(f"{error}; it sent: {error_message(body)}")) from None
+        # Other fields are left behind: a gateway may echo our headers in them.
+        kept = {key: response[key] for key in ("model", "answers", "usage", "serving") if key in response}
+        return {"response": kept, "latency_s": round(seconds, 6)}
+
+
+def warm_up(server: Server, pending: Sequence[Request], wait: float) -> None:
+    """Wait for the server, and make it pay its first-request costs, for images too, before anything is timed."""
+    body = {"state": "The parcel arrived.", "questions": {"arrived": noul("Did the parcel arrive?")}}
+    pictures = next((request.pictures for request in pending if request.pictures), ())
+    deadline = time.monotonic() + wait
+    note(f"Warming up {server.url}")
+    for attached in dict.fromkeys([(), pictures]):
+        while True:
+            try:
+                server.ask(Request("warm-up", "en", body, attached))
+            except Unavailable as error:
+                if isinstance(error, NotReady) and time.monotonic() < deadline:
+                    time.sleep(0.5)
+                    continue
+                advice = ". If it is still loading, allow more time with --wait SECONDS" * isinstance(error, NotReady)
+                raise ParityError(f"{server.url}: {error}{advice}") from None
+            except ParityError as error:  # real requests may still work, and each records its own failure
+                note(f"The warm-up failed: {error}")
+            break
+
+
+def ask_all(server: Server, pending: Sequence[Request], run: Json, path: Path, concurrency: int) -> None:
+    """Fill in the run's records, saving as it goes so that even a killed run keeps nearly all of its answers."""
+    records = {record["id"]: record for record in run["requests"]}
+    answered, outages = len(records) - len(pending), 0
+    next_save, next_log = time.monotonic(), time.monotonic() + 30
+
+    def attempt(request: Request) -> tuple[Json, Json | ParityError]:
+        try:
+            return records[request.id], server.ask(request)
+        except ParityError as error:
+            return records[request.id], error
+
+    # Unlike an executor's, a ThreadPool's threads do not hold up Ctrl-C until the server answers.
+    with (
+        ThreadPool(concurrency) as pool,
+        tqdm(total=len(records), initial=answered, unit="request", disable=None) as bar,
+    ):
+        for record, outcome in pool.imap_unordered(attempt, pending):
+            bar.update()
+            outages = outages + 1 if isinstance(outcome, Unavailable) else 0
+            if isinstance(outcome, ParityError):
+                record["error"] = str(outcome)
+                note(f"{record['id']}: {outcome}")
+                require(outages < 3 and not isinstance(outcome, RateLimited), f"the server gives no answers: {outcome}")
+                continue
+            serving = outcome["response"].get("serving")
+            if answered and serving != run["serving"]:
+                was, now = describe_serving(run["serving"]), describe_serving(serving)
+                record["error"] = f"the server changed from ({was}) to ({now}); bring the first one back"
+                raise ParityError(record["error"])
+            run["serving"], answered = serving, answered + 1
+            record.pop("error", None)
+            record.update(outcome)
+            if (started := time.monotonic()) >= next_save:
+                save_run(path, run)
+                next_save = started + max(1, 20 * (time.monotonic() - started))  # a long run saves less often
+            if bar.disable and started >= next_log:
+                note(f"{answered:,} of {len(records):,} requests answered")
+                next_log = started + 30
+
+
+def resume_run(path: Path, fresh: Json) -> Json:
+    run = load_run(path)
+    with located(f"cannot resume {path}"):
+        require(run["label"] == fresh["label"], f"its label is {run['label']!r}")
+        # A server that names its weights may move; any other is known only by its address.
+        require(run["serving"] or run["url"] == fresh["url"], f"it was started on {run['url']}")
+        require_same_requests(run, fresh)
+        for record in run["requests"]:
+            if "response" in record:
+                distributions_of(record["response"], record["questions"])
+    return run | {"concurrency": max(run["concurrency"], fresh["concurrency"])}
+
+
+def run_command(args: argparse.Namespace) -> int:
+    require_distinct([args.out], args.requests)
+    server, gathered = Server(args), gather_requests(args)
+    run: Json = {
+        "format": RUN_FORMAT,
+        "version": RUN_VERSION,
+        "label": args.out.stem if args.label is None else args.label,
+        "url": server.url,
+        "dialect": server.dialect,
+        "started": datetime.now(UTC).isoformat(timespec="milliseconds"),
+        "concurrency": args.concurrency,
+        "serving": None,
+        "requests": [request.identity() for request in gathered],
+    }
+    require(args.out.is_file() or not args.out.exists(), f"{args.out} is not a regular file")
+    if args.resume and args.out.exists():
+        run = resume_run(args.out, run)
+    done = {record["id"] for record in run["requests"] if "response" in record}
+    pending = [request for request in gathered if request.id not in done]
+    with server.client.session:
+        if pending:
+            warm_up(server, pending, args.wait)
+        if args.out.exists() and not args.resume:
+            backups = (args.out.with_name(f"{args.out.name}.{number}.bak") for number in itertools.count(1))
+            backup = args.out.rename(next(path for path in backups if not path.exists()))
+            note(f"The earlier {args.out} is kept as {backup}.")
+        save_run(args.out, run)
+        try:
+            ask_all(server, pending, run, args.out, args.concurrency)
+        finally:
+            save_run(args.out, run)
+            answered = sum("response" in record for record in run["requests"])
+            if answered < len(gathered):
+                note(f"{args.out} keeps {answered:,} of {len(gathered):,} requests; add --resume to ask the rest.")
+    for warning in headless_warnings(run):
+        note(f"Warning: {warning}")
+    require_complete(run)
+    summary = f"{run['label']}: {counted(answered, 'request')} answered, in {args.out}."
+    print(printable(f"{summary} Serving: {describe_serving(run['serving'])}."))
+    return 0
+
+
+def require_complete(run: Json) -> None:
+    if missing := [record for record in run["requests"] if "response" not in record]:
+        first = next((record for record in missing if "error" in record), missing[0])
+        raise ParityError(
+            f"no answer to {len(missing):,} of {counted(len(run['requests']), 'request')}, such as {first['id']!r} "
+            f"({first.get('error', 'never asked')}); finish the run with --resume"
+        )
+
+
+# ---- Statistics ------------------------------------------------------------------------------------------------------
+
+PROBABILITY_FLOOR = 0.00005  # a probability sent as 0.0000 was anything below this; a true zero makes KL infinite
+
+
+def binomial_tail(successes: int, trials: int) -> Callable[[float], float]:
+    """Return the chance of at least this many successes, as a function of the rate."""
+    counts = np.arange(successes, trials + 1)
+    log_factorial = np.array([math.lgamma(count + 1) for count in range(trials + 1)])
+    log_ways = log_factorial[trials] - log_factorial[counts] - log_factorial[trials - counts]
+    return lambda rate: float(np.exp(log_ways + counts * math.log(rate) + (trials - counts) * math.log1p(-rate)).sum())
+
+
+def lower_bound(successes: int, trials: int, risk: float) -> float:
+    """The exact (Clopper-Pearson) lower bound on a rate, which holds even when every trial succeeds."""
+    tail, low, high = binomial_tail(successes, trials), 0.0, 1.0
+    for _ in range(40 if successes else 0):
+        middle = (low + high) / 2
+        low, high = (middle, high) if tail(middle) < risk else (low, middle)
+    return low
+
+
+class Answer(NamedTuple):
+    record: Json
+    question: str
+    probabilities: list[float]
+
+    @property
+    def options(self) -> list[str]:
+        return list(self.record["questions"][self.question]["options"])
+
+    @property
+    def top(self) -> str:
+        highest = max(self.probabilities)
+        return " = ".join(option for option, p in zip(self.options, self.probabilities, strict=True) if p == highest)
+
+
+def answers_of(run: Json, like: Json) -> list[Answer]:
+    """List a complete run's answers, in the order of the run `like`."""
+    require_complete(run)
+    require_same_requests(like, run)
+    records = {record["id"]: record for record in run["requests"]}
+    answers: list[Answer] = []
+    for model in like["requests"]:
+        record, questions = records[model["id"]], model["questions"]
+        with located(f"request {record['id']!r}"):
+            answers += map(Answer, itertools.repeat(record), questions, distributions_of(record["response"], questions))
+    return answers
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How a run differs from the reference. Each array has one entry for each answer."""
+
+    run: Json
+    before: list[Answer]
+    after: list[Answer]
+    change: Floats  # the largest move of any of its probabilities
+    changed: NDArray[np.bool_]  # none of its top options is still on top
+    lead: Floats  # the reference's top probability less its second
+    divergence: Floats  # KL(reference || run), in nats
+
+
+def measure_difference(run: Json, before: list[Answer], after: list[Answer]) -> Difference:
+    sizes = np.array([len(answer.probabilities) for answer in before])
+    starts = np.cumsum(sizes) - sizes
+    old, new = (np.array([p for answer in side for p in answer.probabilities], float) for side in (before, after))
+
+    def across_options(operation: np.ufunc, values: Floats) -> Floats:
+        return np.repeat(operation.reduceat(values, starts), sizes)
+
+    old_top, new_top = (side == across_options(np.maximum, side) for side in (old, new))
+    p, q = (side / across_options(np.add, side) for side in np.maximum([old, new], PROBABILITY_FLOOR))
+    ranked = (sorted([0, *answer.probabilities]) for answer in before)
+    return Difference(
+        run,
+        before,
+        after,
+        change=np.maximum.reduceat(np.abs(new - old), starts).round(12),  # in binary, 0.53 - 0.5 exceeds 0.03
+        changed=~np.logical_or.reduceat(old_top & new_top, starts),
+        lead=np.array([each[-1] - each[-2] for each in ranked], float).round(12),
+        divergence=np.add.reduceat(p * np.log(p / q), starts).clip(0),
+    )
+
+
+def summarize(difference: Difference, max_change: float, min_agreement: float) -> Json:
+    change, answers, changed = difference.change, len(difference.change), int(difference.changed.sum())
+    same = answers - changed
+    return {
+        "verdict": "PASS" if change.max() <= max_change and same / answers >= min_agreement else "FAIL",
+        "answers": answers,
+        "changed": changed,
+        "agreement": same / answers,
+        "agreement_interval": [lower_bound(same, answers, 0.025), 1 - lower_bound(changed, answers, 0.025)],
+        "max_change": float(change.max()),
+        "mean_change": float(change.mean()),
+        "median_change": float(np.median(change)),
+        "p99_change": float(np.percentile(change, 99)),
+        "over_limit": int((change > max_change).sum()),
+        "mean_kl": float(difference.divergence.mean()),
+        "max_kl": float(difference.divergence.max()),
+    }
+
+
+def weigh_against_noise(candidate: Difference, noise: Difference) -> Json:
+    """A one-sided sign test over requests, not answers: the answers of one request share a forward pass."""
+    _, request_of = np.unique([id(answer.record) for answer in candidate.before], return_inverse=True)
+    excess = np.bincount(request_of, weights=candidate.change - noise.change).round(9)
+    further, differing = int((excess > 0).sum()), int((excess != 0).sum())
+    p_value = min(1.0, binomial_tail(further, differing)(0.5))
+    return {
+        "stands_out": p_value < 0.05,
+        "p_value": p_value,
+        "requests_moved_further": further,
+        "requests_differing": differing,
+        "answers_beyond_noise": int((candidate.change > noise.change.max()).sum()),
+    }
+
+
+def break_down(candidate: Difference, noise: Difference | None) -> list[Json]:
+    answers = candidate.before
+    common = dict(Counter(answer.record["language"] for answer in answers).most_common(8))
+    groupings = {
+        "language": [each.record["language"] if each.record["language"] in common else "others" for each in answers],
+        "type": [each.record["questions"][each.question]["type"] for each in answers],
+        "images": ["yes" if each.record["images"] else "no" for each in answers],
+    }
+
+    def figures(difference: Difference, members: list[int]) -> Json:
+        change, changed = difference.change[members], int(difference.changed[members].sum())
+        return {"changed": changed, "mean_change": float(change.mean()), "max_change": float(change.max())}
+
+    rows = []
+    for by, names in groupings.items():
+        groups: dict[str, list[int]] = {}
+        for index, name in enumerate(names):
+            groups.setdefault(name, []).append(index)
+        for name, members in sorted(groups.items()):
+            row = {"by": by, "group": name, "answers": len(members)} | figures(candidate, members)
+            rows.append(row | {"noise": figures(noise, members) if noise else None})
+    return rows
+
+
+def describe_answer(candidate: Difference, noise: Difference | None, index: int) -> Json:
+    before, after = candidate.before[index], candidate.after[index]
+    moves = zip(before.options, before.probabilities, after.probabilities, strict=True)
+    option, old, new = max(moves, key=lambda move: round(abs(move[2] - move[1]), 12))
+    return {
+        "request": before.record["id"],
+        "question": before.question,
+        "was": before.top,
+        "now": after.top,
+        "reference_top": round(max(before.probabilities), 12),
+        "reference_lead": float(candidate.lead[index]),
+        "option": option,
+        "before": round(old, 12),
+        "after": round(new, 12),
+        "change": float(candidate.change[index]),
+        "noise": {"changed": bool(noise.changed[index]), "change": float(noise.change[index])} if noise else None,
+    }
+
+
+def describe_run(run: Json) -> Json:
+    median, p95 = np.percentile([record["latency_s"] for record in run["requests"]], [50, 95]).tolist()
+    described = {key: run[key] for key in ("label", "url", "started", "concurrency", "serving")}
+    return described | {"median_latency_s": median, "p95_latency_s": p95}
+
+
+def find_warnings(reference: Json, candidate: Difference, noise: Difference | None) -> list[str]:
+    def stated(run: Json, key: str) -> Any:
+        return (run["serving"] or {}).get(key)
+
+    others = [candidate, noise] if noise else [candidate]
+    runs, weights = [reference, *(other.run for other in others)], stated(reference, "fingerprint")
+    warnings = []
+    if any(stated(run, "random_weights") for run in runs):
+        warnings.append("The weights are random, so these figures say nothing about Clef.")
+    signs = ["are identical to the last digit"] * (not candidate.change.any())
+    signs += ["name the same weights"] * bool(weights and weights == stated(candidate.run, "fingerprint"))
+    if signs:
+        warnings.append(f"The two runs {' and '.join(signs)}. The usual cause is a server that was never switched.")
+    if noise and weights != stated(noise.run, "fingerprint"):
+        warnings.append("The noise run does not name the reference's weights, so it may measure more than noise.")
+    if noise and noise.run in (reference, candidate.run):
+        warnings.append("The noise run is a copy of one of the other two, so it measures no noise.")
+    input_tokens = {record["id"]: tokens_of(record, "input_tokens") for record in reference["requests"]}
+    for run in runs[1:]:
+        pairs = ((input_tokens[record["id"]], tokens_of(record, "input_tokens")) for record in run["requests"])
+        if count := sum(None not in pair and pair[0] != pair[1] for pair in pairs):
+            warnings.append(
+                f"{run['label']} and {reference['label']} count different input tokens for "
+                f"{counted(count, 'request')}, so the two servers did not build the same prompts."
+            )
+    if len({run["concurrency"] for run in runs}) > 1:
+        warnings.append("The runs used different concurrency, and batching alone moves probabilities.")
+    return warnings + [warning for run in runs for warning in headless_warnings(run)]
+
+
+def build_result(reference: Json, candidate: Difference, noise: Difference | None, limits: dict[str, float]) -> Json:
+    """Everything that the report says, as the data that --json writes."""
+    runs = {"reference": reference, "candidate": candidate.run} | ({"noise": noise.run} if noise else {})
+    changed = sorted(np.flatnonzero(candidate.changed).tolist(), key=lambda index: -candidate.lead[index])
+    largest = [index for index in np.argsort(-candidate.change, kind="stable")[:5].tolist() if candidate.change[index]]
+    return summarize(candidate, **limits) | {
+        "requests": len(reference["requests"]),
+        "limits": limits,
+        "noise": summarize(noise, **limits) | weigh_against_noise(candidate, noise) if noise else None,
+        "warnings": find_warnings(reference, candidate, noise),
+        "runs": {role: describe_run(run) for role, run in runs.items()},
+        "breakdown": break_down(candidate, noise),
+        "largest_moves": [describe_answer(candidate, noise, index) for index in largest],
+        "changed_answers": [describe_answer(candidate, noise, index) for index in changed],
+    }
+
+
+# ---- The report ------------------------------------------------------------------------------------------------------
+
+LISTED_CHANGES = 20
+
+
+def percent_down(share: float) -> str:
+    """Round towards failing, as `change_up` does: a figure that misses a limit never looks as if it met it."""
+    return f"{math.floor(round(share * 10_000, 8)) / 100:g}%"
+
+
+def change_up(change: float) -> str:
+    return f"{math.ceil(round(change * 10_000, 8)) / 10_000:.4f}"
+
+
+def markdown(text: str) -> str:
+    """Escape whatever Markdown, HTML or a forge's automatic links would act on."""
+    return re.sub(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", r"\\\g<0>", printable(text))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(markdown(printable(cell, 120)) for cell in line)} |" for line in lines)
+
+
+def verdict_reason(result: Json) -> str:
+    max_change, min_agreement = result["limits"]["max_change"], result["limits"]["min_agreement"]
+    over, enough = result["over_limit"], result["agreement"] >= min_agreement
+    moves = (
+        f"{counted(over, 'answer') if over else 'No answer'} moved by more than the limit of {max_change:g} "
+        f"(the largest change is {change_up(result['max_change'])})."
+    )
+    agreement = (
+        f"{result['changed']:,} of {counted(result['answers'], 'answer')} changed: {percent_down(result['agreement'])} "
+        f"agreement, which {'meets' if enough else 'is below'} the {min_agreement * 100:g}% required."
+    )
+    return f"{moves} {agreement}" if over else f"{agreement} {moves}"
+
+
+def noise_in_words(result: Json) -> str:
+    if not (noise := result["noise"]):
+        return "Noise was not measured: ask the reference again, and pass that run as --noise."
+    if not noise["max_change"]:
+        outcome = "so the change stands out from the noise" if result["max_change"] else "and so did the candidate"
+        return f"The reference repeated its answers to the last digit, {outcome}."
+    p_value = "p < 0.001" if noise["p_value"] < 0.001 else f"p = {noise['p_value']:.3f}"
+    return (
+        f"The change {'stands out' if noise['stands_out'] else 'does not stand out'} from the noise: on average it is "
+        f"{result['mean_change'] / noise['mean_change']:.1f} times the reference's difference from itself, and it is "
+        f"the larger in {noise['requests_moved_further']:,} of the {counted(noise['requests_differing'], 'request')} "
+        f"where the two differ (sign test, {p_value}). {counted(noise['answers_beyond_noise'], 'answer')} moved "
+        "further than noise moved any."
+    ) + " The reference fails these limits against itself." * bool(noise["verdict"] == "FAIL")
+
+
+def evidence_in_words(result: Json) -> str:
+    answers, wanted = result["answers"], result["limits"]["min_agreement"]
+    shown = percent_down(lower_bound(answers - result["changed"], answers, 0.05))
+    words = f"With 95% confidence (one-sided), this sample shows agreement of at least {shown}."
+    if 0 < wanted < 1:
+        needed = counted(math.ceil(math.log(0.05) / math.log(wanted)), "answer")
+        words += f" Showing {wanted * 100:g}% takes {needed} with no change, and more with any."
+    return f"{words} The bounds treat answers as independent, which flatters them: one request's answers are related."
+
+
+def figures_column(summary: Json) -> dict[str, str]:
+    low, high = summary["agreement_interval"]
+    return {
+        "Answers changed": f"{summary['changed']:,} of {summary['answers']:,}",
+        "Agreement (95% interval)": f"{percent_down(summary['agreement'])} ({low:.2%} to {high:.2%})",
+        "Change: mean, median": f"{summary['mean_change']:.4f}, {summary['median_change']:.4f}",
+        "Change: 99th percentile, largest": f"{summary['p99_change']:.4f}, {change_up(summary['max_change'])}",
+        "Answers over the limit": f"{summary['over_limit']:,}",
+        "KL divergence in nats: mean, largest": f"{summary['mean_kl']:.2g}, {summary['max_kl']:.2g}",
+        "Tightest limits that pass": (
+            f"--max-change {change_up(summary['max_change'])} --min-agreement {percent_down(summary['agreement'])}"
+        ),
+    }
+
+
+def render_report(result: Json, figure: Path) -> str:
+    runs, noise, changes = result["runs"], result["noise"], result["changed_answers"]
+    labels = {role: printable(run["label"], 60) for role, run in runs.items()}
+    columns = {labels["candidate"]: figures_column(result)}
+    columns |= {f"Noise ({labels['noise']})": figures_column(noise)} if noise else {}
+    with_noise = " (noise)" * bool(noise)
+
+    def beside_noise(row: Json, key: str, show: Callable[[Any], str]) -> str:
+        return show(row[key]) + (f" ({show(row['noise'][key])})" if noise else "")
+
+    blocks = [
+        f"# {result['verdict']}: {markdown(labels['candidate'])} against {markdown(labels['reference'])}",
+        verdict_reason(result),
+        *(f"> **Warning.** {markdown(warning)}" for warning in result["warnings"]),
+        noise_in_words(result),
+        table(
+            [f"Against {labels['reference']}", *columns],
+            ([name, *(column[name] for column in columns.values())] for name in figures_column(result)),
+        ),
+        f"An answer's change is the largest move of any of its probabilities. {evidence_in_words(result)}",
+        f"![Each answer's change, by how sure the reference was, and how common each size is]({quote(figure.name)})",
+        "## Breakdown",
+        table(
+            ["Group", "Answers", f"Changed{with_noise}", f"Mean change{with_noise}", f"Largest{with_noise}"],
+            (
+                [
+                    f"{row['by']}: {row['group']}",
+                    f"{row['answers']:,}",
+                    beside_noise(row, "changed", "{:,}".format),
+                    beside_noise(row, "mean_change", "{:.4f}".format),
+                    beside_noise(row, "max_change", change_up),
+                ]
+                for row in result["breakdown"]
+            ),
+        ),
+    ]
+    if changes:
+        rows = (
+            [
+                *(row[key] for key in ("request", "question", "was", "now")),
+                f"{row['reference_top']:.4f}, {row['reference_lead']:.4f}",
+                beside_noise(row, "change", change_up) + ", noise too" * bool(noise and row["noise"]["changed"]),
+            ]
+            for row in changes[:LISTED_CHANGES]
+        )
+        header = ["Request", "Question", "Was", "Now", "Reference: top, lead", f"Change{with_noise}"]
+        more = f" These are the first {LISTED_CHANGES} of {len(changes):,}; --json lists them all."
+        lead = "The lead is the reference's top probability less its second. The clearest leads come first."
+        blocks += ["## Changed answers", lead + more * (len(changes) > LISTED_CHANGES), table(header, rows)]
+    if result["largest_moves"]:
+        rows = (
+            [
+                *(row[key] for key in ("request", "question", "option")),
+                f"{row['before']:.4f} → {row['after']:.4f}",
+                beside_noise(row, "change", change_up),
+            ]
+            for row in result["largest_moves"]
+        )
+        header = ["Request", "Question", "Option", "Probability", f"Change{with_noise}"]
+        blocks += ["## Largest moves", table(header, rows)]
+    rows = (
+        [
+            f"{labels[role]} ({role})",
+            describe_serving(run["serving"]),
+            f"{run['median_latency_s'] * 1000:,.0f} ms, {run['p95_latency_s'] * 1000:,.0f} ms",
+            str(run["concurrency"]),
+        ]
+        for role, run in runs.items()
+    )
+    blocks += ["## Runs", table(["Run", "Serving", "Latency: median, 95th percentile", "Concurrency"], rows)]
+    if any((run["serving"] or {}).get("simulated") for run in runs.values()):
+        blocks.append("Where quantized arithmetic is simulated, the latency says nothing about real kernels.")
+    return "\n\n".join(blocks) + "\n"
+
+
+def draw_figure(result: Json, candidate: Difference, noise: Difference | None) -> bytes:
+    """Two panels on one axis of change: each answer by the reference's lead, and the share that moved that far."""
+    from matplotlib import font_manager, style  # slow to import, and only a report needs it
+    from matplotlib.figure import Figure
+
+    def label(role: str) -> str:
+        text = printable(result["runs"][role]["label"], 28)
+        glyphs = font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_charmap()
+        return text if all(ord(char) in glyphs for char in text) else role
+
+    blue, grey, orange, limit = "#0072b2", "#8c8c8c", "#d55e00", result["limits"]["max_change"]
+    series = [(noise, grey, f"Noise: {label('noise')}")] if noise else []
+    series.append((candidate, blue, f"Candidate: {label('candidate')}"))
+    size = float(np.clip(400 / math.sqrt(len(candidate.change)), 2, 24))
+    top = 1.1 * max(limit, 0.001, *(difference.change.max() for difference, _, _ in series))
+    looks = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 10.5}
+    with style.context(["default", looks]):
+        figure = Figure(figsize=(10, 4.4), dpi=130, layout="constrained")
+        each, share = figure.subplots(1, 2, sharey=True, width_ratios=[5, 3])
+        for difference, color, name in series:
+            each.plot(difference.lead, difference.change, "o", ms=size**0.5, mew=0, alpha=0.6, color=color)
+            ranked = np.sort(difference.change)[::-1]
+            shares = np.arange(1, len(ranked) + 1) / len(ranked)
+            share.plot(shares, ranked, drawstyle="steps-pre", color=color, linewidth=2, label=name)
+        flipped = candidate.lead[candidate.changed], candidate.change[candidate.changed]
+        name = f"Answer changed ({result['changed']:,})"
+        each.plot(*flipped, "D", ms=1.4 * size**0.5, mew=size / 40, mec="white", color=orange, label=name)
+        for axes in (each, share):
+            axes.axhline(limit, color="#333333", ls="--", lw=1, label=f"Limit ({limit:g})" if axes is each else None)
+            axes.grid(color="#ececec")
+        each.set(xlim=(-0.02, 1.02), ylim=(-0.02 * top, top), ylabel="Largest change in an answer's probabilities")
+        each.set_xlabel("Reference's lead over its second option (0: a tie, 1: certain)")
+        share.set(xscale="log", xlim=(min(0.1, 1 / len(candidate.change)), 1))
+        share.set_xlabel("Share of answers that moved this far")
+        share.xaxis.set_major_formatter(lambda value, _: f"{value * 100:g}%")
+        share.xaxis.set_minor_formatter("")
+        title = f"Where the probabilities moved: {label('candidate')} against {label('reference')}"
+        random = any((run["serving"] or {}).get("random_weights") for run in result["runs"].values())
+        figure.suptitle(title + " (random weights)" * random, x=0.01, ha="left", fontweight="bold")
+        figure.legend(loc="outside lower center", ncols=4, frameon=False)
+        image = io.BytesIO()
+        figure.savefig(image, format="png")
+    return image.getvalue()
+
+
+def compare_command(args: argparse.Namespace) -> int:
+    figure = args.report.parent / f"{args.report.stem}.png" if args.report else None
+    require_distinct([args.report, figure, args.json], [args.reference, args.candidate, args.noise])
+    reference = load_run(args.reference)
+    with located(args.reference):
+        before = answers_of(reference, like=reference)
+
+    def difference_from(path: Path) -> Difference:
+        run = load_run(path)
+        with located(f"cannot compare {path} with {args.reference}"):
+            return measure_difference(run, before, answers_of(run, like=reference))
+
+    candidate, noise = difference_from(args.candidate), difference_from(args.noise) if args.noise else None
+    limits = {"max_change": args.max_change, "min_agreement": args.min_agreement}
+    result = build_result(reference, candidate, noise, limits)
+    if figure:
+        write_file(figure, draw_figure(result, candidate, noise))
+        write_file(args.report, render_report(result, figure).encode())
+    if args.json:
+        write_file(args.json, json.dumps(result, indent=2).encode() + b"\n")
+    print(f"{result['verdict']}: {verdict_reason(result)}")
+    if noise:
+        print(noise_in_words(result))
+    for warning in result["warnings"]:
+        note(f"Warning: {warning}")
+    return 0 if result["verdict"] == "PASS" else 1
+
+
+# ---- The built-in requests -------------------------------------------------------------------------------------------
+# Model-written, about invented places and firms. They have no right answers: only two servers' agreement matters.
+# A change here makes new runs incomparable with saved ones.
+
+
+def noul(instructions: str, **criteria: str) -> Json:
+    return {"type": "noul", "instructions": instructions} | ({"criteria": criteria} if criteria else {})
+
+
+def choice(instructions: str, *bare_options: str, **described: str) -> Json:
+    return {"type": "choice", "instructions": instructions, "criteria": dict.fromkeys(bare_options) | described}
+
+
+def score(instructions: str, *levels: str) -> Json:
+    return {"type": "score", "instructions": instructions, "criteria": list(levels)}
+
+
+def edit(before: str, after: str, summary: str = "") -> Json:
+    return {"before": before, "after": after, "summary": summary}
+
+
+def claim(statement: str, source: str) -> Json:
+    return {"claim": statement, "source": source}
+
+
+# One request or question to a line reads better than the formatter's one value to a line.
+# fmt: off
+QUESTIONS = {
+    "edit": {
+        "vandalism": noul("Is this edit vandalism?", true="Deliberate damage", false="Made in good faith"),
+        "kind": choice("What does the edit mainly do?", "copyedit", "add_fact", "remove_content", "promote", "joke"),
+        "needs_source": noul("Does the new text need a citation that it lacks?"),
+        "action": choice("What should a patroller do?", keep="Leave it", discuss="Ask the editor", revert="Undo it"),
+        "neutrality": score("How neutral is the new text?", "biased", "somewhat slanted", "neutral"),
+        "value": score("What is the effect on the article?", "much worse", "worse", "none", "better", "much better"),
+    },
+    "comment": {
+        "attack": noul("Does the comment attack a person?"),
+        "action": choice("What should a moderator do?", allow="No action", warn="Leave it and warn", remove="Hide it"),
+        "civility": score("How civil is it?", "abusive", "rude", "curt", "polite"),
+        "spam": noul("Is it spam?", true="Unsolicited promotion", false="Part of the discussion"),
+        "tone": choice("What is the tone?", "friendly", "neutral", "sarcastic", "frustrated", "threatening"),
+        "escalation": score("How likely is the thread to turn into a fight?", "unlikely", "possible", "likely"),
+    },
+    "ticket": {
+        "team": choice("Which team should take this?", "billing", "engineering", "security", "shipping", "sales"),
+        "urgency": score("How urgent is it?", "can wait", "this week", "today", "right now"),
+        "refund": noul("Is the customer asking for money back?"),
+        "leaving": score("How likely is the customer to leave?", "unlikely", "possible", "likely"),
+        "enough_detail": noul("Can we act without asking for more information?"),
+        "reply": choice("How should we reply?", article="Link to a help page", email="Write back", call="Phone them"),
+    },
+    "document": {
+        "kind": choice("What is this document?", "invoice", "receipt", "contract", "minutes", "letter", "policy"),
+        "consistent": noul("Are its amounts and dates consistent with each other?"),
+        "personal_data": noul("Does it hold personal data?"),
+        "completeness": score("How complete is it?", "a fragment", "important gaps", "minor gaps", "complete"),
+        "next_step": choice("What happens next?", file="Archive it", query="Ask the sender", legal="Legal review"),
+        "risk": score("What is the risk of accepting it as it is?", "low", "moderate", "high"),
+    },
+    "claim": {
+        "verdict": choice("How does the source bear on the claim?", "supports", "contradicts", "does_not_say"),
+        "overstated": noul("Does the claim go further than the source?"),
+        "reliability": score("How reliable does the source seem?", "unreliable", "doubtful", "fair", "strong"),
+        "numbers_match": noul("Do the numbers in the claim match the source?"),
+        "field": choice("What is the subject?", "health", "history", "economy", "nature", "sport", "technology"),
+        "harm": score("How much harm would the claim do if false?", "none", "a little", "serious"),
+    },
+    "alert": {
+        "page": noul("Should the engineer on call be woken?", true="It cannot wait", false="Morning is soon enough"),
+        "cause": choice("What is the likeliest cause?", "release", "capacity", "network", "attack", "false_alarm"),
+        "severity": score("How severe is it?", "none", "minor", "moderate", "major", "critical"),
+        "users_affected": noul("Are users affected now?"),
+        "action": choice("What comes first?", watch="Keep watching", roll_back="Undo a change", scale="Add capacity"),
+        "trend": score("Which way is it going?", "improving", "steady", "worsening"),
+    },
+}
+
+STATES: dict[str, list[tuple[str, Any]]] = {
+    "edit": [
+        ("en", edit("The bridge opened in 1932.", "The bridge is made of CHEESE lol", "fixed typo")),
+        ("en", edit("The town has 4,210 residents.", "The town has 4,870 residents.")),
+        ("en", edit("Critics called the dam a costly failure.", "Views on the dam differ.", "more balanced")),
+        ("de", edit("Die Kirche wurde 1740 gebaut.", "Die Kirche wurde 1740 errichtet.", "Stil")),
+        ("de", edit("Das Werk stellt Pumpen her.", "Das Werk baut die besten Pumpen Europas. Jetzt bestellen!")),
+        ("es", edit("El río nace en la sierra.", "El río nace en la sierra, a 1840 m.<ref>Atlas, p. 12</ref>")),
+        ("es", "Un usuario nuevo borró la sección «Polémicas» de un alcalde con el resumen «datos ya desmentidos»."),
+        ("ru", edit("Крепость взяли после осады.", "Крепость героически освободили после осады.", "уточнение")),
+        ("ja", edit("この駅は1961年に開業した。", "この駅は1961年に開業した。近く廃止されるらしい。", "加筆")),
+    ],
+    "comment": [
+        ("en", "Thanks for tracking down that reference. The paragraph reads much better now."),
+        ("en", "Oh, brilliant. Another rewrite from someone who has clearly read one whole book on the subject."),
+        ("de", "Lösch das noch einmal, du Idiot, und ich finde heraus, wo du wohnst."),
+        ("de", {"thread": ["Die Zahl ist veraltet.", "Dann ändere sie doch."], "comment": "Wie immer allein."}),
+        ("es", "¡¡Gana 900 € al día desde casa!! Escríbeme por privado, quedan pocas plazas."),
+        ("es", "Tu argumento es una tontería, aunque reconozco que la fuente es buena."),
+        ("ru", "Третий раз объясняю одно и то же. Может, сначала прочитаете правила, а потом будете спорить?"),
+        ("ru", {"account_age_days": 1, "comment": "У меня была та же проблема, помог курс по ссылке в профиле."}),
+        ("ja", "ずいぶんお詳しいんですね。次からは出典を読んでから編集していただけると助かります。"),
+    ],
+    "ticket": [
+        ("en", "I was charged twice for order 55120 on 3 March. Please return the second payment."),
+        ("en", {"plan": "enterprise", "seats": 400, "renewal_in_days": 19, "messages": [
+            "Since Monday the nightly export stops at about 80% and leaves a file that our warehouse cannot open.",
+            "Support: Thank you. Could you try a smaller date range and tell us whether that one finishes?",
+            "A single week works and a month does not. We need the month: our auditors arrive on the 14th, and two "
+            "people are now joining weekly files by hand. We also see an overage line on the new invoice, which I "
+            "assume comes from all the exports that failed and had to be started again.",
+            "Support: We have passed this on, and will write as soon as we know more.",
+            "That was four days ago. I like the product and would rather not move, but my director has asked me to "
+            "get two other quotes before the renewal. I don't need an apology. I need a date for the fix, or at "
+            "least somebody who can look at the logs with us, and I would like that invoice explained.",
+        ]}),
+        ("de", "Es geht nicht mehr."),
+        ("de", "Das Paket gilt als zugestellt, ist aber nicht da. Nach Freitag brauche ich es nicht mehr."),
+        ("es", "Alguien entró en mi cuenta anoche, cambió el correo y está haciendo compras con mi tarjeta."),
+        ("ru", {"plan": "free", "message": "Сколько будет стоить тариф на 30 человек и есть ли скидка для школ?"}),
+        ("ru", "После обновления приложение закрывается при оплате. Деньги вроде списались, а заказа нет."),
+        ("ja", "請求書の宛名を変更したいのですが、どこから設定できますか。急ぎではありません。"),
+        ("ja", {"plan": "pro", "message": "最近少し動作が遅い気がします。解約の手順も念のため教えてください。"}),
+    ],
+    "document": [
+        ("en", {"invoice": "A-2291", "lines": [{"item": "Toner", "quantity": 4, "price": 62.5}], "total": 280}),
+        ("en", "Services agreement. 1. The Supplier will maintain the Client's heating plant at the two sites in "
+               "Schedule A, and will attend any reported fault within one working day. 2. The Client will pay 1,450 "
+               "a month, within 30 days of each invoice. The Supplier may revise the fee once a year by written "
+               "notice. 3. This agreement runs for 24 months from 1 April, and renews for the same period unless "
+               "either party objects at least 180 days before it ends. 4. Parts are charged at list price. Work "
+               "outside office hours is charged at the rates in Schedule C. 5. The Supplier is not liable for any "
+               "loss, however caused, beyond one month's fee. The Client indemnifies the Supplier against all claims "
+               "by third parties, without limit. 6. The Supplier may keep readings from the plant, including the "
+               "times at which rooms are occupied, and share them with its partners. 7. Either party may end this "
+               "agreement on 30 days' notice if the other is in material breach. 8. Invoices are due 14 days from "
+               "their date. Attached: Schedule A, Schedule B. Signed for the Supplier. Client's signature: ______"),
+        ("de", "Rechnung 118 vom 4. Mai: Beratung 800,00 €, zzgl. 19 % USt. 152,00 €, gesamt 952,00 €. Ziel: 14 Tage."),
+        ("de", "Protokoll: Der Vorstand beschließt mit 4 zu 2 Stimmen den Verkauf des Vereinsheims. Anwesend: fünf."),
+        ("es", {"tienda": "Ferretería del Puerto", "artículos": [["tornillos", 3.2], ["cola", 4.5]], "total": 7.7}),
+        ("es", "La inquilina del 3.º B, de baja por depresión desde enero, solicita aplazar dos meses de alquiler."),
+        ("ru", "Договор аренды склада с 1 июня по 31 мая того же года. Плата определяется сторонами дополнительно."),
+        ("ja", "領収書　金額 11,000円（うち消費税 1,000円）　但し書籍代として　日付なし"),
+        ("ja", "社内規程：入退室の記録と顔写真は90日間保存し、その後削除する。必要な場合は無期限に保存できる。"),
+    ],
+    "claim": [
+        ("en", claim("Coffee prevents heart disease.", "A survey of 900 adults linked coffee to 8% fewer diagnoses.")),
+        ("en", claim("The canal was finished in 1821.", "County archive: the last lock opened in October 1821.")),
+        ("de", claim("Die Mieten haben sich verdoppelt.", "Statistikamt: von 6,10 € auf 11,80 € je Quadratmeter.")),
+        ("es", claim("El lince ha vuelto al valle.", "Un vecino escribe en su blog que vio huellas muy grandes.")),
+        ("es", claim("El club ganó la final por 3 a 1.", "Acta arbitral: 1 a 1; 3 a 1 en la tanda de penaltis.")),
+        ("ru", claim("Батарея работает двое суток.", "По данным производителя, до 48 часов в режиме ожидания.")),
+        ("ru", claim("Безработица в области выросла.", "Отчёт статистической службы: уровень снизился с 6% до 5%.")),
+        ("ja", claim("この薬に副作用はない。", "治験では被験者240人のうち3人が軽い頭痛を訴えた。")),
+        ("ja", claim("この城は1590年に築かれた。", "市史によれば、城の名は1602年の文書に初めて現れる。")),
+    ],
+    "alert": [
+        ("en", {"service": "checkout", "released_at_minute": 28, "samples": [
+            {"minute": minute, "errors": minute % 3 + max(0, minute - 29) ** 2, "p95_ms": 180 + minute * 37 % 50}
+            for minute in range(40)
+        ]}),
+        ("en", "Disk on the reporting replica is 86% full and grows by about 1% an hour. It is 02:10."),
+        ("de", "Seit 03:05 Uhr sind beide Leitungen zum Rechenzentrum tot. Keine Filiale kann kassieren."),
+        ("de", {"dienst": "Suche", "fehlerquote": [0.2, 4.1, 1.9, 0.6], "hinweis": "Cache wurde neu gestartet"}),
+        ("es", "Hay 12 000 inicios de sesión fallidos en diez minutos desde 300 direcciones; 14 han tenido éxito."),
+        ("es", {"alerta": "servidor sin respuesta", "entorno": "pruebas", "mantenimiento_programado": True}),
+        ("ru", "Очередь писем растёт после вечерней рассылки. Коды для входа приходят с задержкой около пяти минут."),
+        ("ru", {"сервис": "платежи", "память_процентов": [61, 68, 74, 81], "релиз": "вчера", "ошибок": 0}),
+        ("ja", "監視拠点3か所のうち1か所だけで、断続的にタイムアウトしています。利用者からの報告はありません。"),
+    ],
+}
+
+IMAGE_QUESTIONS = {
+    "medium": choice("What kind of image is this?", "photograph", "painting", "map", "chart", "printed_page"),
+    "caption_fits": noul("Is the caption accurate?"),
+    "has_text": noul("Does the image contain readable text?"),
+    "category": choice("Where should it be filed?", "animals", "architecture", "art", "history", "science"),
+    "quality": score("How well would it illustrate an article?", "poorly", "adequately", "well", "ideally"),
+}
+# fmt: on
+
+COMMONS = "https://upload.wikimedia.org/wikipedia/commons/"
+STARRY_NIGHT = "Van_Gogh_-_Starry_Night_-_Google_Art_Project.jpg"
+# Credits, in order: Von.grzanka (CC BY-SA 3.0); Rich Niewiroski Jr. (CC BY 2.5); and in the public domain,
+# Vincent van Gogh, Charles Joseph Minard and John Murray.
+IMAGES: dict[str, str] = {
+    "cat-on-snow.jpg": f"{COMMONS}thumb/b/b6/Felis_catus-cat_on_snow.jpg/500px-Felis_catus-cat_on_snow.jpg",
+    "golden-gate.jpg": f"{COMMONS}thumb/0/0c/GoldenGateBridge-001.jpg/500px-GoldenGateBridge-001.jpg",
+    "starry-night.jpg": f"{COMMONS}thumb/e/ea/{STARRY_NIGHT}/500px-{STARRY_NIGHT}",
+    "minard.png": f"{COMMONS}thumb/2/29/Minard.png/500px-Minard.png",
+    "origin-of-species.jpg": f"{COMMONS}c/cd/Origin_of_Species_title_page.jpg",
+}
+IMAGE_CAPTIONS = {
+    "cat-on-snow.jpg": "A cat outdoors in winter",
+    "golden-gate.jpg": "Tower Bridge in London",
+    "starry-night.jpg": "A village during a storm",
+    "minard.png": "A map of an army's losses on a march",
+    "origin-of-species.jpg": "The cover of a modern biology textbook",
+}
+
+
+def built_in_text_requests() -> list[Request]:
+    return [
+        Request(f"{task}-{number}-{language}", language, {"state": state, "questions": QUESTIONS[task]})
+        for task, states in STATES.items()
+        for number, (language, state) in enumerate(states, 1)
+    ]
+
+
+# ---- The command line ------------------------------------------------------------------------------------------------
+
+
+def between(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with suppress(ValueError):
+            if low <= (value := kind(text)) <= high:
+                return value
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number from {low} to {high}")
+
+    return parse
+
+
+def parse_share(text: str) -> float:
+    """Read 0.99, 99 and 99% as the same share. A bare 1 is 100%."""
+    value = between(float, 0, 100)(text.strip().removesuffix("%"))
+    return round(value / 100, 14) if value > 1 or "%" in text else value
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    commands = parser.add_subparsers(required=True, metavar="{prepare,run,compare}")
+
+    def command(name: str, handler: Callable[[argparse.Namespace], int], purpose: str) -> Callable[..., Any]:
+        subparser = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        subparser.set_defaults(handler=handler)
+        return subparser.add_argument
+
+    prepare = command("prepare", prepare_command, "validate the requests and fetch their images, with no model server")
+    run = command("run", run_command, "ask a server every request, and save its answers")
+    compare = command("compare", compare_command, "compare two runs: exit 0 for PASS, 1 for FAIL")
+    file: Json = {"type": Path, "metavar": "FILE"}
+    seconds: Json = {"type": between(float, 0, 86_400), "metavar": "SECONDS"}
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "clef-fp8" / "images"
+
+    run("--url", required=True, help="a KServe :predict, /v1/systemone or Workers AI endpoint")
+    run("--out", **file, required=True, help="the run file; an earlier one is kept as FILE.N.bak")
+    run("--label", help="this run's name in reports (default: the file's name)")
+    run("--resume", action="store_true", help="ask only what --out has no answer to")
+    run("--wait", **seconds, default=0, help="how long to wait for a server that is still loading")
+    run("--timeout", type=between(float, 0.01, 86_400), default=120, metavar="SECONDS", help="per try (default: 120)")
+    run("--retries", type=between(int, 0, 100), default=3, metavar="N", help="further tries per request (default: 3)")
+    run("--concurrency", type=between(int, 1, 256), default=1, metavar="N", help="requests at once (default: 1)")
+    run("--model", metavar="NAME", help="the body's model (default: the request's, the URL's, or clef-flash)")
+    run("--token-env", metavar="NAME", help="holds the token (CLEF_API_TOKEN; for Workers AI, CLOUDFLARE_API_TOKEN)")
+    for add in (prepare, run):
+        add("--requests", **file, action="append", default=[], help="your own request bodies, one a line")
+        add("--no-built-in", action="store_true", help="leave out the 59 built-in requests")
+        add("--text-only", action="store_true", help="leave out every request that has images")
+        add("--image-dir", type=Path, default=cache, metavar="DIR", help="the image cache (default: %(default)s)")
+        add("--max-retry-after", **seconds, default=300, help="stop if asked to pause for longer (default: 300)")
+    compare("reference", type=Path, help="the original model's run")
+    compare("candidate", type=Path, help="the copy's run")
+    compare("--noise", **file, help="a second run of the reference; it never alters the verdict")
+    compare("--report", **file, help="write a Markdown report, and its figure beside it")
+    compare("--json", **file, help="write the result as JSON")
+    compare("--max-change", type=between(float, 0, 1), default=0.03, metavar="P", help="largest move (default: 0.03)")
+    compare("--min-agreement", type=parse_share, default=0.99, metavar="SHARE", help="0.99, 99 or 99%% (the default)")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    try:
+        args = build_parser().parse_args(argv)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label may not fit the terminal's encoding
+    with ExitStack() as cleanup:
+        with suppress(ValueError):  # only the main thread may handle signals
+            cleanup.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        try:
+            return int(args.handler(args))
+        except (ParityError, OSError) as error:
+            note(f"error: {error}")
+            return 2
+        except KeyboardInterrupt:
+            note("Interrupted.")
+            return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())
