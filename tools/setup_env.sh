@@ -22,7 +22,7 @@ if ! cmp -s "$pins" "$venv/installed.txt"; then
   "$python" -m venv "$venv" >&2
   # uv installs torch's several gigabytes in a fraction of pip's time.
   "$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv==0.13.15 >&2
-  "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" --requirements "$pins" >&2
+  "$venv/bin/uv" pip install --quiet --compile-bytecode --python "$venv/bin/python" --requirements "$pins" >&2
   cp "$pins" "$venv/installed.txt"
 fi
 echo "$venv/bin/python"
