@@ -53,6 +53,7 @@ MAX_FILE_BYTES = 512 << 20
 MAX_RESPONSE_BYTES = 16 << 20
 MAX_IMAGE_PIXELS = 64_000_000
 MAX_REQUESTS = 200_000
+MAX_QUESTIONS = 1_000_000
 MAX_NESTING = 64
 
 Json = dict[str, Any]
@@ -102,11 +103,13 @@ def read_text(path: Path) -> str:
     """Read UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, with any line ending."""
     too_large = f"larger than the limit of {MAX_FILE_BYTES >> 20} MiB"
     require(path.stat().st_size <= MAX_FILE_BYTES, too_large)
+    data = bytearray()
     with path.open("rb") as file:
-        data = file.read(MAX_FILE_BYTES + 1)  # a pipe has no size to check first
-    require(len(data) <= MAX_FILE_BYTES, too_large)
+        while chunk := file.read(1 << 20):  # a pipe has no size to check first
+            data += chunk
+            require(len(data) <= MAX_FILE_BYTES, too_large)
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+        return data.decode(json.detect_encoding(bytes(data[:4]))).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ParityError(f"line {line} is not valid {error.encoding.upper()}; save the file as UTF-8") from None
@@ -247,18 +250,19 @@ class Client:
                 require(len(body) <= MAX_RESPONSE_BYTES, f"the response exceeds {MAX_RESPONSE_BYTES >> 20} MiB")
             return response, bytes(body)
 
-    def fetch(self, url: str, payload: bytes | None, retries: int) -> tuple[bytes, float]:
-        """Return the body and the seconds that it took.
+    def fetch(self, url: str, payload: bytes | None, retries: int, wait: float = 0) -> tuple[bytes, float]:
+        """Return the body and the seconds that it took. A server that is not ready gets `wait` seconds more.
 
         The loop is here, not in an adapter's Retry, so that failed attempts and pauses stay out of the latency.
         """
+        deadline, reported = time.monotonic() + wait, ""
         for attempt in itertools.count():
-            started, pause = time.perf_counter(), min(0.5 * 2 ** min(attempt, 6), 30)
+            started, pause = time.perf_counter(), 0.5 * 2 ** min(attempt, 3)
             try:
                 response, body = self.exchange(url, payload)
             except requests.ReadTimeout:
                 failure: ParityError = NotReady(f"no answer in {self.timeout:g} s (--timeout)")
-            except (requests.RequestException, HTTPError) as error:
+            except (requests.RequestException, HTTPError, ValueError) as error:
                 cause: BaseException = error
                 while deeper := cause.__cause__ or cause.__context__:
                     cause = deeper
@@ -278,9 +282,11 @@ class Client:
                         raise RateLimited(f"{problem}; it asks for a pause of {asked:.0f} s, over --max-retry-after")
                     pause = max(pause, asked)
                 failure = NotReady(problem) if status in LOADING_STATUSES | {429} else ParityError(problem)
-            if attempt == retries:
+            if attempt >= retries and not (isinstance(failure, NotReady) and time.monotonic() < deadline):
                 break
-            note(f"{failure}; trying again in {pause:g} s")
+            if str(failure) != reported or pause > 4:
+                note(f"{failure}; trying again in {pause:g} s")
+            reported = str(failure)
             time.sleep(pause)
         raise failure
 
@@ -380,11 +386,10 @@ def read_requests(path: Path, earlier: Sequence[Request]) -> list[Request]:
     taken = {request.id for request in earlier}
     first_number = 1 + sum(request.id.startswith("request-") for request in earlier)
     found: list[Request] = []
-    problems: list[str] = []
-    line, start, end = 1, 0, 0
-    while len(problems) < 10 and (match := value_start.search(text, end)):
+    line, start, end, problems = 1, 0, 0, 0
+    while problems < 10 and (match := value_start.search(text, end)):
         line, start = line + text.count("\n", start, match.start()), match.start()
-        require(len(taken) < MAX_REQUESTS, f"{path}: more than the limit of {MAX_REQUESTS:,} requests")
+        require(len(taken) + len(IMAGES) < MAX_REQUESTS, f"{path}: a run holds at most {MAX_REQUESTS:,} requests")
         try:
             body, end = decode_json(text, start)
             request = parse_request(body, f"request-{first_number + len(found)}")
@@ -392,10 +397,11 @@ def read_requests(path: Path, earlier: Sequence[Request]) -> list[Request]:
             taken.add(request.id)
             found.append(request)
         except ParityError as error:
-            problems.append(f"line {line}: {error}")
+            problems += 1
+            note(f"{path}, line {line}: {error}")
             if end <= start:  # it did not decode, so go on from the next line that opens an object
                 end = text.find("\n{", start) + 1 or len(text)
-    require(not problems, f"{path}: {'; '.join(problems)}")
+    require(not problems, f"{path} has invalid requests, so nothing was sent")
     require(found, f"{path} holds no requests")
     return found
 
@@ -424,6 +430,8 @@ def gather_requests(args: argparse.Namespace) -> list[Request]:
     gathered = [] if args.no_built_in else built_in_text_requests()
     for path in args.requests:  # before any download, so that a typo is reported at once
         gathered += read_requests(path, gathered)
+    questions = sum(len(request.body["questions"]) for request in gathered)
+    require(questions <= MAX_QUESTIONS, f"{questions:,} questions are more than the limit of {MAX_QUESTIONS:,}")
     if args.text_only:
         text_only = [request for request in gathered if not request.pictures]
         require(text_only, "--text-only leaves nothing to ask: every request has images")
@@ -607,8 +615,8 @@ class Server:
             body.setdefault("images", []).append(prefix + base64.b64encode(picture.data).decode())
         return json.dumps(body).encode()
 
-    def ask(self, request: Request) -> Json:
-        body, seconds = self.client.fetch(self.target, self.payload(request), self.retries)
+    def ask(self, request: Request, wait: float = 0) -> Json:
+        body, seconds = self.client.fetch(self.target, self.payload(request), self.retries, wait)
         try:
             response = decode_document(body.decode("utf-8-sig", errors="replace"))
             if isinstance(response, dict) and "answers" not in response:
@@ -626,21 +634,15 @@ def warm_up(server: Server, pending: Sequence[Request], wait: float) -> None:
     """Wait for the server, and make it pay its first-request costs, for images too, before anything is timed."""
     body = {"state": "The parcel arrived.", "questions": {"arrived": noul("Did the parcel arrive?")}}
     pictures = next((request.pictures for request in pending if request.pictures), ())
-    deadline = time.monotonic() + wait
     note(f"Warming up {server.url}")
     for attached in dict.fromkeys([(), pictures]):
-        while True:
-            try:
-                server.ask(Request("warm-up", "en", body, attached))
-            except Unavailable as error:
-                if isinstance(error, NotReady) and time.monotonic() < deadline:
-                    time.sleep(0.5)
-                    continue
-                advice = ". If it is still loading, allow more time with --wait SECONDS" * isinstance(error, NotReady)
-                raise ParityError(f"{server.url}: {error}{advice}") from None
-            except ParityError as error:  # real requests may still work, and each records its own failure
-                note(f"The warm-up failed: {error}")
-            break
+        try:
+            server.ask(Request("warm-up", "en", body, attached), wait)
+        except Unavailable as error:
+            advice = ". If it is still loading, allow more time with --wait SECONDS" * isinstance(error, NotReady)
+            raise ParityError(f"{server.url}: {error}{advice}") from None
+        except ParityError as error:  # real requests may still work, and each records its own failure
+            note(f"The warm-up failed: {error}")
 
 
 def ask_all(server: Server, pending: Sequence[Request], run: Json, path: Path, concurrency: int) -> None:
@@ -719,6 +721,8 @@ def run_command(args: argparse.Namespace) -> int:
     with server.client.session:
         if pending:
             warm_up(server, pending, args.wait)
+        else:
+            note(f"{args.out} is already complete, so the server was not asked.")
         if args.out.exists() and not args.resume:
             backups = (args.out.with_name(f"{args.out.name}.{number}.bak") for number in itertools.count(1))
             backup = args.out.rename(next(path for path in backups if not path.exists()))
@@ -1007,6 +1011,8 @@ def noise_in_words(result: Json) -> str:
     if not noise["max_change"]:
         outcome = "so the change stands out from the noise" if result["max_change"] else "and so did the candidate"
         return f"The reference repeated its answers to the last digit, {outcome}."
+    if noise["requests_differing"] < 5:  # the sign test cannot reach p < 0.05
+        return "The candidate and the noise differ in fewer than five requests, too few to tell them apart."
     p_value = "p < 0.001" if noise["p_value"] < 0.001 else f"p = {noise['p_value']:.3f}"
     return (
         f"The change {'stands out' if noise['stands_out'] else 'does not stand out'} from the noise: on average it is "
@@ -1031,7 +1037,7 @@ def figures_column(summary: Json) -> dict[str, str]:
     low, high = summary["agreement_interval"]
     return {
         "Answers changed": f"{summary['changed']:,} of {summary['answers']:,}",
-        "Agreement (95% interval)": f"{percent_down(summary['agreement'])} ({low:.2%} to {high:.2%})",
+        "Agreement (95% interval)": f"{percent_down(summary['agreement'])} ({percent_down(low)} to {high:.2%})",
         "Change: mean, median": f"{summary['mean_change']:.4f}, {summary['median_change']:.4f}",
         "Change: 99th percentile, largest": f"{summary['p99_change']:.4f}, {change_up(summary['max_change'])}",
         "Answers over the limit": f"{summary['over_limit']:,}",
@@ -1123,33 +1129,39 @@ def draw_figure(result: Json, candidate: Difference, noise: Difference | None) -
     from matplotlib.figure import Figure
 
     def label(role: str) -> str:
-        text = printable(result["runs"][role]["label"], 28)
+        text = printable(result["runs"][role]["label"], 24)
         glyphs = font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_charmap()
         return text if all(ord(char) in glyphs for char in text) else role
 
     blue, grey, orange, limit = "#0072b2", "#8c8c8c", "#d55e00", result["limits"]["max_change"]
-    series = [(noise, grey, f"Noise: {label('noise')}")] if noise else []
-    series.append((candidate, blue, f"Candidate: {label('candidate')}"))
+    series = [(candidate, blue, f"Candidate: {label('candidate')}")]
+    series += [(noise, grey, f"Noise: {label('noise')}")] if noise else []
     size = float(np.clip(400 / math.sqrt(len(candidate.change)), 2, 24))
     top = 1.1 * max(limit, 0.001, *(difference.change.max() for difference, _, _ in series))
-    looks = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 10.5}
+    shares = np.arange(len(candidate.change) + 1).clip(0.5) / len(candidate.change)  # a log axis cannot start at 0
+    looks: dict[Any, Any] = {
+        "text.parse_math": False,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "font.size": 10,
+    }
+    looks |= {"figure.constrained_layout.h_pad": 0.08, "figure.constrained_layout.w_pad": 0.1}
     with style.context(["default", looks]):
         figure = Figure(figsize=(10, 4.4), dpi=130, layout="constrained")
         each, share = figure.subplots(1, 2, sharey=True, width_ratios=[5, 3])
         for difference, color, name in series:
             each.plot(difference.lead, difference.change, "o", ms=size**0.5, mew=0, alpha=0.6, color=color)
             ranked = np.sort(difference.change)[::-1]
-            shares = np.arange(1, len(ranked) + 1) / len(ranked)
-            share.plot(shares, ranked, drawstyle="steps-pre", color=color, linewidth=2, label=name)
+            share.plot(shares, [ranked[0], *ranked], drawstyle="steps-pre", color=color, linewidth=2, label=name)
         flipped = candidate.lead[candidate.changed], candidate.change[candidate.changed]
         name = f"Answer changed ({result['changed']:,})"
         each.plot(*flipped, "D", ms=1.4 * size**0.5, mew=size / 40, mec="white", color=orange, label=name)
         for axes in (each, share):
             axes.axhline(limit, color="#333333", ls="--", lw=1, label=f"Limit ({limit:g})" if axes is each else None)
             axes.grid(color="#ececec")
-        each.set(xlim=(-0.02, 1.02), ylim=(-0.02 * top, top), ylabel="Largest change in an answer's probabilities")
+        each.set(xlim=(-0.02, 1.02), ylim=(-0.02 * top, top), ylabel="Largest move of a probability")
         each.set_xlabel("Reference's lead over its second option (0: a tie, 1: certain)")
-        share.set(xscale="log", xlim=(min(0.1, 1 / len(candidate.change)), 1))
+        share.set(xscale="log", xlim=(min(0.1, shares[0]), 1))
         share.set_xlabel("Share of answers that moved this far")
         share.xaxis.set_major_formatter(lambda value, _: f"{value * 100:g}%")
         share.xaxis.set_minor_formatter("")

@@ -7,6 +7,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -186,9 +187,9 @@ def workspace(tmp_path, monkeypatch):
     monkeypatch.setattr(parity, "IMAGES", dict.fromkeys(parity.IMAGES, "unset://"))
 
 
-@pytest.fixture
-def pauses(monkeypatch):
-    """The pauses that parity asked for, none of them taken."""
-    taken = []
-    monkeypatch.setattr(parity.time, "sleep", taken.append)
-    return taken
+def record_pauses(monkeypatch):
+    """Collect the pauses that parity asks for, and move its clock instead of waiting."""
+    pauses = []
+    clock = SimpleNamespace(sleep=pauses.append, monotonic=lambda: sum(pauses), perf_counter=lambda: sum(pauses))
+    monkeypatch.setattr(parity, "time", clock)
+    return pauses
