@@ -50,7 +50,7 @@ from concurrent.futures import Future
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 from unittest import mock
 
 import filelock
@@ -59,6 +59,7 @@ import numpy as np
 import safetensors
 import xxhash
 import yaml
+from numpy import float32 as f32, int32 as i32, uint32 as u32, uint64 as u64
 from numpy.typing import NDArray
 from tqdm import tqdm
 
@@ -92,16 +93,16 @@ class MismatchError(ConversionError):
 # Functions of one value, then loops over a strip of rows. They have no branches and stay within 32 bits so that LLVM
 # vectorizes them, and they use only IEEE operations, with no fast-math, so that every CPU gives the same bits.
 
-f32, i32, u32, u64 = np.float32, np.int32, np.uint32, np.uint64
-scalar = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-loop = numba.njit(error_model="numpy", nogil=True, no_cfunc_wrapper=True)
-
+Function = TypeVar("Function", bound=Callable[..., Any])
 E4M3_MAX = f32(448)
 
 
-@scalar
-def from_f32(value: f32) -> f32:
-    return value
+def scalar(function: Function) -> Function:
+    return cast(Function, numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True))
+
+
+def loop(function: Function) -> Function:
+    return cast(Function, numba.njit(function, error_model="numpy", nogil=True, no_cfunc_wrapper=True))
 
 
 @scalar
@@ -139,16 +140,20 @@ def encode_recipe(weight: f32, scale: f32) -> np.uint8:
     return to_e4m3(from_bf16(to_bf16(weight / scale)) + f32(0))
 
 
-def round_to_bf16(values: Array) -> Array:
-    """`to_bf16` for a few values in numpy, kept as F32."""
+def narrow(values: Array) -> Array:
+    """`to_bf16` for an array of F32."""
     bits = values.view(u32)
-    rounded: Array = ((bits + u32(0x7FFF) + ((bits >> u32(16)) & u32(1))) & u32(0xFFFF0000)).view(f32)
-    return rounded
+    return np.asarray((bits + u32(0x7FFF) + ((bits >> u32(16)) & u32(1))) >> u32(16), np.uint16)
+
+
+def widen(stored: Array) -> Array:
+    """To F32. numpy has no BF16, so that is held as uint16."""
+    return (stored.astype(u32) << u32(16)).view(f32) if stored.dtype == np.uint16 else stored.astype(f32)
 
 
 def choose_recipe_scales(peaks: Array) -> Array:
-    scales = round_to_bf16(peaks / E4M3_MAX)
-    return np.where(scales == 0, f32(2**-7), scales)
+    scales = narrow(peaks / E4M3_MAX)
+    return np.where(scales == 0, narrow(np.array([2**-7], f32)), scales)
 
 
 class Codec(NamedTuple):
@@ -156,7 +161,7 @@ class Codec(NamedTuple):
 
     dtype: str
     scale_dtype: str
-    choose_scales: Callable[[Array], Array]  # from each block's largest magnitude; F32, exact in scale_dtype
+    choose_scales: Callable[[Array], Array]  # from each block's largest magnitude to its scale as stored
     encode: Callable[[f32, f32], Any]
     decode: Callable[[Any], f32]
 
@@ -459,10 +464,14 @@ class Pin(NamedTuple):
 CLEF_FLASH = "Cloudflare/clef-flash@41318bf2106d135c7a92da745fec4b255279b4de"
 CLEF_FLASH_FP8_WEIGHTS = 200
 CLEF_FLASH_PINS = {
-    "model-00001-of-00004.safetensors": Pin(4942706120, "8b45a8e968141cdcc58fb71c9adfc258e2c77b5f062bc636c1fd5bc5d916b565"),
-    "model-00002-of-00004.safetensors": Pin(4987757928, "7590856c713eed844a2dcf48e6c43c4de165b788bc3f80e328311183cdbc7db8"),
-    "model-00003-of-00004.safetensors": Pin(4954810240, "e6eac2467952c33361ed7dcb3c7959d1086bbe57201cd3749c3d769fdc17fe63"),
-    "model-00004-of-00004.safetensors": Pin(3934446832, "9fcecc6556b39171238373a465f409794b7f821fb4cd1e6459e3a9c0fe317af7"),
+    "model-00001-of-00004.safetensors":
+        Pin(4942706120, "8b45a8e968141cdcc58fb71c9adfc258e2c77b5f062bc636c1fd5bc5d916b565"),
+    "model-00002-of-00004.safetensors":
+        Pin(4987757928, "7590856c713eed844a2dcf48e6c43c4de165b788bc3f80e328311183cdbc7db8"),
+    "model-00003-of-00004.safetensors":
+        Pin(4954810240, "e6eac2467952c33361ed7dcb3c7959d1086bbe57201cd3749c3d769fdc17fe63"),
+    "model-00004-of-00004.safetensors":
+        Pin(3934446832, "9fcecc6556b39171238373a465f409794b7f821fb4cd1e6459e3a9c0fe317af7"),
     "joint_head.safetensors": Pin(243538016, "19cdcec8c81dc9212be320fff47462ab342fbc1278be4368fb3da71241cf5ba0"),
     "tokenizer.json": Pin(19989325, "06b9509352d2af50381ab2247e083b80d32d5c0aba91c272ca9ff729b6a0e523"),
     "joint_schema_model.py": Pin(23263, "6a3ac5fc030a3f33f7fa860a1271886b64a6606d"),
@@ -565,7 +574,7 @@ def changed_files(hashes: Mapping[str, Hashes], pins: Mapping[str, Pin]) -> dict
     return {name: f"changed (its hash is not {pins[name].digest})" for name in wrong}
 
 
-def refuse_source(folder: Path, origin: Origin, problems: Mapping[str, str]) -> None:
+def refuse_source(folder: Path | str, origin: Origin, problems: Mapping[str, str]) -> None:
     if problems:
         lines = "".join(f"\n  {name}: {problem}" for name, problem in sorted(problems.items()))
         raise MismatchError(
@@ -746,7 +755,7 @@ def download_headers(origin: Origin, folder: Path) -> None:
 
 STRIP_VALUES = 1 << 20
 MAX_STRIP_VALUES = 1 << 22  # a row of blocks beyond this is read twice rather than held
-STORAGE = {"F8_E4M3": np.uint8, "I8": np.int8, "BF16": np.uint16}
+STORAGE = {"F8_E4M3": np.uint8, "I8": np.int8, "BF16": np.uint16, "F16": np.uint16, "F32": f32}
 
 
 class Part(NamedTuple):
@@ -794,19 +803,21 @@ def steps_of(job: Job, folder: Path, strip_rows: int | None) -> Iterator[Step]:
     return (Step(size, partial(keep_bytes, start)) for start, size in chunks(job.source.size))
 
 
+def count_blocks(shape: Sequence[int], block: Sequence[int]) -> tuple[int, int]:
+    return -(-shape[0] // block[0]), -(-shape[1] // block[1])
+
+
 @dataclass(frozen=True)
 class Quantizer:
     """The kernel that encodes a matrix with one scale a block. A block may be a row, or the whole matrix."""
 
     codec: Codec
     block: tuple[int, int]
-
-    def grid(self, shape: Sequence[int]) -> tuple[int, int]:
-        return -(-shape[0] // self.block[0]), -(-shape[1] // self.block[1])
+    load: Callable[[Any], f32] = from_bf16  # reads one of `values`
 
     def values(self, job: Job, folder: Path, first_row: int, data: Array) -> Array:
-        """The rows that `data` holds, as BF16 bits or as F32."""
-        return data.view(np.uint16).reshape(-1, job.source.shape[1])
+        """The rows that `data` holds."""
+        return data.view(STORAGE[job.source.dtype]).reshape(-1, job.source.shape[1])
 
     def steps(self, job: Job, folder: Path, strip_rows: int | None) -> Iterator[Step]:
         source = job.source
@@ -819,7 +830,7 @@ class Quantizer:
             return
         for top, band_rows in chunks(rows, height):
             strips = [(top + first, count) for first, count in chunks(band_rows, strip_rows)]
-            peaks = np.zeros(self.grid((1, columns)), f32)
+            peaks = np.zeros(count_blocks((1, columns), self.block), f32)
             for first, count in strips:
                 data = read_range(folder / source.file, source.offset + first * row_bytes, count * row_bytes, "read")
                 peaks = np.maximum(peaks, self.find_peaks(job, self.values(job, folder, first, data)))
@@ -827,30 +838,29 @@ class Quantizer:
             for first, count in strips:
                 yield Step(count * row_bytes, partial(self.convert, job, folder, first, peaks))
 
-    def loops(self, strip: Array) -> Loops:
+    def loops(self) -> Loops:
         with compiling:
-            return compile_loops(from_f32 if strip.dtype == f32 else from_bf16, self.codec.encode, self.codec.decode)
+            return compile_loops(self.load, self.codec.encode, self.codec.decode)
 
     def find_peaks(self, job: Job, strip: Array) -> Array:
-        peaks = np.zeros(self.grid(strip.shape), i32)
-        self.loops(strip).find_peaks(strip, *self.block, peaks)
+        peaks = np.zeros(count_blocks(strip.shape, self.block), i32)
+        self.loops().find_peaks(strip, *self.block, peaks)
         if peaks.max() >= 0x7F800000:
             raise DamagedError(f"{job.source.name} in {job.source.file} holds NaN or infinity; the source is broken.")
         return peaks.view(f32)
 
     def convert(self, job: Job, folder: Path, first_row: int, peaks: Array | None, data: Array) -> Converted:
         strip = self.values(job, folder, first_row, data)
-        loops, storage = self.loops(strip), np.dtype(STORAGE[self.codec.dtype])
+        loops, storage = self.loops(), np.dtype(STORAGE[self.codec.dtype])
         peaks = self.find_peaks(job, strip) if peaks is None else peaks
-        scales = self.codec.choose_scales(peaks)
+        stored_scales = self.codec.choose_scales(peaks)
+        scales = widen(stored_scales)
         codes = scratch("codes", strip.size * storage.itemsize).view(storage).reshape(strip.shape)
         loops.encode(strip, *self.block, scales, codes)
         parts = [Part(job.outputs[0], first_row * codes.strides[0], codes)]
-        if len(job.outputs) > 1:
-            stored = narrow(scales, self.codec.scale_dtype)
-            scales = widen(stored)  # the error is that of what is written
-            if first_row % self.block[0] == 0:
-                parts.append(Part(job.outputs[1], first_row // self.block[0] * stored[0].nbytes, stored))
+        block_row, row_in_block = divmod(first_row, self.block[0])
+        if row_in_block == 0:
+            parts += [Part(tensor, block_row * stored_scales[0].nbytes, stored_scales) for tensor in job.outputs[1:]]
 
         # In units of the strip's largest value, squares neither overflow nor vanish.
         unit = 2.0 ** -min(max(math.frexp(peaks.max())[1], -126), 126)
@@ -861,16 +871,6 @@ class Quantizer:
 
 
 compiling = threading.Lock()  # or two threads would each compile the same loops
-
-
-def narrow(values: Array, dtype: str) -> Array:
-    if dtype == "BF16":
-        return (values.view(u32) >> u32(16)).astype(np.uint16)
-    return values.astype(np.float16 if dtype == "F16" else f32)
-
-
-def widen(stored: Array) -> Array:
-    return (stored.astype(u32) << u32(16)).view(f32) if stored.dtype == np.uint16 else stored.astype(f32)
 
 
 # ──────────────────────────────────────────── Selection ────────────────────────────────────────────
@@ -891,7 +891,8 @@ EMBEDDING = re.compile(r"(^|\.)(embed_(tokens|positions)\w*|pos_embed|wte|wpe|sh
 # Modules that stay as they are whatever their last name, each with the reason that is reported.
 ALWAYS_KEPT = re.compile(
     r"""(?P<output_head> (^|\.)lm_head($|\.) )
-    | (?P<vision_or_audio_tower> visual | (^|[._])(vision|audio|image|video|speech)[._] | projector | connector\. )
+    | (?P<vision_or_audio_tower> visual | (^|[._])(vision|audio|image|video|speech)[._]
+        | (?<!vocab_)projector | connector\. )
     | (?P<narrow_projection> \.in_proj_(a|b|ba)$ )
     | (?P<router> (^|\.)(router|gate|shared_expert_gate)($|\.) )
     | (?P<speculative_decoding_layer> (^|\.)mtp\. )""",
@@ -1074,7 +1075,7 @@ class Scheme:
         quantizer = Quantizer(RECIPE_CODEC, (rows, columns))
 
         def quantize(weight: Tensor) -> Job:
-            scale = Tensor(f"{weight.name}_scale", "BF16", quantizer.grid(weight.shape))
+            scale = Tensor(f"{weight.name}_scale", "BF16", count_blocks(weight.shape, quantizer.block))
             return Job(weight, (weight._replace(dtype="F8_E4M3"), scale), quantizer)
 
         linears = list_kept_linears(tensors, kept)
@@ -1228,7 +1229,8 @@ def write_notice(source: Source, design: Design) -> bytes:
 def make_plan(source: Source, scheme: Scheme) -> Plan:
     design = scheme.design(source)
     outputs = [tensor for job in design.jobs for tensor in job.outputs]
-    texts, sizes, placed = dict(design.texts), {}, {}
+    texts, sizes = dict(design.texts), {}
+    placed: dict[str, Tensor] = {}
     for file, tensors in fill_shards(outputs, scheme.max_shard_size).items():
         texts[file], tensors = lay_out_shard(file, tensors)
         sizes[file] = tensors[-1].offset + tensors[-1].size
@@ -1446,9 +1448,6 @@ def read_back(folder: Path, sizes: Mapping[str, int], pieces: Iterable[Piece], t
 
     with progress("Checking", sum(sizes.values())) as advance:
         run_streams([stream(name) for name in by_file], threads)
-    for name in sizes:
-        if name in {LONE_SHARD} or re.fullmatch(r"model-\d+-of-\d+\.safetensors", name):
-            read_header(folder / name)
     return hashes
 
 
@@ -1616,7 +1615,7 @@ def recover_records(plan: Plan, work: Path, run: Json, threads: int) -> list[Rec
     }
     before = {name: Stamp(*stamp) for name, stamp in first["stamps"].items()}
     touched = {name for name in before.keys() | source.stamps.keys() if before.get(name) != source.stamps.get(name)}
-    # A file that was only touched is innocent if a hash can show it: the journal's, or a pin that is still to be checked.
+    # A file that was only touched is innocent if a hash can show it: the journal's, or a pin yet to be checked.
     hashes = hash_files(source.folder, touched & records.keys() & source.stamps.keys(), {}, threads)
     innocent = {name for name in hashes if hashes[name].sha256 == records[name].hashes.sha256}
     innocent |= (source.origin.pins.keys() & before.keys()) - records.keys()
@@ -1698,6 +1697,7 @@ def run_stream_engine(plan: Plan, work: Path, tuning: Tuning, earlier: Sequence[
     pieces += (piece for record in records.values() for piece in record.pieces)
     flushed = flush_to_disk([work / name for name in plan.sizes])
     files = read_back(work, plan.sizes, pieces, tuning.threads)
+    read_tensors(work, list(plan.sizes))  # the safetensors library, too, must accept every shard
     flushed.result()
     return records, files
 
@@ -1953,9 +1953,9 @@ def expected_origin(expect: str, folder: Path | None) -> Origin:
 
 def locate_source(args: argparse.Namespace, scheme: Scheme, manifest: Json | None) -> tuple[Path | None, Origin]:
     """The source's folder, or None if it is on the Hub, and what it is held against."""
-    name = args.src or (manifest or {}).get("source")
+    name = args.src or (manifest or {}).get("source") or ""
     folder = Path(name) if args.src and Path(name).is_dir() else None
-    if not folder and not (name and HUB_NAME.fullmatch(name)):
+    if not folder and not HUB_NAME.fullmatch(name):
         if not args.src:
             raise ConversionError("The manifest names no source on the Hub. Give its folder with --src.")
         raise ConversionError(f"--src {name} is neither a folder nor a Hub model (org/name[@revision]).")

@@ -137,7 +137,7 @@ def bell_curve(dtype: str, mean: float) -> Array:
         magnitudes = np.ldexp(np.where(codes < 8, 2 * codes, 8 + codes % 8), codes // 8 - 10)
         nearest_above = np.searchsorted(magnitudes, np.abs(values) * 5000)
         return np.asarray(nearest_above + 128 * (values < 0), np.uint8)
-    return engine.narrow(engine.round_to_bf16(values), dtype)
+    return engine.narrow(values) if dtype == "BF16" else values.astype(np.float16 if dtype == "F16" else np.float32)
 
 
 def random_values(tensor: Tensor, seed: int) -> Iterator[Array]:
@@ -221,7 +221,7 @@ def make_standin(folder: Path, size: str, *, max_shard_size: int = SHARD_BYTES, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--size", choices=list(TEXT_SIZES), default="tiny", help="tiny is 41 MB, full is 19 GB")
+    parser.add_argument("--size", choices=list(TEXT_SIZES), default="tiny", help="tiny is 35 MB, full is 19 GB")
     parser.add_argument("--max-shard-size", type=engine.parse_size, default=SHARD_BYTES)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
