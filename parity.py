@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import argparse
 import base64
+import gc
 import hashlib
 import io
 import ipaddress
@@ -156,30 +157,37 @@ def finite_float(text: str) -> float:
     return value
 
 
-DECODER = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=finite_float, parse_constant=finite_float)
+STRICT_JSON = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=finite_float, parse_constant=finite_float)
+RUN_JSON = json.JSONDecoder(parse_constant=finite_float)  # we wrote it, and the hooks would double the time to read it
+NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
-def decode_json(text: str, start: int, max_nesting: int = MAX_NESTING) -> tuple[Any, int]:
+def nesting_of(valid_json: str) -> int:
+    """Count the brackets that lie outside strings, which is far quicker than walking the decoded value."""
+    unescaped = valid_json.encode().replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(bytes.maketrans(b"{}", b"[]"), NOT_STRUCTURE), np.uint8)
+    outside = marks[~np.logical_xor.accumulate(marks == ord('"'))]
+    return int(np.cumsum((outside == ord("[")).astype(np.int8) - (outside == ord("]"))).max(initial=0))
+
+
+def decode_json(text: str, start: int, decoder: json.JSONDecoder = STRICT_JSON) -> tuple[Any, int]:
     """Decode the value at `start`, and say where it ends."""
+    max_nesting = MAX_NESTING + 3 * (decoder is RUN_JSON)  # a run file holds each response three levels down
     too_deep = f"JSON nested more than {max_nesting} levels deep"
     try:
-        value, end = DECODER.raw_decode(text, start)
+        value, end = decoder.raw_decode(text, start)
     except json.JSONDecodeError as error:
         raise ParityError(f"not valid JSON ({error.msg}: line {error.lineno}, column {error.colno})") from None
     except RecursionError:
         raise ParityError(too_deep) from None
     except ValueError:
         raise ParityError("a number has too many digits") from None
-    level = [value] if isinstance(value, (dict, list)) else []
-    for _ in range(max_nesting):
-        children = itertools.chain.from_iterable(node.values() if isinstance(node, dict) else node for node in level)
-        if not (level := [child for child in children if isinstance(child, (dict, list))]):
-            return value, end
-    raise ParityError(too_deep)
+    require(nesting_of(text[start:end]) <= max_nesting, too_deep)
+    return value, end
 
 
-def decode_document(text: str, max_nesting: int = MAX_NESTING) -> Any:
-    value, end = decode_json(text, len(text) - len(text.lstrip()), max_nesting)
+def decode_document(text: str, decoder: json.JSONDecoder = STRICT_JSON) -> Any:
+    value, end = decode_json(text, len(text) - len(text.lstrip()), decoder)
     require(not text[end:].strip(), "not one JSON document: more text follows the first value")
     return value
 
@@ -372,7 +380,8 @@ def parse_request(body: Any, default_id: str) -> Request:
     for number, image in enumerate(images or [], 1):
         with located(f"image {number}"):
             pictures.append(decode_picture(image))
-    return Request(default_id if name in (None, "") else str(name), language or "unspecified", body, tuple(pictures))
+    language = (language or "").strip().lower() or "unspecified"
+    return Request(default_id if name in (None, "") else str(name), language, body, tuple(pictures))
 
 
 def read_requests(path: Path, earlier: Sequence[Request]) -> list[Request]:
@@ -466,7 +475,9 @@ def probabilities_of(answer: Any, question: Json) -> list[float]:
         given, options = answer.get("probabilities"), question["options"]
         require(isinstance(given, dict) and given.keys() == set(options), "the probabilities do not match the options")
         values = [given[option] for option in options]
-    require(all(type(p) in (int, float) and 0 <= p <= 1 for p in values), "a probability is not a number from 0 to 1")
+    for value in values:
+        if type(value) not in (int, float) or not 0 <= value <= 1:
+            raise ParityError(f"the probability {printable(repr(value), 20)} is not a number from 0 to 1")
     if question["type"] == "noul":
         return [values[0], 1 - values[0]]
     if abs(sum(values) - 1) > 0.001 + 0.00005 * len(values):  # servers round each one to four decimals
@@ -518,10 +529,13 @@ def check_record(record: Any, serving: Json | None) -> None:
     require_fields(record, id=str, language=str, sha256=str, images=list, questions=dict)
     require(record["questions"], "no questions")
     for question in record["questions"].values():
-        require_fields(question, type=str, options=list)
-        options = question["options"]
-        require(options and all(isinstance(option, str) for option in options), '"options" must be a list of names')
-        require(len(options) == (2 if question["type"] == "noul" else len(set(options))), "wrong number of options")
+        match question:
+            case {"type": "noul", "options": ["true", "false"]}:
+                pass
+            case {"type": "choice" | "score", "options": list(options)} if set(map(type, options)) == {str}:
+                require(len(set(options)) == len(options), "a question names an option twice")
+            case _:
+                raise ParityError('a question\'s "type" or "options" is damaged')
     if "response" in record:
         require_fields(record, response=dict, latency_s=int | float)
         require(0 <= record["latency_s"] < 1e9, '"latency_s" is out of range')
@@ -530,7 +544,7 @@ def check_record(record: Any, serving: Json | None) -> None:
 
 def load_run(path: Path) -> Json:
     with located(path):
-        run: Json = decode_document(read_text(path), MAX_NESTING + 3)  # a response lies three levels down
+        run: Json = decode_document(read_text(path), RUN_JSON)
         require(isinstance(run, dict) and run.get("format") == RUN_FORMAT, "not a run file; `parity.py run` writes one")
         version = printable(repr(run.get("version")), 20)
         require(run.get("version") == RUN_VERSION, f"run format {version} is not one that this parity.py reads")
@@ -561,7 +575,7 @@ def require_same_requests(first: Json, second: Json) -> None:
     for name, record in ours.items():
         if record["images"] != theirs[name]["images"]:
             raise ParityError(f"request {name!r} has other images; give both runs the same images and --image-dir")
-        if any(record[key] != theirs[name][key] for key in ("sha256", "questions")):
+        if record["sha256"] != theirs[name]["sha256"] or record["questions"] != theirs[name]["questions"]:
             raise ParityError(f"request {name!r} differs between the runs, in its text or in the order of its keys")
 
 
@@ -760,7 +774,7 @@ PROBABILITY_FLOOR = 0.00005  # a probability sent as 0.0000 was anything below t
 def binomial_tail(successes: int, trials: int) -> Callable[[float], float]:
     """Return the chance of at least this many successes, as a function of the rate."""
     counts = np.arange(successes, trials + 1)
-    log_factorial = np.array([math.lgamma(count + 1) for count in range(trials + 1)])
+    log_factorial = np.fromiter(map(math.lgamma, range(1, trials + 2)), float)
     log_ways = log_factorial[trials] - log_factorial[counts] - log_factorial[trials - counts]
     return lambda rate: float(np.exp(log_ways + counts * math.log(rate) + (trials - counts) * math.log1p(-rate)).sum())
 
@@ -792,7 +806,8 @@ class Answer(NamedTuple):
 def answers_of(run: Json, like: Json) -> list[Answer]:
     """List a complete run's answers, in the order of the run `like`."""
     require_complete(run)
-    require_same_requests(like, run)
+    if run is not like:
+        require_same_requests(like, run)
     records = {record["id"]: record for record in run["requests"]}
     answers: list[Answer] = []
     for model in like["requests"]:
@@ -825,7 +840,7 @@ def measure_difference(run: Json, before: list[Answer], after: list[Answer]) -> 
 
     old_top, new_top = (side == across_options(np.maximum, side) for side in (old, new))
     p, q = (side / across_options(np.add, side) for side in np.maximum([old, new], PROBABILITY_FLOOR))
-    ranked = (sorted([0, *answer.probabilities]) for answer in before)
+    ranked = (sorted([0, *answer.probabilities]) for answer in before)  # a lone option leads by all of its probability
     return Difference(
         run,
         before,
@@ -1174,6 +1189,17 @@ def draw_figure(result: Json, candidate: Difference, noise: Difference | None) -
     return image.getvalue()
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Large runs are millions of objects with no cycles; searching them for garbage would take half of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@collector_paused()
 def compare_command(args: argparse.Namespace) -> int:
     figure = args.report.parent / f"{args.report.stem}.png" if args.report else None
     require_distinct([args.report, figure, args.json], [args.reference, args.candidate, args.noise])

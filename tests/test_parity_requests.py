@@ -108,7 +108,7 @@ def test_the_hash_follows_key_order_but_not_the_model_name():
 
 
 def test_own_requests_add_to_the_built_in_ones_and_id_and_language_stay_here():
-    write_requests({"id": 7, "language": "fr", "state": "x", "questions": QUESTIONS, "media_kwargs": {}})
+    write_requests({"id": 7, "language": " FR", "state": "x", "questions": QUESTIONS, "media_kwargs": {}})
     with serve() as server:
         assert cli("run", "--url", server.url, "--out", "run.json", "--text-only", "--requests", "requests.jsonl") == 0
     records = read_json()["requests"]
@@ -180,6 +180,14 @@ def test_limits_on_count_are_enforced(limit, value, cause, monkeypatch, capsys):
     monkeypatch.setattr(parity, limit, value)
     assert prepare(text) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_brackets_inside_strings_are_not_nesting():
+    state = ["\\", "[" * 99, '\\"{' * 99]
+    for _ in range(62):
+        state = [state]
+    assert prepare(with_fields(state=state)) == 0
+    assert prepare(with_fields(state=[state])) == 2
 
 
 def test_an_oversized_file_is_refused_unread(capsys):
