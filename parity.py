@@ -537,8 +537,9 @@ def check_record(record: Any, serving: Json | None) -> None:
             case _:
                 raise ParityError('a question\'s "type" or "options" is damaged')
     if "response" in record:
-        require_fields(record, response=dict, latency_s=int | float)
-        require(0 <= record["latency_s"] < 1e9, '"latency_s" is out of range')
+        require_fields(record, response=dict)
+        latency = record.get("latency_s")
+        require(type(latency) in (int, float) and 0 <= latency < 1e9, '"latency_s" is not a number of seconds')
         require(record["response"].get("serving") == serving, "answered by another model than the rest of the run")
 
 
@@ -663,6 +664,7 @@ def ask_all(server: Server, pending: Sequence[Request], run: Json, path: Path, c
     """Fill in the run's records, saving as it goes so that even a killed run keeps nearly all of its answers."""
     records = {record["id"]: record for record in run["requests"]}
     answered, outages = len(records) - len(pending), 0
+    reported: set[str] = set()
     next_save, next_log = time.monotonic(), time.monotonic() + 30
 
     def attempt(request: Request) -> tuple[Json, Json | ParityError]:
@@ -681,7 +683,9 @@ def ask_all(server: Server, pending: Sequence[Request], run: Json, path: Path, c
             outages = outages + 1 if isinstance(outcome, Unavailable) else 0
             if isinstance(outcome, ParityError):
                 record["error"] = str(outcome)
-                note(f"{record['id']}: {outcome}")
+                if record["error"] not in reported:
+                    note(f"{record['id']}: {outcome}")
+                reported.add(record["error"])
                 require(outages < 3 and not isinstance(outcome, RateLimited), f"the server gives no answers: {outcome}")
                 continue
             serving = outcome["response"].get("serving")

@@ -190,7 +190,7 @@ def test_each_suspicious_pair_of_runs_gets_its_warning():
         (lambda run, first: first.pop("response"), "no answer to 1 of 2 requests"),
         (lambda run, first: first["response"]["answers"].clear(), "question 'q0': no answer"),
         (lambda run, first: first["response"].update(serving=SERVING), "another model"),
-        (lambda run, first: first.update(latency_s="fast"), '"latency_s" is missing or of the wrong type'),
+        (lambda run, first: first.update(latency_s=True), '"latency_s" is not a number'),
         (lambda run, first: first.update(extra=json.loads("[" * 65 + "]" * 65)), "more than 67 levels"),
         (lambda run, first: first["questions"]["q0"].update(type="noul"), "is damaged"),
         (lambda run, first: run.update(version=2), "run format 2"),

@@ -146,6 +146,15 @@ def test_a_malformed_answer_is_that_requests_failure(reply, cause):
     assert cause in read_json()["requests"][1]["error"]
 
 
+def test_one_cause_is_logged_once_and_recorded_for_every_request(capsys):
+    write_requests(count=20)
+    with serve(lambda call: Reply(b"too many questions", 400) if server.asked else answer(call)) as server:
+        assert ask(server.url) == 2
+    cause, _, summary = capsys.readouterr().err.splitlines()[1:]
+    assert cause == "request-1: HTTP 400: too many questions" and "20 of 20 requests" in summary
+    assert {record["error"] for record in read_json()["requests"]} == {"HTTP 400: too many questions"}
+
+
 def test_retries_are_bounded_and_back_off(monkeypatch):
     pauses = record_pauses(monkeypatch)
     write_requests(count=2)
