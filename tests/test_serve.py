@@ -1,0 +1,371 @@
+"""The server on the miniature release and its copies."""
+
+import hashlib
+import json
+import os
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save
+from serve_hidden_states import record_hidden_states
+from serve_support import (
+    ROOT,
+    TEXT_REQUEST,
+    free_port,
+    http,
+    image_request,
+    link_files,
+    probabilities,
+    replace_file,
+    running_server,
+    sample_images,
+)
+
+import clef_release
+import convert_weights
+import quantize_fp8
+import serve_clef
+from clef_backends import TransformersBackend
+from clef_model import Clef, LmHeadRows
+from clef_release import CONFIG, HEAD_CODE, HEAD_WEIGHTS, INDEX, LM_HEAD, read_release
+from clef_requests import parse_request
+from tools.make_miniature import make_miniature
+
+CPU = torch.device("cpu")
+COPIES = {
+    "recipe": (quantize_fp8, []),
+    "fp8-format": (convert_weights, ["--scheme", "fp8-block"]),
+    "fp8-channel": (convert_weights, ["--scheme", "fp8-channel"]),
+    "int8": (convert_weights, ["--scheme", "int8"]),
+    "fp8-tensor": (convert_weights, ["--scheme", "fp8-tensor"]),
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """As in the servers that these tests start, so that sums are taken in the same order."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="module")
+def miniature(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("serve") / "miniature"
+    make_miniature(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def copy_of(miniature):
+    def make(kind):
+        folder, (converter, options) = miniature.with_name(kind), COPIES[kind]
+        if not folder.exists():
+            assert converter.main(["--src", str(miniature), "--dst", str(folder), "--unverified", *options]) == 0
+        return folder
+
+    return make
+
+
+@pytest.fixture
+def snapshot(miniature, tmp_path):
+    return link_files(miniature, tmp_path / "snapshot")
+
+
+@pytest.fixture(scope="module")
+def server(miniature, tmp_path_factory):
+    folder = link_files(miniature, tmp_path_factory.mktemp("served") / "a snapshot")
+    command = [sys.executable, ROOT / "serve_clef.py"]
+    with running_server(command, folder.with_name("server.log"), MODEL_PATH=str(folder), DEVICE="cpu") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def systemone(miniature):
+    """Cloudflare's own loader and entry point."""
+    code = clef_release.import_head_code((miniature / HEAD_CODE).read_bytes(), miniature / HEAD_CODE)
+    model, processor = code.load_release_model(miniature, device="cpu")
+    return lambda request: code.systemone(model, processor, request)
+
+
+@pytest.fixture
+def refusal(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = serve_clef.main(["--port", str(free_port()), *map(str, arguments)])
+        except SystemExit as stop:
+            status = stop.code
+        assert status == 2
+        return capsys.readouterr().err
+
+    return run
+
+
+def edit_json(path, edit):
+    document = json.loads(path.read_text())
+    edit(document)
+    replace_file(path, document)
+
+
+def edit_tensors(path, edit):
+    tensors = load_file(path)
+    edit(tensors)
+    replace_file(path, save(tensors, {"format": "pt"}))
+
+
+def relative_error(found, expected):
+    return ((found.float() - expected.float()).norm() / expected.float().norm()).item()
+
+
+# ---- Answers ----
+
+
+@pytest.mark.parametrize("with_images", [False, True])
+def test_served_answers_equal_the_releases_own(server, systemone, with_images):
+    served = http.post(server.url, json=image_request() if with_images else TEXT_REQUEST).json()
+    del served["serving"]
+    assert served == systemone(TEXT_REQUEST | {"images": sample_images() if with_images else []})
+
+
+def test_it_says_what_it_serves(server, miniature):
+    files = sorted(miniature.glob("*.safetensors"))
+    listing = "".join(f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}\n" for path in files)
+    assert http.post(server.url, json=TEXT_REQUEST).json()["serving"] == {
+        "fingerprint": hashlib.sha256(listing.encode()).hexdigest(),
+        "scheme": "bf16",
+        "backend": "transformers",
+        "backend_version": transformers.__version__,
+        "simulated": False,
+        "random_weights": True,
+    }
+
+
+def test_eight_clients_get_the_answers_that_one_would(server):
+    def ask(number):
+        request = {"state": "more " * number, "questions": {"q": {"type": "score", "criteria": ["a", "b", "c"]}}}
+        return probabilities(http.post(server.url, json=request).json())
+
+    alone = [ask(number) for number in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(ask, range(8))) == alone
+    assert len(set(map(tuple, alone))) == 8
+
+
+def test_a_state_that_would_be_cut_is_refused(server):
+    reply = http.post(server.url, json=TEXT_REQUEST | {"state": "\x01" * 16_384})
+    assert reply.status_code == 400
+    assert "too many tokens" in reply.json()["error"]
+
+
+def test_a_cut_off_image_is_a_bad_request(server):
+    reply = http.post(server.url, json=TEXT_REQUEST | {"images": [image_request()["images"][0][:400]]})
+    assert reply.status_code == 400
+    assert "image 1 is damaged" in reply.json()["error"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "scheme", "weight_error"),
+    [
+        ("recipe", "fp8-block", 0.03),
+        ("fp8-format", "fp8-block", 0.03),
+        ("fp8-channel", "fp8-channel", 0.03),
+        ("int8", "int8", 0.01),
+    ],
+)
+def test_a_copy_holds_the_weights_and_answers(miniature, copy_of, systemone, kind, scheme, weight_error):
+    release = read_release(copy_of(kind))
+    backend = TransformersBackend(release, CPU)
+    assert (release.scheme, release.has_random_weights, backend.simulated) == (scheme, True, True)
+
+    original = {name: value for path in miniature.glob("model-*") for name, value in load_file(path).items()}
+    loaded = backend.model.state_dict(prefix="model.")
+    errors = [relative_error(loaded[name], original[name]) for name in release.quantized_weights]
+    assert len(errors) == 200
+    assert 0 < min(errors) <= max(errors) < weight_error
+
+    clef = Clef(release, (miniature / HEAD_CODE).read_bytes(), backend, CPU)
+    answered = probabilities(clef.answer(parse_request(json.dumps(TEXT_REQUEST).encode(), "clef-flash")))
+    expected = probabilities(systemone(TEXT_REQUEST))
+    assert answered != expected
+    assert answered == pytest.approx(expected, abs=0.03)
+
+
+def test_lm_head_is_read_by_the_row_into_a_bounded_cache(miniature):
+    release = read_release(miniature)
+    rows, tokens = LmHeadRows(release, cached_rows=3), torch.tensor([7, 4095, 0, 7, 300, 9])
+    assert torch.equal(rows[tokens], load_file(miniature / release.backbone[LM_HEAD].file)[LM_HEAD][tokens])
+    assert rows.read_row.cache_info().currsize == 3
+    assert rows.read_row(9).untyped_storage().nbytes() == 256 * 2
+
+
+# ---- Identity ----
+
+
+def test_the_published_hashes_are_the_quantizers_pins():
+    assert {
+        name: quantize_fp8.CLEF_FLASH_PINS[name].digest for name in clef_release.PUBLISHED
+    } == clef_release.PUBLISHED
+
+
+def test_one_changed_bit_of_any_weight_file_changes_the_fingerprint(snapshot):
+    release = read_release(snapshot)
+    fingerprints = {clef_release.fingerprint(release, clef_release.hash_weights(release))}
+    for path in sorted(snapshot.glob("*.safetensors")):
+        content = bytearray(path.read_bytes())
+        content[len(content) // 2] ^= 1
+        replace_file(path, bytes(content))
+        fingerprints.add(clef_release.fingerprint(release, clef_release.hash_weights(release)))
+    assert len(fingerprints) == 1 + 5
+
+
+def test_describe_counts_each_part_without_torch(copy_of):
+    program = "import sys, serve_clef; serve_clef.main(sys.argv[1:]); sys.exit('torch' in sys.modules)"
+    folder = copy_of("recipe")
+    printed = subprocess.check_output([sys.executable, "-c", program, folder, "--describe"], cwd=ROOT, text=True)
+    rows = [line.replace(",", "").split() for line in printed.splitlines()]
+    tensors = [tensor for path in folder.glob("*.safetensors") for tensor in load_file(path).values()]
+    fp8_bytes = sum(tensor.nbytes for tensor in tensors if tensor.dtype == torch.float8_e4m3fn)
+    assert ["scheme", "fp8-block", "(compressed-tensors", "format)"] in rows
+    assert ["language", "F8_E4M3", "200", str(fp8_bytes)] in rows
+    assert ["total", str(len(tensors)), str(sum(tensor.nbytes for tensor in tensors))] in rows
+    assert [row[0] for row in rows[5:-1]] == ["language", "language", "vision", "lm_head", "head"]
+
+
+@pytest.mark.parametrize("variable", serve_clef.FOLDER_VARIABLES)
+def test_describe_narrows_to_layers_of_a_folder_from_the_environment(miniature, variable, monkeypatch, capsys):
+    for other in serve_clef.FOLDER_VARIABLES:
+        monkeypatch.setenv(other, str(miniature) if other == variable else "")
+    assert serve_clef.main(["--describe", "--layers", "2-3,31"]) == 0
+    rows = [line.split()[:4] for line in capsys.readouterr().out.splitlines() if line.startswith("layer")]
+    assert rows == [["layer", "2", "BF16", "14"], ["layer", "3", "BF16", "11"], ["layer", "31", "BF16", "11"]]
+
+
+# ---- Refusals ----
+
+
+def test_changed_head_code_runs_only_when_trusted(snapshot, refusal):
+    replace_file(snapshot / HEAD_CODE, b"raise RuntimeError('the changed code ran')")
+    untrusted = refusal(snapshot)
+    assert "--trust-remote-code" in untrusted
+    assert "the changed code ran" not in untrusted
+    assert "the changed code ran" in refusal(snapshot, "--trust-remote-code")
+
+
+def test_a_model_that_cannot_answer_never_becomes_ready(snapshot, refusal):
+    edit_tensors(snapshot / HEAD_WEIGHTS, lambda tensors: tensors["residual_gate"].fill_(torch.nan))
+    assert "NaN" in refusal(snapshot)
+
+
+def test_a_missing_tensor_is_not_filled_with_random_values(snapshot, refusal):
+    name = "model.language_model.norm.weight"
+    edit_tensors(snapshot / read_release(snapshot).backbone[name].file, lambda tensors: tensors.pop(name))
+    assert f"puts {name} in" in refusal(snapshot)
+    edit_json(snapshot / INDEX, lambda index: index["weight_map"].pop(name))
+    assert f"1 missing tensors in {snapshot}: {name}" in refusal(snapshot)
+
+
+def test_copies_that_transformers_would_misread_are_refused(copy_of, tmp_path, refusal):
+    assert "ignores the per-tensor scales" in refusal(copy_of("fp8-tensor"))
+    ragged = link_files(copy_of("fp8-format"), tmp_path / "ragged")
+    edit_json(ragged / CONFIG, lambda config: config["quantization_config"].update(weight_block_size=[192, 128]))
+    assert "does not divide into 192x128 blocks" in refusal(ragged)
+
+
+@pytest.mark.parametrize(
+    ("cause", "file", "edit"),
+    [
+        ("says bf16, but 200 weights are 8-bit", CONFIG, lambda config: config.pop("quantization_config")),
+        ("not one FP8 or INT8 scheme", CONFIG, lambda config: config.update(quantization_config={"quant_method": 4})),
+        ("model_type 'llama'", CONFIG, lambda config: config.update(model_type="llama")),
+        ("not a file of its own folder", INDEX, lambda index: index["weight_map"].update(x="../x.safetensors")),
+        ("no unquantized lm_head", INDEX, lambda index: index["weight_map"].pop(LM_HEAD)),
+        (
+            "has no scale",
+            INDEX,
+            lambda index: index["weight_map"].pop("model.language_model.layers.0.mlp.up_proj.weight_scale"),
+        ),
+    ],
+)
+def test_a_folder_that_contradicts_itself_is_refused(copy_of, tmp_path, refusal, cause, file, edit):
+    folder = link_files(copy_of("recipe"), tmp_path / "copy")
+    edit_json(folder / file, edit)
+    assert cause in refusal(folder)
+
+
+def test_a_damaged_folder_is_refused_by_file(snapshot, refusal):
+    replace_file(snapshot / HEAD_WEIGHTS, b"version https://git-lfs.github.com/spec/v1\n")
+    assert "git lfs pull" in refusal(snapshot)
+    replace_file(snapshot / CONFIG, b"{")
+    assert "config.json is not valid JSON" in refusal(snapshot)
+    (snapshot / HEAD_WEIGHTS).unlink()
+    assert f"lacks {HEAD_WEIGHTS}" in refusal(snapshot)
+    assert "is not a folder" in refusal(snapshot / "absent")
+
+
+@pytest.mark.parametrize(
+    ("cause", "options"),
+    [
+        ("There is no layer 32", ["--describe", "--layers", "30-32"]),
+        ("not a list of layers", ["--describe", "--layers", "3-1"]),
+        ("goes with --describe", ["--layers", "1"]),
+        ("not a port", ["--port", "65536"]),
+        ("cannot be part of a URL", ["--name", "a/b"]),
+        ("not a JSON object", ["--vllm-args", "[]"]),
+        ("goes with --backend vllm", ["--vllm-args", '{"seed": 1}']),
+        ("needs vllm", ["--backend", "vllm"]),
+        ("device 'abacus' cannot be used", ["--device", "abacus"]),
+    ],
+)
+def test_a_bad_option_is_refused(miniature, refusal, cause, options):
+    assert cause in refusal(miniature, *options)
+
+
+def test_a_busy_port_is_refused_before_loading(miniature, refusal):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        message = refusal(miniature, "--port", holder.getsockname()[1])
+    assert message.startswith("error: Cannot listen on 127.0.0.1")
+
+
+# ---- vLLM, opt-in ----
+
+VLLM_PYTHON = os.environ.get("CLEF_VLLM_PYTHON")
+VLLM_ON_A_CPU = {
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+needs_vllm = pytest.mark.skipif(not VLLM_PYTHON, reason="set CLEF_VLLM_PYTHON to a Python with vLLM and kserve")
+
+
+@needs_vllm
+def test_vllm_hidden_states_match_transformers(miniature, tmp_path):
+    command = [VLLM_PYTHON, ROOT / "tests/serve_hidden_states.py", miniature, tmp_path / "states"]
+    subprocess.run(command, check=True, env=os.environ | VLLM_ON_A_CPU | {"PYTHONPATH": str(ROOT)})
+    release, found = read_release(miniature), load_file(tmp_path / "states")
+    for name, expected in record_hidden_states(release, TransformersBackend(release, CPU)).items():
+        error = relative_error(found[name], expected)
+        print(f"{name}: {len(expected)} tokens, relative difference {error:.2%}")
+        assert error < 0.03
+
+
+@needs_vllm
+@pytest.mark.parametrize("scheme", ["bf16", "int8"])
+def test_vllm_answers_through_kserve(miniature, copy_of, systemone, tmp_path, scheme):
+    command = [VLLM_PYTHON, ROOT / "serve_clef.py", miniature if scheme == "bf16" else copy_of(scheme)]
+    with running_server(command, tmp_path / "server.log", **VLLM_ON_A_CPU) as server:
+        for request, images in [(TEXT_REQUEST, []), (image_request(), sample_images())]:
+            served, expected = http.post(server.url, json=request).json(), systemone(request | {"images": images})
+            change = max(abs(a - b) for a, b in zip(probabilities(served), probabilities(expected), strict=True))
+            print(f"{scheme}, {len(images)} images: largest difference from the release's BF16 answer {change:.4f}")
+            assert (served["serving"]["backend"], served["serving"]["scheme"]) == ("vllm", scheme)
+            assert served["usage"] == expected["usage"]
+            assert change < 0.01
+    assert server.process.returncode == 0
