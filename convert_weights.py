@@ -311,12 +311,12 @@ def is_linear(module: str, model_type: object) -> bool:
 
 def list_tied_heads(source: Source) -> set[str]:
     """Linears whose weight is the embedding's, and so is not stored. A bias with no weight gives most of them away."""
-    biases = (name for name, tensor in source.tensors.items() if name.endswith(".bias") and len(tensor.shape) == 1)
-    modules = {module for name in biases if f"{(module := name.removesuffix('.bias'))}.weight" not in source.tensors}
-    by_type = {head for model_type, head in TIED_HEADS.items() if model_type == source.config.get("model_type")}
-    return {
-        f"{module}.decoder" if module.endswith(("predictions", "lm_head")) else module for module in modules
-    } | by_type
+    heads = {head for model_type, head in TIED_HEADS.items() if model_type == source.config.get("model_type")}
+    for name, tensor in source.tensors.items():
+        module = name.removesuffix(".bias")
+        if module != name and len(tensor.shape) == 1 and f"{module}.weight" not in source.tensors:
+            heads.add(f"{module}.decoder" if engine.leaf(module) in {"predictions", "lm_head"} else module)
+    return heads
 
 
 def split_experts(stack: Tensor, tensors: Mapping[str, Tensor]) -> list[Tensor]:
@@ -432,8 +432,9 @@ class Conversion(engine.Scheme):
         }
         tensors = [part for tensor in source.tensors.values() for part in stacks.get(tensor.name) or [tensor]]
         ignored = engine.find_ignored((t.module for t in (*source.tensors.values(), *tensors)), self.ignore)
+        ignored_layers = set(map(engine.fused_group, ignored))
         for name, experts in stacks.items():
-            if source.tensors[name].module in ignored:
+            if engine.fused_group(source.tensors[name].module) in ignored_layers:
                 ignored.update(expert.module for expert in experts)
             elif not experts:
                 raise ConversionError(
@@ -534,7 +535,7 @@ class Conversion(engine.Scheme):
             kept=kept,
             config=config,
             recipe={"targets": "Linear", "scheme": self.scheme, "ignore": ignore},
-            warnings=[*warnings, *self.known_refusals([job.source for job in jobs])],
+            warnings=[*warnings, *self.known_refusals(jobs)],
         )
 
     def summary(self) -> str:
@@ -570,15 +571,17 @@ class Conversion(engine.Scheme):
             "ignore": ignore,
         }
 
-    def known_refusals(self, weights: Sequence[Tensor]) -> Iterable[str]:
+    def known_refusals(self, jobs: Sequence[Job]) -> Iterable[str]:
         """Engines and cards that are known to refuse or misread the result."""
+        if self.format == COMPRESSED:
+            yield from engine.compressed_tensors_limits(jobs)
         if self.scheme in {"fp8-channel", "fp8-tensor"}:
             yield "vLLM crashes on this scheme on an AMD MI210 (gfx90a). int8 and fp8-block run there."
         if self.scheme == "fp8-tensor":
             yield "transformers 5.12 ignores these scales and loads wrong weights, with no error. Use vLLM or SGLang."
         if self.scheme == "fp8-block":
             yield "vLLM's CPU build refuses block FP8 without Intel AMX."
-            if ragged := sorted(weight.name for weight in weights if weight.shape[0] % self.block[0]):
+            if ragged := sorted(job.source.name for job in jobs if job.source.shape[0] % self.block[0]):
                 example = engine.some_of(ragged, 1)
                 yield f"transformers 5.12 refuses or misreads partial blocks, as in {example}. Use vLLM or SGLang."
 

@@ -286,9 +286,10 @@ def read_json(path: Path) -> Json:
             raise ValueError(f"the key {twice[0]!r} has two values")
         return result
 
+    size = path.stat().st_size or MAX_JSON_BYTES  # a pipe has no size
     with path.open("rb") as file:
-        data = b"" if path.stat().st_size > MAX_JSON_BYTES else file.read(MAX_JSON_BYTES + 1)
-    if max(len(data), path.stat().st_size) > MAX_JSON_BYTES:
+        data = file.read(size + 1) if size <= MAX_JSON_BYTES else b""
+    if max(size, len(data)) > MAX_JSON_BYTES:
         raise DamagedError(f"{path} is larger than the limit for a JSON file, {format_size(MAX_JSON_BYTES)}.")
     too_deep = DamagedError(f"{path} is nested deeper than the limit, {MAX_JSON_DEPTH} levels.")
     try:
@@ -596,7 +597,7 @@ def stamp_file(path: Path) -> Stamp:
 def diagnose_file(path: Path, pin: Pin | None) -> str | None:
     """What is wrong with a file, as far as its name and size can tell."""
     if not path.is_file():
-        return "missing (a link to nothing)" if path.is_symlink() else "missing"
+        return "not a regular file" if path.exists() else "missing"
     size = path.stat().st_size
     if size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
         return "a git-lfs pointer, not the file; run `git lfs install && git lfs pull` in the folder"
@@ -1085,14 +1086,16 @@ class Scheme:
         delta_nets = {t.module.removesuffix(".norm") for t in tensors if t.name.endswith(".linear_attn.norm.weight")}
         listed = in_module_order(linears | delta_nets | {f"{module}.norm" for module in delta_nets})
         group = block_config_group(rows, columns)
+        jobs = [keep(tensor) if tensor.name in kept else quantize(tensor) for tensor in tensors]
         return Design(
             scheme=self,
             summary=f"become FP8 (E4M3), with one BF16 scale for each {rows}×{columns} block",
-            jobs=[keep(tensor) if tensor.name in kept else quantize(tensor) for tensor in tensors],
+            jobs=jobs,
             kept=kept,
             config=source.config | {"quantization_config": recipe_quantization_config(group, listed)},
             recipe={"targets": "Linear", "scheme": "FP8_BLOCK", "ignore": patterns},
             texts={RECIPE: recipe_yaml(recipe_modifier(rows, columns, patterns))},
+            warnings=list(compressed_tensors_limits(jobs)),
         )
 
 
@@ -1103,6 +1106,15 @@ def quantization_of(config: Json) -> Any:
     text_config = config.get("text_config")
     nested = text_config.get("quantization_config") if isinstance(text_config, dict) else None
     return config.get("quantization_config") or config.get("compression_config") or nested
+
+
+def compressed_tensors_limits(jobs: Sequence[Job]) -> Iterator[str]:
+    """What the pinned transformers gets wrong in this format, whoever wrote it."""
+    scaled = [job.outputs for job in jobs if len(job.outputs) == 2]
+    if any(".experts." in weight.name for weight, _ in scaled):
+        yield "transformers 5.12 drops the scales of experts in this format and loads wrong weights. Use vLLM."
+    if any(scale.shape[1] == 1 and 1 < scale.shape[0] < weight.shape[0] for weight, scale in scaled):
+        yield "transformers 5.12 cannot unpack a weight that is only one block wide. Use vLLM, or narrower blocks."
 
 
 def quantization_args(kind: str, strategy: str, **changes: Any) -> Json:
@@ -1202,7 +1214,7 @@ def write_notice(source: Source, design: Design) -> bytes:
         f"This is a modified copy, made with `{design.scheme.script}` of clef-fp8 and no calibration data.\n\n"
         f"- {converted:,} weights {design.summary}.\n"
         f"- The other {len(design.kept):,} tensors are the original's, bit for bit.\n"
-        f"- `{CONFIG}` and the index describe the new weights. Every other file of the original is unchanged.\n\n"
+        f"- `{CONFIG}` and the index describe the new weights. The files that were copied are unchanged.\n\n"
         f"`{MANIFEST}` names the source and gives the options, the measured error and each file's SHA-256.\n"
         f"Check this folder against it with `python {design.scheme.script} --verify .`\n"
     )
@@ -1242,7 +1254,8 @@ def make_plan(source: Source, scheme: Scheme) -> Plan:
         raise ConversionError(f"{source.folder / clashes[0]} is not in the index, yet named as a shard. Move it away.")
 
     weight_map = {tensor.name: tensor.file for tensor in placed.values()}
-    index = {"metadata": {} if LONE_SHARD in sizes else count_totals(outputs), "weight_map": weight_map}
+    bare = LONE_SHARD in sizes and RECIPE in texts  # as in the original recipe's index of a lone shard
+    index = {"metadata": {} if bare else count_totals(outputs), "weight_map": weight_map}
     texts |= {INDEX: encode_json(index, sort_keys=True), CONFIG: encode_json(design.config)}
     texts[NOTICE] = write_notice(source, design)
 
@@ -1451,6 +1464,14 @@ def read_back(folder: Path, sizes: Mapping[str, int], pieces: Iterable[Piece], t
     return hashes
 
 
+def in_any_order(config: Json) -> bytes:
+    """For architectures that MODULE_ORDER does not cover, llm-compressor orders the same ignore list otherwise."""
+    quantization = config.get("quantization_config")
+    if isinstance(quantization, dict) and isinstance(quantization.get("ignore"), list):
+        config = config | {"quantization_config": quantization | {"ignore": sorted(quantization["ignore"], key=str)}}
+    return encode_json(config, sort_keys=True)
+
+
 def compare_with_source(plan: Plan, copy: Path, tuning: Tuning) -> tuple[dict[str, Record], dict[str, str]]:
     """Convert again, and hold a copy that anything may have made against the result. Returns what differs, and how."""
     expected = {tensor.name: tensor for job in plan.design.jobs for tensor in job.outputs}
@@ -1464,13 +1485,7 @@ def compare_with_source(plan: Plan, copy: Path, tuning: Tuning) -> tuple[dict[st
         if not (copy / name).is_file() or (copy / name).stat().st_size != plan.sizes[name]:
             differences[name] = "not the source's file"
 
-    def without_ignore_list(config: Json) -> bytes:
-        # Its order, and whether it lists modules that are no Linears, depend on the tool for some architectures.
-        quantization = config.get("quantization_config")
-        trimmed = quantization | {"ignore": None} if isinstance(quantization, dict) else quantization
-        return encode_json(config | {"quantization_config": trimmed}, sort_keys=True)
-
-    if without_ignore_list(read_json(copy / CONFIG)) != without_ignore_list(plan.design.config):
+    if in_any_order(read_json(copy / CONFIG)) != in_any_order(plan.design.config):
         differences[CONFIG] = "not what the source's config becomes"
 
     def compare(part: Part) -> None:
@@ -1504,7 +1519,8 @@ def check_destination(destination: Path, source: Path | None, *, resume: bool) -
         raise ConversionError(f"{destination} is a file. Name a new or empty folder.")
     names = list_destination(destination)
     if PARTIAL in names and not resume:
-        raise ConversionError(f"{destination} holds an unfinished run. Add --resume to carry on, or remove the folder.")
+        with lock_work(destination / PARTIAL):
+            raise ConversionError(f"{destination} holds an unfinished run. Add --resume to carry on, or remove it.")
     if names and not (resume and names & {PARTIAL, MANIFEST}):
         raise ConversionError(f"{destination} is not empty. Name a new or empty folder.")
 
@@ -1531,20 +1547,21 @@ def clear_work(work: Path) -> None:
             path.unlink()
 
 
+def lock_work(work: Path) -> contextlib.AbstractContextManager[object]:
+    if work.is_symlink():
+        raise ConversionError(f"{work} is a link, which no run of ours makes. Remove it.")
+    try:
+        return filelock.FileLock(work / LOCK, mode=0o666).acquire(timeout=0)
+    except filelock.Timeout:
+        raise ConversionError(f"Another run is writing to {work.parent}. Wait, or name another folder.") from None
+
+
 @contextlib.contextmanager
 def claim_destination(destination: Path) -> Iterator[Path]:
     """The work folder, for this process alone. It goes away unless it holds something to resume."""
     created, work = not destination.exists(), destination / PARTIAL
     work.mkdir(parents=True, exist_ok=True)
-    if work.is_symlink():
-        raise ConversionError(f"{work} is a link, which no run of ours makes. Remove it.")
-    try:
-        lock = filelock.FileLock(work / LOCK, mode=0o666).acquire(timeout=0)
-    except filelock.Timeout:
-        raise ConversionError(
-            f"Another run is writing to {destination}. Wait for it, or name another folder."
-        ) from None
-    with lock:
+    with lock_work(work):
         try:
             yield work
         finally:

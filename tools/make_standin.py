@@ -9,7 +9,7 @@ import argparse
 import hashlib
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -127,6 +127,10 @@ def clef_tensors(config: Json) -> list[Tensor]:
     return [Tensor(name, "BF16", shape) for name, shape in shapes.items()]
 
 
+def store_as(dtype: str, values: Array) -> Array:
+    return engine.narrow(values) if dtype == "BF16" else values.astype(np.float16 if dtype == "F16" else np.float32)
+
+
 @cache
 def bell_curve(dtype: str, mean: float) -> Array:
     """65,536 evenly spaced quantiles. Picking among them is fast, and does not depend on numpy's version."""
@@ -137,7 +141,7 @@ def bell_curve(dtype: str, mean: float) -> Array:
         magnitudes = np.ldexp(np.where(codes < 8, 2 * codes, 8 + codes % 8), codes // 8 - 10)
         nearest_above = np.searchsorted(magnitudes, np.abs(values) * 5000)
         return np.asarray(nearest_above + 128 * (values < 0), np.uint8)
-    return engine.narrow(values) if dtype == "BF16" else values.astype(np.float16 if dtype == "F16" else np.float32)
+    return store_as(dtype, values)
 
 
 def random_values(tensor: Tensor, seed: int) -> Iterator[Array]:
@@ -151,25 +155,22 @@ def random_values(tensor: Tensor, seed: int) -> Iterator[Array]:
         yield table.take(generator.random_raw(-(-count // 4)).view(np.uint16)[:count])
 
 
-def write_checkpoint(folder: Path, config: Json, tensors: Sequence[Tensor], max_shard_size: int, seed: int = 0) -> None:
-    """Shards are filled in plain name order, as those of Clef-Flash are."""
-    shards: list[list[Tensor]] = []
-    filled = max_shard_size
-    for tensor in sorted(tensors):
-        if filled + tensor.size > max_shard_size:
-            shards.append([])
-            filled = 0
-        shards[-1].append(tensor)
-        filled += tensor.size
+def write_checkpoint(
+    folder: Path,
+    config: Json,
+    tensors: Sequence[Tensor],
+    max_shard_size: int,
+    seed: int = 0,
+    make_values: Callable[[Tensor, int], Iterator[Array]] = random_values,
+) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     weight_map = {}
-    for number, shard in enumerate(shards, 1):
-        name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else engine.LONE_SHARD
+    for name, shard in engine.fill_shards(tensors, max_shard_size).items():
         header, placed = engine.lay_out_shard(name, shard)
         with (folder / name).open("wb") as file:
             file.write(header)
             for tensor in placed:
-                file.writelines(values.data for values in random_values(tensor, seed))
+                file.writelines(values.data for values in make_values(tensor, seed))
                 weight_map[tensor.name] = name
     index = {"metadata": engine.count_totals(tensors), "weight_map": weight_map}
     (folder / engine.INDEX).write_bytes(engine.encode_json(index, sort_keys=True))

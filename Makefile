@@ -1,0 +1,45 @@
+# Each target installs what it needs from pinned versions. PYTHON names the interpreter to build on (python3).
+CORE := .venv-core/bin
+DEV := .venv/bin
+REAL_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac
+
+.PHONY: demo test lint reproduce manifest benchmark quality portability pins core dev
+
+demo:  ## the whole chain on a miniature Clef, on the CPU
+	./run_all.sh --demo
+
+test: dev
+	$(DEV)/python -m pytest -q
+
+lint: dev
+	$(DEV)/ruff check .
+	$(DEV)/ruff format --check .
+	$(DEV)/mypy *.py tools
+	$(DEV)/shellcheck run_all.sh tools/*.sh .ci/run
+
+reproduce: core  ## repeat the run that MANIFEST.json describes, on a real model
+	$(CORE)/python quantize_fp8.py --reproduce MANIFEST.json
+
+manifest: core  ## refresh MANIFEST.json after a change to quantize_fp8.py; it fails if a file would change
+	rm -rf build/manifest
+	$(CORE)/python quantize_fp8.py --src $(REAL_MODEL) --block-size 64 64 --dst build/manifest
+	$(CORE)/python quantize_fp8.py --diff MANIFEST.json build/manifest/MANIFEST.json
+	cp build/manifest/MANIFEST.json MANIFEST.json
+	rm -rf build/manifest
+
+benchmark: dev  ## needs 45 GB of disk
+	$(DEV)/python -m tools.benchmark $(ARGS)
+
+quality: dev
+	$(DEV)/python -m tools.quality
+
+portability: core
+	$(CORE)/python -m tools.portability $(ARGS)
+
+PIN := $(DEV)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
+pins: dev  ## after a change to the dependencies in pyproject.toml
+	$(PIN) --all-extras --group dev -o requirements/dev.txt
+	$(PIN) --constraints requirements/dev.txt -o requirements/core.txt
+
+core dev:
+	@tools/setup_env.sh $@ >/dev/null

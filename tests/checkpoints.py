@@ -1,0 +1,118 @@
+"""Small checkpoints, written and read with torch and safetensors rather than with our code."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import load_file, save_file
+
+import convert_weights
+import quantize_fp8
+
+ROOT = Path(__file__).parent.parent
+INDEX = "model.safetensors.index.json"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def run_cli(main, arguments, capsys):
+    capsys.readouterr()
+    try:
+        status = main([str(argument) for argument in arguments])
+    except SystemExit as stop:
+        status = stop.code
+    return Result(status, *capsys.readouterr())
+
+
+def quantize(source, destination, *options):
+    assert quantize_fp8.main(["--src", str(source), "--dst", str(destination), "--unverified", *map(str, options)]) == 0
+    return destination
+
+
+def convert(source, destination, *options):
+    assert convert_weights.main(["--src", str(source), "--dst", str(destination), *map(str, options)]) == 0
+    return destination
+
+
+def bell(*shape, dtype=torch.bfloat16, seed=0):
+    return (torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * 0.02).to(dtype)
+
+
+def llama_tensors(width=128, layers=1, dtype=torch.bfloat16):
+    names = [f"self_attn.{x}_proj" for x in "qkvo"] + [f"mlp.{x}_proj" for x in ("gate", "up", "down")]
+    shapes = {f"model.layers.{layer}.{name}.weight": (width, width) for layer in range(layers) for name in names}
+    shapes |= {"model.embed_tokens.weight": (16, width), "lm_head.weight": (16, width), "model.norm.weight": (width,)}
+    return {name: bell(*shape, dtype=dtype, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
+
+
+def save(folder, tensors, config=None, shards=1):
+    """With several shards, neighbours are dealt to different ones."""
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config or {"model_type": "llama"}))
+    if shards == 1:
+        save_file(tensors, folder / "model.safetensors")
+        return folder
+    weight_map = {name: f"part-{n % shards}.safetensors" for n, name in enumerate(tensors)}
+    for file in set(weight_map.values()):
+        save_file({name: tensors[name] for name in tensors if weight_map[name] == file}, folder / file)
+    (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    return folder
+
+
+def load(folder):
+    files = set(read(folder / INDEX)["weight_map"].values()) if (folder / INDEX).exists() else {"model.safetensors"}
+    return {name: tensor for file in files for name, tensor in load_file(folder / file).items()}
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def manifest_of(folder):
+    return read(folder / "MANIFEST.json")
+
+
+def quantization_config(folder):
+    return read(folder / "config.json")["quantization_config"]
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(read(path) | changes))
+
+
+def same_bits(a, b):
+    def raw(tensor):
+        return tensor.contiguous().reshape(-1).view(torch.uint8)
+
+    return a.dtype == b.dtype and a.shape == b.shape and (a.numel() == 0 or torch.equal(raw(a), raw(b)))
+
+
+def flip_byte(path, offset=-1, mask=0x01):
+    with path.open("r+b") as file:
+        file.seek(offset, 2 if offset < 0 else 0)
+        byte = file.read(1)[0]
+        file.seek(-1, 1)
+        file.write(bytes([byte ^ mask]))
+
+
+def sha256(path):
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def git_blob_hash(path):
+    return hashlib.sha1(b"blob %d\0%s" % (path.stat().st_size, path.read_bytes())).hexdigest()
+
+
+def hashes_of(folder):
+    return {path.name: sha256(path) for path in folder.iterdir() if path.is_file()}
+
+
+def relative_error(restored, original):
+    return float((restored.double() - original.double()).norm() / original.double().norm())

@@ -1,0 +1,40 @@
+import shutil
+
+import pytest
+from checkpoints import quantize, run_cli
+from hypothesis import settings
+
+import convert_weights
+import quantize_fp8
+from tools.make_standin import make_standin
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def cli(capsys):
+    return lambda *arguments: run_cli(quantize_fp8.main, arguments, capsys)
+
+
+@pytest.fixture
+def converter(capsys):
+    return lambda *arguments: run_cli(convert_weights.main, arguments, capsys)
+
+
+@pytest.fixture(scope="session")
+def tiny_clef(tmp_path_factory):
+    """Shared by many tests: none may change it."""
+    folder = tmp_path_factory.mktemp("tiny") / "clef"
+    make_standin(folder, "tiny", max_shard_size=10_000_000)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_copy(tiny_clef):
+    return quantize(tiny_clef, tiny_clef.with_name("clef-fp8"), "--max-shard-size", "8MB")
+
+
+@pytest.fixture
+def own_clef(tiny_clef, tmp_path):
+    return shutil.copytree(tiny_clef, tmp_path / "clef")

@@ -1,0 +1,117 @@
+"""Which weights are quantized, held against the module types of transformers' own models."""
+
+import pytest
+import torch
+import transformers
+from checkpoints import ROOT, bell, convert, llama_tensors, load, quantization_config, same_bits, save
+from formulas import FP8
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
+
+import quantize_fp8 as engine
+from convert_weights import Conversion
+
+ARCHITECTURES = {
+    AutoModelForCausalLM: "biogpt bloom codegen cohere deepseek_v3 falcon gemma2 gemma3_text glm4 glm4_moe gpt_bigcode "
+    "gpt_neo gpt_neox gptj granite llama minimax_m2 mistral mixtral mpt olmo2 olmoe opt phi phi3 qwen2 qwen2_moe "
+    "qwen3 qwen3_moe qwen3_next smollm3 stablelm starcoder2 xglm",
+    AutoModelForMaskedLM: "albert bert deberta-v2 distilbert electra modernbert mpnet roberta xlm-roberta",
+    AutoModelForSeq2SeqLM: "bart m2m_100 marian mt5 pegasus t5",
+    AutoModelForImageTextToText: "gemma3 llava mistral3 qwen2_5_vl qwen3_5 qwen3_5_moe qwen3_vl",
+    transformers.AutoModelForSpeechSeq2Seq: "whisper",
+}
+LAYER = "model.layers.0"
+
+
+def build(auto, model_type):
+    config = transformers.AutoConfig.for_model(model_type)
+    for experts in ("num_experts", "num_local_experts", "n_routed_experts"):
+        if getattr(config.get_text_config(), experts, None):
+            setattr(config.get_text_config(), experts, 8)
+    with torch.device("meta"):
+        model = auto.from_config(config)
+    stored = {name: value for name, value in model.state_dict().items() if name not in model.all_tied_weights_keys}
+    tensors = {name: engine.Tensor(name, "BF16", tuple(value.shape)) for name, value in stored.items()}
+    return model, engine.Source(ROOT, engine.UNVERIFIED, {}, {"model_type": model_type}, tensors, ())
+
+
+@pytest.mark.parametrize(
+    ("auto", "model_type"),
+    [pytest.param(auto, name, id=name) for auto, names in ARCHITECTURES.items() for name in names.split()],
+)
+def test_only_linears_are_quantized_and_every_other_linear_is_listed(auto, model_type):
+    model, source = build(auto, model_type)
+    design = Conversion(scheme="int8").design(source)
+    quantized = {job.source.module for job in design.jobs if job.kernel}
+    experts = {module for module in quantized if ".experts." in module}  # these were one 3-D tensor
+    linears = {name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    listed = set(design.config["quantization_config"]["ignore"])
+    assert quantized - experts <= linears
+    assert linears - quantized <= listed
+    assert not quantized & listed
+    assert not any(word in module for module in quantized for word in ("vis", "lm_head", "router"))
+    assert bool(experts) == any(".experts." in name for name in source.tensors)
+    in_layers = {name for name in linears if any(map(str.isdecimal, name.split("."))) and "vis" not in name}
+    assert len(quantized & in_layers) > 0.6 * len(in_layers)
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "openai-gpt"])
+def test_conv1d_is_never_taken_for_a_linear(model_type):
+    with pytest.raises(engine.ConversionError, match="Nothing would be quantized"):
+        Conversion(scheme="int8").design(build(AutoModelForCausalLM, model_type)[1])
+
+
+def stacked_experts(inner=128):
+    return {
+        f"{LAYER}.mlp.experts.gate_up_proj": bell(3, 2 * inner, 256, seed=1),
+        f"{LAYER}.mlp.experts.down_proj": bell(3, 256, inner, seed=2),
+        f"{LAYER}.mlp.gate.weight": bell(3, 256),
+        f"{LAYER}.self_attn.o_proj.weight": bell(256, 256),
+    }
+
+
+def test_fused_experts_are_split_as_llmcompressor_splits_them(tmp_path):
+    from llmcompressor import model_free_ptq
+
+    source = save(tmp_path / "source", stacked_experts())
+    ours = convert(source, tmp_path / "ours", "--format", "compressed-tensors")
+    model_free_ptq(source, tmp_path / "theirs", "FP8_BLOCK", ignore=["re:.*gate$"], device="cpu")
+    found, expected = load(ours), load(tmp_path / "theirs")
+    assert (found.keys(), len(found)) == (expected.keys(), 21)
+    assert all(same_bits(found[name], expected[name]) for name in expected)
+    assert quantization_config(ours)["ignore"] == [f"{LAYER}.mlp.gate", "lm_head"]
+
+
+def test_fused_experts_are_never_silently_left(converter, tmp_path):
+    ragged = save(tmp_path / "ragged", stacked_experts(inner=96))
+    assert "does not fit 128×128 blocks. Choose another" in converter("--src", ragged, "--dry-run").err
+    swapped = {name: t.transpose(1, 2).contiguous() if t.ndim == 3 else t for name, t in stacked_experts().items()}
+    assert "stacks its experts as" in converter("--src", save(tmp_path / "swapped", swapped), "--dry-run").err
+
+    copy = convert(ragged, tmp_path / "copy", "--ignore", f"{LAYER}.mlp.experts.down_proj")
+    assert all(same_bits(load(copy)[name], t) for name, t in stacked_experts(inner=96).items() if "mlp" in name)
+    assert f"{LAYER}.mlp.experts.2.up_proj" in quantization_config(copy)["modules_to_not_convert"]
+
+
+def test_the_experts_of_a_layer_are_kept_together(tmp_path):
+    names = [f"model.layers.{layer}.moe.experts.{n}.w{w}" for layer in (0, 1) for n in (0, 1) for w in (1, 2, 3)]
+    source = save(tmp_path / "source", {f"{name}.weight": bell(8, 8) for name in names})
+    copy = convert(source, tmp_path / "copy", "--scheme", "int8", "--ignore", names[1])
+    assert quantization_config(copy)["ignore"] == [*names[:6], "lm_head"]
+
+
+@pytest.mark.parametrize(
+    ("module", "shape", "in_fp8_format"),
+    [
+        ("self_attn.o_proj", (192, 128), True),
+        ("self_attn.kv_a_proj_with_mqa", (576, 128), True),
+        ("self_attn.o_proj", (128, 192), False),
+        ("self_attn.o_proj", (32, 128), False),
+        ("self_attn.k_proj", (192, 128), False),
+    ],
+)
+def test_only_a_lone_layer_may_have_ragged_rows(converter, tmp_path, module, shape, in_fp8_format):
+    name = f"{LAYER}.{module}.weight"
+    source = save(tmp_path / "source", llama_tensors() | {name: bell(*shape)})
+    assert (load(convert(source, tmp_path / "fp8"))[name].dtype == FP8) == in_fp8_format
+    assert ("transformers 5.12 refuses" in converter("--src", source, "--dry-run").out) == in_fp8_format
+    assert load(convert(source, tmp_path / "compressed", "--format", "compressed-tensors"))[name].dtype != FP8

@@ -1,0 +1,243 @@
+"""Time and peak memory on stand-ins, side by side with the floor and with other converters. It needs Linux.
+
+python -m tools.benchmark [recipe] [schemes] [scaling] [--work FOLDER] [--slime convert_hf_to_fp8.py]
+"""
+
+# Only the standard library is imported: a child's peak memory starts from its parent's.
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parent.parent
+GIB = 2**30
+FLOOR, FLUSHED_FLOOR = "the floor", "the floor, flushed to disk"
+MODEL_FREE_PTQ = """
+import sys, llmcompressor
+ignore = ["lm_head", "re:.*visual.*", "re:.*in_proj_[ab]$", "re:.*embed_tokens", "re:.*conv1d"]
+llmcompressor.model_free_ptq(sys.argv[1], sys.argv[2], "FP8_BLOCK", ignore=ignore, max_workers=1, device="cpu")
+"""
+WRITE_MINIMAX = """
+import pathlib, sys, tools.make_standin
+layers, experts, width, shard = map(int, sys.argv[2:])
+tools.make_standin.write_minimax(pathlib.Path(sys.argv[1]), layers=layers, experts=experts, width=width, max_shard_size=shard)
+"""
+WRITE_ONE_TENSOR = """
+import pathlib, sys, tools.make_standin as maker
+tensor = maker.Tensor("model.layers.0.mlp.down_proj.weight", "BF16", tuple(map(int, sys.argv[2:])))
+maker.write_checkpoint(pathlib.Path(sys.argv[1]), {}, [tensor], maker.SHARD_BYTES)
+"""
+
+Command = Sequence[object]
+
+
+class Measurement(NamedTuple):
+    seconds: float
+    resident: int  # peak bytes, mapped files included
+    anonymous: int  # peak bytes that the kernel cannot take back, sampled
+    failure: str | None
+
+
+class Bench(NamedTuple):
+    work: Path
+    rounds: int
+    memory_cap: int
+
+    @property
+    def output(self) -> Path:
+        return self.work / "output"
+
+    def measure(self, command: Command, source: Path) -> Measurement:
+        """Every run starts alike: no output, nothing waiting to be written, and the source just read."""
+        shutil.rmtree(self.output, ignore_errors=True)
+        os.sync()
+        for path in source.iterdir():
+            with path.open("rb", buffering=0) as file:
+                while file.read(1 << 20):
+                    pass
+        with tempfile.TemporaryFile() as log:
+            started = time.monotonic()
+            process = subprocess.Popen([sys.executable, *map(str, command)], cwd=ROOT, stdout=log, stderr=log)
+            ended, samples = threading.Event(), [0]
+            threading.Thread(target=self.watch_memory, args=(process, ended, samples), daemon=True).start()
+            _, status, usage = os.wait4(process.pid, 0)
+            seconds = time.monotonic() - started
+            ended.set()
+            process.returncode = os.waitstatus_to_exitcode(status)
+            log.seek(0)
+            last_words = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        cause = "over the memory cap" if max(samples) > self.memory_cap else last_words[:100] or "killed"
+        result = Measurement(seconds, usage.ru_maxrss * 1024, max(samples), cause if process.returncode else None)
+        print(f"{seconds:6.1f} s  {' '.join(' '.join(map(str, command)).split())[:150]}", file=sys.stderr)
+        return result
+
+    def watch_memory(self, process: subprocess.Popen[bytes], ended: threading.Event, samples: list[int]) -> None:
+        """An address-space limit would count the model that peers map, so the cap is on what they really hold."""
+        while not ended.wait(0.1):
+            try:
+                held = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+            except OSError:
+                return
+            samples.append(int(held[1]) * 1024 if held else 0)
+            if samples[-1] > self.memory_cap:
+                process.kill()
+
+    def against_floor(self, command: Command, source: Path) -> dict[str, list[Measurement]]:
+        """Turn by turn, so that a slow spell of the machine strikes all alike."""
+        results: dict[str, list[Measurement]] = {"ours": [], FLOOR: [], FLUSHED_FLOOR: []}
+        for _ in range(self.rounds):
+            results["ours"].append(self.measure([*command, "--src", source, "--dst", self.output], source))
+            if failure := results["ours"][-1].failure:
+                sys.exit(f"error: {failure}")
+            floor = ["-m", "tools.floor", source, self.output, *(path.stat().st_size for path in self.output.iterdir())]
+            results[FLOOR].append(self.measure(floor, source))
+            results[FLUSHED_FLOOR].append(self.measure([*floor, "--flush"], source))
+        return results
+
+
+def prepare(*command: object) -> None:
+    subprocess.run([sys.executable, *map(str, command)], cwd=ROOT, check=True, stdout=subprocess.DEVNULL)
+
+
+def median_seconds(runs: Sequence[Measurement]) -> float:
+    return statistics.median(run.seconds for run in runs)
+
+
+def format_seconds(runs: Sequence[Measurement]) -> str:
+    times = [run.seconds for run in runs]
+    return f"{median_seconds(runs):.1f} s" + (f" ({min(times):.1f}–{max(times):.1f})" if len(runs) > 1 else "")
+
+
+def format_memory(runs: Sequence[Measurement]) -> str:
+    return f"{max(run.resident for run in runs) / GIB:.2f} GiB"
+
+
+def print_row(*cells: str) -> None:
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def print_heading(*cells: str) -> None:
+    print()
+    print_row(*cells)
+    print("|---|" + "--:|" * (len(cells) - 1))
+
+
+def bench_recipe(bench: Bench, size: str, slime: Path | None) -> None:
+    source, backbone = bench.work / "source", bench.work / "backbone"
+    prepare("-m", "tools.make_standin", source, "--size", size)
+    backbone.mkdir()  # the peers take Clef's head for a shard
+    for path in source.iterdir():
+        if path.name != "joint_head.safetensors":
+            os.link(path, backbone / path.name)
+
+    ours = ["quantize_fp8.py", "--unverified"]
+    results = bench.against_floor(ours, source)
+    peers: dict[str, Command] = {
+        "`--engine llmcompressor`": [*ours, "--engine", "llmcompressor", "--src", source, "--dst", bench.output],
+        "`model_free_ptq`": ["-c", MODEL_FREE_PTQ, backbone, bench.output],
+    }
+    if slime:
+        peers["slime"] = [
+            slime.resolve(),
+            "--model-dir",
+            backbone,
+            "--save-dir",
+            bench.output,
+            "--block-size",
+            128,
+            128,
+        ]
+    results |= {name: [bench.measure(command, source)] for name, command in peers.items()}
+
+    print_heading("", "Time", "Against ours", "Peak resident", "Of which not mapped files")
+    for name, runs in results.items():
+        ratio = median_seconds(runs) / median_seconds(results["ours"])
+        anonymous = f"{max(run.anonymous for run in runs) / GIB:.2f} GiB"
+        outcome = f"failed: {runs[0].failure}" if runs[0].failure else f"{ratio:.2f}×"
+        label = "`quantize_fp8.py`" if name == "ours" else name
+        print_row(label, format_seconds(runs), outcome, format_memory(runs), anonymous)
+
+
+def bench_schemes(bench: Bench, size: str) -> None:
+    plain, fp8 = bench.work / "plain", bench.work / "fp8"
+    prepare("-m", "tools.make_standin", plain, "--size", size, "--max-shard-size", "2GB")
+    prepare("convert_weights.py", "--src", plain, "--dst", fp8, "--max-shard-size", "2GB")
+    schemes: Mapping[str, Path] = {
+        "fp8-block": plain, "fp8-block --scale-fmt ue8m0": plain, "fp8-block --format compressed-tensors": plain,
+        "fp8-channel": plain, "fp8-tensor": plain, "int8": plain, "int8 ": fp8, "bf16": fp8,
+    }  # fmt: skip
+    print_heading("Scheme", "Time", "Against the floor", "Against the flushed floor", "Peak resident")
+    for flags, source in schemes.items():
+        command = ["convert_weights.py", "--max-shard-size", "2GB", "--scheme", *flags.split()]
+        runs = bench.against_floor(command, source)
+        ratios = [
+            f"{median_seconds(runs['ours']) / median_seconds(runs[floor]):.2f}×" for floor in (FLOOR, FLUSHED_FLOOR)
+        ]
+        label = f"`{flags.strip()}`" + (" from FP8" if source == fp8 else "")
+        print_row(label, format_seconds(runs["ours"]), *ratios, format_memory(runs["ours"]))
+
+
+def bench_scaling(bench: Bench) -> None:
+    source = bench.work / "source"
+    cases: dict[str, Command] = {
+        "10,000 FP8 tensors to INT8": [WRITE_MINIMAX, source, 7, 237, 128, 5_000_000],
+        "100,000 FP8 tensors to INT8": [WRITE_MINIMAX, source, 70, 237, 128, 5_000_000],
+        "one BF16 tensor of 524,288 × 4,096 to FP8": [WRITE_ONE_TENSOR, source, 524_288, 4096],
+        "one BF16 tensor of 512 × 4,194,304 to FP8": [WRITE_ONE_TENSOR, source, 512, 4_194_304],
+    }
+    print_heading("Source", "`--dry-run`", "Peak resident", "Conversion", "Peak resident")
+    for label, maker in cases.items():
+        prepare("-c", *maker)
+        cells = []
+        for flags in (["--dry-run"], []):
+            command = ["convert_weights.py", "--src", source, "--dst", bench.output, *flags]
+            runs = [bench.measure(command, source) for _ in range(bench.rounds)]
+            cells += [runs[0].failure or format_seconds(runs), format_memory(runs)]
+        print_row(label, *cells)
+        shutil.rmtree(source)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    suites = ("recipe", "schemes", "scaling")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(suites)} (all)")
+    parser.add_argument("--work", type=Path, default=ROOT / "build", help="where the stand-ins are made and deleted")
+    parser.add_argument(
+        "--size", choices=["tiny", "medium", "full"], help="full for the recipe, medium for the schemes"
+    )
+    parser.add_argument("--rounds", type=int, default=3, help="runs of ours and of the floor; peers run once")
+    parser.add_argument("--slime", type=Path, help="slime's convert_hf_to_fp8.py, with slime importable")
+    parser.add_argument(
+        "--memory-cap", type=float, metavar="GIB", help="kill a run beyond this (85%% of the machine's)"
+    )
+    args = parser.parse_args(argv)
+    if unknown := set(args.suites).difference(suites):
+        parser.error(f"there is no suite {unknown.pop()}")
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    print(f"{len(os.sched_getaffinity(0))} cores, {memory / GIB:.0f} GiB; median and range of {args.rounds} runs")
+    args.work.mkdir(parents=True, exist_ok=True)
+    for suite in args.suites or suites:
+        with tempfile.TemporaryDirectory(dir=args.work.resolve()) as folder:
+            bench = Bench(Path(folder), args.rounds, int(args.memory_cap * GIB if args.memory_cap else 0.85 * memory))
+            if suite == "recipe":
+                bench_recipe(bench, args.size or "full", args.slime)
+            elif suite == "schemes":
+                bench_schemes(bench, args.size or "medium")
+            else:
+                bench_scaling(bench)
+
+
+if __name__ == "__main__":
+    main()
