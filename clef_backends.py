@@ -68,24 +68,30 @@ class TransformersBackend:
 
 def choose_expansion(release: Release) -> dict[str, Any]:
     """The `from_pretrained` arguments that expand 8-bit weights to BF16 while loading."""
-    if release.scheme == "bf16":
-        return {}
-    if release.quantization["quant_method"] == "compressed-tensors":
-        # Otherwise they are expanded by a hook on the root module, which Clef never calls.
-        return {"quantization_config": transformers.CompressedTensorsConfig(run_compressed=False)}
-    if release.scheme == "fp8-tensor":
-        raise ServeError(
-            f"transformers ignores the per-tensor scales of {release.folder}, and would answer wrongly. "
-            "Use --backend vllm, or a copy made with another scheme."
-        )
-    rows, columns = release.quantization["weight_block_size"]
+    match release.quantization:
+        case {"quant_method": "compressed-tensors", "config_groups": groups}:
+            [group] = groups.values()
+            check_whole_blocks(release, *group["weights"].get("block_structure") or (1, 1))
+            # Otherwise they are expanded by a hook on the root module, which Clef never calls.
+            return {"quantization_config": transformers.CompressedTensorsConfig(run_compressed=False)}
+        case {"quant_method": "fp8", "weight_block_size": [rows, columns]}:
+            check_whole_blocks(release, rows, columns)
+            return {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)}
+        case {"quant_method": "fp8"}:
+            raise ServeError(
+                f"transformers ignores the per-tensor scales of {release.folder}, and would answer wrongly. "
+                "Use --backend vllm, or a copy made with another scheme."
+            )
+    return {}
+
+
+def check_whole_blocks(release: Release, rows: int, columns: int) -> None:
     for name, weight in release.quantized_weights.items():
         if weight.shape[-2] % rows or weight.shape[-1] % columns:
             raise ServeError(
                 f"{name} does not divide into {rows}x{columns} blocks, and transformers misreads partial blocks. "
                 "Use --backend vllm, or a copy made with a block size that fits."
             )
-    return {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)}
 
 
 # ---- vLLM ----

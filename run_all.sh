@@ -294,7 +294,7 @@ quantize() {
   local convert=("$python" "${converter[@]}" --dst "$dst" --resume)
   if [[ -e $dst && $dst == "$out-weights" && -e $state/made-weights ]]; then
     if ! try_step quantize "${convert[@]}"; then
-      say "The copy from an earlier run no longer serves: making it again"
+      say "The copy from an earlier run does not match this one: making it again"
       rm -rf "$dst"
       step quantize "${convert[@]}"
     fi
@@ -444,7 +444,7 @@ quietly() { if [[ -n $dry_run ]]; then show "$@"; else "$@"; fi; }
 step() {
   try_step "$@" && return
   [[ -z $server ]] || show_server_log
-  die "the step $1 failed. Its log is $out/logs/$1.log. Run the same command again to carry on."
+  die "the step $1 failed. See $out/logs/$1.log. Once that is mended, the same command carries on."
 }
 
 # capture NAME COMMAND...: a step whose standard output goes to a file in $state.

@@ -29,6 +29,18 @@ def test_the_demo_tries_commons_only_outside_ci(options, ci, folder):
     assert caches == {f"{ROOT}/runs/demo/{folder}"}
 
 
+def test_the_demo_draws_the_images_when_fetching_them_fails(tmp_path):
+    python = tmp_path / "python"  # fails to fetch, and stops the run once the images are settled
+    python.write_text(
+        '#!/bin/sh\necho "$*" >>"$0.calls"\ncase "$*" in *prepare*/images | *make_miniature*) exit 2;; esac\n'
+    )
+    python.chmod(0o755)
+    command = [ROOT / "run_all.sh", "--demo", "--python", python, "--out", tmp_path / "out"]
+    assert subprocess.run(command, env=os.environ | {"CI": ""}).returncode == 2
+    folders = [call.rpartition("/")[2] for call in (tmp_path / "python.calls").read_text().splitlines()]
+    assert folders[-4:] == ["images", "drawn-images", "drawn-images", "miniature"]
+
+
 def test_the_demo_sets_itself_up_and_needs_no_docker():
     commands = demo_commands(ci="1")
     assert commands[0] == [f"{ROOT}/tools/setup_env.sh", "dev"]

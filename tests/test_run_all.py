@@ -31,14 +31,8 @@ def source(tiny_clef, tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def bytecode_cache(tmp_path_factory):
-    """Each run starts a dozen Pythons, which should not each compile their imports."""
-    return {"PYTHONPYCACHEPREFIX": str(tmp_path_factory.mktemp("bytecode")), "PYTHONDONTWRITEBYTECODE": ""}
-
-
 class Host:
-    def __init__(self, folder, source, environment):
+    def __init__(self, folder, source):
         self.folder, self.source, self.port = folder, source, free_port()
         self.out, self.state, self.docker = folder / "my results", folder / "docker-state", folder / "bin/docker"
         self.state.mkdir()
@@ -49,7 +43,7 @@ class Host:
         (folder / "kfd").touch()
         (folder / "my requests.jsonl").write_text(json.dumps(REQUEST))
         self.environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-        self.environment |= environment | {"FAKE_DOCKER_STATE": str(self.state), "HTTPS_PROXY": PROXY}
+        self.environment |= {"FAKE_DOCKER_STATE": str(self.state), "HTTPS_PROXY": PROXY}
         self.environment["PATH"] = f"{self.docker.parent}{os.pathsep}{os.environ['PATH']}"
 
     def start(self, *options, **environment):
@@ -81,14 +75,14 @@ class Host:
 
 
 @pytest.fixture
-def host(tmp_path, source, bytecode_cache):
-    return Host(tmp_path, source, bytecode_cache)
+def host(tmp_path, source):
+    return Host(tmp_path, source)
 
 
 @pytest.fixture(scope="module")
-def faulty_host(tmp_path_factory, source, bytecode_cache):
+def faulty_host(tmp_path_factory, source):
     """Shared by runs that never get an answer, so that the copy is made once."""
-    return Host(tmp_path_factory.mktemp("faults"), source, bytecode_cache)
+    return Host(tmp_path_factory.mktemp("faults"), source)
 
 
 def values_of(option, call):

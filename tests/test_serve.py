@@ -350,10 +350,14 @@ def test_vllm_hidden_states_match_transformers(miniature, tmp_path):
     command = [VLLM_PYTHON, ROOT / "tests/serve_hidden_states.py", miniature, tmp_path / "states"]
     subprocess.run(command, check=True, env=os.environ | VLLM_ON_A_CPU | {"PYTHONPATH": str(ROOT)})
     release, found = read_release(miniature), load_file(tmp_path / "states")
-    for name, expected in record_hidden_states(release, TransformersBackend(release, CPU)).items():
-        error = relative_error(found[name], expected)
-        print(f"{name}: {len(expected)} tokens, relative difference {error:.2%}")
-        assert error < 0.03
+    backend = TransformersBackend(release, CPU)
+    expected = record_hidden_states(release, backend)
+    backend.model.float()
+    unrounded = record_hidden_states(release, backend)
+    for name in expected:
+        difference, rounding = (relative_error(other[name], expected[name]) for other in (found, unrounded))
+        print(f"{name}: transformers in BF16 is {difference:.2%} from vLLM, and {rounding:.2%} from itself in F32")
+        assert difference < 2 * rounding
 
 
 @needs_vllm
