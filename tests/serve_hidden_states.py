@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from serve_support import TEXT_REQUEST, image_request
+from serve_support import SHORT_PROMPTS, TEXT_REQUEST, image_request
 
 from clef_backends import VllmBackend
 from clef_model import Clef
@@ -35,4 +35,4 @@ def record_hidden_states(release, backend):
 
 if __name__ == "__main__":
     release = read_release(Path(sys.argv[1]))
-    save_file(record_hidden_states(release, VllmBackend(release, {})), sys.argv[2])
+    save_file(record_hidden_states(release, VllmBackend(release, SHORT_PROMPTS)), sys.argv[2])

@@ -22,6 +22,8 @@ QUESTIONS = {
     "anger": {"type": "score", "instructions": "How angry?", "criteria": ["calm", "annoyed", "furious"]},
 }
 TEXT_REQUEST = {"model": "clef-flash", "state": {"ticket": "I was charged twice. 请退款"}, "questions": QUESTIONS}
+# vLLM starts by running its longest prompt, which takes a CPU minutes.
+SHORT_PROMPTS = {"max_model_len": 1024, "max_num_batched_tokens": 1024, "skip_mm_profiling": True}
 
 http = requests.Session()
 http.trust_env = False

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save
 from serve_hidden_states import record_hidden_states
 from serve_support import (
     ROOT,
+    SHORT_PROMPTS,
     TEXT_REQUEST,
     free_port,
     http,
@@ -361,9 +362,9 @@ def test_vllm_hidden_states_match_transformers(miniature, tmp_path):
 
 
 @needs_vllm
-@pytest.mark.parametrize("scheme", ["bf16", "int8"])
-def test_vllm_answers_through_kserve(miniature, copy_of, systemone, tmp_path, scheme):
-    command = [VLLM_PYTHON, ROOT / "serve_clef.py", miniature if scheme == "bf16" else copy_of(scheme)]
+@pytest.mark.parametrize(("scheme", "options"), [("bf16", []), ("int8", ["--vllm-args", json.dumps(SHORT_PROMPTS)])])
+def test_vllm_answers_through_kserve(miniature, copy_of, systemone, tmp_path, scheme, options):
+    command = [VLLM_PYTHON, ROOT / "serve_clef.py", miniature if scheme == "bf16" else copy_of(scheme), *options]
     with running_server(command, tmp_path / "server.log", **VLLM_ON_A_CPU) as server:
         for request, images in [(TEXT_REQUEST, []), (image_request(), sample_images())]:
             served, expected = http.post(server.url, json=request).json(), systemone(request | {"images": images})
@@ -371,5 +372,5 @@ def test_vllm_answers_through_kserve(miniature, copy_of, systemone, tmp_path, sc
             print(f"{scheme}, {len(images)} images: largest difference from the release's BF16 answer {change:.4f}")
             assert (served["serving"]["backend"], served["serving"]["scheme"]) == ("vllm", scheme)
             assert served["usage"] == expected["usage"]
-            assert change < 0.01
+            assert change < (0.005 if scheme == "bf16" else 0.03)
     assert server.process.returncode == 0

@@ -19,8 +19,8 @@ import parity
 from clef_release import HEAD_CODE, HEAD_CONFIG, HEAD_WEIGHTS, import_head_code
 from tools.make_standin import clef_config, write_backbone
 
-SHARD_BYTES = 10_000_000  # four shards, as the real release has
-VOCABULARY = 4096
+SHARD_BYTES = 11_000_000  # four shards, as the real release has
+VOCABULARY = 5120
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"]
 MEDIA_TOKENS = {
     "vision_start_token_id": "<|vision_start|>",
@@ -58,7 +58,7 @@ def write_tokenizer(folder: Path, corpus: list[str]) -> Tokenizer:
         vocab_size=VOCABULARY,
         special_tokens=special_tokens,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        max_token_length=32,
+        max_token_length=64,
         show_progress=False,
     )
     tokenizer.train_from_iterator(corpus, trainer)
