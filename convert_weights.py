@@ -39,7 +39,6 @@ from quantize_fp8 import (
     from_bf16,
     from_e4m3,
     scalar,
-    to_bf16,
     to_e4m3,
 )
 
@@ -71,6 +70,13 @@ def from_f32(value: Any) -> f32:
 def from_f16(bits: Any) -> f32:
     value = f32(u32((np.int16(bits) << 13) & 0x8FFFE000).view(f32) * f32(2.0**112))
     return value if abs(value) < f32(65536) else f32(np.inf)  # a NaN is refused as infinity is
+
+
+@scalar
+def to_bf16(value: f32) -> np.uint16:
+    """Round to nearest, ties to even."""
+    bits: Any = f32(value).view(u32)
+    return np.uint16(u32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
 
 
 @scalar

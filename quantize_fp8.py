@@ -111,13 +111,6 @@ def from_bf16(bits: Any) -> f32:
 
 
 @scalar
-def to_bf16(value: f32) -> np.uint16:
-    """Round to nearest, ties to even."""
-    bits: Any = f32(value).view(u32)
-    return np.uint16(u32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
-
-
-@scalar
 def from_e4m3(code: Any) -> f32:
     """The sign and the other seven bits go to their places in a float; the product corrects the exponent's bias."""
     return f32(u32((np.int8(code) << 20) & 0x87F00000).view(f32) * f32(2.0**120))
@@ -137,11 +130,14 @@ def to_e4m3(value: f32) -> np.uint8:
 @scalar
 def encode_recipe(weight: f32, scale: f32) -> np.uint8:
     """llm-compressor divides in BF16, and adds a zero point of 0, which turns −0 into +0."""
-    return to_e4m3(from_bf16(to_bf16(weight / scale)) + f32(0))
+    # A quotient of two BF16 numbers is never a tie unless it is subnormal. There only the tie with zero reaches the
+    # code, and it goes down, so rounding every tie down, which is cheaper, gives the same bytes as ties to even.
+    bits: Any = f32(weight / scale).view(u32)
+    return to_e4m3(u32((bits + 0x7FFF) & 0xFFFF0000).view(f32) + f32(0))
 
 
 def narrow(values: Array) -> Array:
-    """`to_bf16` for an array of F32."""
+    """From F32 to BF16: to nearest, ties to even."""
     bits = values.view(u32)
     return np.asarray((bits + u32(0x7FFF) + ((bits >> u32(16)) & u32(1))) >> u32(16), np.uint16)
 
@@ -984,7 +980,10 @@ def require_something_to_quantize(tensors: Sequence[Tensor], kept: Mapping[str, 
 def list_kept_linears(tensors: Iterable[Tensor], kept: Mapping[str, str]) -> set[str]:
     """Engines take every Linear that is not listed as quantized, so what may be one is listed, and a tied head too."""
     matrices = (t for t in tensors if t.name in kept and len(t.shape) == 2 and t.module != t.name)
-    return {tensor.module for tensor in matrices if not EMBEDDING.search(tensor.module)} | {"lm_head"}
+    linears = {tensor.module for tensor in matrices if not EMBEDDING.search(tensor.module)}
+    # vLLM looks up a layer's experts under these three names, even where the checkpoint has w1, w2 and w3.
+    first_experts = [module.removesuffix(".w1") for module in linears if module.endswith(".experts.0.w1")]
+    return {*linears, "lm_head", *(f"{expert}.{x}_proj" for expert in first_experts for x in ("gate", "up", "down"))}
 
 
 def natural_key(name: str, rank: Mapping[str, int] | None = None) -> list[Any]:
@@ -1875,6 +1874,7 @@ def read_manifest(path: Path) -> Json:
         return str(value.lower())
 
     version = manifest.get("format_version", MANIFEST_VERSION)
+    require(type(version) is int, "`format_version` must be a whole number")
     if version != MANIFEST_VERSION:
         raise ConversionError(
             f"{path} has format version {version!r:.50}, and this script reads {MANIFEST_VERSION}. Update it."
@@ -1886,7 +1886,7 @@ def read_manifest(path: Path) -> Json:
     require_plain_names([*files, *inputs], path)
     manifest["files"] = {name: as_sha256(value, name) for name, value in files.items()}
     for name, entry in inputs.items():
-        require(isinstance(entry, dict) and type(entry.get("size")) is int, f"the input {name!r} has no size")
+        require(isinstance(entry, dict) and type(entry.get("size")) is int, f"{name!r} has no whole-number size")
         entry["sha256"] = as_sha256(entry.get("sha256"), name)
     if isinstance(source := manifest.get("source"), dict):
         manifest["source"] = f"{source.get('repo') or source.get('repo_id')}@{source.get('revision')}"

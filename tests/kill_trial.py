@@ -4,6 +4,7 @@ It is a program of its own so that each run can be a fork of one process that ha
 """
 
 import contextlib
+import functools
 import io
 import itertools
 import os
@@ -82,7 +83,7 @@ if mode == "random":
         if moments.random() < 0.7:  # or else the next kill strikes a resumed run
             finish()
 else:
-    while was_killed(before_run=lambda: die_at_step(kills)):
+    while was_killed(before_run=functools.partial(die_at_step, kills)):
         kills += 1
         finish()
 finish()

@@ -96,7 +96,8 @@ def test_the_experts_of_a_layer_are_kept_together(tmp_path):
     names = [f"model.layers.{layer}.moe.experts.{n}.w{w}" for layer in (0, 1) for n in (0, 1) for w in (1, 2, 3)]
     source = save(tmp_path / "source", {f"{name}.weight": bell(8, 8) for name in names})
     copy = convert(source, tmp_path / "copy", "--scheme", "int8", "--ignore", names[1])
-    assert quantization_config(copy)["ignore"] == [*names[:6], "lm_head"]
+    as_vllm_asks = [f"model.layers.0.moe.experts.0.{x}_proj" for x in ("gate", "up", "down")]
+    assert quantization_config(copy)["ignore"] == [*as_vllm_asks, *names[:6], "lm_head"]
 
 
 @pytest.mark.parametrize(

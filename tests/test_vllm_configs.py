@@ -42,10 +42,10 @@ def copies(tmp_path_factory):
 
 
 def scheme_of(name, tensors):
-    dtype, (rows, columns) = tensors[name]
     scale = tensors.get(f"{name}_scale") or tensors.get(f"{name}_scale_inv")
     if not scale:
         return None
+    dtype, (rows, columns) = tensors[name]
     kind = {"F8_E4M3": "float", "I8": "int"}[dtype]
     grids = {(1,): "tensor", (rows, 1): "channel", (-(-rows // 128), columns // 128): "block"}
     strategy = grids[tuple(scale[1])]

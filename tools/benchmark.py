@@ -30,9 +30,9 @@ ignore = ["lm_head", "re:.*visual.*", "re:.*in_proj_[ab]$", "re:.*embed_tokens",
 llmcompressor.model_free_ptq(sys.argv[1], sys.argv[2], "FP8_BLOCK", ignore=ignore, max_workers=1, device="cpu")
 """
 WRITE_MINIMAX = """
-import pathlib, sys, tools.make_standin
+import pathlib, sys, tools.make_standin as maker
 layers, experts, width, shard = map(int, sys.argv[2:])
-tools.make_standin.write_minimax(pathlib.Path(sys.argv[1]), layers=layers, experts=experts, width=width, max_shard_size=shard)
+maker.write_minimax(pathlib.Path(sys.argv[1]), layers=layers, experts=experts, width=width, max_shard_size=shard)
 """
 WRITE_ONE_TENSOR = """
 import pathlib, sys, tools.make_standin as maker

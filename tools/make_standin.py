@@ -22,8 +22,8 @@ SHARD_BYTES = 5_000_000_000
 TEXT_SIZES = {
     # Clef-Flash itself.
     "full": {},
-    # Clef-Flash's widths, in 5 GB.
-    "medium": {"num_hidden_layers": 8, "vocab_size": 32768},
+    # Clef-Flash's widths, in 8 GB.
+    "medium": {"num_hidden_layers": 16, "vocab_size": 32768},
     "tiny": {
         "hidden_size": 256, "intermediate_size": 256, "vocab_size": 512, "num_attention_heads": 2,
         "num_key_value_heads": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 2,
