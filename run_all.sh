@@ -482,9 +482,9 @@ try_step() {
 run_logged() {
   local log=$1
   shift
-  trap : TERM # outlive the command, so that waiting for this job waits for it
+  trap : TERM # like tee, outlive the command: waiting for this job then waits for it and its last words
   { printf '$ ' && show "$@"; } >>"$log"
-  if [[ -n $output ]]; then "$@" 2>&1 >"$output"; else "$@" 2>&1; fi | tee -a "$log" >&2
+  if [[ -n $output ]]; then "$@" 2>&1 >"$output"; else "$@" 2>&1; fi | (trap '' TERM && tee -a "$log" >&2)
 }
 
 # Each job gets a process group of its own: stopping it stops its children, and nothing else.

@@ -48,6 +48,8 @@ def serve(release: Release, args: argparse.Namespace) -> None:
 
 def load_predictor(release: Release, head_code: bytes, args: argparse.Namespace) -> "ClefPredictor":
     print(f"Loading {release.folder} ({release.scheme}) with {args.backend}", file=sys.stderr)
+    # Read when torch loads. Threads that spin while they wait are many times slower on cores that are shared.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from clef_backends import Backend, TransformersBackend, VllmBackend
     from clef_kserve import ClefPredictor
     from clef_model import Clef, choose_device
