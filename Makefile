@@ -9,7 +9,7 @@ demo:  ## the whole chain on a miniature Clef, on the CPU
 	./run_all.sh --demo
 
 test: dev
-	$(DEV)/python -m pytest -q
+	OMP_NUM_THREADS=1 $(DEV)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 lint: dev
 	$(DEV)/ruff check .

@@ -48,7 +48,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict, dataclass, field, fields, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 from unittest import mock
@@ -346,6 +346,13 @@ def read_range(path: Path, offset: int, size: int, purpose: str = "aside") -> Ar
     with path.open("rb", buffering=0) as file:
         file.seek(offset)
         return read_exactly(file, size, purpose)
+
+
+def release_cache(file: io.FileIO, size: int) -> None:
+    """Let the system forget the bytes just read. The range reaches back, as it only frees whole runs of pages."""
+    if hasattr(os, "posix_fadvise"):
+        start = max(0, file.tell() - size - 2 * CHUNK_BYTES)
+        os.posix_fadvise(file.fileno(), start, file.tell() - start, os.POSIX_FADV_DONTNEED)
 
 
 def write_range(path: Path, offset: int, data: Array) -> None:
@@ -1179,6 +1186,12 @@ class Plan:
     texts: Mapping[str, bytes]  # how output files begin: the small ones whole, and each shard's header
     sizes: Mapping[str, int]  # of every output file
 
+    @cached_property
+    def crowds_the_cache(self) -> bool:
+        """If so, a cached source would push out the output, and reading that back would wait for the disk."""
+        traffic = sum(stamp.size for stamp in self.source.stamps.values()) + sum(self.sizes.values())
+        return traffic > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3
+
 
 def fill_shards(tensors: Iterable[Tensor], limit: int) -> dict[str, list[Tensor]]:
     """Split as transformers does: greedily, with an oversized tensor alone and ahead of the shard being filled."""
@@ -1354,6 +1367,8 @@ def stream_file(
         data = read_exactly(file, size)
         hasher.update(data)
         advance(size)
+        if plan.crowds_the_cache:
+            release_cache(file, size)
         return data
 
     def hash_up_to(offset: int) -> Stream:
@@ -1653,29 +1668,30 @@ def in_publishing_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: (name == MANIFEST, name == CONFIG, name))
 
 
-def flush_to_disk(paths: Iterable[Path]) -> Future[None]:
-    """Start flushing in the background. Unlike an executor's thread, a daemon does not hold up Ctrl-C."""
+@contextlib.contextmanager
+def flushing(paths: Sequence[Path]) -> Iterator[None]:
+    """Flush files to the disk while the block runs, and wait for that at its end. A daemon does not hold up Ctrl-C."""
     flushed: Future[None] = Future()
 
     def flush() -> None:
         try:
             for path in paths:
-                descriptor = os.open(path, os.O_RDONLY)
-                try:
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
             flushed.set_result(None)
         except OSError as error:
             flushed.set_exception(OSError(error.errno, error.strerror, str(path)))
 
     threading.Thread(target=flush, daemon=True).start()
-    return flushed
+    yield
+    flushed.result()
 
 
 def publish(work: Path, manifest: Json) -> None:
-    (work / MANIFEST).write_bytes(encode_json(manifest))
-    flush_to_disk([work / MANIFEST]).result()
+    with (work / MANIFEST).open("wb") as file:
+        file.write(encode_json(manifest))
+        file.flush()
+        os.fsync(file.fileno())
     for name in in_publishing_order([*manifest["files"], MANIFEST]):
         (work / name).replace(work.parent / name)
     (work / JOURNAL).unlink()
@@ -1711,10 +1727,9 @@ def run_stream_engine(plan: Plan, work: Path, tuning: Tuning, earlier: Sequence[
 
     records = stream_source(plan, tuning, partial(write_part, work), intact, save)
     pieces += (piece for record in records.values() for piece in record.pieces)
-    flushed = flush_to_disk([work / name for name in plan.sizes])
-    files = read_back(work, plan.sizes, pieces, tuning.threads)
-    read_tensors(work, list(plan.sizes))  # the safetensors library, too, must accept every shard
-    flushed.result()
+    with flushing([work / name for name in plan.sizes]):
+        files = read_back(work, plan.sizes, pieces, tuning.threads)
+        read_tensors(work, list(plan.sizes))  # the safetensors library, too, must accept every shard
     return records, files
 
 
@@ -1792,9 +1807,8 @@ def run_reference_engine(plan: Plan, work: Path, tuning: Tuning, earlier: Sequen
     if differences:
         raise MismatchError(f"llm-compressor's output is not the recipe's in {some_of(list(differences))}.")
     names = [*shards, INDEX, RECIPE, CONFIG, NOTICE, *source.copied]
-    flushed = flush_to_disk([work / name for name in names])
-    hashes = hash_files(work, names, {}, tuning.threads)
-    flushed.result()
+    with flushing([work / name for name in names]):
+        hashes = hash_files(work, names, {}, tuning.threads)
     return records, {name: hashes[name].sha256 for name in names}
 
 

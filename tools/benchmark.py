@@ -17,13 +17,13 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
 GIB = 2**30
-FLOOR, FLUSHED_FLOOR = "the floor", "the floor, flushed to disk"
+FLOOR, TUNED_FLOOR = "the floor", "the floor, with our cache hint"
 MODEL_FREE_PTQ = """
 import sys, llmcompressor
 ignore = ["lm_head", "re:.*visual.*", "re:.*in_proj_[ab]$", "re:.*embed_tokens", "re:.*conv1d"]
@@ -94,16 +94,16 @@ class Bench(NamedTuple):
             if samples[-1] > self.memory_cap:
                 process.kill()
 
-    def against_floor(self, command: Command, source: Path) -> dict[str, list[Measurement]]:
+    def against_floors(self, command: Command, source: Path, floors: Sequence[str]) -> dict[str, list[Measurement]]:
         """Turn by turn, so that a slow spell of the machine strikes all alike."""
-        results: dict[str, list[Measurement]] = {"ours": [], FLOOR: [], FLUSHED_FLOOR: []}
+        results: dict[str, list[Measurement]] = {name: [] for name in ("ours", *floors)}
         for _ in range(self.rounds):
             results["ours"].append(self.measure([*command, "--src", source, "--dst", self.output], source))
             if failure := results["ours"][-1].failure:
                 sys.exit(f"error: {failure}")
             floor = ["-m", "tools.floor", source, self.output, *(path.stat().st_size for path in self.output.iterdir())]
-            results[FLOOR].append(self.measure(floor, source))
-            results[FLUSHED_FLOOR].append(self.measure([*floor, "--flush"], source))
+            for name in floors:
+                results[name].append(self.measure([*floor, "--tuned"] if name == TUNED_FLOOR else floor, source))
         return results
 
 
@@ -143,7 +143,7 @@ def bench_recipe(bench: Bench, size: str, slime: Path | None) -> None:
             os.link(path, backbone / path.name)
 
     ours = ["quantize_fp8.py", "--unverified"]
-    results = bench.against_floor(ours, source)
+    results = bench.against_floors(ours, source, [FLOOR, TUNED_FLOOR])
     peers: dict[str, Command] = {
         "`--engine llmcompressor`": [*ours, "--engine", "llmcompressor", "--src", source, "--dst", bench.output],
         "`model_free_ptq`": ["-c", MODEL_FREE_PTQ, backbone, bench.output],
@@ -174,19 +174,15 @@ def bench_schemes(bench: Bench, size: str) -> None:
     plain, fp8 = bench.work / "plain", bench.work / "fp8"
     prepare("-m", "tools.make_standin", plain, "--size", size, "--max-shard-size", "2GB")
     prepare("convert_weights.py", "--src", plain, "--dst", fp8, "--max-shard-size", "2GB")
-    schemes: Mapping[str, Path] = {
-        "fp8-block": plain, "fp8-block --scale-fmt ue8m0": plain, "fp8-block --format compressed-tensors": plain,
-        "fp8-channel": plain, "fp8-tensor": plain, "int8": plain, "int8 ": fp8, "bf16": fp8,
-    }  # fmt: skip
-    print_heading("Scheme", "Time", "Against the floor", "Against the flushed floor", "Peak resident")
-    for flags, source in schemes.items():
+    from_plain = ["fp8-block", "fp8-block --scale-fmt ue8m0", "fp8-block --format compressed-tensors"]
+    from_plain += ["fp8-channel", "fp8-tensor", "int8"]
+    print_heading("Scheme", "Time", "The floor", "Ratio", "Peak resident")
+    for flags, source in [*((flags, plain) for flags in from_plain), ("int8", fp8), ("bf16", fp8)]:
         command = ["convert_weights.py", "--max-shard-size", "2GB", "--scheme", *flags.split()]
-        runs = bench.against_floor(command, source)
-        ratios = [
-            f"{median_seconds(runs['ours']) / median_seconds(runs[floor]):.2f}×" for floor in (FLOOR, FLUSHED_FLOOR)
-        ]
-        label = f"`{flags.strip()}`" + (" from FP8" if source == fp8 else "")
-        print_row(label, format_seconds(runs["ours"]), *ratios, format_memory(runs["ours"]))
+        ours, floor = bench.against_floors(command, source, [FLOOR]).values()
+        ratio = f"{median_seconds(ours) / median_seconds(floor):.2f}×"
+        label = f"`{flags}`" + (" from FP8" if source == fp8 else "")
+        print_row(label, format_seconds(ours), format_seconds(floor), ratio, format_memory(ours))
 
 
 def bench_scaling(bench: Bench) -> None:

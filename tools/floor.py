@@ -16,22 +16,19 @@ from pathlib import Path
 CHUNK_BYTES = 2 << 20
 
 
-def read_and_hash(path: Path) -> None:
+def read_and_hash(path: Path, *, forget: bool = False) -> None:
     hasher, buffer = hashlib.sha256(), memoryview(bytearray(CHUNK_BYTES))
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(buffer):
             hasher.update(buffer[:count])
+            if forget:
+                os.posix_fadvise(file.fileno(), file.tell() - count, count, os.POSIX_FADV_DONTNEED)
 
 
 def write(path: Path, size: int) -> None:
     noise = memoryview(os.urandom(CHUNK_BYTES))  # a disk may be quicker with zeros
     with path.open("wb") as file:
         file.writelines(noise[: size - start] for start in range(0, size, CHUNK_BYTES))
-
-
-def flush(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
 
 
 def run_together(tasks: Sequence[Callable[[], None]]) -> None:
@@ -45,14 +42,13 @@ def main() -> None:
     parser.add_argument("source", type=Path)
     parser.add_argument("destination", type=Path)
     parser.add_argument("sizes", type=int, nargs="+")
-    parser.add_argument("--flush", action="store_true", help="also wait until the output is on the disk")
+    parser.add_argument("--tuned", action="store_true", help="keep the output in the cache, as the converters do")
     args = parser.parse_args()
     args.destination.mkdir()
     outputs = {args.destination / str(number): size for number, size in enumerate(args.sizes)}
-    reads = [partial(read_and_hash, path) for path in args.source.iterdir()]
+    reads = [partial(read_and_hash, path, forget=args.tuned) for path in args.source.iterdir()]
     run_together(reads + [partial(write, path, size) for path, size in outputs.items()])
-    last_steps = (read_and_hash, flush) if args.flush else (read_and_hash,)
-    run_together([partial(step, path) for path in outputs for step in last_steps])
+    run_together([partial(read_and_hash, path) for path in outputs])
 
 
 if __name__ == "__main__":

@@ -46,10 +46,10 @@ def read_tokens(model: Path, count: int) -> torch.Tensor:
 
 
 def predict(folder: Path, tokens: torch.Tensor) -> torch.Tensor:
-    """Log-probabilities [tokens, vocabulary]. transformers rounds activations too in the compressed-tensors format."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    """Log-probabilities [tokens, vocabulary], in F32. In the compressed-tensors format activations are rounded too."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
-        return torch.cat([model(row[None]).logits[0].float().log_softmax(-1) for row in tokens])
+        return torch.cat([model(row[None]).logits[0].log_softmax(-1) for row in tokens])
 
 
 def compare(reference: torch.Tensor, candidate: torch.Tensor) -> tuple[float, float]:
