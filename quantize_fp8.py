@@ -2091,6 +2091,8 @@ def run_command(args: argparse.Namespace, schemes: Sequence[type[Scheme]]) -> in
         )
     if args.manifest and not args.verify:
         raise ConversionError("--manifest goes with --verify.")
+    if args.expect and not (args.src or args.reproduce):
+        raise ConversionError("--expect is about the source, so it needs --src.")
     if args.diff:
         return conclude(report_manifests(*map(read_manifest, args.diff)), args.diff[1], args.diff[0])
     if args.verify:

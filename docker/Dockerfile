@@ -1,4 +1,4 @@
-# vLLM with KServe and serve_clef.py added. run_all.sh builds this; docs/run-all.md shows how to by hand.
+# vLLM with KServe and serve_clef.py added. run_all.sh builds this; its --dry-run prints the commands.
 ARG BASE_IMAGE=vllm/vllm-openai-rocm:v0.22.1
 FROM ${BASE_IMAGE}
 

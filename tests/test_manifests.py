@@ -130,7 +130,8 @@ def test_reproduce_fails_on_another_result_or_another_source(cli, source, copy, 
     assert (result.status, "part-0.safetensors: changed" in result.err) == (1, True)
 
 
-def test_reproduce_says_what_it_lacks(cli, source, copy):
+def test_a_command_says_what_it_lacks(cli, source, copy):
+    assert "it needs --src" in cli("--verify", copy, "--expect", copy).err
     assert "Give its folder with --src" in cli("--reproduce", copy).err
     assert "the manifest decides the options" in cli("--reproduce", copy, "--src", source, "--block-size", 8, 8).err
 
