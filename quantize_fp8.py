@@ -988,9 +988,10 @@ def list_kept_linears(tensors: Iterable[Tensor], kept: Mapping[str, str]) -> set
     """Engines take every Linear that is not listed as quantized, so what may be one is listed, and a tied head too."""
     matrices = (t for t in tensors if t.name in kept and len(t.shape) == 2 and t.module != t.name)
     linears = {tensor.module for tensor in matrices if not EMBEDDING.search(tensor.module)}
-    # vLLM looks up a layer's experts under these three names, even where the checkpoint has w1, w2 and w3.
-    first_experts = [module.removesuffix(".w1") for module in linears if module.endswith(".experts.0.w1")]
-    return {*linears, "lm_head", *(f"{expert}.{x}_proj" for expert in first_experts for x in ("gate", "up", "down"))}
+    # vLLM looks up w1, w2 and w3 experts under other names, and MiniMax's under another parent too.
+    experts = {module.removesuffix(".w1") for module in linears if module.endswith(".experts.0.w1")}
+    experts |= {expert.replace(".block_sparse_moe.", ".mlp.") for expert in experts}
+    return {*linears, "lm_head", *(f"{expert}.{name}_proj" for expert in experts for name in ("gate", "up", "down"))}
 
 
 def natural_key(name: str, rank: Mapping[str, int] | None = None) -> list[Any]:
