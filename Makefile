@@ -27,7 +27,7 @@ manifest: core  ## refresh MANIFEST.json after a change to quantize_fp8.py; it f
 	cp build/manifest/MANIFEST.json MANIFEST.json
 	rm -rf build/manifest
 
-benchmark: dev  ## needs 45 GB of disk
+benchmark: dev  ## needs 35 GB of disk
 	$(DEV)/python -m tools.benchmark $(ARGS)
 
 quality: dev

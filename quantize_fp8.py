@@ -251,10 +251,12 @@ def read_header(path: Path) -> list[Tensor]:
         cause = "is cut off, or its header is wrong" if cut_off else "is not valid safetensors"
         raise DamagedError(f"{path} {cause} ({str(error)[:300]}). {FETCH_AGAIN}") from None
     tensors, offset = [], 8 + int.from_bytes(read_range(path, 0, 8).tobytes(), "little")
+    shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
     for name, dtype, shape in described:
         if dtype not in DTYPE_BITS:
             raise ConversionError(f"{name} in {path} has the dtype {dtype}, which this version does not know.")
-        tensors.append(Tensor(name, dtype, shape, path.name, offset))
+        # With 100,000 tensors, sharing these saves megabytes.
+        tensors.append(Tensor(name, sys.intern(dtype), shapes.setdefault(shape, shape), path.name, offset))
         offset += tensors[-1].size  # a valid file has no gaps
     return tensors
 
@@ -416,6 +418,7 @@ def run_streams(streams: Sequence[Stream], threads: int) -> None:
     # One stream more than there are threads, so that the last files end together rather than on one core.
     window = threads + (threads > 1)
     waiting = deque(streams[window:])
+    patience = None
     try:
         for stream in streams[:window]:
             ready.put(stream)
@@ -426,13 +429,16 @@ def run_streams(streams: Sequence[Stream], threads: int) -> None:
                 raise error
             if waiting:
                 ready.put(waiting.popleft())
+    except KeyboardInterrupt:
+        patience = 0.3 / threads  # enough for a strip; a thread that is compiling the kernels is not waited for
+        raise
     finally:
         stop.set()
         for _ in workers:
             ready.put(None)
         for worker in workers:
             if worker.is_alive():
-                worker.join()
+                worker.join(patience)
     # A stream can end before its last task does.
     if not outcomes.empty() and (error := outcomes.get()):
         raise error
@@ -1730,7 +1736,8 @@ def run_stream_engine(plan: Plan, work: Path, tuning: Tuning, earlier: Sequence[
     pieces += (piece for record in records.values() for piece in record.pieces)
     with flushing([work / name for name in plan.sizes]):
         files = read_back(work, plan.sizes, pieces, tuning.threads)
-        read_tensors(work, list(plan.sizes))  # the safetensors library, too, must accept every shard
+        for shard in (name for name in plan.texts if name.endswith(".safetensors")):
+            read_header(work / shard)  # the safetensors library, too, must accept it
     return records, files
 
 
