@@ -2,7 +2,7 @@
 
 import shutil
 
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 from checkpoints import bell, flip_byte, git_blob_hash, llama_tensors, manifest_of, quantize, save, sha256
 from hub_server import COMMIT, serve_hub
