@@ -14,7 +14,7 @@ test: dev
 lint: dev
 	$(DEV)/ruff check .
 	$(DEV)/ruff format --check .
-	$(DEV)/mypy *.py tools
+	$(DEV)/mypy *.py clef_fp8 tools
 	$(DEV)/shellcheck run_all.sh tools/*.sh .ci/run
 
 reproduce: core  ## repeat the run that MANIFEST.json describes, on a real model

@@ -47,7 +47,7 @@ root=$(CDPATH='' cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 readonly root
 readonly MODEL_NAME=clef-flash
 readonly PROXY_VARIABLES=(HTTP_PROXY HTTPS_PROXY ALL_PROXY NO_PROXY http_proxy https_proxy all_proxy no_proxy)
-readonly SERVER_FILES=("$root/serve_clef.py" "$root"/clef_*.py)
+readonly SERVER_FILES=("$root/serve_clef.py" "$root"/clef_fp8/serve/*.py)
 readonly STOP_SECONDS=30
 
 main() {
@@ -273,7 +273,7 @@ build_image() {
   # A context of its own: the checkout may hold gigabytes of environments and weights.
   quietly rm -rf "$state/image"
   quietly mkdir "$state/image"
-  quietly cp "${files[@]}" "$state/image"
+  quietly cp -R "$root"/{docker/Dockerfile,serve_clef.py,clef_fp8,tools/print_versions.py} "$state/image"
   step image "${build[@]}" --tag "$image" "$state/image"
 }
 

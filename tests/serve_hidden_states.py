@@ -8,10 +8,10 @@ import torch
 from safetensors.torch import save_file
 from serve_support import SHORT_PROMPTS, TEXT_REQUEST, image_request
 
-from clef_backends import VllmBackend
-from clef_model import Clef
-from clef_release import read_head_code, read_release
-from clef_requests import parse_request
+from clef_fp8.serve.backends import VllmBackend
+from clef_fp8.serve.limits import parse_request
+from clef_fp8.serve.model import Clef
+from clef_fp8.serve.release import read_head_code, read_release
 
 
 class Recorder:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from serve_support import wait_until
 
-from clef_kserve import ClefPredictor, ClefServer
+from clef_fp8.serve.predictor import ClefPredictor, ClefServer
 
 folder, port = Path(sys.argv[1]), int(sys.argv[3])
 

@@ -35,6 +35,7 @@ def repository(tmp_path_factory):
     for path in filter(Path.is_file, ROOT.iterdir()):
         if path.name != ".git":
             shutil.copy(path, folder)
+    shutil.copytree(ROOT / "clef_fp8", folder / "clef_fp8", ignore=shutil.ignore_patterns("__pycache__"))
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")
     for arguments in (("init",), ("add", "."), (*identity, "commit", "-m", "Test")):
         run("git", *arguments, cwd=folder)

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers  # type: ignore[import-untyped]
 
 import parity
-from clef_release import HEAD_CODE, HEAD_CONFIG, HEAD_WEIGHTS, import_head_code
+from clef_fp8.serve.release import HEAD_CODE, HEAD_CONFIG, HEAD_WEIGHTS, import_head_code
 from tools.make_standin import clef_config, write_backbone
 
 SHARD_BYTES = 11_000_000  # four shards, as the real release has

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import requests
 
-from clef_release import ServeError, fingerprint, read_release
+from clef_fp8.serve.release import ServeError, fingerprint, read_release
 
 COPY_TO_SOURCE_SIZE = 2 / 3  # Clef-Flash's 8-bit copies are 0.64 of it; the converter checks the exact size later
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from serve_support import PATIENCE, ROOT, TEXT_REQUEST, http, is_listening, running_server, wait_until
 
-from clef_requests import MAX_BODY_BYTES
+from clef_fp8.serve.limits import MAX_BODY_BYTES
 
 CONTENT_TYPES = ["application/json", "application/json; charset=utf-8", "application/x-www-form-urlencoded", None]
 

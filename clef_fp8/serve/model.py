@@ -9,8 +9,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from transformers import AutoProcessor
 
-from clef_backends import Backend
-from clef_release import (
+from clef_fp8.serve.backends import Backend
+from clef_fp8.serve.limits import MAX_TOKENS, BadRequest, decode_images
+from clef_fp8.serve.release import (
     HEAD_CODE,
     HEAD_CONFIG,
     HEAD_WEIGHTS,
@@ -20,9 +21,6 @@ from clef_release import (
     import_head_code,
     read_json_object,
 )
-from clef_requests import MAX_TOKENS, BadRequest, decode_images
-
-__all__: list[str] = []
 
 CACHED_ROWS = 8192  # 64 MiB at Clef-Flash's width
 

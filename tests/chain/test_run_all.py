@@ -109,7 +109,7 @@ def test_the_docker_chain_and_what_later_runs_repeat(host):
     [build] = [call for call in run.calls if call[0] == "build"]
     [image] = values_of("--tag", build)
     assert values_of("--build-arg", build) == ["BASE_IMAGE=example/vllm:1", "HTTPS_PROXY"]
-    assert {"Dockerfile", "serve_clef.py", "clef_model.py"} <= set((host.state / image).read_text().split())
+    assert {"Dockerfile", "serve_clef.py", "clef_fp8"} <= set((host.state / image).read_text().split())
     for call, folder in zip(run.servers, [host.source, host.source, f"{host.out}-weights"], strict=True):
         assert mounts_of(call) == [["type=bind", f"source={folder}", "target=/model", "readonly"]]
         assert values_of("--publish", call) == [f"127.0.0.1:{host.port}:8080"]

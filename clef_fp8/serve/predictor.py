@@ -16,9 +16,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from clef_requests import MAX_BODY_BYTES, BadRequest, parse_request
-
-__all__: list[str] = []
+from clef_fp8.serve.limits import MAX_BODY_BYTES, BadRequest, parse_request
 
 SHUTDOWN_SECONDS = 600  # KServe's 30 would cut off a long request on a CPU
 

@@ -27,14 +27,14 @@ from serve_support import (
     sample_images,
 )
 
-import clef_release
 import convert_weights
 import quantize_fp8
 import serve_clef
-from clef_backends import TransformersBackend
-from clef_model import Clef, LmHeadRows
-from clef_release import CONFIG, HEAD_CODE, HEAD_WEIGHTS, INDEX, LM_HEAD, read_release
-from clef_requests import parse_request
+from clef_fp8.serve import release as clef_release
+from clef_fp8.serve.backends import TransformersBackend
+from clef_fp8.serve.limits import parse_request
+from clef_fp8.serve.model import Clef, LmHeadRows
+from clef_fp8.serve.release import CONFIG, HEAD_CODE, HEAD_WEIGHTS, INDEX, LM_HEAD, read_release
 from tools.make_miniature import make_miniature
 
 CPU = torch.device("cpu")

@@ -9,10 +9,8 @@ import torch
 import transformers
 from PIL.Image import Image
 
-from clef_release import LM_HEAD, Release, ServeError
-from clef_requests import MAX_IMAGE_SIDE, MAX_IMAGES, MAX_TOKENS
-
-__all__: list[str] = []
+from clef_fp8.serve.limits import MAX_IMAGE_SIDE, MAX_IMAGES, MAX_TOKENS
+from clef_fp8.serve.release import LM_HEAD, Release, ServeError
 
 
 class Backend(Protocol):

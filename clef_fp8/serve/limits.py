@@ -9,8 +9,6 @@ from typing import Any
 
 from PIL import Image, UnidentifiedImageError
 
-__all__: list[str] = []
-
 MAX_BODY_BYTES = 48 * 2**20  # room for MAX_IMAGES images of MAX_IMAGE_BYTES, as base64
 MAX_TEXT_BYTES = 2**20  # far above MAX_TOKENS of any text; it bounds the time spent tokenizing
 MAX_NESTING = 64

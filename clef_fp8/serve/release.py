@@ -15,8 +15,6 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-__all__: list[str] = []
-
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 HEAD_WEIGHTS = "joint_head.safetensors"

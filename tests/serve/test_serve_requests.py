@@ -8,8 +8,8 @@ from hypothesis import given, strategies as st
 from PIL import Image
 from serve_support import QUESTIONS, TEXT_REQUEST, encode_image
 
-import clef_requests
-from clef_requests import BadRequest, decode_images, parse_request
+from clef_fp8.serve import limits
+from clef_fp8.serve.limits import BadRequest, decode_images, parse_request
 
 NOUL = {"type": "noul"}
 PIXEL = encode_image(Image.new("RGB", (1, 1)))
@@ -77,8 +77,8 @@ def test_a_request_at_the_limits_is_accepted_in_its_own_order():
 
 
 def test_the_body_limit_has_room_for_the_other_limits():
-    images = clef_requests.MAX_IMAGES * clef_requests.MAX_IMAGE_BYTES * 4 / 3
-    assert images + clef_requests.MAX_TEXT_BYTES < clef_requests.MAX_BODY_BYTES
+    images = limits.MAX_IMAGES * limits.MAX_IMAGE_BYTES * 4 / 3
+    assert images + limits.MAX_TEXT_BYTES < limits.MAX_BODY_BYTES
 
 
 def test_the_model_defaults_to_the_servers_name():
@@ -91,7 +91,7 @@ def test_images_are_base64_in_its_usual_forms(text):
     assert (image.size, image.mode) == ((1, 1), "RGB")
 
 
-@pytest.mark.parametrize("kind", clef_requests.IMAGE_FORMATS)
+@pytest.mark.parametrize("kind", limits.IMAGE_FORMATS)
 @given(data=st.data())
 def test_a_damaged_image_is_decoded_or_refused(kind, data):
     content = bytearray(base64.b64decode(encode_image(Image.linear_gradient("L").resize((24, 24)), kind)))

@@ -1,0 +1,1 @@
+"""Exact, verified quantized copies of open models."""
