@@ -447,8 +447,10 @@ def gather_requests(args: argparse.Namespace) -> list[Request]:
         if dropped := len(gathered) - len(text_only):
             note(f"--text-only leaves out {dropped} of your requests.")
         return text_only
-    for name, caption in {} if args.no_built_in else IMAGE_CAPTIONS.items():
-        picture = commons_picture(name, args.image_dir.expanduser(), args.max_retry_after)
+    if args.no_built_in:
+        return gathered
+    for name, file, caption in IMAGE_REQUESTS:
+        picture = commons_picture(file, args.image_dir.expanduser(), args.max_retry_after)
         require(all(each.id != name for each in gathered), f"the id {name!r} belongs to a built-in request")
         gathered.append(Request(name, "en", {"state": {"caption": caption}, "questions": IMAGE_QUESTIONS}, (picture,)))
     return gathered
@@ -1413,6 +1415,8 @@ IMAGE_QUESTIONS = {
 
 COMMONS = "https://upload.wikimedia.org/wikipedia/commons/"
 STARRY_NIGHT = "Van_Gogh_-_Starry_Night_-_Google_Art_Project.jpg"
+ORIGIN_OF_SPECIES = "Origin_of_Species_title_page.jpg"
+# Each file of the image cache, and where it comes from. All are thumbnails: originals are too large for servers.
 # Credits, in order: Von.grzanka (CC BY-SA 3.0); Rich Niewiroski Jr. (CC BY 2.5); and in the public domain,
 # Vincent van Gogh, Charles Joseph Minard and John Murray.
 IMAGES: dict[str, str] = {
@@ -1420,15 +1424,15 @@ IMAGES: dict[str, str] = {
     "golden-gate.jpg": f"{COMMONS}thumb/0/0c/GoldenGateBridge-001.jpg/500px-GoldenGateBridge-001.jpg",
     "starry-night.jpg": f"{COMMONS}thumb/e/ea/{STARRY_NIGHT}/500px-{STARRY_NIGHT}",
     "minard.png": f"{COMMONS}thumb/2/29/Minard.png/500px-Minard.png",
-    "origin-of-species.jpg": f"{COMMONS}c/cd/Origin_of_Species_title_page.jpg",
+    "origin-of-species-500px.jpg": f"{COMMONS}thumb/c/cd/{ORIGIN_OF_SPECIES}/500px-{ORIGIN_OF_SPECIES}",
 }
-IMAGE_CAPTIONS = {
-    "cat-on-snow.jpg": "A cat outdoors in winter",
-    "golden-gate.jpg": "Tower Bridge in London",
-    "starry-night.jpg": "A village during a storm",
-    "minard.png": "A map of an army's losses on a march",
-    "origin-of-species.jpg": "The cover of a modern biology textbook",
-}
+IMAGE_REQUESTS = [  # the request's id, its file and its caption
+    ("cat-on-snow.jpg", "cat-on-snow.jpg", "A cat outdoors in winter"),
+    ("golden-gate.jpg", "golden-gate.jpg", "Tower Bridge in London"),
+    ("starry-night.jpg", "starry-night.jpg", "A village during a storm"),
+    ("minard.png", "minard.png", "A map of an army's losses on a march"),
+    ("origin-of-species.jpg", "origin-of-species-500px.jpg", "The cover of a modern biology textbook"),
+]
 
 
 def built_in_text_requests() -> list[Request]:

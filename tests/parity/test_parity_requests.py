@@ -250,3 +250,16 @@ def test_images_go_through_the_proxy_and_a_loopback_server_does_not(host, monkey
         assert cli("run", "--url", server.url.replace("127.0.0.1", host), "--out", "run.json") == 0
     assert [call.path for call in proxy.calls] == list(parity.IMAGES.values())
     assert len(server.asked) == 59
+
+
+def test_a_run_with_the_title_pages_original_compares_with_its_like_and_not_with_a_new_run(capsys):
+    fill_cache()
+    with serve() as server:
+        assert cli("run", "--url", server.url, "--out", "new.json", "--image-dir", "images") == 0
+    old = read_json("new.json")
+    assert old["requests"][-1]["id"] == "origin-of-species.jpg"
+    old["requests"][-1] |= {"sha256": "0" * 64, "images": ["1" * 64]}
+    Path("old.json").write_text(json.dumps(old))
+    assert cli("compare", "old.json", "old.json") == 0
+    assert cli("compare", "old.json", "new.json") == 2
+    assert "'origin-of-species.jpg' has other images" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """The server on the miniature release and its copies."""
 
 import hashlib
+import io
 import json
 import os
 import socket
@@ -11,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
+from parity_support import serve as loopback
 from safetensors.torch import load_file, save
 from serve_hidden_states import record_hidden_states
 from serve_support import (
@@ -28,13 +30,16 @@ from serve_support import (
 )
 
 import convert_weights
+import parity
 import quantize_fp8
 import serve_clef
 from clef_fp8.serve import release as clef_release
 from clef_fp8.serve.backends import TransformersBackend
+from clef_fp8.serve.cli import FOLDER_VARIABLES
 from clef_fp8.serve.limits import parse_request
 from clef_fp8.serve.model import Clef, LmHeadRows
 from clef_fp8.serve.release import CONFIG, HEAD_CODE, HEAD_WEIGHTS, INDEX, LM_HEAD, read_release
+from tools.draw_images import SIZES, draw_image
 from tools.make_miniature import make_miniature
 
 CPU = torch.device("cpu")
@@ -159,6 +164,28 @@ def test_eight_clients_get_the_answers_that_one_would(server):
     assert len(set(map(tuple, alone))) == 8
 
 
+def test_commons_images_at_their_real_sizes_go_through_the_server(server, tmp_path, monkeypatch):
+    paths = {name: url.removeprefix(parity.COMMONS) for name, url in parity.IMAGES.items()}
+
+    def as_commons_does(call):
+        [name] = [name for name, path in paths.items() if call.path == f"/{path}"]
+        size = SIZES[name] if "/500px-" in call.path else (2888, 4636)  # the title page's original
+        content = io.BytesIO()
+        draw_image(name, size).save(content, "PNG" if call.path.endswith(".png") else "JPEG")
+        return content.getvalue()
+
+    draw_image("left by an older parity.py", (2888, 4636)).save(tmp_path / "origin-of-species.jpg")
+    monkeypatch.setattr(parity, "built_in_text_requests", list)
+    with loopback(as_commons_does) as commons:
+        monkeypatch.setattr(parity, "IMAGES", {name: f"{commons.origin}/{path}" for name, path in paths.items()})
+        options = ["--url", server.url, "--out", str(tmp_path / "run.json"), "--image-dir", str(tmp_path)]
+        assert parity.main(["run", *options]) == 0
+    records = json.loads((tmp_path / "run.json").read_text())["requests"]
+    assert len(commons.calls) == len(records) == 5
+    for record, (width, height) in zip(records, SIZES.values(), strict=True):
+        assert record["response"]["usage"]["input_tokens"] > width * height / 1024
+
+
 def test_a_state_that_would_be_cut_is_refused(server):
     reply = http.post(server.url, json=TEXT_REQUEST | {"state": "\x01" * 16_384})
     assert reply.status_code == 400
@@ -239,9 +266,9 @@ def test_describe_counts_each_part_without_torch(copy_of):
     assert [row[0] for row in rows[5:-1]] == ["language", "language", "vision", "lm_head", "head"]
 
 
-@pytest.mark.parametrize("variable", serve_clef.FOLDER_VARIABLES)
+@pytest.mark.parametrize("variable", FOLDER_VARIABLES)
 def test_describe_narrows_to_layers_of_a_folder_from_the_environment(miniature, variable, monkeypatch, capsys):
-    for other in serve_clef.FOLDER_VARIABLES:
+    for other in FOLDER_VARIABLES:
         monkeypatch.setenv(other, str(miniature) if other == variable else "")
     assert serve_clef.main(["--describe", "--layers", "2-3,31"]) == 0
     rows = [line.split()[:4] for line in capsys.readouterr().out.splitlines() if line.startswith("layer")]
