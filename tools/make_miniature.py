@@ -19,7 +19,8 @@ import parity
 from clef_fp8.serve.release import HEAD_CODE, HEAD_CONFIG, HEAD_WEIGHTS, import_head_code
 from tools.make_standin import clef_config, write_backbone
 
-SHARD_BYTES = 11_000_000  # four shards, as the real release has
+LAYERS = 4  # one period of Clef's pattern: three layers of linear attention, then one of full attention
+SHARD_BYTES = 2_900_000  # four shards, as the real release has
 VOCABULARY = 5120
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"]
 MEDIA_TOKENS = {
@@ -107,7 +108,12 @@ def make_miniature(folder: Path, seed: int = 0) -> None:
     tokenizer = write_tokenizer(folder, collect_prompt_text(code))
 
     config = clef_config("tiny") | {key: tokenizer.token_to_id(token) for key, token in MEDIA_TOKENS.items()}
-    config["text_config"] |= {"vocab_size": VOCABULARY, "eos_token_id": tokenizer.token_to_id("<|endoftext|>")}
+    config["text_config"] |= {
+        "eos_token_id": tokenizer.token_to_id("<|endoftext|>"),
+        "layer_types": config["text_config"]["layer_types"][:LAYERS],
+        "num_hidden_layers": LAYERS,
+        "vocab_size": VOCABULARY,
+    }
     config["random_weights"] = True  # copies inherit it, the server repeats it, and the report warns of it
     write_processor(folder, config["vision_config"])
     write_head(folder, code, config["text_config"]["hidden_size"], seed)

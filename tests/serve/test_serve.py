@@ -215,7 +215,7 @@ def test_a_copy_holds_the_weights_and_answers(miniature, copy_of, systemone, kin
     original = {name: value for path in miniature.glob("model-*") for name, value in load_file(path).items()}
     loaded = backend.model.state_dict(prefix="model.")
     errors = [relative_error(loaded[name], original[name]) for name in release.quantized_weights]
-    assert len(errors) == 200
+    assert len(errors) == 25
     assert 0 < min(errors) <= max(errors) < weight_error
 
     clef = Clef(release, (miniature / HEAD_CODE).read_bytes(), backend, CPU)
@@ -261,7 +261,7 @@ def test_describe_counts_each_part_without_torch(copy_of):
     tensors = [tensor for path in folder.glob("*.safetensors") for tensor in load_file(path).values()]
     fp8_bytes = sum(tensor.nbytes for tensor in tensors if tensor.dtype == torch.float8_e4m3fn)
     assert ["scheme", "fp8-block", "(compressed-tensors", "format)"] in rows
-    assert ["language", "F8_E4M3", "200", str(fp8_bytes)] in rows
+    assert ["language", "F8_E4M3", "25", str(fp8_bytes)] in rows
     assert ["total", str(len(tensors)), str(sum(tensor.nbytes for tensor in tensors))] in rows
     assert [row[0] for row in rows[5:-1]] == ["language", "language", "vision", "lm_head", "head"]
 
@@ -270,9 +270,9 @@ def test_describe_counts_each_part_without_torch(copy_of):
 def test_describe_narrows_to_layers_of_a_folder_from_the_environment(miniature, variable, monkeypatch, capsys):
     for other in FOLDER_VARIABLES:
         monkeypatch.setenv(other, str(miniature) if other == variable else "")
-    assert serve_clef.main(["--describe", "--layers", "2-3,31"]) == 0
+    assert serve_clef.main(["--describe", "--layers", "0-1,3"]) == 0
     rows = [line.split()[:4] for line in capsys.readouterr().out.splitlines() if line.startswith("layer")]
-    assert rows == [["layer", "2", "BF16", "14"], ["layer", "3", "BF16", "11"], ["layer", "31", "BF16", "11"]]
+    assert rows == [["layer", "0", "BF16", "14"], ["layer", "1", "BF16", "14"], ["layer", "3", "BF16", "11"]]
 
 
 # ---- Refusals ----
@@ -309,7 +309,7 @@ def test_copies_that_transformers_would_misread_are_refused(copy_of, tmp_path, r
 @pytest.mark.parametrize(
     ("cause", "file", "edit"),
     [
-        ("says bf16, but 200 weights are 8-bit", CONFIG, lambda config: config.pop("quantization_config")),
+        ("says bf16, but 25 weights are 8-bit", CONFIG, lambda config: config.pop("quantization_config")),
         ("not one FP8 or INT8 scheme", CONFIG, lambda config: config.update(quantization_config={"quant_method": 4})),
         ("model_type 'llama'", CONFIG, lambda config: config.update(model_type="llama")),
         ("not a file of its own folder", INDEX, lambda index: index["weight_map"].update(x="../x.safetensors")),
@@ -340,7 +340,7 @@ def test_a_damaged_folder_is_refused_by_file(snapshot, refusal):
 @pytest.mark.parametrize(
     ("cause", "options"),
     [
-        ("There is no layer 32", ["--describe", "--layers", "30-32"]),
+        ("There is no layer 4", ["--describe", "--layers", "2-4"]),
         ("not a list of layers", ["--describe", "--layers", "3-1"]),
         ("goes with --describe", ["--layers", "1"]),
         ("not a port", ["--port", "65536"]),
