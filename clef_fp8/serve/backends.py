@@ -2,14 +2,15 @@
 
 import os
 import warnings
-from itertools import pairwise
+from itertools import groupby
 from typing import Any, Protocol
 
 import torch
 import transformers
 from PIL.Image import Image
 
-from clef_fp8.serve.limits import MAX_IMAGE_SIDE, MAX_IMAGES, MAX_TOKENS
+from clef_fp8.serve.limits import MAX_IMAGE_SIDE, MAX_IMAGES
+from clef_fp8.serve.memory import CONTEXT_TOKENS, memory_args
 from clef_fp8.serve.release import LM_HEAD, Release, ServeError
 
 
@@ -69,7 +70,8 @@ def choose_expansion(release: Release) -> dict[str, Any]:
     match release.quantization:
         case {"quant_method": "compressed-tensors", "config_groups": groups}:
             [group] = groups.values()
-            check_whole_blocks(release, *group["weights"].get("block_structure") or (1, 1))
+            if block := group["weights"].get("block_structure"):
+                check_whole_blocks(release, *block)
             # Otherwise they are expanded by a hook on the root module, which Clef never calls.
             return {"quantization_config": transformers.CompressedTensorsConfig(run_compressed=False)}
         case {"quant_method": "fp8", "weight_block_size": [rows, columns]}:
@@ -117,10 +119,9 @@ class VllmBackend:
             # A cached prefix has no hidden states to return.
             "enable_prefix_caching": False,
             "mm_processor_cache_gb": 0,
-            # vLLM keeps one position free for a generated token.
-            "max_model_len": MAX_TOKENS + 1,
+            "max_model_len": CONTEXT_TOKENS,
             # One whole prompt a step, so that no answer depends on batching.
-            "max_num_batched_tokens": MAX_TOKENS + 1,
+            "max_num_batched_tokens": CONTEXT_TOKENS,
             "max_num_seqs": 1,
             "enforce_eager": True,
             "limit_mm_per_prompt": {
@@ -128,14 +129,16 @@ class VllmBackend:
                 "video": 0,
             },
         }
+        card_bytes = torch.cuda.mem_get_info(0)[1] if torch.cuda.is_available() else None
+        defaults |= memory_args(release.config, release.weight_bytes, card_bytes, engine_args)
         self.engine = vllm.LLM(str(release.folder), **defaults | engine_args)
 
     def hidden_states(self, batch: dict[str, Any], images: list[Image]) -> torch.Tensor:
         token_ids = batch["input_ids"][0].tolist()
         # vLLM expands one placeholder into an image's run of tokens itself.
-        collapsed = [
-            token for previous, token in pairwise([None, *token_ids]) if not previous == token == self.image_token_id
-        ]
+        collapsed: list[int] = []
+        for token, run in groupby(token_ids):
+            collapsed += [token] if token == self.image_token_id else run
         prompt: dict[str, Any] = {"prompt_token_ids": collapsed}
         if images:
             prompt["multi_modal_data"] = {"image": images}

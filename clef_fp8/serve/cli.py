@@ -11,10 +11,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from clef_fp8.serve.describe import describe
 from clef_fp8.serve.release import (
     Release,
     ServeError,
-    describe,
     fingerprint,
     hash_weights,
     read_head_code,

@@ -3,10 +3,8 @@
 import hashlib
 import json
 import math
-import re
 import sys
-from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +27,18 @@ PUBLISHED = {
     HEAD_CODE: "6a3ac5fc030a3f33f7fa860a1271886b64a6606d",
 }
 BYTES_PER_VALUE = {"F8_E4M3": 1, "I8": 1, "BF16": 2, "F16": 2, "F32": 4}
-LANGUAGE_LAYER = re.compile(r"model\.language_model\.layers\.(\d+)\.")
+# The sizes in text_config from which the server works out its memory.
+TEXT_SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "head_dim",
+    "num_key_value_heads",
+    "linear_conv_kernel_dim",
+    "linear_key_head_dim",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "linear_value_head_dim",
+)
 
 
 class ServeError(Exception):
@@ -73,6 +82,10 @@ class Release:
     def weight_files(self) -> list[str]:
         return sorted({tensor.file for tensor in self.backbone.values()} | {HEAD_WEIGHTS})
 
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.size for tensor in [*self.backbone.values(), *self.head.values()])
+
 
 # ---- Reading ----
 
@@ -87,11 +100,30 @@ def read_release(folder: Path) -> Release:
     if missing := [name for name in needed if not (folder / name).is_file()]:
         raise ServeError(f"{folder} is not a whole Clef release: it lacks {', '.join(missing)}.")
     config = read_json_object(folder / CONFIG)
-    if config.get("model_type") != "qwen3_5":
-        raise ServeError(f"{folder / CONFIG} has model_type {config.get('model_type')!r}; Clef's is 'qwen3_5'.")
+    check_config(config, str(folder / CONFIG))
     release = Release(folder, config, name_scheme(config), read_backbone(folder), read_header(folder, HEAD_WEIGHTS))
     check_tensors(release)
+    check_no_other_weights(release)
     return release
+
+
+def check_config(config: dict[str, Any], where: str) -> None:
+    """Refuse a release that its config.json alone shows we cannot serve. `where` names it in the message."""
+    if config.get("model_type") != "qwen3_5":
+        raise ServeError(
+            f"{where} has model_type {config.get('model_type')!r}. The server runs only 'qwen3_5', "
+            "the architecture of Cloudflare/clef-flash and Cloudflare/clef."
+        )
+    for key, kind in {"text_config": dict, "vision_config": dict, "image_token_id": int}.items():
+        if not isinstance(config.get(key), kind):
+            raise ServeError(f"{where} has no valid {key}, which every Clef release has.")
+    for key, kind in (dict.fromkeys(TEXT_SIZES, int) | {"layer_types": list}).items():
+        if not isinstance(config["text_config"].get(key), kind):
+            raise ServeError(f"{where} has no valid text_config.{key}, which every Clef release has.")
+    if "transformers_weights" in config:
+        raise ServeError(f"{where} sets transformers_weights, which would load other weights than the index names.")
+    if not name_scheme(config):
+        raise ServeError(f"The quantization_config of {where} is not one FP8 or INT8 scheme, as our converters write.")
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -136,6 +168,7 @@ def read_backbone(folder: Path) -> dict[str, Tensor]:
 
 
 def name_scheme(config: dict[str, Any]) -> str:
+    """The scheme's name, or "" for one that the server does not know."""
     match config.get("quantization_config"):
         case None:
             return "bf16"
@@ -149,7 +182,7 @@ def name_scheme(config: dict[str, Any]) -> str:
                     return f"fp8-{strategy}"
                 case [{"weights": {"num_bits": 8, "type": "int"}}]:
                     return "int8"
-    raise ServeError(f"The quantization_config in {CONFIG} is not one FP8 or INT8 scheme, as our converters write it.")
+    return ""
 
 
 def check_tensors(release: Release) -> None:
@@ -162,6 +195,21 @@ def check_tensors(release: Release) -> None:
             raise ServeError(f"{name} in {release.folder} is 8-bit and has no scale. Convert the source again.")
     if LM_HEAD not in release.backbone or LM_HEAD in quantized:
         raise ServeError(f"{release.folder} has no unquantized {LM_HEAD}, whose rows Clef's head reads.")
+
+
+def check_no_other_weights(release: Release) -> None:
+    """Refuse files that an engine would load in place of, or on top of, those that the fingerprint covers."""
+    # transformers prefers the first to an index and applies the second; vLLM prefers the third.
+    patterns = ["model.safetensors", "adapter_config.json", "consolidated*.safetensors"]
+    if not (release.folder / INDEX).is_file():
+        patterns.append("[!.]*.safetensors")  # vLLM loads them all
+    for pattern in patterns:
+        for path in sorted(release.folder.glob(pattern)):
+            if path.name not in release.weight_files:
+                raise ServeError(
+                    f"{path} is not one of the release's weight files, yet an engine would load it. "
+                    "Move it out of the folder."
+                )
 
 
 # ---- Identity ----
@@ -210,53 +258,3 @@ def fingerprint(release: Release, sha256_by_file: Mapping[str, str]) -> str:
     """The hash of what `sha256sum` prints for the weight files, so a manifest's hashes predict it."""
     listing = "".join(f"{sha256_by_file[file]}  {file}\n" for file in release.weight_files)
     return hashlib.sha256(listing.encode()).hexdigest()
-
-
-# ---- Describing ----
-
-
-def name_release(release: Release) -> str:
-    if release.has_random_weights:
-        return "a miniature with random weights"
-    if is_published(release, CONFIG) and is_published(release, INDEX):
-        return "Cloudflare/clef-flash, by its config and index (the weights were not hashed)"
-    if (manifest := release.folder / "MANIFEST.json").is_file():
-        return f"a copy of {read_json_object(manifest).get('source')}, by its manifest (not verified)"
-    return "a Clef release other than the published Cloudflare/clef-flash"
-
-
-def group_by_part(release: Release) -> dict[str, list[Tensor]]:
-    parts: dict[str, list[Tensor]] = {"language": [], "vision": [], "lm_head": [], "head": [*release.head.values()]}
-    for name, tensor in release.backbone.items():
-        parts["lm_head" if name == LM_HEAD else "vision" if ".visual." in name else "language"].append(tensor)
-    return parts
-
-
-def group_by_layer(release: Release, spans: Collection[range]) -> dict[str, list[Tensor]]:
-    layers = defaultdict(list)
-    for name, tensor in release.backbone.items():
-        if match := LANGUAGE_LAYER.match(name):
-            layers[int(match[1])].append(tensor)
-    if absent := [span[-1] for span in spans if span[-1] not in layers]:
-        raise ServeError(f"There is no layer {absent[0]}: the language model has {len(layers)}, counted from 0.")
-    return {f"layer {number}": layers[number] for number in sorted(set[int]().union(*spans))}
-
-
-def describe(release: Release, layers: Collection[range] = ()) -> str:
-    def row(part: str, dtype: str, tensors: list[Tensor]) -> str:
-        return f"{part:<10}{dtype:<9}{len(tensors):>8,}{sum(tensor.size for tensor in tensors):>17,}"
-
-    storage = f" ({release.quantization['quant_method']} format)" if release.quantization else ""
-    lines = [
-        f"release    {name_release(release)}",
-        f"scheme     {release.scheme}{storage}",
-        f"head code  {'as published' if is_published(release, HEAD_CODE) else 'changed: needs --trust-remote-code'}",
-        "",
-        f"{'part':<10}{'dtype':<9}{'tensors':>8}{'bytes':>17}",
-    ]
-    parts = group_by_layer(release, layers) if layers else group_by_part(release)
-    for part, tensors in parts.items():
-        for dtype in sorted({tensor.dtype for tensor in tensors}):
-            lines.append(row(part, dtype, [tensor for tensor in tensors if tensor.dtype == dtype]))
-    lines.append(row("total", "", [tensor for tensors in parts.values() for tensor in tensors]))
-    return "\n".join(lines)

@@ -327,6 +327,24 @@ def test_a_folder_that_contradicts_itself_is_refused(copy_of, tmp_path, refusal,
     assert cause in refusal(folder)
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "consolidated.safetensors", "adapter_config.json"])
+def test_weights_that_an_engine_would_load_and_the_fingerprint_would_miss_are_refused(snapshot, refusal, name):
+    (snapshot / "old_head.safetensors").symlink_to(snapshot / HEAD_WEIGHTS)  # no engine looks past the index for it
+    read_release(snapshot)
+    (snapshot / name).symlink_to(snapshot / HEAD_WEIGHTS)
+    assert f"{name} is not one of the release's weight files" in refusal(snapshot)
+
+
+def test_with_no_index_any_other_weight_file_is_refused(snapshot, refusal):
+    tensors = {name: value for path in snapshot.glob("model-*") for name, value in load_file(path).items()}
+    (snapshot / "model.safetensors").write_bytes(save(tensors))
+    (snapshot / INDEX).unlink()
+    assert "model-00001-of" in refusal(snapshot)
+    for path in snapshot.glob("model-*"):
+        path.unlink()
+    assert read_release(snapshot).weight_files == [HEAD_WEIGHTS, "model.safetensors"]
+
+
 def test_a_damaged_folder_is_refused_by_file(snapshot, refusal):
     replace_file(snapshot / HEAD_WEIGHTS, b"version https://git-lfs.github.com/spec/v1\n")
     assert "git lfs pull" in refusal(snapshot)

@@ -1,0 +1,72 @@
+"""Print what a Clef folder holds, for `serve-clef --describe`."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection
+
+from clef_fp8.serve.release import (
+    CONFIG,
+    HEAD_CODE,
+    INDEX,
+    LM_HEAD,
+    Release,
+    ServeError,
+    Tensor,
+    is_published,
+    read_json_object,
+)
+
+LANGUAGE_LAYER = re.compile(r"model\.language_model\.layers\.(\d+)\.")
+
+
+def name_release(release: Release) -> str:
+    if release.has_random_weights:
+        return "a miniature with random weights"
+    if is_published(release, CONFIG) and is_published(release, INDEX):
+        return "Cloudflare/clef-flash, by its config and index (the weights were not hashed)"
+    if (manifest := release.folder / "MANIFEST.json").is_file():
+        return f"a copy of {read_json_object(manifest).get('source')}, by its manifest (not verified)"
+    return "a Clef release other than the published Cloudflare/clef-flash"
+
+
+def group_by_part(release: Release) -> dict[str, list[Tensor]]:
+    parts: dict[str, list[Tensor]] = {"language": [], "vision": [], "lm_head": [], "head": [*release.head.values()]}
+    for name, tensor in release.backbone.items():
+        if name == LM_HEAD:
+            parts["lm_head"].append(tensor)
+        elif ".visual." in name:
+            parts["vision"].append(tensor)
+        else:
+            parts["language"].append(tensor)
+    return parts
+
+
+def group_by_layer(release: Release, spans: Collection[range]) -> dict[str, list[Tensor]]:
+    layers = defaultdict(list)
+    for name, tensor in release.backbone.items():
+        if match := LANGUAGE_LAYER.match(name):
+            layers[int(match[1])].append(tensor)
+    if absent := [span[-1] for span in spans if span[-1] not in layers]:
+        raise ServeError(f"There is no layer {absent[0]}: the language model has {len(layers)}, counted from 0.")
+    chosen = sorted({number for span in spans for number in span})
+    return {f"layer {number}": layers[number] for number in chosen}
+
+
+def describe(release: Release, layers: Collection[range] = ()) -> str:
+    def row(part: str, dtype: str, tensors: list[Tensor]) -> str:
+        return f"{part:<10}{dtype:<9}{len(tensors):>8,}{sum(tensor.size for tensor in tensors):>17,}"
+
+    storage = f" ({release.quantization['quant_method']} format)" if release.quantization else ""
+    lines = [
+        f"release    {name_release(release)}",
+        f"scheme     {release.scheme}{storage}",
+        f"head code  {'as published' if is_published(release, HEAD_CODE) else 'changed: needs --trust-remote-code'}",
+        "",
+        f"{'part':<10}{'dtype':<9}{'tensors':>8}{'bytes':>17}",
+    ]
+    parts = group_by_layer(release, layers) if layers else group_by_part(release)
+    for part, tensors in parts.items():
+        for dtype in sorted({tensor.dtype for tensor in tensors}):
+            lines.append(row(part, dtype, [tensor for tensor in tensors if tensor.dtype == dtype]))
+    lines.append(row("total", "", [tensor for tensors in parts.values() for tensor in tensors]))
+    return "\n".join(lines)
