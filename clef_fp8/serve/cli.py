@@ -7,19 +7,14 @@ import re
 import socket
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from clef_fp8.serve.describe import describe
-from clef_fp8.serve.release import (
-    Release,
-    ServeError,
-    fingerprint,
-    hash_weights,
-    read_head_code,
-    read_release,
-)
+from clef_fp8.serve.release import Release, ServeError, fingerprint, read_head_code, read_release
+from clef_fp8.serve.watch import WeightWatch
 
 if TYPE_CHECKING:
     from clef_fp8.serve.predictor import ClefPredictor
@@ -61,18 +56,27 @@ def load_predictor(release: Release, head_code: bytes, args: argparse.Namespace)
     from clef_fp8.serve.predictor import ClefPredictor
 
     device = choose_device(args.device)
+    weights = WeightWatch(release)
     backend: Backend = (
         VllmBackend(release, args.vllm_args) if args.backend == "vllm" else TransformersBackend(release, device)
     )
+    clef = Clef(release, head_code, backend, device)
+
+    def answer(request: dict[str, Any]) -> dict[str, Any]:
+        weights.check()  # to read a mapped file that was cut short would kill the process
+        response: dict[str, Any] = clef.answer(request)
+        weights.check()
+        return response
+
     serving = {
-        "fingerprint": fingerprint(release, hash_weights(release)),
+        "fingerprint": fingerprint(release, weights.sha256_by_file),
         "scheme": release.scheme,
         "backend": backend.name,
         "backend_version": backend.version,
         "simulated": backend.simulated,
         "random_weights": release.has_random_weights,
     }
-    predictor = ClefPredictor(args.name, Clef(release, head_code, backend, device).answer, serving)
+    predictor = ClefPredictor(args.name, answer, serving)
     predictor.load()
     return predictor
 
@@ -108,20 +112,26 @@ def parse_name(text: str) -> str:
 
 
 def parse_layers(text: str) -> list[range]:
-    matches = [re.fullmatch(r"(\d+)(?:-(\d+))?", part.strip()) for part in text.split(",")]
-    spans = [range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0) for match in matches]
-    if not all(spans):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a list of layers like 0-3,31")
+    spans = []
+    for part in text.split(","):
+        match = re.fullmatch(r"(\d+)(?:-(\d+))?", part.strip())
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else None
+        if not span:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a list of layers like 0-3,31")
+        spans.append(span)
     return spans
 
 
 def parse_json_object(text: str) -> dict[str, Any]:
-    try:
-        if isinstance(value := json.loads(text), dict):
+    with suppress(ValueError):
+        value = json.loads(text)
+        if isinstance(value, dict):
             return value
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
+
+
+def folder_from_environment() -> str | None:
+    return next((os.environ[name] for name in FOLDER_VARIABLES if os.environ.get(name)), None)
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -131,7 +141,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         "folder",
         nargs="?",
         type=Path,
-        default=next(filter(None, map(os.environ.get, FOLDER_VARIABLES)), None),
+        default=folder_from_environment(),
         help="the release or a copy (default: $MODEL_PATH, $CLEF_MODEL or $HF_MODEL)",
     )
     add(

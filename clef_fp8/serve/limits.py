@@ -11,6 +11,7 @@ from PIL import Image, UnidentifiedImageError
 
 MAX_BODY_BYTES = 48 * 2**20  # room for MAX_IMAGES images of MAX_IMAGE_BYTES, as base64
 MAX_TEXT_BYTES = 2**20  # far above MAX_TOKENS of any text; it bounds the time spent tokenizing
+MAX_SENT_TEXT_BYTES = 4 * MAX_TEXT_BYTES  # the same text as it is sent: \\u escapes can triple it
 MAX_NESTING = 64
 MAX_TOKENS = 16_384  # the release would cut the state here without saying so
 MAX_QUESTIONS = 64
@@ -21,8 +22,10 @@ MAX_IMAGE_SIDE = 2048  # of a square; the limit is on the area
 MAX_ASPECT_RATIO = 200  # the image processor's own limit
 
 FIELDS = ("model", "state", "questions", "images")
+QUESTION_FIELDS = ("type", "instructions", "criteria")
 IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
 DATA_URL_PREFIX = re.compile(r"\Adata:[^,]*;base64,")
+IMAGES_MEMBER = re.compile(rb'"images"\s*+:\s*+\[(?:\s*+"[^"]*+"\s*+,?){0,64}+')
 # In text these become the tokens that mark where an image goes.
 MEDIA_TOKEN = re.compile(r"<\|(?:image_pad|video_pad|vision_start|vision_end)\|>")
 
@@ -33,12 +36,14 @@ class BadRequest(Exception):
 
 def parse_request(body: bytes, default_model: str) -> dict[str, Any]:
     """Return the request as the release's code takes it. Its images are opened but not yet decoded."""
+    check_sent_text(body)
     request = parse_json(body)
     if not isinstance(request, dict):
         raise BadRequest("the body must be a JSON object with state and questions")
     if unknown := [field for field in request if field not in FIELDS]:
         raise BadRequest(f"unknown field {unknown[0]!r:.80}; a request has {', '.join(FIELDS)}")
-    if not isinstance(request.setdefault("model", default_model), str):
+    request.setdefault("model", default_model)
+    if not isinstance(request["model"], str):
         raise BadRequest("model must be a string")
     if "state" not in request:
         raise BadRequest("state is required")
@@ -48,9 +53,18 @@ def parse_request(body: bytes, default_model: str) -> dict[str, Any]:
     return request | {"images": open_images([] if images is None else images)}
 
 
+def check_sent_text(body: bytes) -> None:
+    """Measure all but the images before parsing: a parse of megabytes of numbers holds up every other thread."""
+    image_bytes = max((member.end() - member.start() for member in IMAGES_MEMBER.finditer(body)), default=0)
+    size = len(body) - image_bytes
+    if size > MAX_SENT_TEXT_BYTES:
+        raise BadRequest(f"state and questions too large: {size} bytes as sent, limit {MAX_TEXT_BYTES}")
+
+
 def parse_json(body: bytes) -> Any:
     def refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(members := dict(pairs)) < len(pairs):
+        members = dict(pairs)
+        if len(members) < len(pairs):
             [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
             raise BadRequest(f"the key {key!r:.80} appears twice in one object")
         return members
@@ -101,6 +115,8 @@ def check_questions(questions: Any) -> None:
 def find_question_fault(question: Any) -> str | None:
     if not isinstance(question, dict):
         return "must be an object with type, instructions and criteria"
+    if unknown := [field for field in question if field not in QUESTION_FIELDS]:
+        return f"unknown field {unknown[0]!r:.80}; a question has {', '.join(QUESTION_FIELDS)}"
     criteria = question.get("criteria")
     match question.get("type"):
         case "noul":
@@ -129,7 +145,8 @@ def open_images(images: Any) -> list[Image.Image]:
 
 def open_image(text: str, label: str) -> Image.Image:
     try:
-        content = base64.b64decode("".join(DATA_URL_PREFIX.sub("", text).split()), validate=True)
+        encoded = DATA_URL_PREFIX.sub("", text).encode("ascii")
+        content = base64.b64decode(encoded.translate(None, delete=b" \t\r\n"), validate=True)
     except ValueError:
         raise BadRequest(f"{label} is not base64 or a base64 data URL; the server fetches nothing") from None
     if len(content) > MAX_IMAGE_BYTES:

@@ -30,10 +30,14 @@ class LmHeadRows:
 
     def __init__(self, release: Release, cached_rows: int = CACHED_ROWS) -> None:
         self.table = safe_open(release.folder / release.backbone[LM_HEAD].file, framework="pt").get_slice(LM_HEAD)
-        self.read_row = lru_cache(cached_rows)(lambda token: self.table[token : token + 1].clone())
+        self.cached_row = lru_cache(cached_rows)(self.read_row)
+
+    def read_row(self, token: int) -> torch.Tensor:
+        return self.table[token : token + 1].clone()  # a view would keep the file's mapping
 
     def __getitem__(self, token_ids: torch.Tensor) -> torch.Tensor:
-        return torch.cat([self.read_row(token) for token in token_ids.tolist()]).to(token_ids.device, torch.bfloat16)
+        rows = [self.cached_row(token) for token in token_ids.tolist()]
+        return torch.cat(rows).to(token_ids.device, torch.bfloat16)
 
 
 class Clef:
@@ -57,7 +61,8 @@ class Clef:
         record = self.code.encode_record(
             tokenizer, request | {"images": images}, max_length=sys.maxsize, processor=self.processor
         )
-        if (length := len(record.input_ids)) > MAX_TOKENS:
+        length = len(record.input_ids)
+        if length > MAX_TOKENS:
             raise BadRequest(f"state, questions and images take too many tokens: {length}, limit {MAX_TOKENS}")
 
         batch = self.code.collate_records([record], tokenizer.pad_token_id, self.device)

@@ -42,7 +42,7 @@ TEXT_SIZES = (
 
 
 class ServeError(Exception):
-    """The server cannot start. The message names the cause and the way on."""
+    """The server cannot start, or cannot go on. The message names the cause and the way on."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -35,10 +36,11 @@ import quantize_fp8
 import serve_clef
 from clef_fp8.serve import release as clef_release
 from clef_fp8.serve.backends import TransformersBackend
-from clef_fp8.serve.cli import FOLDER_VARIABLES
+from clef_fp8.serve.cli import FOLDER_VARIABLES, load_predictor, parse_arguments
 from clef_fp8.serve.limits import parse_request
 from clef_fp8.serve.model import Clef, LmHeadRows
-from clef_fp8.serve.release import CONFIG, HEAD_CODE, HEAD_WEIGHTS, INDEX, LM_HEAD, read_release
+from clef_fp8.serve.release import CONFIG, HEAD_CODE, HEAD_WEIGHTS, INDEX, LM_HEAD, ServeError, read_release
+from clef_fp8.serve.watch import WeightWatch
 from tools.draw_images import SIZES, draw_image
 from tools.make_miniature import make_miniature
 
@@ -229,8 +231,8 @@ def test_lm_head_is_read_by_the_row_into_a_bounded_cache(miniature):
     release = read_release(miniature)
     rows, tokens = LmHeadRows(release, cached_rows=3), torch.tensor([7, 4095, 0, 7, 300, 9])
     assert torch.equal(rows[tokens], load_file(miniature / release.backbone[LM_HEAD].file)[LM_HEAD][tokens])
-    assert rows.read_row.cache_info().currsize == 3
-    assert rows.read_row(9).untyped_storage().nbytes() == 256 * 2
+    assert rows.cached_row.cache_info().currsize == 3
+    assert rows.cached_row(9).untyped_storage().nbytes() == 256 * 2
 
 
 # ---- Identity ----
@@ -251,6 +253,41 @@ def test_one_changed_bit_of_any_weight_file_changes_the_fingerprint(snapshot):
         replace_file(path, bytes(content))
         fingerprints.add(clef_release.fingerprint(release, clef_release.hash_weights(release)))
     assert len(fingerprints) == 1 + 5
+
+
+def flip_a_bit_in_place(path):
+    """As `rsync --inplace --times` would: the size, the inode and the time of modification stay."""
+    before = path.stat()
+    with path.open("r+b") as file:
+        last = os.pread(file.fileno(), 1, before.st_size - 2)
+        os.pwrite(file.fileno(), bytes([last[0] ^ 1]), before.st_size - 2)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("change", [flip_a_bit_in_place, os.unlink, lambda path: os.truncate(path, 100)])
+def test_a_change_to_any_weight_file_is_noticed_and_a_chmod_is_not(miniature, tmp_path, change):
+    release = read_release(shutil.copytree(miniature, tmp_path / "own"))
+    for file in release.weight_files:
+        path, watch = release.folder / file, WeightWatch(release)
+        path.chmod(0o600)
+        watch.check()
+        change(path)
+        with pytest.raises(ServeError, match=f"{file} changed"):
+            watch.check()
+        shutil.copyfile(miniature / file, path)
+        with pytest.raises(ServeError, match="Restart"):  # rows of the other weights may be in the cache
+            watch.check()
+
+
+def test_weights_overwritten_during_an_answer_end_the_answers(miniature, tmp_path, monkeypatch):
+    release = read_release(shutil.copytree(miniature, tmp_path / "own"))
+    arguments = parse_arguments([str(release.folder), "--device", "cpu"])
+    predictor = load_predictor(release, (miniature / HEAD_CODE).read_bytes(), arguments)
+    assert predictor.ready
+    monkeypatch.setattr(Clef, "answer", lambda *_: flip_a_bit_in_place(release.folder / release.backbone[LM_HEAD].file))
+    with pytest.raises(ServeError, match="changed after the server hashed it"):
+        predictor.respond(json.dumps(TEXT_REQUEST).encode())
+    assert not predictor.ready
 
 
 def test_describe_counts_each_part_without_torch(copy_of):
@@ -383,7 +420,6 @@ def test_a_busy_port_is_refused_before_loading(miniature, refusal):
 
 VLLM_PYTHON = os.environ.get("CLEF_VLLM_PYTHON")
 VLLM_ON_A_CPU = {
-    "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",

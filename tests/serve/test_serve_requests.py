@@ -46,6 +46,7 @@ BAD_BODIES = [
     ("too many questions: 65, limit 64", body(questions={str(number): NOUL for number in range(65)})),
     ("empty id", body(questions={"": NOUL})),
     ("'q': must be an object", body(questions={"q": "Is it?"})),
+    ("'q': unknown field 'instruction'", body(questions={"q": NOUL | {"instruction": "Is it?"}})),
     ("'q': type must be", body(questions={"q": {"type": ["noul"]}})),
     ("'q': criteria may only", body(questions={"q": NOUL | {"criteria": {"yes": "It is"}}})),
     ("'q': criteria must be an object", body(questions={"q": {"type": "choice", "criteria": ["a"]}})),
@@ -76,9 +77,26 @@ def test_a_request_at_the_limits_is_accepted_in_its_own_order():
     assert [image.size for image in request["images"]] == [(2048, 2048)] * 4
 
 
+@pytest.mark.parametrize("unit", [b"0,", b'"abcdefg",', b'{"images": [""]},'])
+def test_a_huge_state_is_refused_unparsed(unit):
+    never_closed = b'{"images": ["%s"], "state": [' % PIXEL.encode() + unit * (5 * 2**20 // len(unit))
+    with pytest.raises(BadRequest, match="state and questions too large"):
+        parse_request(never_closed, "clef-flash")
+
+
+@pytest.mark.parametrize("layout", [{"indent": 2}, {"separators": (",", ":")}])
+def test_large_images_and_escapes_do_not_count_as_text(layout):
+    padded = base64.b64encode(base64.b64decode(PIXEL) + bytes(2 * 2**20)).decode()
+    state = {"images": ["cat.png"], "text": "ж" * 500_000}
+    sent = json.dumps(TEXT_REQUEST | {"state": state, "images": [padded, f"data:image/png;base64,{padded}"]}, **layout)
+    request = parse_request(sent.encode(), "clef-flash")
+    assert request["state"] == state
+    assert len(request["images"]) == 2
+
+
 def test_the_body_limit_has_room_for_the_other_limits():
     images = limits.MAX_IMAGES * limits.MAX_IMAGE_BYTES * 4 / 3
-    assert images + limits.MAX_TEXT_BYTES < limits.MAX_BODY_BYTES
+    assert images + limits.MAX_SENT_TEXT_BYTES < limits.MAX_BODY_BYTES
 
 
 def test_the_model_defaults_to_the_servers_name():

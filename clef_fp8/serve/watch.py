@@ -1,0 +1,42 @@
+"""Keep the fingerprint true while the server runs."""
+
+from pathlib import Path
+
+from clef_fp8.serve.release import Release, ServeError, hash_file, hash_weights
+
+
+class WeightWatch:
+    """Hashes the weights and notices a later change. Make it before they are loaded.
+
+    The files stay in use after the load: `lm_head` is read by the row, and on a CPU the backbone is mapped from them.
+    """
+
+    def __init__(self, release: Release) -> None:
+        self.folder = release.folder
+        self.stamps = {file: read_stamp(self.folder / file) for file in release.weight_files}
+        self.sha256_by_file = hash_weights(release)
+        self.changed_file: str | None = None
+
+    def check(self) -> None:
+        """Raise ServeError, now and ever after, once a file has held other bytes than were hashed."""
+        if not self.changed_file:
+            self.changed_file = next((file for file in self.stamps if not self.is_intact(file)), None)
+        if self.changed_file:
+            raise ServeError(f"{self.changed_file} changed after the server hashed it. Restart the server.")
+
+    def is_intact(self, file: str) -> bool:
+        path = self.folder / file
+        try:
+            stamp = read_stamp(path)
+            # A chown or a new hard link moves the stamp too, so the bytes decide.
+            if stamp != self.stamps[file] and hash_file(path) != self.sha256_by_file[file]:
+                return False
+        except OSError:
+            return False
+        self.stamps[file] = stamp
+        return True
+
+
+def read_stamp(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns  # a copying tool can set mtime back, but not ctime
