@@ -3,7 +3,8 @@ CORE := .venv-core/bin
 DEV := .venv/bin
 REAL_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac
 
-.PHONY: demo test lint reproduce manifest benchmark quality portability pins core dev
+.DEFAULT_GOAL := manifest
+.PHONY: script demo test lint reproduce manifest benchmark quality portability pins core dev
 
 demo:  ## the whole chain on a miniature Clef, on the CPU
 	./run_all.sh --demo
@@ -20,7 +21,10 @@ lint: dev
 reproduce: core  ## repeat the run that MANIFEST.json describes, on a real model
 	$(CORE)/python quantize_fp8.py --reproduce MANIFEST.json
 
-manifest: core  ## refresh MANIFEST.json after a change to quantize_fp8.py; it fails if a file would change
+script: core  ## assemble quantize_fp8.py from the modules
+	$(CORE)/python -m tools.assemble
+
+manifest: script  ## the same, and refresh MANIFEST.json with it; this fails if a file would change
 	rm -rf build/manifest
 	$(CORE)/python quantize_fp8.py --src $(REAL_MODEL) --block-size 64 64 --dst build/manifest
 	$(CORE)/python quantize_fp8.py --diff MANIFEST.json build/manifest/MANIFEST.json

@@ -1,4 +1,5 @@
 #!/usr/bin/env python3
+# Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
@@ -7,70 +8,76 @@
 #     "numba>=0.60",
 #     "numpy>=1.26",
 #     "pyyaml>=6.0.1",
+#     "requests>=2.31",
 #     "safetensors>=0.6",
 #     "tqdm>=4.66",
 #     "xxhash>=3.4",
 # ]
 # ///
 # SPDX-License-Identifier: Apache-2.0
-"""Verify a BF16 checkpoint, make its block-FP8 copy with llm-compressor's exact bytes, and prove the copy right.
+"""Make the block-FP8 copy of a BF16 checkpoint with llm-compressor's exact bytes, and prove the copy right.
 
-    quantize_fp8.py --src Cloudflare/clef-flash --dst clef-flash-fp8
-    quantize_fp8.py --reproduce MANIFEST.json [--src DIR] [--dst DIR]
-    quantize_fp8.py --verify DIR [--manifest FILE] [--src DIR]
-    quantize_fp8.py --diff A.json B.json
-
-Exit status: 0 done or the same, 1 something differs, 2 the job could not be done.
+The data goes:  store -> origin -> plan -> stream -> read back -> publish.  Each part below needs only those above it.
+For the outline, start at `main`, at the end, and at engine/commands.py.
 """
-
-# The file follows the data:  source -> headers -> plan -> stream -> read back -> publish.
-
-from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
+import enum
+import errno
 import hashlib
 import importlib
 import importlib.metadata
 import io
+import itertools
 import json
+import logging
 import math
 import os
 import queue
 import re
+import shlex
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import asdict, dataclass, field, fields, replace
-from functools import cache, cached_property, partial
+from dataclasses import dataclass, field, fields, replace
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar, cast
+from typing import Any, Literal, NamedTuple, Protocol, TextIO, TypeAlias, TypeVar, cast
 from unittest import mock
 
-import filelock
-import numba
-import numpy as np
-import safetensors
-import xxhash
-import yaml
-from numpy import float32 as f32, int32 as i32, uint32 as u32, uint64 as u64
-from numpy.typing import NDArray
-from tqdm import tqdm
+if __name__ == "__main__":
+    # numpy would start a thread for each core, and crash where it may not. We multiply no matrices.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+try:
+    import filelock
+    import numba
+    import numpy as np
+    import safetensors
+    import xxhash
+    import yaml
+    from numpy import float32 as f32, int32 as i32, uint32 as u32, uint64 as u64
+    from numpy.typing import NDArray
+    from tqdm import tqdm
+except (ImportError, MemoryError, OSError) as error:  # uncaught, these would exit with 1, which means "differs"
+    if __name__ != "__main__":
+        raise
+    print(f"error: A library could not be loaded ({error!r}). Use `uv run`, and check ulimit -v.", file=sys.stderr)
+    sys.exit(2)
 
 __all__ = ["main"]
 
-Array: TypeAlias = NDArray[Any]
-Json: TypeAlias = dict[str, Any]
 
-CONFIG, INDEX, LONE_SHARD = "config.json", "model.safetensors.index.json", "model.safetensors"
-RECIPE, NOTICE, MANIFEST = "recipe.yaml", "QUANTIZATION.md", "MANIFEST.json"
-MANIFEST_VERSION = 1
+# ──── engine/errors.py ────────────────────────────────────────────────────────────────────────────────────────────────
+# Errors, and the exit status of each.
 
 
 class ConversionError(Exception):
@@ -89,12 +96,1464 @@ class MismatchError(ConversionError):
     exit_status = 1
 
 
-# ───────────────────────────────────────────── Kernels ─────────────────────────────────────────────
-# Functions of one value, then loops over a strip of rows. They have no branches and stay within 32 bits so that LLVM
-# vectorizes them, and they use only IEEE operations, with no fast-math, so that every CPU gives the same bits.
+def describe_os_error(error: OSError) -> str:
+    return f"{error.filename}: {error.strerror}." if error.filename else f"{error}."
+
+
+@contextlib.contextmanager
+def explaining_system_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConversionError(describe_os_error(error)) from error
+    except MemoryError as error:
+        raise ConversionError("There is not enough memory. Raise the limit (ulimit -v), or lower --threads.") from error
+
+
+# ──── engine/report.py ────────────────────────────────────────────────────────────────────────────────────────────────
+# Words for people: the log, progress and sizes.
+
+log = logging.getLogger("clef_fp8")
+Advance: TypeAlias = Callable[[int], None]
+
+
+def format_size(size: float) -> str:
+    return tqdm.format_sizeof(size, "B") if size >= 1000 else f"{size:.0f}B"
+
+
+def some_of(items: Sequence[str], limit: int = 5) -> str:
+    shown = ", ".join(items[:limit])
+    return f"{shown} and {len(items) - limit:,} more" if len(items) > limit else shown
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a stranger's file name cannot forge a line of our output."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def discard_rest(stream: TextIO) -> None:
+    """For a stream that cannot be written to. Python would fail to flush it at exit, and end with status 120."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+class Console(logging.Handler):
+    """The log on standard error, as the commands show it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        label = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        lines = map(printable, record.getMessage().split("\n"))
+        try:
+            if sys.stderr:
+                tqdm.write(label + "\n".join(lines), file=sys.stderr)
+        except OSError:  # a log that nobody reads must not stop the work
+            discard_rest(sys.stderr)
+
+
+def shows_bars() -> bool:
+    on_console = any(isinstance(handler, Console) for handler in log.handlers)
+    return on_console and log.isEnabledFor(logging.INFO) and bool(sys.stderr) and sys.stderr.isatty()
+
+
+@contextlib.contextmanager
+def progress(label: str, total: int) -> Iterator[Advance]:
+    """A bar on a terminal; otherwise a line in the log every ten seconds."""
+    lock = threading.Lock()
+    started = last_line = time.monotonic()
+    done = 0
+
+    def log_progress(size: int) -> None:
+        nonlocal done, last_line
+        done += size
+        now = time.monotonic()
+        if now - last_line >= 10:
+            last_line = now
+            log.info("%s", tqdm.format_meter(done, total, now - started, 0, label, unit="B", unit_scale=True))
+
+    with contextlib.ExitStack() as stack:
+        update: Callable[[int], object] = log_progress
+        if shows_bars():
+            bar = tqdm(desc=label, total=total, unit="B", unit_scale=True, leave=False, delay=0.5)
+            update = stack.enter_context(bar).update
+
+        def advance(size: int) -> None:
+            with lock:
+                update(size)
+
+        yield advance
+
+
+# ──── engine/jsonfile.py ──────────────────────────────────────────────────────────────────────────────────────────────
+# JSON as configs, indexes and manifests hold it.
+
+Json: TypeAlias = dict[str, Any]
+
+MAX_JSON_BYTES = 100_000_000  # as for a safetensors header
+MAX_JSON_DEPTH = 64
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_JSON_DEPTH):
+        deeper = []
+        for container in level:
+            members = container.values() if isinstance(container, dict) else container
+            deeper += [member for member in members if isinstance(member, dict | list)]
+        level = deeper
+    return bool(level)
+
+
+def require_json_size(size: int, where: object) -> None:
+    if size > MAX_JSON_BYTES:
+        raise DamagedError(f"{where} is larger than the limit for a JSON file, {format_size(MAX_JSON_BYTES)}.")
+
+
+def without_conflicts(pairs: list[tuple[str, Any]]) -> Json:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        for key, value in pairs:
+            if members[key] != value:
+                raise ValueError(f"the key {key!r} has two values")
+    return members
+
+
+def parse_json_object(data: bytes, where: object) -> Json:
+    too_deep = DamagedError(f"{where} is nested deeper than the limit, {MAX_JSON_DEPTH} levels.")
+    try:
+        document = json.loads(data, object_pairs_hook=without_conflicts)
+    except UnicodeDecodeError as error:
+        raise DamagedError(f"{where} is not UTF-8 or UTF-16 text (byte {error.start}). Save it as UTF-8.") from None
+    except ValueError as error:
+        raise DamagedError(f"{where} is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise too_deep from None
+    if not isinstance(document, dict):
+        raise DamagedError(f"{where} must hold a JSON object.")
+    if is_too_deep(document):
+        raise too_deep
+    return document
+
+
+def read_json(path: Path) -> Json:
+    with path.open("rb") as file:
+        data = file.read(MAX_JSON_BYTES + 1)
+    require_json_size(len(data), path)
+    return parse_json_object(data, path)
+
+
+def encode_json(document: Json, *, sort_keys: bool = False) -> bytes:
+    return (json.dumps(document, indent=2, sort_keys=sort_keys) + "\n").encode()
+
+
+# ──── models/files.py ─────────────────────────────────────────────────────────────────────────────────────────────────
+# What the files of a model's folder are, by their names.
+
+CONFIG, INDEX, LONE_SHARD = "config.json", "model.safetensors.index.json", "model.safetensors"
+RECIPE, NOTICE, MANIFEST = "recipe.yaml", "QUANTIZATION.md", "MANIFEST.json"
+QUANTIZER_SCRIPT, CONVERTER_SCRIPT = "quantize_fp8.py", "convert_weights.py"
+SCRIPTS = (QUANTIZER_SCRIPT, CONVERTER_SCRIPT, "parity.py")  # people publish these beside a copy
+
+LEFT_BEHIND = re.compile(
+    r"""\..* | .*/.* | README\.md | MANIFEST\.json | QUANTIZATION\.md | recipe\.yaml
+    | (hf_quant|quantize|quantization)_config\.json
+    | (?!training_args).*\.(bin|ckpt|ggml|gguf|h5|keras|msgpack|onnx|onnx_data|ot|pt|pth|tflite)(\.index\.json)?""",
+    re.VERBOSE | re.DOTALL,
+)
+# What people publish beside a copy, or their tools leave there, and no loader reads. Anything else fails a check.
+HARMLESS = re.compile(
+    r"""README\.md | MANIFEST\.json | parity[-.]([^/]*\.)?(md|json|png) | lost\+found/.*
+    | (?i: (LICEN[CS]E|NOTICE|COPYING) (-[\w-]+)? (\.md|\.txt)? )
+    | \.[^/]* (?<!\.safetensors) (?<!\.bin) (?<!\.pt) (?<!\.gguf) /?""",
+    re.VERBOSE | re.DOTALL,
+)
+# Files whose absence changes how a model loads or answers.
+READ_BY_LOADERS = re.compile(
+    r"""(.*/)? ( [^/]*config[^/]*\.json | [^/]*(token|vocab|merges|chat_template|tekken)[^/]* | modules\.json
+    | [^/]*\.(safetensors|pt|pth|bin|py|jinja|model|spm) )""",
+    re.VERBOSE | re.DOTALL,
+)
+
+
+# ──── engine/tensors.py ───────────────────────────────────────────────────────────────────────────────────────────────
+# Tensors, and the safetensors files that hold them.
+
+# Bits a value, in the order of the safetensors library, which writes later dtypes first.
+DTYPE_BITS = {
+    "BOOL": 8, "F4": 4, "F6_E2M3": 6, "F6_E3M2": 6, "U8": 8, "I8": 8, "F8_E5M2": 8, "F8_E4M3": 8, "F8_E8M0": 8,
+    "F8_E4M3FNUZ": 8, "F8_E5M2FNUZ": 8, "I16": 16, "U16": 16, "F16": 16, "BF16": 16, "I32": 32, "U32": 32, "F32": 32,
+    "C64": 64, "F64": 64, "I64": 64, "U64": 64,
+}  # fmt: skip
+DTYPE_RANK = {dtype: rank for rank, dtype in enumerate(DTYPE_BITS)}
+
+
+class Tensor(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    file: str = ""
+    offset: int = 0  # from the start of the file
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * DTYPE_BITS[self.dtype] // 8
+
+    @property
+    def module(self) -> str:
+        return self.name.removesuffix(".weight")
+
+    @property
+    def is_weight(self) -> bool:
+        return self.name.endswith(".weight")
+
+
+class Header(NamedTuple):
+    text: bytes  # all that precedes the first tensor
+    tensors: list[Tensor]  # in file order
+
+
+def parse_header(path: Path, file: str, where: object) -> Header:
+    """The header at `path`, for the shard called `file`. The library alone decides what is valid."""
+    try:
+        with safetensors.safe_open(path, framework="numpy") as opened:
+            views = ((name, opened.get_slice(name)) for name in opened.offset_keys())
+            described = [(name, view.get_dtype(), tuple(view.get_shape())) for name, view in views]
+    except safetensors.SafetensorError as error:
+        cut_off = re.search("not fully covered|header too small|invalid header length", str(error))
+        cause = "is cut off, or its header is wrong" if cut_off else "is not valid safetensors"
+        raise DamagedError(f"{where} {cause} ({str(error)[:300]}).") from None
+    except MemoryError:
+        raise ConversionError(
+            f"The safetensors library maps all {format_size(path.stat().st_size)} of {where} to check its header, "
+            "and the limit on address space forbids that. Raise it: ulimit -v unlimited"
+        ) from None
+    with path.open("rb") as opened_again:
+        length = opened_again.read(8)
+        text = length + opened_again.read(int.from_bytes(length, "little"))
+
+    tensors, offset = [], len(text)
+    shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
+    for name, dtype, shape in described:
+        if dtype not in DTYPE_BITS:
+            raise ConversionError(f"{name} in {where} has the dtype {dtype}, which this version does not know.")
+        # With 100,000 tensors, sharing dtypes and shapes saves megabytes.
+        tensors.append(Tensor(name, sys.intern(dtype), shapes.setdefault(shape, shape), file, offset))
+        offset += tensors[-1].size  # a valid file has no gaps
+    return Header(text, tensors)
+
+
+def lay_out_shard(file: str, tensors: Iterable[Tensor]) -> Header:
+    """The header that the safetensors library would write, and each tensor's place behind it."""
+    ordered = sorted(tensors, key=lambda tensor: (-DTYPE_RANK[tensor.dtype], tensor.name))
+    entries: Json = {"__metadata__": {"format": "pt"}}
+    starts, end = [], 0
+    for tensor in ordered:
+        start, end = end, end + tensor.size
+        starts.append(start)
+        entries[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (start, end)}
+    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    text = len(text).to_bytes(8, "little") + text
+    placed = [
+        Tensor(tensor.name, tensor.dtype, tensor.shape, file, len(text) + start)
+        for tensor, start in zip(ordered, starts, strict=True)
+    ]
+    return Header(text, placed)
+
+
+def natural_key(name: str, rank: Mapping[str, int] | None = None) -> list[Any]:
+    """Split at dots. Numbers sort as numbers and before words; words by their `rank`, then by the alphabet."""
+    key: list[Any] = []
+    for part in name.split("."):
+        if part.isdecimal() and len(part) < 100:
+            key += 0, int(part)
+        elif rank:
+            key += 1 + rank.get(part, len(rank)), part
+        else:
+            key += 1, part
+    return key
+
+
+def fill_shards(tensors: Iterable[Tensor], limit: int) -> dict[str, list[Tensor]]:
+    """Split as transformers does: greedily, with an oversized tensor alone and ahead of the shard being filled."""
+    shards: list[list[Tensor]] = []
+    filling: list[Tensor] = []
+    filled = 0
+    for tensor in sorted(tensors, key=lambda tensor: natural_key(tensor.name)):
+        size = tensor.size
+        if size > limit:
+            shards.append([tensor])
+            continue
+        if filled + size > limit:
+            shards.append(filling)
+            filling, filled = [], 0
+        filling.append(tensor)
+        filled += size
+    if filling:
+        shards.append(filling)
+    if len(shards) == 1:
+        return {LONE_SHARD: shards[0]}
+    return {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+
+
+def count_totals(tensors: Sequence[Tensor]) -> Json:
+    """An index's metadata."""
+    return {
+        "total_parameters": sum(math.prod(tensor.shape) for tensor in tensors),
+        "total_size": sum(tensor.size for tensor in tensors),
+    }
+
+
+# ──── engine/store.py ─────────────────────────────────────────────────────────────────────────────────────────────────
+# Where a model's files are: a store gives names, sizes, headers, ranges and streams. This one is a folder.
+
+Array: TypeAlias = NDArray[Any]
+
+CHUNK_BYTES = 2 << 20  # small enough to stay in the CPU's cache from reading to writing
+MAX_FOLDER_DEPTH = 4
+PLAIN_NAME = re.compile(r"[^./\\\0-\x1f\ud800-\udfff][^/\\\0-\x1f\ud800-\udfff]*")
+
+
+class Stamp(NamedTuple):
+    size: int
+    modified: int = 0
+    status_changed: int = 0  # moves even when a writer puts the modification time back
+
+
+class Reader(Protocol):
+    def fill(self, buffer: Array) -> Array:
+        """Read the next bytes into all of `buffer`, and return it."""
+
+
+class Store(Protocol):
+    def names(self) -> list[str]:
+        """Every file, as `a/b` in a subfolder. A folder that is empty or is not entered appears as `a/`."""
+
+    def stamp(self, name: str) -> Stamp: ...
+
+    def fault(self, name: str) -> str | None:
+        """Why the file cannot be what its name says, as far as a glance can tell."""
+
+    def header(self, name: str) -> Header: ...
+
+    def open(
+        self, name: str, offset: int, size: int, *, once: bool = False
+    ) -> contextlib.AbstractContextManager[Reader]:
+        """A range as a stream. `once` says that the bytes need not be cached."""
+
+
+def read_range(store: Store, name: str, offset: int, size: int, buffer: Array | None = None) -> Array:
+    with store.open(name, offset, size) as reader:
+        return reader.fill(np.empty(size, np.uint8) if buffer is None else buffer)
+
+
+def chunks(size: int, limit: int = CHUNK_BYTES) -> Iterator[tuple[int, int]]:
+    """The start and length of each part, when `size` is cut into parts of at most `limit`."""
+    return ((start, min(limit, size - start)) for start in range(0, size, limit))
+
+
+def require_plain_names(names: Iterable[str], listed_in: object, *, nested: bool = True) -> None:
+    """An index or a manifest may only name files inside its own folder."""
+    for name in names:
+        parts = name.split("/") if nested else [name]
+        if not all(map(PLAIN_NAME.fullmatch, parts)):
+            raise DamagedError(f"{listed_in} names {name!r:.200}, which is not a plain file name inside the folder.")
+
+
+def local_path(given: str | os.PathLike[str]) -> Path:
+    path = Path(given)
+    # pathlib has already made s3://bucket into s3:/bucket, which is a valid local path.
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]*:/", str(path)):
+        raise ConversionError(f"{given} is a URL, and this must be a local path. Mount that storage, or copy to it.")
+    return path
+
+
+@dataclass(frozen=True)
+class FileReader:
+    file: io.FileIO
+    once: bool
+
+    def fill(self, buffer: Array) -> Array:
+        filled = 0
+        while filled < buffer.size:
+            count = self.file.readinto(buffer[filled:].data)
+            if not count:
+                raise ConversionError(f"{self.file.name} became shorter while it was being read.")
+            filled += count
+        if self.once and hasattr(os, "posix_fadvise"):
+            # The range reaches back, as the system only frees whole runs of pages.
+            end = self.file.tell()
+            start = max(0, end - filled - 2 * CHUNK_BYTES)
+            os.posix_fadvise(self.file.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
+        return buffer
+
+
+def list_folder(folder: Path, prefix: str = "") -> Iterator[str]:
+    for path in sorted(folder.iterdir()):
+        name = prefix + path.name
+        if not path.is_dir():
+            yield name
+            continue
+        enters = not path.name.startswith(".") and name.count("/") < MAX_FOLDER_DEPTH and os.access(path, os.R_OK)
+        inside = list(list_folder(path, f"{name}/")) if enters else []
+        yield from inside or [f"{name}/"]
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def names(self) -> list[str]:
+        return list(list_folder(self.path))
+
+    def stamp(self, name: str) -> Stamp:
+        status = (self.path / name).stat()
+        return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    def fault(self, name: str) -> str | None:
+        path = self.path / name
+        if not path.is_file():
+            return "not a regular file" if path.exists() else "missing"
+        if path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
+            return "a git-lfs pointer, not the file; run `git lfs install && git lfs pull` in the folder"
+        return None
+
+    def header(self, name: str) -> Header:
+        return parse_header(self.path / name, name, self.path / name)
+
+    @contextlib.contextmanager
+    def open(self, name: str, offset: int, size: int, *, once: bool = False) -> Iterator[Reader]:
+        with (self.path / name).open("rb", buffering=0) as file:
+            file.seek(offset)
+            yield FileReader(file, once)
+
+
+# ──── engine/threads.py ───────────────────────────────────────────────────────────────────────────────────────────────
+# Threads: streams that read in order, and tasks that own their buffers.
+
+Task: TypeAlias = Callable[[], object]
+# A stream walks one file. Its body does what must be done in order (read, hash), and yields the rest as tasks.
+Stream: TypeAlias = Generator[Task, None, None]
+
+
+def no_task() -> None:
+    pass
+
+
+class Workspace:
+    """Buffers that belong to one task at a time. Fresh memory for each strip would cost more than the kernels."""
+
+    def __init__(self) -> None:
+        self.buffers: dict[str, Array] = {}
+
+    def buffer(self, purpose: str, size: int) -> Array:
+        if purpose not in self.buffers or self.buffers[purpose].size < size:
+            self.buffers[purpose] = np.empty(size, np.uint8)
+        return self.buffers[purpose][:size]
+
+
+class Workspaces:
+    """A stream takes one to read into, and the task that it yields gives it back."""
+
+    def __init__(self) -> None:
+        self.idle: deque[Workspace] = deque()
+
+    def take(self) -> Workspace:
+        try:
+            return self.idle.pop()
+        except IndexError:
+            return Workspace()
+
+    def give_back(self, space: Workspace) -> None:
+        self.idle.append(space)
+
+
+def start_thread(target: Task) -> threading.Thread:
+    """As a daemon, which does not hold up Ctrl-C."""
+    thread = threading.Thread(target=target, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        raise ConversionError("The system allows no more threads. Lower --threads, or raise its limit.") from None
+    return thread
+
+
+def run_streams(streams: Sequence[Stream], threads: int) -> None:
+    """Each thread advances a stream, hands it back, and runs the task itself, while the strip is still in its cache."""
+    ready: queue.SimpleQueue[Stream | None] = queue.SimpleQueue()
+    outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+    stop = threading.Event()
+
+    def work() -> None:
+        try:
+            while (stream := ready.get()) and not stop.is_set():
+                if task := next(stream, None):
+                    ready.put(stream)
+                    task()
+                else:
+                    outcomes.put(None)
+        except BaseException as error:
+            outcomes.put(error)
+
+    # One stream more than there are threads, so that the last files end together rather than on one core.
+    window = threads + 1 if threads > 1 else 1
+    waiting = deque(streams[window:])
+    workers: list[threading.Thread] = []
+    patience = None
+    try:
+        for _ in range(threads if streams else 0):
+            workers.append(start_thread(work))
+        for stream in streams[:window]:
+            ready.put(stream)
+        for _ in streams:
+            if error := outcomes.get():
+                raise error
+            if waiting:
+                ready.put(waiting.popleft())
+    except KeyboardInterrupt:
+        patience = 0.3 / threads  # enough for a strip; a thread that is compiling the kernels is not waited for
+        raise
+    finally:
+        stop.set()
+        for _ in range(threads):
+            ready.put(None)
+        for worker in workers:
+            worker.join(patience)
+    # A stream can end before its last task does.
+    if not outcomes.empty() and (error := outcomes.get()):
+        raise error
+
+
+# ──── engine/hashes.py ────────────────────────────────────────────────────────────────────────────────────────────────
+# Hashes of files, and the pins that they are held against.
+
+SHA256_DIGITS, GIT_BLOB_DIGITS = 64, 40
+
+
+class Hashes(NamedTuple):
+    sha256: str
+    git_blob: str | None
+
+
+class Pin(NamedTuple):
+    """What a file must be. Each digest is a SHA-256, or the git blob hash that the Hub publishes for a small file."""
+
+    size: int | None
+    digests: tuple[str, ...]
+
+    def digest(self, digits: int) -> str | None:
+        return next((digest for digest in self.digests if len(digest) == digits), None)
+
+    @property
+    def is_impossible(self) -> bool:
+        return any(self.digest(len(digest)) != digest for digest in self.digests)
+
+    def contradicts(self, other: "Pin") -> bool:
+        other_size = None not in (self.size, other.size) and self.size != other.size
+        return other_size or self.join(other).is_impossible
+
+    def join(self, other: "Pin") -> "Pin":
+        return Pin(other.size if self.size is None else self.size, tuple(sorted({*self.digests, *other.digests})))
+
+
+class Hasher:
+    def __init__(self, size: int, pin: Pin | None) -> None:
+        self.sha256 = hashlib.sha256()
+        self.git_blob = None
+        if pin and pin.digest(GIT_BLOB_DIGITS):
+            self.git_blob = hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)
+
+    def update(self, data: Array) -> None:
+        self.sha256.update(data.data)
+        if self.git_blob:
+            self.git_blob.update(data.data)
+
+    def finish(self) -> Hashes:
+        return Hashes(self.sha256.hexdigest(), self.git_blob.hexdigest() if self.git_blob else None)
+
+
+def hash_files(store: Store, names: Iterable[str], pins: Mapping[str, Pin], threads: int = 1) -> dict[str, Hashes]:
+    sizes = {name: store.stamp(name).size for name in names}
+    hashes: dict[str, Hashes] = {}
+
+    def stream(name: str) -> Stream:
+        hasher, space = Hasher(sizes[name], pins.get(name)), Workspace()
+        with store.open(name, 0, sizes[name]) as reader:
+            for _, size in chunks(sizes[name]):
+                hasher.update(reader.fill(space.buffer("read", size)))
+                yield partial(advance, size)
+        hashes[name] = hasher.finish()
+
+    with progress("Hashing", sum(sizes.values())) as advance:
+        run_streams([stream(name) for name in sizes], threads)
+    return hashes
+
+
+def changed_files(hashes: Mapping[str, Hashes], pins: Mapping[str, Pin]) -> dict[str, str]:
+    changed = {}
+    for name in hashes.keys() & pins.keys():
+        for digest in pins[name].digests:
+            if digest not in hashes[name]:
+                changed[name] = f"changed (its hash is not {digest})"
+    return changed
+
+
+def checksum(data: Array | bytes) -> int:
+    """Quick, and proof against accidents only: what a stranger could have chosen is compared byte by byte."""
+    hasher = xxhash.xxh3_64()
+    hasher.update(data if isinstance(data, bytes) else data.data)  # unlike the one-call form, this releases the GIL
+    return hasher.intdigest()
+
+
+# ──── engine/hub.py ───────────────────────────────────────────────────────────────────────────────────────────────────
+# A model on the Hugging Face Hub as a store. Its client is slow to import, and a folder does not need it.
+
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
+COMMIT_HASH = re.compile("[0-9a-f]{40}")
+LOG_IN = "A private or gated model needs `hf auth login`, or HF_TOKEN."
+RETRY_PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)  # in seconds
+MAX_RETRY_AFTER = 300
+Answer = TypeVar("Answer")
+
+
+class HubError(ConversionError):
+    """The Hub did not supply something."""
+
+
+def ask_hub(what: str, request: Callable[[], Answer], *, retries_without_answer: int = len(RETRY_PAUSES)) -> Answer:
+    """Make a request, and again while the Hub is busy or the connection fails."""
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE:
+        raise HubError(f"{what} is not here, and HF_HUB_OFFLINE forbids asking the Hugging Face Hub for it.")
+    for attempt in itertools.count():
+        try:
+            return request()
+        except Exception as error:  # the client raises its HTTP library's errors, and which library varies
+            response: Any = getattr(error, "response", None)
+            cause = " ".join(str(error).split())[:300] or type(error).__name__
+            if response is None:
+                retries = 0 if getattr(error, "errno", None) else retries_without_answer  # an errno is the disk's
+            else:
+                retries = len(RETRY_PAUSES) if response.status_code in (408, 429) or response.status_code >= 500 else 0
+            if attempt >= retries:
+                raise HubError(
+                    f"{what} is not here as a folder or file, and the Hugging Face Hub did not supply it ({cause}). "
+                    f"Check the name and the network. {LOG_IN}"
+                ) from None
+            pause = RETRY_PAUSES[attempt]
+            asked = "" if response is None else response.headers.get("Retry-After", "")
+            if asked.isdecimal():
+                pause = max(pause, min(int(asked), MAX_RETRY_AFTER))
+            log.info("%s: %s; trying again in %g s", what, cause, pause)
+            time.sleep(pause)
+    raise AssertionError
+
+
+class RemoteReader:
+    """A range of a file over HTTP. A connection that is cut or stalls carries on from its offset."""
+
+    def __init__(self, model: "HubModel", name: str, offset: int, size: int) -> None:
+        self.model, self.name = model, name
+        self.offset, self.end = offset, offset + size
+        self.blocks: Iterator[bytes] | None = None
+        self.block = memoryview(b"")
+
+    def download_rest(self) -> Iterator[bytes]:
+        import requests
+        from huggingface_hub import constants, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        url = hf_hub_url(self.model.repo, self.name, revision=self.model.revision)
+        headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+        if self.end - self.offset < self.model.stamp(self.name).size:
+            headers["Range"] = f"bytes={self.offset}-{self.end - 1}"
+        with requests.get(url, headers=headers, stream=True, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
+            response.raise_for_status()
+            unwanted = 0 if response.status_code == 206 else self.offset  # a server may ignore Range
+            for block in response.iter_content(1 << 17):
+                if len(block) > unwanted:
+                    yield block[unwanted:]
+                unwanted = max(0, unwanted - len(block))
+        raise ConnectionError("the answer ended early")
+
+    def next_block(self) -> bytes:
+        blocks, self.blocks = self.blocks or self.download_rest(), None  # after a failure, connect again
+        block = next(blocks)
+        self.blocks = blocks
+        return block
+
+    def fill(self, buffer: Array) -> Array:
+        filled = 0
+        while filled < buffer.size:
+            if not self.block:
+                self.block = memoryview(ask_hub(f"{self.model}/{self.name}", self.next_block))
+            count = min(len(self.block), buffer.size - filled)
+            buffer[filled : filled + count] = np.frombuffer(self.block[:count], np.uint8)
+            self.block = self.block[count:]
+            self.offset += count
+            filled += count
+        return buffer
+
+
+@dataclass(frozen=True)
+class HubModel:
+    """One commit. A file is read from the Hub cache if it is there, and otherwise over HTTP."""
+
+    repo: str
+    revision: str
+    pins: Mapping[str, Pin]  # every file, as the Hub lists it
+
+    def __str__(self) -> str:
+        return f"{self.repo}@{self.revision}"
+
+    def names(self) -> list[str]:
+        return sorted(self.pins)
+
+    def stamp(self, name: str) -> Stamp:
+        return Stamp(self.pins[name].size or 0)
+
+    def fault(self, name: str) -> str | None:
+        return None if name in self.pins else "missing"
+
+    def cached(self, name: str) -> Folder | None:
+        snapshot = hub_snapshot(self.repo, self.revision)
+        whole = (snapshot.path / name).is_file() and snapshot.stamp(name).size == self.stamp(name).size
+        return snapshot if whole else None
+
+    def header(self, name: str) -> Header:
+        if snapshot := self.cached(name):
+            return snapshot.header(name)
+        size = self.stamp(name).size
+        text = read_range(self, name, 0, min(size, 100_000)).tobytes()
+        length = min(size, 8 + int.from_bytes(text[:8], "little"))
+        if len(text) < length <= 8 + MAX_JSON_BYTES:
+            text += read_range(self, name, len(text), length - len(text)).tobytes()
+        # The library judges only whole files, so it gets a sparse one.
+        with tempfile.NamedTemporaryFile() as sparse:
+            sparse.write(text[:length])
+            sparse.truncate(size)
+            return parse_header(Path(sparse.name), name, f"{self}/{name}")
+
+    @contextlib.contextmanager
+    def open(self, name: str, offset: int, size: int, *, once: bool = False) -> Iterator[Reader]:
+        if snapshot := self.cached(name):
+            with snapshot.open(name, offset, size, once=once) as reader:
+                yield reader
+        else:
+            yield RemoteReader(self, name, offset, size)
+
+    def bytes_to_download(self, names: Iterable[str]) -> int:
+        return sum(self.stamp(name).size for name in names if not self.cached(name))
+
+    def download(self, name: str) -> None:
+        """Into the Hub cache, in place of whatever is there."""
+        from huggingface_hub import hf_hub_download, utils
+
+        log.info("Downloading %s (%s)", name, format_size(self.stamp(name).size))
+        again = (hub_snapshot(self.repo, self.revision).path / name).exists()
+        with contextlib.ExitStack() as stack:
+            if not shows_bars() and not utils.are_progress_bars_disabled():  # type: ignore[attr-defined]
+                utils.disable_progress_bars()  # type: ignore[attr-defined]
+                stack.callback(utils.enable_progress_bars)  # type: ignore[attr-defined]
+            ask_hub(
+                f"{self}/{name}", lambda: hf_hub_download(self.repo, name, revision=self.revision, force_download=again)
+            )
+
+
+def hub_cache() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
+def hub_snapshot(repo: str, commit: str) -> Folder:
+    """Where the cache keeps a commit's files. The layout is documented, and shared by all clients."""
+    return Folder(hub_cache() / f"models--{repo.replace('/', '--')}" / "snapshots" / commit)
+
+
+def list_hub_model(name: str) -> HubModel:
+    """`org/name[@revision]`, with the hashes that the Hub publishes."""
+    from huggingface_hub import HfApi
+
+    repo, _, revision = name.partition("@")
+
+    def list_files() -> HubModel:
+        commit = revision
+        if not COMMIT_HASH.fullmatch(commit):
+            commit = str(HfApi().model_info(repo, revision=revision or None).sha)
+        entries: Iterable[Any] = HfApi().list_repo_tree(repo, revision=commit, recursive=True)
+        files = (entry for entry in entries if hasattr(entry, "blob_id"))
+        pins = {file.path: Pin(file.size, (file.lfs.sha256 if file.lfs else file.blob_id,)) for file in files}
+        return HubModel(repo, commit, pins)
+
+    model = ask_hub(name, list_files, retries_without_answer=1)
+    if any("*" in pin.digests[0] for pin in model.pins.values()):
+        raise HubError(f"{repo} is gated, and the Hub hides its hashes from you. Ask for access, and log in. {LOG_IN}")
+    if CONFIG not in model.pins:
+        raise ConversionError(f"{name} has no {CONFIG} at its top level, so it is not a model that can be read here.")
+    return model
+
+
+# ──── engine/options.py ───────────────────────────────────────────────────────────────────────────────────────────────
+# What a user asks for: the options that decide the output's bytes, and the settings that do not.
+
+# The edition of the rules: which files are copied, which weights are converted, which names are listed, and what the
+# notice says. A manifest records it, and each edition stays in the code, so that an old manifest gives its old files.
+RULES = 2
+DEFAULT_BLOCK = (128, 128)
+DEFAULT_SHARD_BYTES = 5_000_000_000
+MAX_DEFAULT_THREADS = 8  # hashing a file cannot be shared out, so more threads add memory and no speed
+
+
+def is_count(value: object, limit: int) -> bool:
+    return type(value) is int and 0 < value < limit
+
+
+def require_patterns(patterns: Sequence[str], flag: str) -> None:
+    if not (isinstance(patterns, list | tuple) and all(isinstance(pattern, str) for pattern in patterns)):
+        raise ConversionError(f"{flag} must be a list of texts, not {patterns!r:.100}.")
+    for pattern in patterns:
+        try:
+            if pattern.startswith("re:"):
+                re.compile(pattern.removeprefix("re:"))
+        except (re.error, RecursionError, OverflowError) as error:
+            raise ConversionError(f"{flag} {pattern!r:.200} is not a regular expression: {error}.") from None
+
+
+@dataclass(frozen=True)
+class Options:
+    """All that decides the output's bytes. None leaves the choice to the scheme."""
+
+    block_size: Sequence[int] | None = None
+    ignore: Sequence[str] = ()
+    max_shard_size: int = DEFAULT_SHARD_BYTES
+    scheme: str | None = None
+    format: str | None = None
+    scale_fmt: str | None = None
+    rules: int = RULES
+
+    def __post_init__(self) -> None:
+        block = DEFAULT_BLOCK if self.block_size is None else self.block_size
+        if not (isinstance(block, list | tuple) and len(block) == 2 and all(is_count(side, 2**31) for side in block)):
+            raise ConversionError(f"The block size must be two positive whole numbers, not {block!r:.100}.")
+        if not is_count(self.max_shard_size, 2**63):
+            raise ConversionError(f"The shard size must be a positive whole number, not {self.max_shard_size!r:.100}.")
+        if not is_count(self.rules, RULES + 1):
+            raise ConversionError(f"This version knows the rules 1 to {RULES}, not {self.rules!r:.50}. Update it.")
+        for choice in (self.scheme, self.format, self.scale_fmt):
+            if not isinstance(choice, str | None):
+                raise ConversionError(f"A scheme or a format must be a text, not {choice!r:.100}.")
+        require_patterns(self.ignore, "--ignore")
+
+    @property
+    def block(self) -> tuple[int, int]:
+        rows, columns = self.block_size or DEFAULT_BLOCK
+        return rows, columns
+
+    def record(self, *more: str) -> dict[str, Any]:
+        """As a manifest holds them: those that every scheme has, and `more`."""
+        record = {"block_size": self.block, "ignore": self.ignore, "max_shard_size": self.max_shard_size}
+        record |= {name: getattr(self, name) for name in more}
+        return dict(json.loads(json.dumps(record)))
+
+
+def default_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, MAX_DEFAULT_THREADS)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Settings that change no output byte."""
+
+    threads: int = field(default_factory=default_threads)
+    strip_rows: int | None = None
+
+    def __post_init__(self) -> None:
+        if not is_count(self.threads, 2**20):
+            raise ConversionError(f"The number of threads must be a positive whole number, not {self.threads!r:.50}.")
+
+
+# ──── engine/manifest.py ──────────────────────────────────────────────────────────────────────────────────────────────
+# Reading and comparing manifests. All that a manifest says is a claim until something is held against it.
+
+MANIFEST_VERSION = 2
+VERSION = "0.2.0"
+# What a conversion finds out. The same source and options give the same values anywhere.
+FINDINGS = (
+    "recipe", "converted_weights", "fp8_weights", "relative_error_mean", "relative_error_max", "worst_weight",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """One of ours, or one of the original recipe, which has no format_version, inputs or options."""
+
+    path: Path
+    document: Json
+
+    @property
+    def files(self) -> dict[str, str]:
+        return {name: sha256.lower() for name, sha256 in self.document["files"].items()}
+
+    @property
+    def inputs(self) -> dict[str, Pin]:
+        entries = self.document.get("inputs", {})
+        return {name: Pin(entry["size"], (entry["sha256"].lower(),)) for name, entry in entries.items()}
+
+    @property
+    def source(self) -> str | None:
+        """The source's name, whether or not the run that wrote the manifest had checked it."""
+        source = self.document.get("source") or self.document.get("source_claim")
+        if isinstance(source, dict):
+            return f"{source.get('repo') or source.get('repo_id')}@{source.get('revision')}"
+        return str(source) if source else None
+
+    @property
+    def script(self) -> str:
+        return self.document.get("script") or QUANTIZER_SCRIPT
+
+    @property
+    def scripts(self) -> Mapping[str, Any]:
+        scripts = self.document.get("scripts") or {self.script: self.document.get("script_sha256")}
+        return {**self.document.get("release_scripts", {}), **scripts}
+
+    @property
+    def is_original(self) -> bool:
+        return "format_version" not in self.document
+
+    @property
+    def rules(self) -> Any:
+        return self.document.get("rules", 1)
+
+    def options(self) -> Options:
+        options = self.document.get("options")
+        if options is None:
+            options = {"ignore": self.document.get("recipe", {}).get("ignore", [])}
+        known = {option.name for option in fields(Options)} - {"rules"}
+        if unknown := sorted(options.keys() - known):
+            raise ConversionError(f"The manifest has options that this version does not know: {some_of(unknown)}.")
+        return Options(**options, rules=self.rules)
+
+
+def read_manifest(path: Path) -> Manifest:
+    path = path / MANIFEST if path.is_dir() else path
+    document = read_json(path)
+
+    def require(holds: object, what: str) -> None:
+        if not holds:
+            raise ConversionError(f"{path} is not a manifest: {what}.")
+
+    def require_sha256(value: object, name: str) -> None:
+        require(isinstance(value, str) and re.fullmatch("[0-9a-fA-F]{64}", value), f"{name!r} has no valid SHA-256")
+
+    version = document.get("format_version", 1)
+    require(type(version) is int, "`format_version` must be a whole number")
+    if not 1 <= version <= MANIFEST_VERSION:
+        raise ConversionError(
+            f"{path} has format version {version!r:.50}, and this script reads up to {MANIFEST_VERSION}. Update it."
+        )
+    for key in ("files", "inputs", "options", "recipe", "scripts", "release_scripts"):
+        require(isinstance(document.get(key, {}), dict), f"`{key}` must be an object")
+    for key in ("source_claim", "script", "engine"):
+        require(isinstance(document.get(key), str | None), f"`{key}` must be a text")
+    require(isinstance(document.get("source"), str | dict | None), "`source` must be a text")
+    require(type(document.get("rules", 1)) is int, "`rules` must be a whole number")
+    files, inputs = document.get("files", {}), document.get("inputs", {})
+    require(files.keys() - {NOTICE}, "it lists no `files`")
+    require_plain_names([*files, *inputs], path)
+    for name, sha256 in files.items():
+        require_sha256(sha256, name)
+    for name, entry in inputs.items():
+        require(isinstance(entry, dict) and type(entry.get("size")) is int, f"{name!r} has no whole-number size")
+        require_sha256(entry.get("sha256"), name)
+    return Manifest(path, document)
+
+
+def note_differences(first: Manifest, second: Manifest, keys: tuple[str, ...]) -> Iterator[str]:
+    """A line for each way in which two manifests disagree, besides their files."""
+
+    def values_of(manifest: Manifest) -> Json:
+        return manifest.document | {"source": manifest.source, "rules": manifest.rules}
+
+    ours, theirs = values_of(first), values_of(second)
+    for key in ("source", *keys):
+        if (first.is_original or second.is_original) and (key == "rules" or key not in ours or key not in theirs):
+            continue
+        if ours.get(key) != theirs.get(key):
+            yield f"{key}: {json.dumps(ours.get(key)):.300} against {json.dumps(theirs.get(key)):.300}"
+    ours, theirs = first.inputs, second.inputs
+    others = sorted(name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name))
+    if others and not (first.is_original or second.is_original):
+        yield f"inputs: not the same in {some_of(others)}"
+
+
+def hash_paths(paths: Iterable[Path], root: Path) -> dict[str, str]:
+    return {path.relative_to(root).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
+
+
+def hash_own_scripts() -> dict[str, str]:
+    """This script, or those that were installed with this package."""
+    here = Path(__file__).resolve()
+    if not __package__:
+        return {QUANTIZER_SCRIPT: hashlib.sha256(here.read_bytes()).hexdigest()}
+    root = here.parents[2]
+    return hash_paths(filter(Path.is_file, (root / name for name in SCRIPTS)), root)
+
+
+def describe_code(script: str) -> Json:
+    """The code that is running: this script, or those modules of the package that convert."""
+    scripts = hash_own_scripts()
+    if not __package__:
+        return {"script": script, "script_sha256": scripts[script], "scripts": scripts}
+    package = Path(__file__).resolve().parents[1]
+    paths = [path for folder in ("", "engine", "formats", "models") for path in (package / folder).glob("*.py")]
+    modules = hash_paths(sorted(paths), package.parent)
+    listing = "".join(f"{sha256}  {name}\n" for name, sha256 in modules.items())
+    whole = hashlib.sha256(listing.encode()).hexdigest()
+    return {"script": script, "script_sha256": whole, "scripts": modules, "release_scripts": scripts}
+
+
+# ──── models/clef.py ──────────────────────────────────────────────────────────────────────────────────────────────────
+# Cloudflare's Clef-Flash release.
+
+CLEF_FLASH_REPO, CLEF_FLASH_REVISION = "Cloudflare/clef-flash", "41318bf2106d135c7a92da745fec4b255279b4de"
+CLEF_FLASH = f"{CLEF_FLASH_REPO}@{CLEF_FLASH_REVISION}"
+CLEF_FLASH_FP8_WEIGHTS = 200
+CLEF_CODE = "joint_schema_model.py"
+
+# Each file's size and hash, as the Hub publishes it: SHA-256 for a large file, the git blob hash for a small one.
+CLEF_FLASH_FILES = {
+    "model-00001-of-00004.safetensors":
+        (4942706120, "8b45a8e968141cdcc58fb71c9adfc258e2c77b5f062bc636c1fd5bc5d916b565"),
+    "model-00002-of-00004.safetensors":
+        (4987757928, "7590856c713eed844a2dcf48e6c43c4de165b788bc3f80e328311183cdbc7db8"),
+    "model-00003-of-00004.safetensors":
+        (4954810240, "e6eac2467952c33361ed7dcb3c7959d1086bbe57201cd3749c3d769fdc17fe63"),
+    "model-00004-of-00004.safetensors":
+        (3934446832, "9fcecc6556b39171238373a465f409794b7f821fb4cd1e6459e3a9c0fe317af7"),
+    "joint_head.safetensors": (243538016, "19cdcec8c81dc9212be320fff47462ab342fbc1278be4368fb3da71241cf5ba0"),
+    "tokenizer.json": (19989325, "06b9509352d2af50381ab2247e083b80d32d5c0aba91c272ca9ff729b6a0e523"),
+    "joint_schema_model.py": (23263, "6a3ac5fc030a3f33f7fa860a1271886b64a6606d"),
+    "joint_head_config.json": (119, "52467b6c7f7d1a7e628b518eb7a6cd7e9bdb9a57"),
+    "config.json": (2832, "aff766f2ab6e0e48b6aa297265689b981bdd2042"),
+    "model.safetensors.index.json": (69253, "778b7bbb7ebec3f1e100b1059b1c6d54bd00e3c1"),
+    "processor_config.json": (1191, "33818c7f9e991ad735fd240209f4fa73e6c28c50"),
+    "tokenizer_config.json": (1075, "0f19934ef65115549ff9629ff2c83d15e40e32d8"),
+}  # fmt: skip
+# Copied when present. These git blob hashes are those of revision 17f0b0ad, so a difference is only a warning.
+CLEF_FLASH_EXTRAS = {
+    "LICENSE": "f938136e3adacfd92be087f6e113b5d6d97f678f",
+    "chat_template.jinja": "a585dec894e63da457d9440ec6aa7caa16d20860",
+    "generation_config.json": "54056568766c020050fab57761fea673becbc131",
+}
+
+
+# ──── engine/origin.py ────────────────────────────────────────────────────────────────────────────────────────────────
+# Trust: what a source is held against. `decide_origin` alone decides it.
+
+
+class Trust(enum.StrEnum):
+    PINNED = "pinned"  # the hashes in this code
+    HUB = "hub"  # those that the Hub publishes
+    MANIFEST = "manifest"  # those in a manifest, which vouch for no name
+    UNVERIFIED = "unverified"
+
+
+@dataclass(frozen=True)
+class Origin:
+    kind: Trust
+    pins: Mapping[str, Pin] = field(default_factory=dict)
+    name: str | None = None  # only if the pins prove it
+    claim: str | None = None  # a name that nothing has checked
+    unpinned: frozenset[str] = frozenset()  # files that are read too if they are there
+
+    @property
+    def is_clef_flash(self) -> bool:
+        """By content, since several revisions hold the same files."""
+        large = {name: digest for name, (_, digest) in CLEF_FLASH_FILES.items() if len(digest) == SHA256_DIGITS}
+        return all(name in self.pins and digest in self.pins[name].digests for name, digest in large.items())
+
+
+@dataclass(frozen=True)
+class SourceRequest:
+    """What the user said of the source."""
+
+    src: str | Path | None = None  # a Path is never a name on the Hub
+    expect: str | Path | None = None
+    unverified: bool = False
+    clef_by_default: bool = False  # a folder must be Clef-Flash unless something else is said
+
+    def __post_init__(self) -> None:
+        if "" in (self.src, self.expect):  # as from a variable that is not set; a check would silently be left out
+            raise ConversionError("--src and --expect cannot be empty.")
+
+
+def decide_origin(request: SourceRequest, manifest: Manifest | None, *, distrust: bool = False) -> tuple[Store, Origin]:
+    """Find the source, and what holds it. With `distrust`, a manifest cannot hide a source's file by omitting it."""
+    store = open_store(request.src, manifest)
+    if request.expect:
+        origin = expected_origin(request.expect, store)
+    elif request.unverified:
+        origin = Origin(Trust.UNVERIFIED)
+    elif manifest:
+        origin = manifest_origin(manifest)
+        if distrust:
+            candidates = CLEF_FLASH_EXTRAS if origin.is_clef_flash else store.names()
+            origin = replace(origin, unpinned=origin.unpinned.union(filter(READ_BY_LOADERS.fullmatch, candidates)))
+    elif request.clef_by_default and isinstance(store, Folder):
+        origin = published_origin(CLEF_FLASH)
+    else:
+        origin = Origin(Trust.UNVERIFIED)
+
+    if not isinstance(store, HubModel):
+        return store, origin
+    published = hub_origin(store)
+    if origin.kind is Trust.UNVERIFIED:
+        return store, published
+    wanted = origin.pins.keys() | origin.unpinned
+    listed = {name: published.pins.get(name, pin) for name, pin in store.pins.items() if name in wanted}
+    return store, replace(published, pins=join_pins(origin.pins, listed))
+
+
+def open_store(src: str | Path | None, manifest: Manifest | None) -> Store:
+    name = src or (manifest and manifest.source)
+    if src and local_path(src).is_dir():
+        return Folder(Path(src))
+    if isinstance(name, str) and HUB_NAME.fullmatch(name):
+        return list_hub_model(CLEF_FLASH if names_clef_flash(name) else name)
+    if src:
+        raise ConversionError(f"--src {src} is neither a folder nor a Hub model (org/name[@revision]).")
+    raise ConversionError("The manifest names no source on the Hub. Give its folder with --src.")
+
+
+def names_clef_flash(name: str) -> bool:
+    repo, _, revision = name.strip().lower().partition("@")
+    return repo == CLEF_FLASH_REPO.lower() and CLEF_FLASH_REVISION.startswith(revision)
+
+
+def clef_flash_pins() -> dict[str, Pin]:
+    return {name: Pin(size, (digest,)) for name, (size, digest) in CLEF_FLASH_FILES.items()}
+
+
+def hub_origin(model: HubModel) -> Origin:
+    """Of Clef-Flash, only the recipe's files are read, and our hashes outrank the Hub's."""
+    origin = Origin(Trust.HUB, model.pins, str(model))
+    if origin.is_clef_flash or names_clef_flash(str(model)):
+        extras = {name: pin for name, pin in model.pins.items() if name in CLEF_FLASH_EXTRAS}
+        return replace(origin, pins=extras | clef_flash_pins())
+    return origin
+
+
+def published_origin(name: str) -> Origin:
+    """What a folder must hold to be `org/name[@revision]`. The pinned release needs no network."""
+    if names_clef_flash(name):
+        name = CLEF_FLASH
+    else:
+        origin = hub_origin(list_hub_model(name))
+        if not origin.is_clef_flash:
+            return origin
+        name = str(origin.name)
+    return Origin(Trust.PINNED, clef_flash_pins(), name, unpinned=frozenset(CLEF_FLASH_EXTRAS))
+
+
+def manifest_origin(manifest: Manifest) -> Origin:
+    """The source that a manifest's run read."""
+    name, inputs = manifest.source, manifest.inputs
+    if name and names_clef_flash(name):
+        refuse_false_name(manifest)
+        origin = published_origin(name)
+        return replace(origin, pins=join_pins(origin.pins, inputs), unpinned=frozenset()) if inputs else origin
+    if inputs:
+        return Origin(Trust.MANIFEST, inputs, claim=name)
+    if name and HUB_NAME.fullmatch(name):
+        return published_origin(name)
+    return Origin(Trust.UNVERIFIED, claim=name)
+
+
+def expected_origin(expect: str | Path, store: Store) -> Origin:
+    if (
+        isinstance(expect, str)
+        and HUB_NAME.fullmatch(expect)
+        and not (Path(expect).exists() or expect.endswith(".json"))
+    ):
+        return published_origin(expect)
+    manifest = read_manifest(local_path(expect))
+    # The store may hold the copy that the manifest describes rather than its source. A conversion changes the config.
+    if not store.fault(CONFIG) and hash_files(store, [CONFIG], {})[CONFIG].sha256 == manifest.files.get(CONFIG):
+        return Origin(Trust.MANIFEST, {name: Pin(None, (sha256,)) for name, sha256 in manifest.files.items()})
+    origin = manifest_origin(manifest)
+    if origin.kind is Trust.UNVERIFIED:
+        raise ConversionError(f"{expect} has no hashes of its source, and names none on the Hub.")
+    return origin
+
+
+def join_pins(first: Mapping[str, Pin], second: Mapping[str, Pin]) -> dict[str, Pin]:
+    both = {name: first[name].join(second[name]) for name in first.keys() & second.keys()}
+    return {**first, **second, **both}
+
+
+def find_contradictions(wanted: Mapping[str, Pin], listed: Mapping[str, Pin]) -> set[str]:
+    return {name for name, pin in wanted.items() if name not in listed or pin.contradicts(listed[name])}
+
+
+def refuse_false_name(manifest: Manifest) -> None:
+    """We hold Clef-Flash's hashes, so a manifest that names it must agree with them."""
+    if not names_clef_flash(manifest.source or ""):
+        return
+    pins, inputs = clef_flash_pins(), manifest.inputs
+    wrong: set[str] = set()
+    if inputs:
+        wrong.update(find_contradictions(pins, inputs), inputs.keys() - pins.keys() - CLEF_FLASH_EXTRAS.keys())
+    # All but the backbone is copied as it is.
+    copied = {name: pin for name, pin in join_pins(pins, inputs).items() if not name.startswith(("model", CONFIG))}
+    wrong.update(find_contradictions(copied, {name: Pin(None, (sha256,)) for name, sha256 in manifest.files.items()}))
+    if wrong:
+        raise MismatchError(
+            f"The source of {manifest.path} is not {CLEF_FLASH}, as it claims: "
+            f"it disagrees with that release in {some_of(sorted(wrong))}."
+        )
+
+
+def advise_fetching(store: Store, origin: Origin, names: Iterable[str]) -> str:
+    if not origin.name:
+        return "Fetch it again: `hf download` replaces a damaged file with --force-download."
+    repo, _, revision = origin.name.partition("@")
+    command = ["hf", "download", repo, *sorted(names), "--revision", revision, "--force-download"]
+    if isinstance(store, Folder):
+        command += ["--local-dir", str(store)]
+    return f"Fetch it again: {shlex.join(command)}"
+
+
+def refuse_source(store: Store, origin: Origin, problems: Mapping[str, str]) -> None:
+    if problems:
+        lines = "".join(f"\n  {printable(name)}: {problem}" for name, problem in sorted(problems.items()))
+        raise MismatchError(
+            f"{store} is not {origin.name or 'the source that the manifest describes'}:{lines}\n"
+            f"{advise_fetching(store, origin, problems)}\n"
+            "For another model, --expect takes its name on the Hub or a manifest; --unverified accepts any folder."
+        )
+
+
+# ──── engine/checkpoint.py ────────────────────────────────────────────────────────────────────────────────────────────
+# A checkpoint's config and tensors, read from a store's JSON files and headers.
+
+
+@dataclass
+class Checkpoint:
+    store: Store
+    config: Json = field(default_factory=dict)
+    weight_map: dict[str, str] = field(default_factory=dict)  # empty without an index
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    beginnings: dict[str, bytes] = field(default_factory=dict)  # what was read of each file: the JSON, or the header
+
+    def read_object(self, name: str) -> Json:
+        size = self.store.stamp(name).size
+        require_json_size(size, f"{self.store}/{name}")
+        self.beginnings[name] = read_range(self.store, name, 0, size).tobytes()
+        return parse_json_object(self.beginnings[name], f"{self.store}/{name}")
+
+    def read_index(self) -> None:
+        where = f"{self.store}/{INDEX}"
+        weight_map: Any = self.read_object(INDEX).get("weight_map")
+        if not isinstance(weight_map, dict) or not weight_map:
+            raise DamagedError(f"{where} has no weight_map from tensor names to files.")
+        if not all(isinstance(shard, str) for shard in weight_map.values()):
+            raise DamagedError(f"{where} maps a tensor to something that is not a file name.")
+        require_plain_names(set(weight_map.values()), where, nested=False)
+        self.weight_map = weight_map
+
+    def add_shard(self, shard: str) -> None:
+        self.beginnings[shard], tensors = self.store.header(shard)
+        for tensor in tensors:
+            if tensor.name in self.tensors:
+                first = self.tensors[tensor.name].file
+                raise DamagedError(f"{tensor.name} is in both {first} and {shard} of {self.store}.")
+            self.tensors[tensor.name] = tensor
+
+
+def read_checkpoint(store: Store, names: Collection[str]) -> Checkpoint:
+    """From those of the store's files that `names` lists."""
+    if CONFIG not in names:
+        raise ConversionError(f"{store} has no {CONFIG}, so it is not a model's folder.")
+    checkpoint = Checkpoint(store)
+    checkpoint.config = checkpoint.read_object(CONFIG)
+    if INDEX in names:
+        checkpoint.read_index()
+    elif LONE_SHARD not in names:
+        raise ConversionError(f"{store} has neither {LONE_SHARD} nor {INDEX}. Only safetensors weights are read.")
+
+    shards = set(checkpoint.weight_map.values()) or {LONE_SHARD}
+    if missing := sorted(shards.difference(names)):
+        raise DamagedError(f"{store} lacks {some_of(missing)}, which its index names.")
+    for shard in sorted(shards):
+        checkpoint.add_shard(shard)
+    if missing := [name for name in checkpoint.weight_map if name not in checkpoint.tensors]:
+        raise DamagedError(f"{store}/{INDEX} names {some_of(missing)}, which no shard holds.")
+    return checkpoint
+
+
+def quantization_of(config: Json) -> Any:
+    text_config = config.get("text_config")
+    nested = text_config.get("quantization_config") if isinstance(text_config, dict) else None
+    return config.get("quantization_config") or config.get("compression_config") or nested
+
+
+# ──── engine/disk.py ──────────────────────────────────────────────────────────────────────────────────────────────────
+# Room on the disk.
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path.resolve(), *path.resolve().parents) if folder.exists())
+
+
+def free_disk(path: Path) -> int:
+    return shutil.disk_usage(nearest_existing(path)).free
+
+
+def find_shortage(needs: Mapping[Path, int]) -> str | None:
+    """Why these bytes cannot be added to these folders. Folders on one disk must fit together."""
+    by_disk = defaultdict(list)
+    for path, size in needs.items():
+        if size > 0:
+            by_disk[nearest_existing(path).stat().st_dev].append(path)
+    for paths in by_disk.values():
+        needed, free = sum(needs[path] for path in paths), free_disk(paths[0])
+        if needed > free:
+            folders = " with ".join(map(str, paths))
+            return f"{folders} needs {format_size(needed)} of disk and has {format_size(free)} free"
+    return None
+
+
+def require_room(needs: Mapping[Path, int]) -> None:
+    if shortage := find_shortage(needs):
+        raise ConversionError(f"{shortage}. Make room, or move the copy with --dst or the download with HF_HUB_CACHE.")
+
+
+# ──── engine/source.py ────────────────────────────────────────────────────────────────────────────────────────────────
+# A source: the files that a conversion reads, checked as far as can be done in a moment.
+
+QUICK_HASH_BYTES = 200_000_000  # what can be hashed well within a second
+
+
+@dataclass(frozen=True)
+class Source:
+    store: Store
+    origin: Origin
+    config: Json
+    tensors: Mapping[str, Tensor]
+    stamps: Mapping[str, Stamp] = field(default_factory=dict)  # every file that is read, before the first read
+    # The size and checksum of what planning read at a file's start. The stream must find the same there.
+    beginnings: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    copied: Sequence[str] = ()
+    unvouched: Sequence[str] = ()  # not copied, for want of a pin
+    warnings: Sequence[str] = ()
+
+
+def open_source(store: Store, origin: Origin, threads: int) -> Source:
+    present = {name for name in store.names() if not LEFT_BEHIND.fullmatch(name)}
+    names = present
+    if origin.kind is not Trust.UNVERIFIED:
+        names = {name for name in origin.pins if not LEFT_BEHIND.fullmatch(name)} | (origin.unpinned & present)
+    require_plain_names(names, store)
+    refuse_at_a_glance(store, origin, names)
+    stamps = {name: store.stamp(name) for name in sorted(names)}
+    try:
+        with blaming_hashes(store, origin, names, threads):
+            checkpoint = read_checkpoint(store, names)
+    except DamagedError as error:
+        raise DamagedError(f"{error} {advise_fetching(store, origin, ())}") from None
+
+    warnings = []
+    if origin.kind is Trust.PINNED:
+        known = {name: Pin(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items() if name in names}
+        for name in sorted(changed_files(hash_files(store, known, known), known)):
+            warnings.append(f"{name} is not the version that we know; it is copied as it is.")
+    unvouched = [] if origin.is_clef_flash and not isinstance(store, Folder) else sorted(present - names)
+    if unvouched:
+        warnings.append(f"not copied, as no hash vouches for them: {some_of(unvouched)}")
+    beginnings = {name: (len(text), checksum(text)) for name, text in checkpoint.beginnings.items()}
+    copied = [name for name in stamps if name not in beginnings]
+    return Source(store, origin, checkpoint.config, checkpoint.tensors, stamps, beginnings, copied, unvouched, warnings)
+
+
+def find_fault(store: Store, name: str, pin: Pin | None) -> str | None:
+    if fault := store.fault(name):
+        return fault
+    size = store.stamp(name).size
+    if pin and pin.size is not None and size != pin.size:
+        return f"{'cut off or changed' if size < pin.size else 'changed'} ({size:,} bytes, not {pin.size:,})"
+    if pin and pin.is_impossible:
+        return "changed (the Hub lists another hash)"
+    return None
+
+
+def refuse_at_a_glance(store: Store, origin: Origin, names: Collection[str]) -> None:
+    """Refuse missing files, wrong sizes, and a changed config or index, since the plan is made from those two."""
+    problems = {name: fault for name in sorted(names) if (fault := find_fault(store, name, origin.pins.get(name)))}
+    if problems and origin.kind is Trust.UNVERIFIED:
+        lines = "".join(f"\n  {printable(name)}: {problem}" for name, problem in problems.items())
+        raise ConversionError(f"In {store}:{lines}")
+    backbone = {name for name in origin.pins if name.startswith(("model", CONFIG))}
+    if origin.kind is Trust.PINNED and backbone <= problems.keys() and not store.fault(CONFIG):
+        raise MismatchError(
+            f"{store} is not Clef-Flash; to convert another model, pass --unverified, or --expect with its Hub name."
+        )
+    sizes = {name: store.stamp(name).size for name in names if name in origin.pins and name not in problems}
+    problems |= changed_files(hash_files(store, sizes.keys() & {CONFIG, INDEX}, origin.pins), origin.pins)
+    if problems:  # a refusal lists all that is quick to find
+        quick = [name for name, size in sizes.items() if size <= QUICK_HASH_BYTES / len(sizes)]
+        refuse_source(store, origin, problems | changed_files(hash_files(store, quick, origin.pins), origin.pins))
+
+
+def verify_hashes(store: Store, origin: Origin, names: Collection[str], threads: int) -> None:
+    hashes = hash_files(store, origin.pins.keys() & names, origin.pins, threads)
+    refuse_source(store, origin, changed_files(hashes, origin.pins))
+
+
+@contextlib.contextmanager
+def blaming_hashes(store: Store, origin: Origin, names: Collection[str], threads: int) -> Iterator[None]:
+    """A flipped byte may first show as a broken header or a NaN. Report it as the changed file that it is."""
+    try:
+        yield
+    except DamagedError:
+        verify_hashes(store, origin, names, threads)
+        raise
+
+
+def count_download(source: Source) -> dict[Path, int]:
+    if isinstance(source.store, HubModel):
+        return {hub_cache(): source.store.bytes_to_download(source.stamps)}
+    return {}
+
+
+def fetch_source(source: Source) -> Path:
+    """Have the source's files on this machine, and say where."""
+    store = source.store
+    if not isinstance(store, HubModel):
+        return Path(str(store))
+    require_room(count_download(source))
+    for name in source.stamps:
+        if not store.cached(name):
+            store.download(name)
+    return hub_snapshot(store.repo, store.revision).path
+
+
+# ──── engine/kernels.py ───────────────────────────────────────────────────────────────────────────────────────────────
+# Kernels: functions of one value, and the loops that run them over a strip of rows.
+#
+# They have no branches and stay within 32 bits so that LLVM vectorizes them. They use only IEEE operations, with no
+# fast-math, so that every CPU gives the same bits.
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Load: TypeAlias = Callable[[Any], f32]  # from a stored value, or a code, to F32
+Encode: TypeAlias = Callable[[f32, f32], Any]  # from a weight and its scale to a code
+
 E4M3_MAX = f32(448)
+STORAGE = {"F8_E4M3": np.uint8, "I8": np.int8, "BF16": np.uint16, "F16": np.uint16, "F32": f32}
+compiling = threading.Lock()  # or two threads would each compile the same loops
 
 
 def scalar(function: Function) -> Function:
@@ -127,15 +1586,6 @@ def to_e4m3(value: f32) -> np.uint8:
     return np.uint8(u32(steps + (u32(exponent) >> 20) - (121 << 3)) | ((bits >> 24) & 0x80))
 
 
-@scalar
-def encode_recipe(weight: f32, scale: f32) -> np.uint8:
-    """llm-compressor divides in BF16, and adds a zero point of 0, which turns −0 into +0."""
-    # A quotient of two BF16 numbers is never a tie unless it is subnormal. There only the tie with zero reaches the
-    # code, and it goes down, so rounding every tie down, which is cheaper, gives the same bytes as ties to even.
-    bits: Any = f32(weight / scale).view(u32)
-    return to_e4m3(u32((bits + 0x7FFF) & 0xFFFF0000).view(f32) + f32(0))
-
-
 def narrow(values: Array) -> Array:
     """From F32 to BF16: to nearest, ties to even."""
     bits = values.view(u32)
@@ -147,22 +1597,14 @@ def widen(stored: Array) -> Array:
     return (stored.astype(u32) << u32(16)).view(f32) if stored.dtype == np.uint16 else stored.astype(f32)
 
 
-def choose_recipe_scales(peaks: Array) -> Array:
-    scales = narrow(peaks / E4M3_MAX)
-    return np.where(scales == 0, narrow(np.array([2**-7], f32)), scales)
-
-
 class Codec(NamedTuple):
     """One way of storing a weight as code × scale."""
 
     dtype: str
     scale_dtype: str
     choose_scales: Callable[[Array], Array]  # from each block's largest magnitude to its scale as stored
-    encode: Callable[[f32, f32], Any]
-    decode: Callable[[Any], f32]
-
-
-RECIPE_CODEC = Codec("F8_E4M3", "BF16", choose_recipe_scales, encode_recipe, from_e4m3)
+    encode: Encode
+    decode: Load
 
 
 class Loops(NamedTuple):
@@ -172,7 +1614,7 @@ class Loops(NamedTuple):
 
 
 @cache
-def compile_loops(load: Callable[[Any], f32], encode: Callable[[f32, f32], Any], decode: Callable[[Any], f32]) -> Loops:
+def compile_loops(load: Load, encode: Encode, decode: Load) -> Loops:
     """The three passes over a strip [rows, columns] that is cut into blocks of height × width.
 
     Columns count in u64: with a signed index numba allows for negative ones, and the loop is not vectorized.
@@ -209,563 +1651,11 @@ def compile_loops(load: Callable[[Any], f32], encode: Callable[[f32, f32], Any],
     return Loops(loop(find_peaks), loop(encode_strip), loop(measure))
 
 
-# ────────────────────────────────────────────── Files ──────────────────────────────────────────────
-
-# Bits a value, in the order of the safetensors library, which writes later dtypes first.
-DTYPE_BITS = {
-    "BOOL": 8, "F4": 4, "F6_E2M3": 6, "F6_E3M2": 6, "U8": 8, "I8": 8, "F8_E5M2": 8, "F8_E4M3": 8, "F8_E8M0": 8,
-    "F8_E4M3FNUZ": 8, "F8_E5M2FNUZ": 8, "I16": 16, "U16": 16, "F16": 16, "BF16": 16, "I32": 32, "U32": 32, "F32": 32,
-    "C64": 64, "F64": 64, "I64": 64, "U64": 64,
-}  # fmt: skip
-DTYPE_RANK = {dtype: rank for rank, dtype in enumerate(DTYPE_BITS)}
-MAX_JSON_BYTES = 100_000_000  # as for a safetensors header
-MAX_JSON_DEPTH = 64
-CHUNK_BYTES = 2 << 20  # small enough to stay in the CPU's cache from reading to writing
-FETCH_AGAIN = "Fetch it again: hf download ORG/NAME FILE --force-download --local-dir FOLDER"
-
-
-class Tensor(NamedTuple):
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    file: str = ""
-    offset: int = 0  # from the start of the file
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * DTYPE_BITS[self.dtype] // 8
-
-    @property
-    def module(self) -> str:
-        return self.name.removesuffix(".weight")
-
-
-def read_header(path: Path) -> list[Tensor]:
-    """The tensors of a safetensors file, in file order. The library alone decides what is valid."""
-    try:
-        with safetensors.safe_open(path, framework="numpy") as file:
-            views = ((name, file.get_slice(name)) for name in file.offset_keys())
-            described = [(name, view.get_dtype(), tuple(view.get_shape())) for name, view in views]
-    except safetensors.SafetensorError as error:
-        cut_off = re.search("not fully covered|header too small|invalid header length", str(error))
-        cause = "is cut off, or its header is wrong" if cut_off else "is not valid safetensors"
-        raise DamagedError(f"{path} {cause} ({str(error)[:300]}). {FETCH_AGAIN}") from None
-    tensors, offset = [], 8 + int.from_bytes(read_range(path, 0, 8).tobytes(), "little")
-    shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
-    for name, dtype, shape in described:
-        if dtype not in DTYPE_BITS:
-            raise ConversionError(f"{name} in {path} has the dtype {dtype}, which this version does not know.")
-        # With 100,000 tensors, sharing these saves megabytes.
-        tensors.append(Tensor(name, sys.intern(dtype), shapes.setdefault(shape, shape), path.name, offset))
-        offset += tensors[-1].size  # a valid file has no gaps
-    return tensors
-
-
-def lay_out_shard(file: str, tensors: Iterable[Tensor]) -> tuple[bytes, list[Tensor]]:
-    """The header that the safetensors library would write, and each tensor's place behind it."""
-    ordered = sorted(tensors, key=lambda tensor: (-DTYPE_RANK[tensor.dtype], tensor.name))
-    entries: Json = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for tensor in ordered:
-        start, end = end, end + tensor.size
-        entries[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (start, end)}
-    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
-    text += b" " * (-len(text) % 8)
-    header = len(text).to_bytes(8, "little") + text
-    return header, [Tensor(*t[:3], file, len(header) + entries[t.name]["data_offsets"][0]) for t in ordered]
-
-
-def read_json(path: Path) -> Json:
-    """A JSON object, however an editor or a shell saved it."""
-
-    def without_conflicts(pairs: list[tuple[str, Any]]) -> Json:
-        result = dict(pairs)
-        if len(result) < len(pairs) and (twice := [key for key, value in pairs if result[key] != value]):
-            raise ValueError(f"the key {twice[0]!r} has two values")
-        return result
-
-    size = path.stat().st_size or MAX_JSON_BYTES  # a pipe has no size
-    with path.open("rb") as file:
-        data = file.read(size + 1) if size <= MAX_JSON_BYTES else b""
-    if max(size, len(data)) > MAX_JSON_BYTES:
-        raise DamagedError(f"{path} is larger than the limit for a JSON file, {format_size(MAX_JSON_BYTES)}.")
-    too_deep = DamagedError(f"{path} is nested deeper than the limit, {MAX_JSON_DEPTH} levels.")
-    try:
-        document = json.loads(data, object_pairs_hook=without_conflicts)
-    except UnicodeDecodeError as error:
-        raise DamagedError(f"{path} is not UTF-8 or UTF-16 text (byte {error.start}). Save it as UTF-8.") from None
-    except ValueError as error:
-        raise DamagedError(f"{path} is not valid JSON: {error}.") from None
-    except RecursionError:
-        raise too_deep from None
-    if not isinstance(document, dict):
-        raise DamagedError(f"{path} must hold a JSON object.")
-    level: list[Any] = [document]
-    for _ in range(MAX_JSON_DEPTH):
-        children = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [child for values in children for child in values if isinstance(child, dict | list)]
-    if level:
-        raise too_deep
-    return document
-
-
-def encode_json(document: Json, *, sort_keys: bool = False) -> bytes:
-    return (json.dumps(document, indent=2, sort_keys=sort_keys) + "\n").encode()
-
-
-def require_plain_names(names: Iterable[Any], listed_in: object) -> None:
-    """An index or a manifest may only name files of its own folder."""
-    for name in names:
-        if not (
-            isinstance(name, str) and re.fullmatch(r"[^./\\\0-\x1f\ud800-\udfff][^/\\\0-\x1f\ud800-\udfff]*", name)
-        ):
-            raise DamagedError(f"{listed_in} names {name!r:.200}, which is not a plain file name inside the folder.")
-
-
-thread_buffers = threading.local()
-
-
-def scratch(purpose: str, size: int) -> Array:
-    """Bytes that this thread uses again and again; fresh memory for each strip would cost more than the kernels."""
-    buffer: Array | None = getattr(thread_buffers, purpose, None)
-    if buffer is None or buffer.size < size:
-        buffer = np.empty(size, np.uint8)
-        setattr(thread_buffers, purpose, buffer)
-    return buffer[:size]
-
-
-def read_exactly(file: io.FileIO, size: int, purpose: str = "read") -> Array:
-    buffer, filled = scratch(purpose, size), 0
-    while filled < size:
-        count = file.readinto(buffer[filled:].data)
-        if not count:
-            raise ConversionError(f"{file.name} became shorter while it was being read.")
-        filled += count
-    return buffer
-
-
-def read_range(path: Path, offset: int, size: int, purpose: str = "aside") -> Array:
-    with path.open("rb", buffering=0) as file:
-        file.seek(offset)
-        return read_exactly(file, size, purpose)
-
-
-def release_cache(file: io.FileIO, size: int) -> None:
-    """Let the system forget the bytes just read. The range reaches back, as it only frees whole runs of pages."""
-    if hasattr(os, "posix_fadvise"):
-        start = max(0, file.tell() - size - 2 * CHUNK_BYTES)
-        os.posix_fadvise(file.fileno(), start, file.tell() - start, os.POSIX_FADV_DONTNEED)
-
-
-def write_range(path: Path, offset: int, data: Array) -> None:
-    descriptor = os.open(path, os.O_WRONLY)
-    try:
-        while data.size:
-            count = os.pwrite(descriptor, data.data, offset)
-            data, offset = data[count:], offset + count
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        os.close(descriptor)
-
-
-def chunks(size: int, limit: int = CHUNK_BYTES) -> Iterator[tuple[int, int]]:
-    """The start and length of each part, when `size` is cut into parts of at most `limit`."""
-    return ((start, min(limit, size - start)) for start in range(0, size, limit))
-
-
-def format_size(size: float) -> str:
-    return tqdm.format_sizeof(size, "B") if size >= 1000 else f"{size:.0f}B"
-
-
-def some_of(items: Sequence[str], limit: int = 5) -> str:
-    return ", ".join(items[:limit]) + (f" and {len(items) - limit:,} more" if len(items) > limit else "")
-
-
-def tell(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
-
-
-# ───────────────────────────────────────────── Threads ─────────────────────────────────────────────
-
-Task: TypeAlias = Callable[[], object]
-# A stream walks one file. Its body does what must be done in order (read, hash), and yields the rest as tasks.
-Stream: TypeAlias = Generator[Task, None, None]
-
-
-def no_task() -> None:
-    pass
-
-
-def run_streams(streams: Sequence[Stream], threads: int) -> None:
-    """Each thread advances a stream, hands it back, and runs the task itself, while the strip is still in its cache."""
-    ready: queue.SimpleQueue[Stream | None] = queue.SimpleQueue()
-    outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
-    stop = threading.Event()
-
-    def work() -> None:
-        try:
-            while (stream := ready.get()) is not None and not stop.is_set():
-                if task := next(stream, None):
-                    ready.put(stream)
-                    task()
-                else:
-                    outcomes.put(None)
-        except BaseException as error:
-            outcomes.put(error)
-
-    workers = [threading.Thread(target=work, daemon=True) for _ in range(threads)]
-    # One stream more than there are threads, so that the last files end together rather than on one core.
-    window = threads + (threads > 1)
-    waiting = deque(streams[window:])
-    patience = None
-    try:
-        for stream in streams[:window]:
-            ready.put(stream)
-        for worker in workers:
-            worker.start()
-        for _ in streams:
-            if error := outcomes.get():
-                raise error
-            if waiting:
-                ready.put(waiting.popleft())
-    except KeyboardInterrupt:
-        patience = 0.3 / threads  # enough for a strip; a thread that is compiling the kernels is not waited for
-        raise
-    finally:
-        stop.set()
-        for _ in workers:
-            ready.put(None)
-        for worker in workers:
-            if worker.is_alive():
-                worker.join(patience)
-    # A stream can end before its last task does.
-    if not outcomes.empty() and (error := outcomes.get()):
-        raise error
-
-
-@contextlib.contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal; a line every ten seconds in a log."""
-    lock, started = threading.Lock(), time.monotonic()
-    done, last_line = 0, started
-    with tqdm(desc=label, total=total, unit="B", unit_scale=True, leave=False, delay=0.5, disable=None) as bar:
-
-        def advance(size: int) -> None:
-            nonlocal done, last_line
-            with lock:
-                done += size
-                bar.update(size)
-                if bar.disable and (now := time.monotonic()) - last_line >= 10:
-                    last_line = now
-                    tell(tqdm.format_meter(done, total, now - started, 0, label, unit="B", unit_scale=True))
-
-        yield advance
-
-
-# ────────────────────────────────────────────── Source ─────────────────────────────────────────────
-
-
-class Pin(NamedTuple):
-    size: int | None
-    digest: str  # SHA-256, or the git blob hash that the Hub publishes for a small file
-
-
-CLEF_FLASH = "Cloudflare/clef-flash@41318bf2106d135c7a92da745fec4b255279b4de"
-CLEF_FLASH_FP8_WEIGHTS = 200
-CLEF_FLASH_PINS = {
-    "model-00001-of-00004.safetensors":
-        Pin(4942706120, "8b45a8e968141cdcc58fb71c9adfc258e2c77b5f062bc636c1fd5bc5d916b565"),
-    "model-00002-of-00004.safetensors":
-        Pin(4987757928, "7590856c713eed844a2dcf48e6c43c4de165b788bc3f80e328311183cdbc7db8"),
-    "model-00003-of-00004.safetensors":
-        Pin(4954810240, "e6eac2467952c33361ed7dcb3c7959d1086bbe57201cd3749c3d769fdc17fe63"),
-    "model-00004-of-00004.safetensors":
-        Pin(3934446832, "9fcecc6556b39171238373a465f409794b7f821fb4cd1e6459e3a9c0fe317af7"),
-    "joint_head.safetensors": Pin(243538016, "19cdcec8c81dc9212be320fff47462ab342fbc1278be4368fb3da71241cf5ba0"),
-    "tokenizer.json": Pin(19989325, "06b9509352d2af50381ab2247e083b80d32d5c0aba91c272ca9ff729b6a0e523"),
-    "joint_schema_model.py": Pin(23263, "6a3ac5fc030a3f33f7fa860a1271886b64a6606d"),
-    "joint_head_config.json": Pin(119, "52467b6c7f7d1a7e628b518eb7a6cd7e9bdb9a57"),
-    "config.json": Pin(2832, "aff766f2ab6e0e48b6aa297265689b981bdd2042"),
-    "model.safetensors.index.json": Pin(69253, "778b7bbb7ebec3f1e100b1059b1c6d54bd00e3c1"),
-    "processor_config.json": Pin(1191, "33818c7f9e991ad735fd240209f4fa73e6c28c50"),
-    "tokenizer_config.json": Pin(1075, "0f19934ef65115549ff9629ff2c83d15e40e32d8"),
-}  # fmt: skip
-# Copied when present. These hashes are those of revision 17f0b0ad, so a difference is only a warning.
-CLEF_FLASH_EXTRAS = {
-    "LICENSE": Pin(None, "f938136e3adacfd92be087f6e113b5d6d97f678f"),
-    "chat_template.jinja": Pin(None, "a585dec894e63da457d9440ec6aa7caa16d20860"),
-    "generation_config.json": Pin(None, "54056568766c020050fab57761fea673becbc131"),
-}
-
-HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
-LEFT_BEHIND = re.compile(
-    r"""\..* | README\.md | MANIFEST\.json | QUANTIZATION\.md | recipe\.yaml
-    | (hf_quant|quantize|quantization)_config\.json
-    | (?!training_args).*\.(bin|ckpt|ggml|gguf|h5|keras|msgpack|onnx|onnx_data|ot|pt|pth|tflite)(\.index\.json)?""",
-    re.VERBOSE | re.DOTALL,
-)
-QUICK_HASH_BYTES = 200_000_000  # what can be hashed well within a second
-
-
-@dataclass(frozen=True)
-class Origin:
-    """What a source claims to be, and the hashes that hold it to the claim."""
-
-    check: str  # "pinned", "hub", "manifest" or "unverified"
-    name: str | None = None
-    pins: Mapping[str, Pin] = field(default_factory=dict)
-
-    @property
-    def is_clef_flash(self) -> bool:
-        """By content, since several revisions hold the same files."""
-        large = {name: pin for name, pin in CLEF_FLASH_PINS.items() if len(pin.digest) == 64}
-        return all(self.pins.get(name) == pin for name, pin in large.items())
-
-
-UNVERIFIED = Origin("unverified")
-
-
-class Stamp(NamedTuple):
-    size: int
-    modified: int
-    status_changed: int  # moves even when a writer puts the modification time back
-
-
-@dataclass(frozen=True)
-class Source:
-    folder: Path
-    origin: Origin
-    stamps: Mapping[str, Stamp]  # every file that is read, as it was before the first read
-    config: Json
-    tensors: Mapping[str, Tensor]
-    copied: tuple[str, ...]
-
-
-class Hashes(NamedTuple):
-    sha256: str
-    git_blob: str | None
-
-
-class Hasher:
-    def __init__(self, size: int, pin: Pin | None) -> None:
-        self.sha256 = hashlib.sha256()
-        wants_blob = pin is not None and len(pin.digest) == 40
-        self.git_blob = hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False) if wants_blob else None
-
-    def update(self, data: Array) -> None:
-        self.sha256.update(data.data)
-        if self.git_blob:
-            self.git_blob.update(data.data)
-
-    def finish(self) -> Hashes:
-        return Hashes(self.sha256.hexdigest(), self.git_blob.hexdigest() if self.git_blob else None)
-
-
-def hash_files(folder: Path, names: Iterable[str], pins: Mapping[str, Pin], threads: int = 1) -> dict[str, Hashes]:
-    sizes = {name: (folder / name).stat().st_size for name in names}
-    hashes: dict[str, Hashes] = {}
-
-    def stream(name: str) -> Stream:
-        hasher = Hasher(sizes[name], pins.get(name))
-        with (folder / name).open("rb", buffering=0) as file:
-            for _, size in chunks(sizes[name]):
-                hasher.update(read_exactly(file, size))
-                yield partial(advance, size)
-        hashes[name] = hasher.finish()
-
-    with progress("Hashing", sum(sizes.values())) as advance:
-        run_streams([stream(name) for name in sizes], threads)
-    return hashes
-
-
-def changed_files(hashes: Mapping[str, Hashes], pins: Mapping[str, Pin]) -> dict[str, str]:
-    wrong = [name for name in hashes if name in pins and pins[name].digest not in hashes[name]]
-    return {name: f"changed (its hash is not {pins[name].digest})" for name in wrong}
-
-
-def refuse_source(folder: Path | str, origin: Origin, problems: Mapping[str, str]) -> None:
-    if problems:
-        lines = "".join(f"\n  {name}: {problem}" for name, problem in sorted(problems.items()))
-        raise MismatchError(
-            f"{folder} is not {origin.name or 'the source that the manifest describes'}:{lines}\n{FETCH_AGAIN}\n"
-            "For another model, pass --expect ORG/NAME@REVISION or --expect MANIFEST.json; "
-            "--unverified accepts any folder."
-        )
-
-
-def verify_hashes(folder: Path, origin: Origin, threads: int) -> None:
-    refuse_source(folder, origin, changed_files(hash_files(folder, origin.pins, origin.pins, threads), origin.pins))
-
-
-def stamp_file(path: Path) -> Stamp:
-    status = path.stat()
-    return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-
-def diagnose_file(path: Path, pin: Pin | None) -> str | None:
-    """What is wrong with a file, as far as its name and size can tell."""
-    if not path.is_file():
-        return "not a regular file" if path.exists() else "missing"
-    size = path.stat().st_size
-    if size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
-        return "a git-lfs pointer, not the file; run `git lfs install && git lfs pull` in the folder"
-    if pin and pin.size is not None and size != pin.size:
-        return f"{'cut off or changed' if size < pin.size else 'changed'} ({size:,} bytes, not {pin.size:,})"
-    return None
-
-
-def list_inputs(folder: Path, origin: Origin) -> list[str]:
-    """The files to read. All that can be found wrong with them in a moment is refused here."""
-    present = {path.name for path in folder.iterdir() if not (path.is_dir() or LEFT_BEHIND.fullmatch(path.name))}
-    extras = sorted(present & CLEF_FLASH_EXTRAS.keys()) if origin.check == "pinned" else []
-    names = sorted([*origin.pins, *extras] if origin.pins else present)
-    require_plain_names(names, folder)
-    problems = {name: problem for name in names if (problem := diagnose_file(folder / name, origin.pins.get(name)))}
-    if problems and not origin.pins:
-        raise ConversionError(f"In {folder}:" + "".join(f"\n  {name}: {why}" for name, why in problems.items()))
-
-    # The plan is made from these two, so they are checked before it is. A refusal lists all that is quick to find.
-    sizes = {name: (folder / name).stat().st_size for name in origin.pins if name not in problems}
-    problems |= changed_files(hash_files(folder, sizes.keys() & {CONFIG, INDEX}, origin.pins), origin.pins)
-    if problems:
-        quick = [name for name, size in sizes.items() if size <= QUICK_HASH_BYTES / len(sizes)]
-        problems |= changed_files(hash_files(folder, quick, origin.pins), origin.pins)
-        refuse_source(folder, origin, problems)
-
-    for name in changed_files(hash_files(folder, extras, CLEF_FLASH_EXTRAS), CLEF_FLASH_EXTRAS):
-        tell(f"warning: {name} is not the version that we know; it is copied as it is.")
-    if unlisted := sorted(present.difference(names)):
-        tell(f"warning: not copied, as no hash vouches for them: {some_of(unlisted)}")
-    return names
-
-
-def read_tensors(folder: Path, names: Sequence[str]) -> tuple[set[str], dict[str, Tensor]]:
-    """The shards among `names`, and their tensors."""
-    weight_map: Any = read_json(folder / INDEX).get("weight_map") if INDEX in names else {}
-    if not isinstance(weight_map, dict) or (INDEX in names and not weight_map):
-        raise DamagedError(f"{folder / INDEX} has no weight_map from tensor names to files.")
-    if not all(isinstance(shard, str) for shard in weight_map.values()):
-        raise DamagedError(f"{folder / INDEX} maps a tensor to something that is not a file name.")
-    shards = set(weight_map.values()) or {LONE_SHARD}
-    require_plain_names(shards, folder / INDEX)
-    if missing := sorted(shards.difference(names)):
-        if not weight_map:
-            raise ConversionError(f"{folder} has neither {LONE_SHARD} nor {INDEX}. Only safetensors weights are read.")
-        raise ConversionError(f"{folder} lacks {some_of(missing)}, which its index names. {FETCH_AGAIN}")
-    tensors: dict[str, Tensor] = {}
-    for shard in sorted(shards):
-        for tensor in read_header(folder / shard):
-            if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
-                raise DamagedError(f"{tensor.name} is in both {first.file} and {shard} of {folder}.")
-    if missing := [name for name in weight_map if name not in tensors]:
-        raise DamagedError(f"{folder / INDEX} names {some_of(missing)}, which no shard holds.")
-    return shards, tensors
-
-
-def open_source(folder: Path, origin: Origin, threads: int) -> Source:
-    names = list_inputs(folder, origin)
-    if CONFIG not in names:
-        raise ConversionError(f"{folder} has no {CONFIG}, so it is not a model's folder.")
-    stamps = {name: stamp_file(folder / name) for name in names}
-    with blaming_hashes(folder, origin, threads):
-        config = read_json(folder / CONFIG)
-        shards, tensors = read_tensors(folder, names)
-    copied = tuple(name for name in names if name not in {CONFIG, INDEX} and name not in shards)
-    return Source(folder, origin, stamps, config, tensors, copied)
-
-
-@contextlib.contextmanager
-def blaming_hashes(folder: Path, origin: Origin, threads: int) -> Iterator[None]:
-    """A flipped byte may first show as a broken header or a NaN. Report it as the changed file that it is."""
-    try:
-        yield
-    except DamagedError:
-        verify_hashes(folder, origin, threads)
-        raise
-
-
-# ─────────────────────────────────────────────── Hub ───────────────────────────────────────────────
-
-
-@contextlib.contextmanager
-def asking_hub(name: str) -> Iterator[Any]:
-    import huggingface_hub  # slow to import, and a folder does not need it
-
-    try:
-        yield huggingface_hub.HfApi()
-    except ConversionError:
-        raise
-    except Exception as error:  # the client raises its HTTP library's errors, and which library depends on its version
-        cause = " ".join(str(error).split())[:300] or type(error).__name__
-        raise ConversionError(
-            f"{name} is not here as a folder or file, and the Hugging Face Hub did not supply it ({cause}). "
-            "Check the name and the network; a private or gated model needs `hf auth login`."
-        ) from None
-
-
-def names_pinned_release(name: str) -> bool:
-    return name.lower() in {CLEF_FLASH.lower(), CLEF_FLASH.partition("@")[0].lower()}
-
-
-def list_hub_files(name: str) -> Origin:
-    """The files that a conversion needs of `org/name[@revision]`, with the hashes that the Hub publishes."""
-    repo, _, revision = (CLEF_FLASH if names_pinned_release(name) else name).partition("@")
-    with asking_hub(name) as hub:
-        if not re.fullmatch("[0-9a-f]{40}", revision):
-            revision = hub.model_info(repo, revision=revision or None).sha
-        pins = {
-            entry.path: Pin(entry.size, entry.lfs.sha256 if entry.lfs else entry.blob_id)
-            for entry in hub.list_repo_tree(repo, revision=revision)
-            if hasattr(entry, "blob_id") and not LEFT_BEHIND.fullmatch(entry.path)
-        }
-    if CONFIG not in pins or not pins.keys() & {INDEX, LONE_SHARD}:
-        raise ConversionError(f"{name} has no {CONFIG} or no safetensors weights at its top level.")
-    require_plain_names(pins, name)
-    origin = Origin("hub", f"{repo}@{revision}", pins)
-    if origin.is_clef_flash or origin.name == CLEF_FLASH:
-        return replace(origin, pins={name: pins[name] for name in CLEF_FLASH_EXTRAS if name in pins} | CLEF_FLASH_PINS)
-    return origin
-
-
-def download(origin: Origin, names: Iterable[str]) -> Path:
-    """Fetch files into the Hub cache, and return the snapshot's folder."""
-    repo, _, revision = str(origin.name).partition("@")
-    with asking_hub(repo) as hub:
-        from huggingface_hub import constants, try_to_load_from_cache
-
-        absent = [name for name in names if not isinstance(try_to_load_from_cache(repo, name, revision=revision), str)]
-        require_disk(Path(constants.HF_HUB_CACHE), sum(origin.pins[name].size or 0 for name in absent), "HF_HUB_CACHE")
-        for name in absent:
-            tell(f"Downloading {name} ({format_size(origin.pins[name].size or 0)})")
-            hub.hf_hub_download(repo, name, revision=revision)
-        return Path(hub.hf_hub_download(repo, CONFIG, revision=revision)).parent
-
-
-def download_headers(origin: Origin, folder: Path) -> None:
-    """Give a dry run all that it reads: the config, the index, and sparse files that hold only their headers."""
-    repo, _, revision = str(origin.name).partition("@")
-    snapshot = download(origin, origin.pins.keys() & {CONFIG, INDEX})
-    with asking_hub(repo) as hub:
-        for name, pin in origin.pins.items():
-            if (snapshot / name).is_file():
-                (folder / name).symlink_to(snapshot / name)
-                continue
-            header, size = b"", pin.size or 0
-            if name.endswith(".safetensors"):
-                found = hub.parse_safetensors_file_metadata(repo, name, revision=revision).tensors
-                tensors = [Tensor(key, info.dtype, tuple(info.shape)) for key, info in found.items()]
-                header = lay_out_shard(name, tensors)[0]
-                size = len(header) + sum(tensor.size for tensor in tensors)
-            (folder / name).write_bytes(header)
-            os.truncate(folder / name, size)
-
-
-# ─────────────────────────────────────────────── Jobs ──────────────────────────────────────────────
+# ──── engine/jobs.py ──────────────────────────────────────────────────────────────────────────────────────────────────
+# A job makes output tensors of one source tensor, in steps of a few megabytes.
 
 STRIP_VALUES = 1 << 20
 MAX_STRIP_VALUES = 1 << 22  # a row of blocks beyond this is read twice rather than held
-STORAGE = {"F8_E4M3": np.uint8, "I8": np.int8, "BF16": np.uint16, "F16": np.uint16, "F32": f32}
 
 
 class Part(NamedTuple):
@@ -777,7 +1667,7 @@ class Part(NamedTuple):
 
 
 class Converted(NamedTuple):
-    parts: list[Part]
+    parts: Sequence[Part] = ()
     squared_error: float = 0.0
     squared_norm: float = 0.0
 
@@ -786,30 +1676,47 @@ class Step(NamedTuple):
     """How many bytes of the source tensor come next, and what to make of them."""
 
     size: int
-    convert: Callable[[Array], Converted]
-
-
-class Kernel(Protocol):
-    def steps(self, job: Job, folder: Path, strip_rows: int | None) -> Iterator[Step]: ...
+    convert: Callable[[Array, Workspace], Converted]
 
 
 class Job(NamedTuple):
     source: Tensor  # read in file order, and hashed on the way
     outputs: tuple[Tensor, ...]
-    kernel: Kernel | None = None  # without one, the bytes are kept
-    side_inputs: tuple[Tensor, ...] = ()  # small tensors that the kernel reads for itself, wherever they are
+    kernel: "Kernel | None" = None  # without one, the bytes are kept
+    side_inputs: tuple[Tensor, ...] = ()  # small tensors that the kernel needs whole, wherever they are
+
+
+class Kernel(Protocol):
+    def steps(self, job: Job, sides: Sequence[Array], store: Store, strip_rows: int | None) -> Iterator[Step]:
+        """`sides` holds the bytes of the job's side inputs."""
+
+
+class Decoder(Hashable, Protocol):
+    """How a source stores a weight."""
+
+    @property
+    def load(self) -> Load:
+        """Reads one value of what `rows` returns."""
+
+    def rows(self, job: Job, sides: Sequence[Array], first_row: int, data: Array, space: Workspace) -> Array: ...
+
+
+@dataclass(frozen=True)
+class PlainDecoder:
+    load: Load
+
+    def rows(self, job: Job, sides: Sequence[Array], first_row: int, data: Array, space: Workspace) -> Array:
+        return data.view(STORAGE[job.source.dtype]).reshape(-1, job.source.shape[1])
 
 
 def keep(tensor: Tensor) -> Job:
     return Job(tensor, (tensor,))
 
 
-def steps_of(job: Job, folder: Path, strip_rows: int | None) -> Iterator[Step]:
-    def keep_bytes(start: int, data: Array) -> Converted:
-        return Converted([Part(job.outputs[0], start, data)])
+def keeping_steps(job: Job) -> Iterator[Step]:
+    def keep_bytes(start: int, data: Array, space: Workspace) -> Converted:
+        return Converted([Part(output, start, data) for output in job.outputs])
 
-    if job.kernel:
-        return job.kernel.steps(job, folder, strip_rows)
     return (Step(size, partial(keep_bytes, start)) for start, size in chunks(job.source.size))
 
 
@@ -817,40 +1724,46 @@ def count_blocks(shape: Sequence[int], block: Sequence[int]) -> tuple[int, int]:
     return -(-shape[0] // block[0]), -(-shape[1] // block[1])
 
 
+class FirstPass(NamedTuple):
+    """What an earlier read of a strip found."""
+
+    checksum: int
+    peaks: Array  # of the whole row of blocks that it is a part of
+
+
 @dataclass(frozen=True)
 class Quantizer:
     """The kernel that encodes a matrix with one scale a block. A block may be a row, or the whole matrix."""
 
+    decoder: Decoder
     codec: Codec
     block: tuple[int, int]
-    load: Callable[[Any], f32] = from_bf16  # reads one of `values`
 
-    def values(self, job: Job, folder: Path, first_row: int, data: Array) -> Array:
-        """The rows that `data` holds."""
-        return data.view(STORAGE[job.source.dtype]).reshape(-1, job.source.shape[1])
-
-    def steps(self, job: Job, folder: Path, strip_rows: int | None) -> Iterator[Step]:
+    def steps(self, job: Job, sides: Sequence[Array], store: Store, strip_rows: int | None) -> Iterator[Step]:
         source = job.source
         rows, columns = source.shape
         row_bytes, height = source.size // rows, min(self.block[0], rows)
         strip_rows = max(1, min(strip_rows or STRIP_VALUES // columns, MAX_STRIP_VALUES // columns))
         if height * columns <= MAX_STRIP_VALUES:
             for first, count in chunks(rows, max(height, strip_rows - strip_rows % height)):
-                yield Step(count * row_bytes, partial(self.convert, job, folder, first, None))
+                yield Step(count * row_bytes, partial(self.convert, job, sides, first, None))
             return
+        space = Workspace()
         for top, band_rows in chunks(rows, height):
-            strips = [(top + first, count) for first, count in chunks(band_rows, strip_rows)]
-            peaks = np.zeros(count_blocks((1, columns), self.block), f32)
-            for first, count in strips:
-                data = read_range(folder / source.file, source.offset + first * row_bytes, count * row_bytes, "read")
-                peaks = np.maximum(peaks, self.find_peaks(job, self.values(job, folder, first, data)))
-                yield Step(0, lambda _: Converted([]))  # a long first pass must not hold up Ctrl-C
-            for first, count in strips:
-                yield Step(count * row_bytes, partial(self.convert, job, folder, first, peaks))
+            strips = [(top + first, count * row_bytes) for first, count in chunks(band_rows, strip_rows)]
+            peaks, checksums = np.zeros(count_blocks((1, columns), self.block), f32), []
+            for first, size in strips:
+                data = space.buffer("read", size)
+                read_range(store, source.file, source.offset + first * row_bytes, size, data)
+                checksums.append(checksum(data))
+                peaks = np.maximum(peaks, self.find_peaks(job, self.decoder.rows(job, sides, first, data, space)))
+                yield Step(0, lambda data, space: Converted())  # a long first pass must not hold up Ctrl-C
+            for (first, size), seen in zip(strips, checksums, strict=True):
+                yield Step(size, partial(self.convert, job, sides, first, FirstPass(seen, peaks)))
 
     def loops(self) -> Loops:
         with compiling:
-            return compile_loops(self.load, self.codec.encode, self.codec.decode)
+            return compile_loops(self.decoder.load, self.codec.encode, self.codec.decode)
 
     def find_peaks(self, job: Job, strip: Array) -> Array:
         peaks = np.zeros(count_blocks(strip.shape, self.block), i32)
@@ -859,13 +1772,17 @@ class Quantizer:
             raise DamagedError(f"{job.source.name} in {job.source.file} holds NaN or infinity; the source is broken.")
         return peaks.view(f32)
 
-    def convert(self, job: Job, folder: Path, first_row: int, peaks: Array | None, data: Array) -> Converted:
-        strip = self.values(job, folder, first_row, data)
+    def convert(
+        self, job: Job, sides: Sequence[Array], first_row: int, earlier: FirstPass | None, data: Array, space: Workspace
+    ) -> Converted:
+        if earlier and earlier.checksum != checksum(data):
+            raise MismatchError(f"{job.source.file} changed during the run. Run again when it is at rest.")
+        strip = self.decoder.rows(job, sides, first_row, data, space)
         loops, storage = self.loops(), np.dtype(STORAGE[self.codec.dtype])
-        peaks = self.find_peaks(job, strip) if peaks is None else peaks
+        peaks = earlier.peaks if earlier else self.find_peaks(job, strip)
         stored_scales = self.codec.choose_scales(peaks)
         scales = widen(stored_scales)
-        codes = scratch("codes", strip.size * storage.itemsize).view(storage).reshape(strip.shape)
+        codes = space.buffer("codes", strip.size * storage.itemsize).view(storage).reshape(strip.shape)
         loops.encode(strip, *self.block, scales, codes)
         parts = [Part(job.outputs[0], first_row * codes.strides[0], codes)]
         block_row, row_in_block = divmod(first_row, self.block[0])
@@ -880,10 +1797,33 @@ class Quantizer:
         return Converted(parts, float(squared_error), float(squared_norm))
 
 
-compiling = threading.Lock()  # or two threads would each compile the same loops
+# ──── engine/design.py ────────────────────────────────────────────────────────────────────────────────────────────────
+# What a scheme makes of a source, before any file is laid out.
+
+ABSURD_ERROR = 0.25  # for 8 bits; rounding to E4M3 costs at most 1/16
 
 
-# ──────────────────────────────────────────── Selection ────────────────────────────────────────────
+@dataclass(frozen=True)
+class Design:
+    script: str  # the one that repeats the run
+    options: Json  # as the manifest records them, with all that was left open now decided
+    rules: int
+    summary: str  # completes "200 weights ..."
+    jobs: Sequence[Job]
+    kept: Mapping[str, str]  # the reason for each kept tensor
+    config: Json
+    recipe: Json  # targets, scheme and ignore, in llm-compressor's terms
+    largest_error: float = ABSURD_ERROR  # beyond this, a weight's values do not suit the format
+    texts: Mapping[str, bytes] = field(default_factory=dict)  # more files
+    warnings: Sequence[str] = ()  # these go into the notice too
+
+    @property
+    def converting(self) -> list[Job]:
+        return [job for job in self.jobs if job.kernel]
+
+
+# ──── models/layers.py ────────────────────────────────────────────────────────────────────────────────────────────────
+# What a module is, by its name. Both converters use these tables.
 
 DEFAULT_IGNORE = ("lm_head", "re:.*visual.*", "re:.*linear_attn.in_proj_a$", "re:.*linear_attn.in_proj_b$")
 # Engines run each of these as one matrix, so a group is quantized whole or not at all.
@@ -891,7 +1831,6 @@ FUSED_GROUPS = (
     ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("in_proj_qkv", "in_proj_z"), ("w1", "w3"),
     ("q_a_proj", "kv_a_proj_with_mqa"), ("query", "key", "value"), ("wq", "wk", "wv"), ("q_lin", "k_lin", "v_lin"),
 )  # fmt: skip
-GROUP_OF = {member: "/".join(group) for group in FUSED_GROUPS for member in group}
 PROJECTIONS = frozenset(
     {"q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "gate_proj", "up_proj", "down_proj", "gate_up_proj"}
     | {"in_proj_qkv", "in_proj_z", "in_proj_qkvz", "out_proj", "w1", "w2", "w3"}
@@ -908,12 +1847,68 @@ ALWAYS_KEPT = re.compile(
     | (?P<speculative_decoding_layer> (^|\.)mtp\. )""",
     re.VERBOSE,
 )
-NOT_A_MATRIX, IS_EMBEDDING, IGNORED, UNKNOWN = "not a matrix", "embedding", "--ignore", "not a known projection"
 # The order in which transformers declares modules, which is the order of llm-compressor's ignore list.
 MODULE_ORDER = (
     "model visual blocks attn qkv proj language_model layers linear_attn norm out_proj in_proj_qkv in_proj_z in_proj_b "
     "in_proj_a self_attn q_proj k_proj v_proj o_proj mlp gate_proj up_proj down_proj merger"
 )
+
+
+# ──── engine/patterns.py ──────────────────────────────────────────────────────────────────────────────────────────────
+# Patterns that name modules. As in llm-compressor: a whole name, or `re:` and an expression that matches its start.
+
+MATCH_SECONDS = 4
+MATCH_PROGRAM = """
+import json, re, sys
+expressions, names = json.load(sys.stdin)
+json.dump([list(filter(re.compile(expression).match, names)) for expression in expressions], sys.stdout)
+"""
+
+
+def match_apart(expressions: Sequence[str], names: Collection[str]) -> list[list[str]]:
+    """The names that each expression matches. `re` can backtrack for ever, and only a process can be stopped."""
+    if not expressions:
+        return []
+    command = [sys.executable, "-I", "-S", "-c", MATCH_PROGRAM]
+    given = json.dumps([expressions, list(names)]).encode()
+    patience = MATCH_SECONDS + len(expressions) * len(names) / 50_000
+    try:
+        done = subprocess.run(command, input=given, capture_output=True, timeout=patience, check=True)
+    except subprocess.SubprocessError:
+        raise ConversionError(
+            f"Matching re:{' re:'.join(expressions):.200} did not end in {patience:.0f} s, and would hold up "
+            "llm-compressor too. Avoid a repeat inside a repeat, such as (.*)*."
+        ) from None
+    return list(json.loads(done.stdout))
+
+
+def find_modules(modules: Iterable[str], patterns: Sequence[str], flag: str = "--ignore") -> set[str]:
+    """A pattern that matches nothing is refused, unless it is one of the recipe's own."""
+    names = {*modules, "lm_head"}
+    foreign = [pattern for pattern in patterns if pattern.startswith("re:") and pattern not in DEFAULT_IGNORE]
+    matches = dict(zip(foreign, match_apart([pattern[3:] for pattern in foreign], names), strict=True))
+    found: set[str] = set()
+    for pattern in patterns:
+        if pattern not in matches and pattern.startswith("re:"):
+            found.update(filter(re.compile(pattern[3:]).match, names))
+        elif pattern in names:
+            found.add(pattern)
+        elif matches.get(pattern):
+            found.update(matches[pattern])
+        else:
+            raise ConversionError(
+                f"{flag} {pattern!r} matches no module. Give a tensor's whole name without `.weight`, "
+                r"or a regular expression such as 're:.*layers\.0\.'."
+            )
+    return found
+
+
+# ──── engine/selection.py ─────────────────────────────────────────────────────────────────────────────────────────────
+# Which weights are quantized, why each of the others is kept, and which of those a config must list.
+
+NOT_A_MATRIX, IS_EMBEDDING, IGNORED, UNKNOWN = "not a matrix", "embedding", "--ignore", "not a known projection"
+FUSED_WITH_KEPT, MISFIT = "fused with a kept weight", "does not fit"
+GROUP_OF = {member: "/".join(group) for group in FUSED_GROUPS for member in group}
 MODULE_RANK = {name: rank for rank, name in enumerate(MODULE_ORDER.split())}
 
 
@@ -934,20 +1929,6 @@ def is_stacked_experts(tensor: Tensor) -> bool:
     return len(tensor.shape) == 3 and re.search("expert|moe", tensor.name) is not None and "conv" not in tensor.name
 
 
-def find_ignored(modules: Iterable[str], patterns: Sequence[str]) -> set[str]:
-    """As in llm-compressor, a pattern is a module's whole name, or `re:` and an expression that matches its start."""
-    modules, ignored = {*modules, "lm_head"}, set()
-    for pattern in patterns:
-        matches = set(filter(re.compile(pattern[3:]).match, modules)) if pattern[:3] == "re:" else modules & {pattern}
-        if not matches and pattern not in DEFAULT_IGNORE:
-            raise ConversionError(
-                f"--ignore {pattern!r} matches no module. Give a tensor's whole name without `.weight`, "
-                r"or a regular expression such as 're:.*layers\.0\.'."
-            )
-        ignored |= matches
-    return ignored
-
-
 def select_weights(
     tensors: Sequence[Tensor], ignored: set[str], why_not: Callable[[Tensor], str | None]
 ) -> dict[str, str]:
@@ -964,17 +1945,19 @@ def select_weights(
         elif match := ALWAYS_KEPT.search(module):
             reason = str(match.lastgroup).replace("_", " ")
         else:
-            reason = why_not(tensor) if module != tensor.name else UNKNOWN
+            reason = why_not(tensor) if tensor.is_weight else UNKNOWN
         if reason:
             kept[tensor.name] = reason
-            if len(tensor.shape) == 2 and module != tensor.name:
+            if len(tensor.shape) == 2 and tensor.is_weight:
                 kept_groups.add(fused_group(module))
-    fused = (tensor for tensor in tensors if tensor.name not in kept and fused_group(tensor.module) in kept_groups)
-    return kept | {tensor.name: "fused with a kept weight" for tensor in fused}
+    for tensor in tensors:
+        if tensor.name not in kept and fused_group(tensor.module) in kept_groups:
+            kept[tensor.name] = FUSED_WITH_KEPT
+    return kept
 
 
 def misfit_reason(block: Sequence[int]) -> str:
-    return f"does not fit {block[0]}×{block[1]} blocks"
+    return f"{MISFIT} {block[0]}×{block[1]} blocks"
 
 
 def require_something_to_quantize(tensors: Sequence[Tensor], kept: Mapping[str, str], block: Sequence[int]) -> None:
@@ -992,7 +1975,7 @@ def require_something_to_quantize(tensors: Sequence[Tensor], kept: Mapping[str, 
 
 def list_kept_linears(tensors: Iterable[Tensor], kept: Mapping[str, str]) -> set[str]:
     """Engines take every Linear that is not listed as quantized, so what may be one is listed, and a tied head too."""
-    matrices = (t for t in tensors if t.name in kept and len(t.shape) == 2 and t.module != t.name)
+    matrices = (tensor for tensor in tensors if tensor.name in kept and len(tensor.shape) == 2 and tensor.is_weight)
     linears = {tensor.module for tensor in matrices if not EMBEDDING.search(tensor.module)}
     # vLLM looks up w1, w2 and w3 experts under other names, and MiniMax's under another parent too.
     experts = {module.removesuffix(".w1") for module in linears if module.endswith(".experts.0.w1")}
@@ -1000,138 +1983,18 @@ def list_kept_linears(tensors: Iterable[Tensor], kept: Mapping[str, str]) -> set
     return {*linears, "lm_head", *(f"{expert}.{name}_proj" for expert in experts for name in ("gate", "up", "down"))}
 
 
-def natural_key(name: str, rank: Mapping[str, int] | None = None) -> list[Any]:
-    """Split at dots, numbers as numbers, and before words."""
-    key: list[Any] = []
-    for part in name.split("."):
-        if part.isdecimal() and len(part) < 100:
-            key += 0, int(part)
-        else:
-            key += 1 + (rank.get(part, len(rank)) if rank else 0), part
-    return key
-
-
 def in_module_order(modules: Iterable[str]) -> list[str]:
     return sorted(modules, key=lambda module: (natural_key(module, MODULE_RANK), module))
 
 
-# ───────────────────────────────────────────── Schemes ─────────────────────────────────────────────
+# ──── formats/compressed_tensors.py ───────────────────────────────────────────────────────────────────────────────────
+# The compressed-tensors config, which llm-compressor writes and vLLM reads.
 
-
-@dataclass(frozen=True)
-class Design:
-    """What a scheme makes of a source, before any file is laid out."""
-
-    scheme: Scheme  # with all that was left open now decided
-    summary: str  # completes "200 weights ..."
-    jobs: Sequence[Job]
-    kept: Mapping[str, str]  # the reason for each kept tensor
-    config: Json
-    recipe: Json  # targets, scheme and ignore, in llm-compressor's terms
-    texts: Mapping[str, bytes] = field(default_factory=dict)
-    warnings: Sequence[str] = ()
-
-
-@dataclass(frozen=True)
-class Scheme:
-    """The options that decide the output's bytes; a manifest records them. This one is the FP8_BLOCK recipe."""
-
-    script: ClassVar[str] = "quantize_fp8.py"  # its name in a manifest, whatever the file is called
-    path: ClassVar[Path] = Path(__file__)
-    needs_pins: ClassVar[bool] = True
-
-    block_size: Sequence[int] = (128, 128)
-    ignore: Sequence[str] = ()
-    max_shard_size: int = 5_000_000_000
-
-    def __post_init__(self) -> None:
-        def is_count(value: object, limit: int) -> bool:
-            return type(value) is int and 0 < value < limit
-
-        block = self.block_size
-        if not (isinstance(block, list | tuple) and len(block) == 2 and all(is_count(side, 2**31) for side in block)):
-            raise ConversionError(f"The block size must be two positive whole numbers, not {block!r:.100}.")
-        if not is_count(self.max_shard_size, 2**63):
-            raise ConversionError(f"The shard size must be a positive whole number, not {self.max_shard_size!r:.100}.")
-        if not (isinstance(self.ignore, list | tuple) and all(isinstance(pattern, str) for pattern in self.ignore)):
-            raise ConversionError(f"The ignore list must be a list of texts, not {self.ignore!r:.100}.")
-        for pattern in self.ignore:
-            try:
-                re.compile(pattern[3:] if pattern.startswith("re:") else "")
-            except (re.error, RecursionError, OverflowError) as error:
-                raise ConversionError(f"--ignore {pattern!r:.200} is not a regular expression: {error}.") from None
-
-    def why_not(self, weight: Tensor) -> str | None:
-        if leaf(weight.module) not in PROJECTIONS:
-            return UNKNOWN
-        if weight.dtype != "BF16":
-            raise ConversionError(f"{weight.name} is {weight.dtype}, and this recipe is for BF16. {USE_CONVERTER}")
-        fits = all(length % side == 0 for length, side in zip(weight.shape, self.block_size, strict=True))
-        return None if fits else misfit_reason(self.block_size)
-
-    def design(self, source: Source) -> Design:
-        tensors = list(source.tensors.values())
-        if quantization_of(source.config):
-            raise ConversionError(
-                f"{source.folder} is already quantized (see its quantization_config). {USE_CONVERTER}"
-            )
-        ignored = find_ignored((tensor.module for tensor in tensors), self.ignore)
-        for tensor in filter(is_stacked_experts, tensors):
-            if tensor.module not in ignored:
-                raise ConversionError(f"{tensor.name} holds fused 3-D experts. {USE_CONVERTER}")
-        kept = select_weights(tensors, ignored, self.why_not)
-        require_something_to_quantize(tensors, kept, self.block_size)
-        count = len(tensors) - len(kept)
-        if source.origin.is_clef_flash and not self.ignore and count != CLEF_FLASH_FP8_WEIGHTS:
-            raise MismatchError(f"Clef-Flash must get {CLEF_FLASH_FP8_WEIGHTS} FP8 weights, and would get {count}.")
-
-        rows, columns = self.block_size
-        quantizer = Quantizer(RECIPE_CODEC, (rows, columns))
-
-        def quantize(weight: Tensor) -> Job:
-            scale = Tensor(f"{weight.name}_scale", "BF16", count_blocks(weight.shape, quantizer.block))
-            return Job(weight, (weight._replace(dtype="F8_E4M3"), scale), quantizer)
-
-        linears = list_kept_linears(tensors, kept)
-        patterns = list(dict.fromkeys([*DEFAULT_IGNORE, *self.ignore]))
-        patterns += in_module_order(linears - ignored - find_ignored(linears, DEFAULT_IGNORE))
-        # llm-compressor takes any class with "Gate" in its name for a router, and so lists these two as well.
-        delta_nets = {t.module.removesuffix(".norm") for t in tensors if t.name.endswith(".linear_attn.norm.weight")}
-        listed = in_module_order(linears | delta_nets | {f"{module}.norm" for module in delta_nets})
-        group = block_config_group(rows, columns)
-        jobs = [keep(tensor) if tensor.name in kept else quantize(tensor) for tensor in tensors]
-        return Design(
-            scheme=self,
-            summary=f"become FP8 (E4M3), with one BF16 scale for each {rows}×{columns} block",
-            jobs=jobs,
-            kept=kept,
-            config=source.config | {"quantization_config": recipe_quantization_config(group, listed)},
-            recipe={"targets": "Linear", "scheme": "FP8_BLOCK", "ignore": patterns},
-            texts={RECIPE: recipe_yaml(recipe_modifier(rows, columns, patterns))},
-            warnings=list(compressed_tensors_limits(jobs)),
-        )
-
-
-USE_CONVERTER = "convert_weights.py converts such a source."
-
-
-def quantization_of(config: Json) -> Any:
-    text_config = config.get("text_config")
-    nested = text_config.get("quantization_config") if isinstance(text_config, dict) else None
-    return config.get("quantization_config") or config.get("compression_config") or nested
-
-
-def compressed_tensors_limits(jobs: Sequence[Job]) -> Iterator[str]:
-    """What the pinned transformers gets wrong in this format, whoever wrote it."""
-    scaled = [job.outputs for job in jobs if len(job.outputs) == 2]
-    if any(".experts." in weight.name for weight, _ in scaled):
-        yield "transformers 5.12 drops the scales of experts in this format and loads wrong weights. Use vLLM."
-    if any(scale.shape[1] == 1 and 1 < scale.shape[0] < weight.shape[0] for weight, scale in scaled):
-        yield "transformers 5.12 cannot unpack a weight that is only one block wide. Use vLLM, or narrower blocks."
+COMPRESSED = "compressed-tensors"
 
 
 def quantization_args(kind: str, strategy: str, **changes: Any) -> Json:
-    """compressed-tensors' QuantizationArgs, in the order of its fields."""
+    """Its QuantizationArgs, in the order of the fields."""
     return {
         "num_bits": 8, "type": kind, "symmetric": True, "group_size": None, "strategy": strategy,
         "block_structure": None, "dynamic": False, "actorder": None, "scale_dtype": None, "zp_dtype": None,
@@ -1149,14 +2012,102 @@ def block_config_group(rows: int, columns: int) -> Json:
     }
 
 
-def recipe_quantization_config(group: Json, ignore: Sequence[str]) -> Json:
+def compressed_tensors_limits(jobs: Sequence[Job]) -> Iterator[str]:
+    """What the pinned transformers gets wrong in this format, whoever wrote it."""
+    scaled = [job.outputs for job in jobs if len(job.outputs) == 2]
+    if any(".experts." in weight.name for weight, _ in scaled):
+        yield "transformers 5.12 drops the scales of experts in this format and loads wrong weights. Use vLLM."
+    if any(scale.shape[1] == 1 and 1 < scale.shape[0] < weight.shape[0] for weight, scale in scaled):
+        yield "transformers 5.12 cannot unpack a weight that is only one block wide. Use vLLM, or narrower blocks."
+
+
+# ──── formats/recipe.py ───────────────────────────────────────────────────────────────────────────────────────────────
+# The recipe: block FP8 from BF16, with every file as llm-compressor's FP8_BLOCK preset writes it.
+
+RECIPE_SCHEME = "FP8_BLOCK"
+REFERENCE_VERSIONS = {
+    "llmcompressor": "0.13.0", "compressed_tensors": "0.18.0", "transformers": "5.12.1", "torch": "2.10.0"
+}  # fmt: skip
+USE_CONVERTER = "convert_weights.py converts such a source."
+
+
+def choose_recipe_scales(peaks: Array) -> Array:
+    scales = narrow(peaks / E4M3_MAX)
+    return np.where(scales == 0, narrow(np.array([2**-7], f32)), scales)
+
+
+@scalar
+def encode_recipe(weight: f32, scale: f32) -> np.uint8:
+    """llm-compressor divides in BF16, and adds a zero point of 0, which turns −0 into +0."""
+    # A quotient of two BF16 numbers is never a tie unless it is subnormal. There only the tie with zero reaches the
+    # code, and it goes down, so rounding every tie down, which is cheaper, gives the same bytes as ties to even.
+    bits: Any = f32(weight / scale).view(u32)
+    return to_e4m3(u32((bits + 0x7FFF) & 0xFFFF0000).view(f32) + f32(0))
+
+
+RECIPE_CODEC = Codec("F8_E4M3", "BF16", choose_recipe_scales, encode_recipe, from_e4m3)
+
+
+def why_not_recipe(block: tuple[int, int], weight: Tensor) -> str | None:
+    if leaf(weight.module) not in PROJECTIONS:
+        return UNKNOWN
+    if weight.dtype != "BF16":
+        raise ConversionError(f"{weight.name} is {weight.dtype}, and this recipe is for BF16. {USE_CONVERTER}")
+    fits = all(length % side == 0 for length, side in zip(weight.shape, block, strict=True))
+    return None if fits else misfit_reason(block)
+
+
+def design_recipe(source: Source, options: Options) -> Design:
+    if options.scheme not in (None, RECIPE_SCHEME) or options.format or options.scale_fmt:
+        raise ConversionError(f"The {RECIPE_SCHEME} recipe takes no other scheme, --format or --scale-fmt.")
+    if quantization_of(source.config):
+        raise ConversionError(f"{source.store} is already quantized (see its quantization_config). {USE_CONVERTER}")
+    tensors, block = list(source.tensors.values()), options.block
+    ignored = find_modules((tensor.module for tensor in tensors), options.ignore)
+    for tensor in filter(is_stacked_experts, tensors):
+        if tensor.module not in ignored:
+            raise ConversionError(f"{tensor.name} holds fused 3-D experts. {USE_CONVERTER}")
+    kept = select_weights(tensors, ignored, partial(why_not_recipe, block))
+    require_something_to_quantize(tensors, kept, block)
+    count = len(tensors) - len(kept)
+    if source.origin.is_clef_flash and not options.ignore and count != CLEF_FLASH_FP8_WEIGHTS:
+        raise MismatchError(f"Clef-Flash must get {CLEF_FLASH_FP8_WEIGHTS} FP8 weights, and would get {count}.")
+
+    quantizer = Quantizer(PlainDecoder(from_bf16), RECIPE_CODEC, block)
+
+    def quantize(weight: Tensor) -> Job:
+        scale = Tensor(f"{weight.name}_scale", "BF16", count_blocks(weight.shape, block))
+        return Job(weight, (weight._replace(dtype="F8_E4M3"), scale), quantizer)
+
+    jobs = [keep(tensor) if tensor.name in kept else quantize(tensor) for tensor in tensors]
+    linears = list_kept_linears(tensors, kept)
+    patterns = list(dict.fromkeys([*DEFAULT_IGNORE, *options.ignore]))
+    patterns += in_module_order(linears - ignored - find_modules(linears, DEFAULT_IGNORE))
+    # llm-compressor takes any class with "Gate" in its name for a router, and so lists these two as well.
+    norms = {tensor.module for tensor in tensors if tensor.name.endswith(".linear_attn.norm.weight")}
+    listed = in_module_order(linears | norms | {module.removesuffix(".norm") for module in norms})
+    return Design(
+        script=QUANTIZER_SCRIPT,
+        options=options.record(),
+        rules=options.rules,
+        summary=f"become FP8 (E4M3), with one BF16 scale for each {block[0]}×{block[1]} block",
+        jobs=jobs,
+        kept=kept,
+        config=source.config | {"quantization_config": recipe_quantization_config(block, listed)},
+        recipe={"targets": "Linear", "scheme": RECIPE_SCHEME, "ignore": patterns},
+        texts={RECIPE: recipe_yaml(recipe_modifier(block, patterns))},
+        warnings=list(compressed_tensors_limits(jobs)),
+    )
+
+
+def recipe_quantization_config(block: Sequence[int], ignore: Sequence[str]) -> Json:
     config = {
-        "config_groups": {"group_0": group | {"format": "float-quantized"}},
+        "config_groups": {"group_0": block_config_group(*block) | {"format": "float-quantized"}},
         "format": "float-quantized",
         "global_compression_ratio": None,
         "ignore": ignore,
         "kv_cache_scheme": None,
-        "quant_method": "compressed-tensors",
+        "quant_method": COMPRESSED,
         "quantization_status": "compressed",
         "sparsity_config": {},
         "transform_config": {},
@@ -1165,11 +2116,11 @@ def recipe_quantization_config(group: Json, ignore: Sequence[str]) -> Json:
     return dict(json.loads(encode_json(config, sort_keys=True)))
 
 
-def recipe_modifier(rows: int, columns: int, ignore: Sequence[str]) -> Json:
+def recipe_modifier(block: Sequence[int], ignore: Sequence[str]) -> Json:
     """The arguments of llm-compressor's QuantizationModifier."""
-    if (rows, columns) == (128, 128):
-        return {"targets": ["Linear"], "ignore": ignore, "scheme": "FP8_BLOCK"}
-    return {"config_groups": {"group_0": block_config_group(rows, columns)}, "targets": ["Linear"], "ignore": ignore}
+    if tuple(block) == DEFAULT_BLOCK:
+        return {"targets": ["Linear"], "ignore": ignore, "scheme": RECIPE_SCHEME}
+    return {"config_groups": {"group_0": block_config_group(*block)}, "targets": ["Linear"], "ignore": ignore}
 
 
 def recipe_yaml(modifier: Json) -> bytes:
@@ -1180,149 +2131,126 @@ def recipe_yaml(modifier: Json) -> bytes:
     )
 
 
-# ─────────────────────────────────────────────── Plan ──────────────────────────────────────────────
+# ──── engine/notice.py ────────────────────────────────────────────────────────────────────────────────────────────────
+# QUANTIZATION.md, the notice of changes. It depends on the design alone, so its hash is the same anywhere.
+
+# By the edition of the rules.
+HOW_TO_CHECK = {
+    1: "Check this folder against it with `python {script} --verify .`\n",
+    2: (
+        "To check this folder, install clef-fp8 from a place that you trust: code in the folder cannot vouch for it.\n"
+        "`{command} --verify FOLDER` holds the files against the manifest, and with `--src ORIGINAL` against what\n"
+        "the original gives.\n"
+    ),
+}
+LOADING_CLEF = """
+## Loading with Clef's code
+
+Clef calls the inner model directly, and so passes by the hook in which transformers would unpack these
+weights. Have them unpacked while loading, or every request fails. This saves no memory; vLLM does.
+
+```python
+from joint_schema_model import load_release_model
+from transformers import {config}
+
+model, processor = load_release_model(".", quantization_config={config}({option}))
+```
+"""
 
 
-@dataclass(frozen=True)
-class Plan:
-    """Every output byte's place, known from the headers alone."""
-
-    source: Source
-    design: Design
-    jobs: Mapping[str, Sequence[Job]]  # by source file, in file order, with their outputs placed
-    texts: Mapping[str, bytes]  # how output files begin: the small ones whole, and each shard's header
-    sizes: Mapping[str, int]  # of every output file
-
-    @cached_property
-    def crowds_the_cache(self) -> bool:
-        """If so, a cached source would push out the output, and reading that back would wait for the disk."""
-        traffic = sum(stamp.size for stamp in self.source.stamps.values()) + sum(self.sizes.values())
-        return traffic > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3
-
-
-def fill_shards(tensors: Iterable[Tensor], limit: int) -> dict[str, list[Tensor]]:
-    """Split as transformers does: greedily, with an oversized tensor alone and ahead of the shard being filled."""
-    shards: list[list[Tensor]] = []
-    filling: list[Tensor] = []
-    filled = 0
-    for tensor in sorted(tensors, key=lambda tensor: natural_key(tensor.name)):
-        size = tensor.size
-        if size > limit:
-            shards.append([tensor])
-            continue
-        if filled + size > limit:
-            shards.append(filling)
-            filling, filled = [], 0
-        filling.append(tensor)
-        filled += size
-    shards += [filling] if filling else []
-    if len(shards) == 1:
-        return {LONE_SHARD: shards[0]}
-    return {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
-
-
-def count_totals(tensors: Sequence[Tensor]) -> Json:
-    return {"total_parameters": sum(math.prod(t.shape) for t in tensors), "total_size": sum(t.size for t in tensors)}
+def command_of(script: str) -> str:
+    return script.removesuffix(".py").replace("_", "-")
 
 
 def write_notice(source: Source, design: Design) -> bytes:
-    """The notice of changes. It depends on the plan alone, so that its hash is the same wherever it is made."""
-    converted = sum(job.kernel is not None for job in design.jobs)
     text = (
         f"# Changes to the original model\n\n"
-        f"This is a modified copy, made with `{design.scheme.script}` of clef-fp8 and no calibration data.\n\n"
-        f"- {converted:,} weights {design.summary}.\n"
+        f"This is a modified copy, made with `{design.script}` of clef-fp8 and no calibration data.\n\n"
+        f"- {len(design.converting):,} weights {design.summary}.\n"
         f"- The other {len(design.kept):,} tensors are the original's, bit for bit.\n"
         f"- `{CONFIG}` and the index describe the new weights. The files that were copied are unchanged.\n\n"
         f"`{MANIFEST}` names the source and gives the options, the measured error and each file's SHA-256.\n"
-        f"Check this folder against it with `python {design.scheme.script} --verify .`\n"
     )
+    text += HOW_TO_CHECK[design.rules].format(script=design.script, command=command_of(design.script))
     method = design.config.get("quantization_config", {}).get("quant_method")
-    if method and "joint_schema_model.py" in source.copied:
-        name, option = (
-            ("FineGrainedFP8", "dequantize=True") if method == "fp8" else ("CompressedTensors", "run_compressed=False")
-        )
-        text += (
-            "\n## Loading with Clef's code\n\n"
-            "Clef calls the inner model directly, and so passes by the hook in which transformers would unpack these\n"
-            "weights. Have them unpacked while loading, or every request fails. This saves no memory; vLLM does.\n\n"
-            "```python\n"
-            "from joint_schema_model import load_release_model\n"
-            f"from transformers import {name}Config\n\n"
-            f'model, processor = load_release_model(".", quantization_config={name}Config({option}))\n'
-            "```\n"
-        )
+    if method == "fp8" and CLEF_CODE in source.copied:
+        text += LOADING_CLEF.format(config="FineGrainedFP8Config", option="dequantize=True")
+    elif method and CLEF_CODE in source.copied:
+        text += LOADING_CLEF.format(config="CompressedTensorsConfig", option="run_compressed=False")
     if design.warnings:
         text += "\n## Known limits\n\n" + "".join(f"- {warning}\n" for warning in design.warnings)
     return text.encode(errors="backslashreplace")
 
 
-def make_plan(source: Source, scheme: Scheme) -> Plan:
-    design = scheme.design(source)
+# ──── engine/plan.py ──────────────────────────────────────────────────────────────────────────────────────────────────
+# The plan: every output byte's place, known from the headers alone.
+
+
+@dataclass(frozen=True)
+class Plan:
+    source: Source
+    design: Design  # with each job's outputs in their places
+    texts: Mapping[str, bytes]  # how output files begin: the small ones whole, and each shard's header
+    sizes: Mapping[str, int]  # of every output file
+
+    @property
+    def shards(self) -> list[str]:
+        return [name for name in self.texts if name.endswith(".safetensors")]
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.source.warnings, *self.design.warnings]
+
+    def jobs_by_source_file(self) -> dict[str, list[Job]]:
+        """A file that is copied is one job."""
+        jobs: dict[str, list[Job]] = {name: [] for name in self.source.stamps}
+        for job in self.design.jobs:
+            jobs[job.source.file].append(job)
+        for name in self.source.copied:
+            jobs[name].append(keep(Tensor(name, "U8", (self.sizes[name],), name)))
+        return jobs
+
+    def digest(self) -> str:
+        """The same for two plans that take the same bytes to the same places."""
+        hasher = hashlib.sha256(repr(sorted(self.sizes.items())).encode())
+        for name in sorted(self.texts):
+            hasher.update(self.texts[name])
+        hasher.update(repr(sorted(self.source.beginnings.items())).encode())
+        return hasher.hexdigest()
+
+
+def make_plan(source: Source, design: Design) -> Plan:
     outputs = [tensor for job in design.jobs for tensor in job.outputs]
     texts, sizes = dict(design.texts), {}
     placed: dict[str, Tensor] = {}
-    for file, tensors in fill_shards(outputs, scheme.max_shard_size).items():
+    for file, tensors in fill_shards(outputs, design.options["max_shard_size"]).items():
         texts[file], tensors = lay_out_shard(file, tensors)
         sizes[file] = tensors[-1].offset + tensors[-1].size
         placed |= {tensor.name: tensor for tensor in tensors}
     if len(placed) < len(outputs):
-        name = Counter(tensor.name for tensor in outputs).most_common(1)[0][0]
-        raise ConversionError(f"The source already has a tensor {name}, so it seems to be quantized. {USE_CONVERTER}")
+        [(name, _)] = Counter(tensor.name for tensor in outputs).most_common(1)
+        raise ConversionError(f"The source already has a tensor {name}, yet no quantization_config to read it by.")
     if clashes := [name for name in source.copied if name in sizes or name == LONE_SHARD]:
-        raise ConversionError(f"{source.folder / clashes[0]} is not in the index, yet named as a shard. Move it away.")
+        raise ConversionError(f"{source.store}/{clashes[0]} is not in the index, yet named as a shard. Move it away.")
 
-    weight_map = {tensor.name: tensor.file for tensor in placed.values()}
     bare = LONE_SHARD in sizes and RECIPE in texts  # as in the original recipe's index of a lone shard
-    index = {"metadata": {} if bare else count_totals(outputs), "weight_map": weight_map}
-    texts |= {INDEX: encode_json(index, sort_keys=True), CONFIG: encode_json(design.config)}
+    index = {
+        "metadata": {} if bare else count_totals(outputs),
+        "weight_map": {tensor.name: tensor.file for tensor in placed.values()},
+    }
+    texts[INDEX] = encode_json(index, sort_keys=True)
+    texts[CONFIG] = encode_json(design.config)
     texts[NOTICE] = write_notice(source, design)
-
-    jobs: dict[str, list[Job]] = {name: [] for name in source.stamps}
-    for job in sorted(design.jobs, key=lambda job: (job.source.offset, job.source.size)):
-        jobs[job.source.file].append(job._replace(outputs=tuple(placed[tensor.name] for tensor in job.outputs)))
-    for name in source.copied:
-        sizes[name] = source.stamps[name].size
-        jobs[name].append(keep(Tensor(name, "U8", (sizes[name],), name)))
-    return Plan(source, design, jobs, texts, {name: len(text) for name, text in texts.items()} | sizes)
+    sizes = {name: len(text) for name, text in texts.items()} | sizes
+    sizes |= {name: source.stamps[name].size for name in source.copied}
+    jobs = [job._replace(outputs=tuple(placed[tensor.name] for tensor in job.outputs)) for job in design.jobs]
+    return Plan(source, replace(design, jobs=jobs), texts, sizes)
 
 
-def describe_plan(plan: Plan, *, in_full: bool) -> None:
-    def show(heading: str, tensors: Sequence[Tensor], *, with_names: bool) -> None:
-        print(f"{heading} ({format_size(sum(tensor.size for tensor in tensors))})")
-        families = Counter(re.sub(r"(?<=\.)\d+(?=\.)", "*", tensor.name) for tensor in tensors if with_names)
-        for family, count in sorted(families.items()):
-            print(f"    {family}" + (f"  ×{count:,}" if count > 1 else ""))
-
-    source, design = plan.source, plan.design
-    print(f"Source: {source.origin.name or source.folder} ({source.origin.check})")
-    converted = [job.source for job in design.jobs if job.kernel]
-    show(f"{len(converted):,} weights {design.summary}", converted, with_names=in_full)
-    by_reason = defaultdict(list)
-    for name, reason in design.kept.items():
-        by_reason[reason].append(source.tensors[name])
-    for reason, tensors in sorted(by_reason.items()):
-        surprising = reason == UNKNOWN or reason.startswith(("does not fit", "fused"))
-        show(f"{len(tensors):,} kept: {reason}", tensors, with_names=surprising or (in_full and reason != NOT_A_MATRIX))
-    print(
-        f"{len(source.copied):,} files copied" + (f": {', '.join(source.copied)}" if in_full and source.copied else "")
-    )
-    print(f"Output: {format_size(sum(plan.sizes.values()))} in {len(plan.sizes):,} files")
-    for warning in design.warnings:
-        print(f"Warning: {warning}")
-    sys.stdout.flush()
-
-
-# ────────────────────────────────────────────── Stream ─────────────────────────────────────────────
-
-ABSURD_ERROR = 0.25  # rounding to E4M3 costs at most 1/16
-
-
-class Tuning(NamedTuple):
-    """Settings that change no output byte."""
-
-    threads: int
-    strip_rows: int | None = None
+# ──── engine/stream.py ────────────────────────────────────────────────────────────────────────────────────────────────
+# One read of each source file, from start to end: the bytes that are hashed are the bytes that are converted.
+#
+# Headers and side inputs are needed out of turn. They are checksummed then, and again when the stream passes them.
 
 
 class Piece(NamedTuple):
@@ -1341,73 +2269,141 @@ class Record(NamedTuple):
     hashes: Hashes
     errors: dict[str, float]  # ‖restored − original‖ / ‖original‖ for each converted weight
     pieces: list[Piece]
+    used: dict[str, int]  # the checksum of each side input, of any file, that its jobs were given
+    passed: dict[str, int]  # that of each side input in this file, from the bytes that were hashed
 
 
 Sink: TypeAlias = Callable[[Part], Piece | None]
 
 
-def checksum(data: Array | bytes) -> int:
-    hasher = xxhash.xxh3_64()
-    hasher.update(data if isinstance(data, bytes) else data.data)  # unlike the one-call form, this releases the GIL
-    return hasher.intdigest()
+@dataclass(frozen=True)
+class Passage:
+    """What the streams of one run share."""
+
+    plan: Plan
+    tuning: Tuning
+    sink: Sink
+    done: Callable[[Record], None]
+    advance: Advance
+    spaces: Workspaces
 
 
-def write_part(folder: Path, part: Part) -> Piece:
-    file, offset = part.tensor.file, part.tensor.offset + part.start
-    piece = Piece(file, offset, part.data.size, checksum(part.data))
-    write_range(folder / file, offset, part.data)
-    return piece
+class FileStream:
+    def __init__(self, passage: Passage, name: str, jobs: Sequence[Job], watched: Iterable[Tensor]) -> None:
+        self.passage, self.source, self.name = passage, passage.plan.source, name
+        self.jobs, self.watched = jobs, set(watched)
+        self.size, self.position = self.source.stamps[name].size, 0
+        self.hasher = Hasher(self.size, self.source.origin.pins.get(name))
+        self.pieces: list[Piece] = []
+        self.sums: dict[str, list[tuple[float, float]]] = {}
+        self.used: dict[str, int] = {}
+        self.passed: dict[str, int] = {}
+        self.unfinished, self.lock = 1, threading.Lock()  # the stream, and each of its tasks
 
+    def stream(self, once: bool) -> Stream:
+        only_watched = self.watched.difference(job.source for job in self.jobs)
+        jobs = [*self.jobs, *(Job(tensor, ()) for tensor in only_watched)]
+        with self.source.store.open(self.name, 0, self.size, once=once) as reader:
+            if self.name in self.source.beginnings:
+                size, planned = self.source.beginnings[self.name]
+                watcher = xxhash.xxh3_64()
+                yield from self.pass_to(size, reader, watcher)
+                if watcher.intdigest() != planned:
+                    raise MismatchError(f"{self.name} changed during the run. Run again when it is at rest.")
+            for job in sorted(jobs, key=lambda job: (job.source.offset, job.source.size)):
+                yield from self.pass_to(job.source.offset, reader)
+                yield from self.convert(job, reader)
+            yield from self.pass_to(self.size, reader)
+        self.count_down()
 
-def stream_file(
-    plan: Plan, name: str, tuning: Tuning, sink: Sink, advance: Callable[[int], None], done: Callable[[Record], None]
-) -> Stream:
-    """Read a source file once, from start to end: the bytes that are hashed are the bytes that are converted."""
-    source = plan.source
-    hasher = Hasher(source.stamps[name].size, source.origin.pins.get(name))
-    pieces: list[Piece] = []
-    sums: dict[str, list[tuple[float, float]]] = {job.source.name: [] for job in plan.jobs[name] if job.kernel}
-    finished_tasks = threading.Semaphore(0)
-    tasks = 0
-
-    def read(size: int) -> Array:
-        data = read_exactly(file, size)
-        hasher.update(data)
-        advance(size)
-        if plan.crowds_the_cache:
-            release_cache(file, size)
+    def read(self, size: int, reader: Reader, space: Workspace, watcher: xxhash.xxh3_64 | None) -> Array:
+        data = reader.fill(space.buffer("read", size))
+        self.hasher.update(data)
+        if watcher:
+            watcher.update(data.data)
+        self.position += size
+        self.passage.advance(size)
         return data
 
-    def hash_up_to(offset: int) -> Stream:
-        for _, size in chunks(offset - file.tell()):
-            read(size)
+    def pass_to(self, offset: int, reader: Reader, watcher: xxhash.xxh3_64 | None = None) -> Stream:
+        for _, size in chunks(offset - self.position):
+            space = self.passage.spaces.take()
+            self.read(size, reader, space, watcher)
+            self.passage.spaces.give_back(space)
             yield no_task
 
-    def run(job: Job, step: Step, data: Array) -> None:
-        converted = step.convert(data)
-        for part in converted.parts:
-            if piece := sink(part._replace(data=part.data.reshape(-1).view(np.uint8))):
-                pieces.append(piece)
+    def read_side_input(self, tensor: Tensor) -> Array:
+        data = read_range(self.source.store, tensor.file, tensor.offset, tensor.size)
+        if self.used.setdefault(tensor.name, checksum(data)) != checksum(data):
+            raise MismatchError(f"{tensor.file} changed during the run. Run again when it is at rest.")
+        return data
+
+    def convert(self, job: Job, reader: Reader) -> Stream:
+        watcher = xxhash.xxh3_64() if job.source in self.watched else None
+        steps = keeping_steps(job)
         if job.kernel:
-            sums[job.source.name].append(converted[1:])
-        finished_tasks.release()
+            sides = [self.read_side_input(tensor) for tensor in job.side_inputs]
+            steps = job.kernel.steps(job, sides, self.source.store, self.passage.tuning.strip_rows)
+            self.sums[job.source.name] = []
+        for step in steps:
+            space = self.passage.spaces.take()
+            data = self.read(step.size, reader, space, watcher)
+            with self.lock:
+                self.unfinished += 1
+            yield partial(self.run_step, job, step, data, space)
+        if watcher:
+            self.passed[job.source.name] = watcher.intdigest()
 
-    with (source.folder / name).open("rb", buffering=0) as file:
-        for job in plan.jobs[name]:
-            yield from hash_up_to(job.source.offset)
-            for step in steps_of(job, source.folder, tuning.strip_rows):
-                tasks += 1
-                yield partial(run, job, step, read(step.size))
-        yield from hash_up_to(source.stamps[name].size)
-    for _ in range(tasks):
-        while not finished_tasks.acquire(timeout=0.01):
-            yield no_task
+    def run_step(self, job: Job, step: Step, data: Array, space: Workspace) -> None:
+        converted = step.convert(data, space)
+        for tensor, start, values in converted.parts:
+            if piece := self.passage.sink(Part(tensor, start, values.reshape(-1).view(np.uint8))):
+                self.pieces.append(piece)
+        self.passage.spaces.give_back(space)
+        if job.kernel:
+            self.sums[job.source.name].append((converted.squared_error, converted.squared_norm))
+        self.count_down()
 
-    errors = {}
-    for weight, strips in sums.items():
-        squared_error, squared_norm = map(math.fsum, zip(*strips, strict=True))  # exact, so the order does not matter
-        errors[weight] = math.sqrt(squared_error / squared_norm) if squared_norm else squared_error
-    done(Record(name, hasher.finish(), errors, pieces))
+    def count_down(self) -> None:
+        """The last to finish gives the record."""
+        with self.lock:
+            self.unfinished -= 1
+            if self.unfinished:
+                return
+        errors = {}
+        for weight, strips in self.sums.items():
+            squared_error, squared_norm = map(math.fsum, zip(*strips, strict=True))  # exact, so in any order
+            errors[weight] = math.sqrt(squared_error / squared_norm) if squared_norm else squared_error
+        self.passage.done(Record(self.name, self.hasher.finish(), errors, self.pieces, self.used, self.passed))
+
+
+def crowds_the_cache(plan: Plan) -> bool:
+    """If so, a cached source would push out the output, and reading that back would wait for the disk."""
+    traffic = sum(stamp.size for stamp in plan.source.stamps.values()) + sum(plan.sizes.values())
+    return traffic > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3
+
+
+def stream_files(plan: Plan, names: Iterable[str], tuning: Tuning, sink: Sink, done: Callable[[Record], None]) -> None:
+    source, jobs, once = plan.source, plan.jobs_by_source_file(), crowds_the_cache(plan)
+    watched: dict[str, list[Tensor]] = {name: [] for name in jobs}
+    for job in plan.design.jobs:
+        for tensor in job.side_inputs:
+            watched[tensor.file].append(tensor)
+    # Largest first, so that the threads run out of work together.
+    names = sorted(names, key=lambda name: (-source.stamps[name].size, name))
+    with (
+        blaming_hashes(source.store, source.origin, source.stamps, tuning.threads),
+        progress("Converting", sum(source.stamps[name].size for name in names)) as advance,
+    ):
+        passage = Passage(plan, tuning, sink, done, advance, Workspaces())
+        streams = [FileStream(passage, name, jobs[name], watched[name]).stream(once) for name in names]
+        run_streams(streams, tuning.threads)
+
+
+def find_stale(records: Mapping[str, Record]) -> list[str]:
+    """The files whose output was made with a side input other than the one that was hashed."""
+    passed = {tensor: value for record in records.values() for tensor, value in record.passed.items()}
+    return sorted(name for name, record in records.items() if not record.used.items() <= passed.items())
 
 
 def stream_source(
@@ -1415,35 +2411,27 @@ def stream_source(
 ) -> dict[str, Record]:
     """Pass every output byte to `sink`, and return only if the source was what it should be."""
     source, records = plan.source, {record.name: record for record in earlier}
-    if f32(1e-40) * f32(1) == 0:
+    if np.float32(1e-40) * np.float32(1) == 0:
         raise ConversionError("A library in this process makes the CPU flush tiny numbers to 0, which changes bytes.")
 
     def done(record: Record) -> None:
         records[record.name] = record
-        if save:
+        if save and not changed_files({record.name: record.hashes}, source.origin.pins):
             save(record)
 
-    # Largest first, so that the threads run out of work together.
-    names = sorted(source.stamps.keys() - records.keys(), key=lambda name: (-source.stamps[name].size, name))
-    with (
-        blaming_hashes(source.folder, source.origin, tuning.threads),
-        progress("Converting", sum(source.stamps[name].size for name in names)) as advance,
-    ):
-        run_streams([stream_file(plan, name, tuning, sink, advance, done) for name in names], tuning.threads)
+    def stream_and_check(names: Iterable[str]) -> None:
+        stream_files(plan, names, tuning, sink, done)
+        hashes = {name: record.hashes for name, record in records.items()}
+        refuse_source(source.store, source.origin, changed_files(hashes, source.origin.pins))
 
-    hashes = {name: record.hashes for name, record in records.items()}
-    refuse_source(source.folder, source.origin, changed_files(hashes, source.origin.pins))
-    # Headers, side inputs and first passes are read apart from the hashing, so the files must have stood still.
-    if moved := [name for name, stamp in source.stamps.items() if stamp_file(source.folder / name) != stamp]:
-        raise MismatchError(
-            f"{some_of(moved)} in {source.folder} changed during the run. Run again when it is at rest."
-        )
-    for weight, error in sorted(weight_errors(records).items()):
-        if not error <= ABSURD_ERROR:
-            raise MismatchError(
-                f"{weight} comes back with a relative error of {error:.0%}: this format cannot hold its values. "
-                "Keep it with --ignore."
-            )
+    stream_and_check(source.stamps.keys() - records.keys())
+    if stale := find_stale(records):
+        log.info("Converting %s again: a tensor that it depends on has changed.", some_of(stale))
+        stream_and_check(stale)
+    moved = [name for name, stamp in source.stamps.items() if source.store.stamp(name) != stamp]
+    if moved := moved or find_stale(records):
+        raise MismatchError(f"{some_of(moved)} in {source.store} changed during the run. Run again when it is at rest.")
+    require_sane_errors(plan, records)
     return records
 
 
@@ -1451,33 +2439,77 @@ def weight_errors(records: Mapping[str, Record]) -> dict[str, float]:
     return {weight: error for record in records.values() for weight, error in record.errors.items()}
 
 
-# ───────────────────────────────────────────── Read back ───────────────────────────────────────────
+def require_sane_errors(plan: Plan, records: Mapping[str, Record]) -> None:
+    for weight, error in sorted(weight_errors(records).items()):
+        if not error <= plan.design.largest_error:
+            raise MismatchError(
+                f"{weight} comes back with a relative error of {error:.0%}: this format cannot hold its values. "
+                "Keep it with --ignore."
+            )
 
 
-def read_back(folder: Path, sizes: Mapping[str, int], pieces: Iterable[Piece], threads: int) -> dict[str, str]:
+# ──── engine/output.py ────────────────────────────────────────────────────────────────────────────────────────────────
+# Writing output files in pieces, and reading them back to prove that they hold those pieces.
+
+UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP}  # as some mounts answer flock and fsync
+
+
+def text_parts(plan: Plan) -> Iterator[Part]:
+    for name, text in plan.texts.items():
+        for start, size in chunks(len(text)):
+            yield Part(Tensor(name, "U8", (), name), start, np.frombuffer(text, np.uint8, size, start))
+
+
+def write_part(folder: Path, part: Part) -> Piece:
+    path, offset, data = folder / part.tensor.file, part.tensor.offset + part.start, part.data
+    piece = Piece(part.tensor.file, offset, data.size, checksum(data))
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        while data.size:
+            count = os.pwrite(descriptor, data.data, offset)
+            data, offset = data[count:], offset + count
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        os.close(descriptor)
+    return piece
+
+
+def is_intact(folder: Folder, pieces: Iterable[Piece]) -> bool:
+    space = Workspace()
+    for file, offset, size, computed in pieces:
+        if checksum(read_range(folder, file, offset, size, space.buffer("read", size))) != computed:
+            return False
+    return True
+
+
+def read_back(folder: Folder, sizes: Mapping[str, int], pieces: Iterable[Piece], threads: int) -> dict[str, str]:
     """Each output file's SHA-256, taken from the same read that proves it to be its pieces and nothing else."""
     by_file: dict[str, list[Piece]] = {name: [] for name in sorted(sizes, key=sizes.__getitem__, reverse=True)}
     for piece in pieces:
         by_file[piece.file].append(piece)
-    hashes = {}
+    hashes, spaces = {}, Workspaces()
 
     def require(holds: bool, name: str, offset: int) -> None:
         if not holds:
             raise MismatchError(f"{name} does not hold what was written, from byte {offset:,}. Suspect the disk.")
 
-    def check(piece: Piece, data: Array) -> None:
+    def check(piece: Piece, data: Array, space: Workspace) -> None:
         require(checksum(data) == piece.checksum, piece.file, piece.offset)
+        spaces.give_back(space)
         advance(piece.size)
 
     def stream(name: str) -> Stream:
-        hasher = hashlib.sha256()
-        with (folder / name).open("rb", buffering=0) as file:
+        hasher, position = hashlib.sha256(), 0
+        with folder.open(name, 0, sizes[name]) as reader:
             for piece in sorted(by_file[name]):
-                require(file.tell() == piece.offset, name, file.tell())
-                data = read_exactly(file, piece.size)
+                require(position == piece.offset, name, position)
+                space = spaces.take()
+                data = reader.fill(space.buffer("read", piece.size))
                 hasher.update(data.data)
-                yield partial(check, piece, data)
-            require(file.tell() == sizes[name] and not file.read(1), name, file.tell())
+                position += piece.size
+                yield partial(check, piece, data, space)
+        require(position == sizes[name] == folder.stamp(name).size, name, position)
         hashes[name] = hasher.hexdigest()
 
     with progress("Checking", sum(sizes.values())) as advance:
@@ -1485,45 +2517,41 @@ def read_back(folder: Path, sizes: Mapping[str, int], pieces: Iterable[Piece], t
     return hashes
 
 
-def in_any_order(config: Json) -> bytes:
-    """For architectures that MODULE_ORDER does not cover, llm-compressor orders the same ignore list otherwise."""
-    quantization = config.get("quantization_config")
-    if isinstance(quantization, dict) and isinstance(quantization.get("ignore"), list):
-        config = config | {"quantization_config": quantization | {"ignore": sorted(quantization["ignore"], key=str)}}
-    return encode_json(config, sort_keys=True)
+def flush_file(path: Path) -> bool:
+    """Whether the file system can do that."""
+    try:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        return False
+    return True
 
 
-def compare_with_source(plan: Plan, copy: Path, tuning: Tuning) -> tuple[dict[str, Record], dict[str, str]]:
-    """Convert again, and hold a copy that anything may have made against the result. Returns what differs, and how."""
-    expected = {tensor.name: tensor for job in plan.design.jobs for tensor in job.outputs}
-    found = read_tensors(copy, [path.name for path in copy.iterdir()])[1]
-    differences = dict.fromkeys(expected.keys() - found.keys(), "missing")
-    differences |= dict.fromkeys(found.keys() - expected.keys(), "not from the source")
-    for name in expected.keys() & found.keys():
-        if found[name][:3] != expected[name][:3]:
-            differences[name] = "{} {}, not {} {}".format(*found[name][1:3], *expected[name][1:3])
-    for name in plan.source.copied:
-        if not (copy / name).is_file() or (copy / name).stat().st_size != plan.sizes[name]:
-            differences[name] = "not the source's file"
+@contextlib.contextmanager
+def flushing(paths: Sequence[Path]) -> Iterator[None]:
+    """Flush files to the disk while the block runs, and wait for that at its end."""
+    flushed: Future[None] = Future()
 
-    if in_any_order(read_json(copy / CONFIG)) != in_any_order(plan.design.config):
-        differences[CONFIG] = "not what the source's config becomes"
+    def flush() -> None:
+        try:
+            for path in paths:
+                flush_file(path)
+            flushed.set_result(None)
+        except BaseException as error:
+            flushed.set_exception(error)
 
-    def compare(part: Part) -> None:
-        if (name := part.tensor.name) not in differences:
-            stored = found.get(name, part.tensor)
-            if not np.array_equal(
-                read_range(copy / stored.file, stored.offset + part.start, part.data.size), part.data
-            ):
-                differences[name] = "other values"
-
-    records = stream_source(plan, tuning, compare)
-    return records, {name: differences[name] for name in sorted(differences, key=natural_key)}
+    start_thread(flush)
+    yield
+    flushed.result()
 
 
-# ──────────────────────────────────────────── Destination ──────────────────────────────────────────
-# The copy grows in a hidden folder inside the destination, which may be a mount point, beside a journal of the source
-# files that are done. Files move up only when all is proven, config.json and MANIFEST.json last.
+# ──── engine/workdir.py ───────────────────────────────────────────────────────────────────────────────────────────────
+# The destination.
+#
+# The copy grows in a hidden folder inside it, since it may be a mount point, beside a journal of the source files that
+# are done. Files move up only when all is proven, config.json and MANIFEST.json last.
 
 PARTIAL, JOURNAL, LOCK = ".partial", ".journal", ".lock"
 
@@ -1532,216 +2560,522 @@ def list_destination(destination: Path) -> set[str]:
     return {path.name for path in destination.iterdir()} - {"lost+found"} if destination.exists() else set()
 
 
-def check_destination(destination: Path, source: Path | None, *, resume: bool) -> None:
-    inside = destination.resolve()
-    if source and (inside.is_relative_to(source.resolve()) or source.resolve().is_relative_to(inside)):
+def require_apart(destination: Path, source: Path) -> None:
+    if destination.resolve().is_relative_to(source.resolve()) or source.resolve().is_relative_to(destination.resolve()):
         raise ConversionError(f"{destination} and the source {source} must not lie one inside the other.")
+
+
+def check_destination(destination: Path, *, resume: bool) -> None:
     if destination.exists() and not destination.is_dir():
         raise ConversionError(f"{destination} is a file. Name a new or empty folder.")
     names = list_destination(destination)
     if PARTIAL in names and not resume:
-        with lock_work(destination / PARTIAL):
+        with Work(destination).locked():
             raise ConversionError(f"{destination} holds an unfinished run. Add --resume to carry on, or remove it.")
     if names and not (resume and names & {PARTIAL, MANIFEST}):
         raise ConversionError(f"{destination} is not empty. Name a new or empty folder.")
 
 
-def free_disk(path: Path) -> int:
-    return shutil.disk_usage(
-        next(folder for folder in (path.resolve(), *path.resolve().parents) if folder.exists())
-    ).free
-
-
-def require_disk(path: Path, needed: int, setting: str) -> None:
-    if needed > (free := free_disk(path)):
-        raise ConversionError(
-            f"{path} needs {format_size(needed)} of disk and has {format_size(free)} free. "
-            f"Make room, or point {setting} elsewhere."
-        )
-
-
-def clear_work(work: Path) -> None:
-    for path in work.iterdir():
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        elif path.name != LOCK:
-            path.unlink()
-
-
-def lock_work(work: Path) -> contextlib.AbstractContextManager[object]:
-    if work.is_symlink():
-        raise ConversionError(f"{work} is a link, which no run of ours makes. Remove it.")
-    try:
-        return filelock.FileLock(work / LOCK, mode=0o666).acquire(timeout=0)
-    except filelock.Timeout:
-        raise ConversionError(f"Another run is writing to {work.parent}. Wait, or name another folder.") from None
-
-
-@contextlib.contextmanager
-def claim_destination(destination: Path) -> Iterator[Path]:
-    """The work folder, for this process alone. It goes away unless it holds something to resume."""
-    created, work = not destination.exists(), destination / PARTIAL
-    work.mkdir(parents=True, exist_ok=True)
-    with lock_work(work):
-        try:
-            yield work
-        finally:
-            if not (work / JOURNAL).exists():
-                shutil.rmtree(work, ignore_errors=True)
-                if created and not any(destination.iterdir()):
-                    destination.rmdir()
-
-
-def append_to_journal(work: Path, entry: object) -> None:
-    text = json.dumps(entry).encode()
-    with (work / JOURNAL).open("ab") as journal:
-        journal.write(b"\n%016x %s" % (checksum(text), text))  # the line break ends a line that a crash left torn
-
-
-def read_journal(work: Path) -> Iterator[Any]:
-    """The entries that are undamaged."""
-    if (work / JOURNAL).is_file():
-        with (work / JOURNAL).open("rb") as journal:
-            for line in journal:
-                claimed, _, text = line.rstrip(b"\n").partition(b" ")
-                if claimed == b"%016x" % checksum(text):
-                    yield json.loads(text)
-
-
-def describe_run(plan: Plan, engine: str) -> Json:
-    """What a manifest says of how a copy is made, and what a resumed run must share with the first."""
-    scheme = plan.design.scheme
-    scripts = {kind.script: hashlib.sha256(kind.path.read_bytes()).hexdigest() for kind in (Scheme, type(scheme))}
-    return {
-        "source": plan.source.origin.name,
-        "source_check": plan.source.origin.check,
-        "script": scheme.script,
-        "script_sha256": scripts[scheme.script],
-        "scripts": scripts,
-        "engine": engine,
-        "options": json.loads(json.dumps(asdict(scheme))),
-    }
-
-
-def require_same_run(destination: Path, before: Json, now: Json, changed_files: Sequence[str]) -> None:
+def require_same_run(destination: Path, before: Json, now: Json, other_files: Sequence[str] = ()) -> None:
+    """`before` must have each of the keys of `now`, with the same value."""
     labels = {"source": "source", "source_check": "source check", "scripts": "script", "engine": "engine"}
-    changes = [f"the {label}" for key, label in labels.items() if before.get(key) != now[key]]
-    options = before.get("options") or {}
-    changes += [f"the option {key}" for key, value in now["options"].items() if options.get(key) != value]
-    if changes := changes + [f"the source file {name}" for name in changed_files]:
+    labels["rules"] = "edition of the rules"
+    changes = [f"the {label}" for key, label in labels.items() if key in now and before.get(key) != now[key]]
+    old, new = before.get("options") or {}, now["options"]
+    changes += [f"the option {key}" for key in sorted({*old, *new}) if old.get(key) != new.get(key)]
+    changes += [f"the source file {name}" for name in other_files]
+    if changes:
         raise ConversionError(
             f"Cannot resume in {destination}: {some_of(changes)} changed since that run. "
             "Put things back as they were, or remove the folder to start afresh."
         )
 
 
-def recover_records(plan: Plan, work: Path, run: Json, threads: int) -> list[Record]:
-    """The source files that an interrupted run finished. It starts the journal if there is none to go on from."""
-    source, destination = plan.source, work.parent
-    entries = read_journal(work)
-    first = next(entries, None)
-    if not isinstance(first, dict):
-        if list_destination(destination) - {PARTIAL}:
-            raise ConversionError(f"{destination} is not empty, and holds no run to resume. Name an empty folder.")
-        clear_work(work)
-        append_to_journal(work, run | {"stamps": source.stamps})
-        return []
-
-    records = {
-        name: Record(name, Hashes(*hashes), errors, [Piece(sys.intern(file), *rest) for file, *rest in pieces])
-        for name, hashes, errors, pieces in entries
-    }
-    before = {name: Stamp(*stamp) for name, stamp in first["stamps"].items()}
-    touched = {name for name in before.keys() | source.stamps.keys() if before.get(name) != source.stamps.get(name)}
-    # A file that was only touched is innocent if a hash can show it: the journal's, or a pin yet to be checked.
-    hashes = hash_files(source.folder, touched & records.keys() & source.stamps.keys(), {}, threads)
-    innocent = {name for name in hashes if hashes[name].sha256 == records[name].hashes.sha256}
-    innocent |= (source.origin.pins.keys() & before.keys()) - records.keys()
-    require_same_run(destination, first, run, sorted(touched - innocent))
-
-    published = list_destination(destination) - {PARTIAL}
-    if foreign := sorted(published - {MANIFEST, *plan.sizes}):
-        raise ConversionError(f"{destination} holds {some_of(foreign)}, which the run did not write. Move that away.")
-    for name in reversed(in_publishing_order(published)):
-        (destination / name).replace(work / name)
-    return list(records.values())
-
-
-def is_intact(work: Path, record: Record) -> bool:
-    return all(checksum(read_range(work / file, offset, size)) == value for file, offset, size, value in record.pieces)
+def read_record(entry: Sequence[Any]) -> Record:
+    name, hashes, errors, pieces, used, passed = entry
+    pieces = [Piece(sys.intern(file), *rest) for file, *rest in pieces]
+    return Record(name, Hashes(*hashes), errors, pieces, used, passed)
 
 
 def in_publishing_order(names: Iterable[str]) -> list[str]:
-    return sorted(names, key=lambda name: (name == MANIFEST, name == CONFIG, name))
+    """The top-level files and folders that hold `names`."""
+    tops = {name.partition("/")[0] for name in names}
+    return sorted(tops, key=lambda name: (name == MANIFEST, name == CONFIG, name))
 
 
-@contextlib.contextmanager
-def flushing(paths: Sequence[Path]) -> Iterator[None]:
-    """Flush files to the disk while the block runs, and wait for that at its end. A daemon does not hold up Ctrl-C."""
-    flushed: Future[None] = Future()
+@dataclass(frozen=True)
+class Work:
+    destination: Path
+    warnings: list[str] = field(default_factory=list)
+    journal_lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def flush() -> None:
-        try:
-            for path in paths:
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
-            flushed.set_result(None)
-        except OSError as error:
-            flushed.set_exception(OSError(error.errno, error.strerror, str(path)))
+    @property
+    def path(self) -> Path:
+        return self.destination / PARTIAL
 
-    threading.Thread(target=flush, daemon=True).start()
-    yield
-    flushed.result()
+    def warn(self, warning: str) -> None:
+        self.warnings.append(warning)
+        log.warning("%s", warning)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        if self.path.is_symlink():
+            raise ConversionError(f"{self.path} is a link, which no run of ours makes. Remove it.")
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(filelock.FileLock(self.path / LOCK, mode=0o666).acquire(timeout=0))
+            except filelock.Timeout:
+                raise ConversionError(
+                    f"Another run is writing to {self.destination}. Wait, or name another folder."
+                ) from None
+            except (OSError, NotImplementedError) as error:
+                if isinstance(error, OSError) and error.errno not in UNSUPPORTED:
+                    raise
+                self.warn(f"The file system of {self.destination} has no locks, so nothing keeps a second run out.")
+            yield
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """The work folder, for this process alone. It goes away unless it holds something to resume."""
+        created = not self.destination.exists()
+        self.path.mkdir(parents=True, exist_ok=True)
+        with self.locked():
+            try:
+                yield
+            finally:
+                if not (self.path / JOURNAL).exists():
+                    shutil.rmtree(self.path, ignore_errors=True)
+                    if created and not any(self.destination.iterdir()):
+                        self.destination.rmdir()
+
+    def clear(self, sparing: Iterable[str] = ()) -> None:
+        """Remove all but the lock and `sparing`, and every link, so that nothing is written through one."""
+        spared = {self.path / name for name in (LOCK, *sparing)}
+        for parent, folders, files in os.walk(self.path, topdown=False):
+            for path in (Path(parent, name) for name in folders + files):
+                if path.is_dir() and not path.is_symlink():
+                    if not any(path.iterdir()):
+                        path.rmdir()
+                elif path not in spared or path.is_symlink() or not path.is_file() or path.stat().st_nlink > 1:
+                    path.unlink()
+
+    def make_files(self, sizes: Mapping[str, int]) -> None:
+        self.clear(sparing=[JOURNAL, *sizes])
+        for name, size in sizes.items():
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.path / name).touch()
+            os.truncate(self.path / name, size)
+
+    def bytes_written(self) -> int:
+        return sum(path.lstat().st_blocks * 512 for path in self.path.rglob("*"))
+
+    def append_to_journal(self, entry: object) -> None:
+        text = json.dumps(entry).encode()
+        with self.journal_lock, (self.path / JOURNAL).open("ab") as journal:
+            journal.write(b"\n%016x %s" % (checksum(text), text))  # the line break ends a line that a crash left torn
+
+    def read_journal(self) -> Iterator[Any]:
+        """The entries that are undamaged."""
+        if (self.path / JOURNAL).is_file():
+            with (self.path / JOURNAL).open("rb") as journal:
+                for line in journal:
+                    claimed, _, text = line.rstrip(b"\n").partition(b" ")
+                    if claimed == b"%016x" % checksum(text):
+                        yield json.loads(text)
+
+    def has_records(self) -> bool:
+        return any(isinstance(entry, list) for entry in self.read_journal())
+
+    def recover(self, plan: Plan, run: Json, threads: int) -> list[Record]:
+        """The source files that an interrupted run finished. It starts the journal if there is none to go on from."""
+        entries, digest = self.read_journal(), plan.digest()
+        first = next(entries, None)
+        if isinstance(first, dict):
+            require_same_run(self.destination, first, run)
+            records = {record.name: record for record in map(read_record, entries)}
+            before = {name: Stamp(*stamp) for name, stamp in first["stamps"].items()}
+            require_same_run(self.destination, first, run, find_changed_inputs(plan, before, records, threads))
+            self.take_back(plan)
+            if first["plan"] == digest:  # if not, that run read a damaged header
+                return list(records.values())
+        elif list_destination(self.destination) - {PARTIAL}:
+            raise ConversionError(f"{self.destination} is not empty, and holds no run to resume. Name an empty folder.")
+        self.clear()
+        self.append_to_journal(run | {"stamps": plan.source.stamps, "plan": digest})
+        return []
+
+    def take_back(self, plan: Plan) -> None:
+        """Undo a publication that was interrupted."""
+        published = [name for name in Folder(self.destination).names() if not name.startswith((PARTIAL, "lost+found/"))]
+        self.refuse_foreign(set(published) - {MANIFEST, *plan.sizes})
+        for name in reversed(in_publishing_order(published)):
+            (self.destination / name).replace(self.path / name)
+
+    def refuse_foreign(self, names: Iterable[str]) -> None:
+        if foreign := sorted(names):
+            raise ConversionError(
+                f"{self.destination} holds {some_of(foreign)}, which the run did not write. Move it, then --resume."
+            )
+
+    def publish(self, manifest: Json) -> None:
+        self.refuse_foreign(list_destination(self.destination) - {PARTIAL})
+        self.clear(sparing=[JOURNAL, *manifest["files"]])
+        (self.path / MANIFEST).write_bytes(encode_json(manifest))
+        if not flush_file(self.path / MANIFEST):
+            self.warn(f"The file system of {self.destination} cannot flush files, so a crash may yet lose the copy.")
+        for name in in_publishing_order([*manifest["files"], MANIFEST]):
+            (self.path / name).replace(self.destination / name)
+        (self.path / JOURNAL).unlink()
 
 
-def publish(work: Path, manifest: Json) -> None:
-    with (work / MANIFEST).open("wb") as file:
-        file.write(encode_json(manifest))
-        file.flush()
-        os.fsync(file.fileno())
-    for name in in_publishing_order([*manifest["files"], MANIFEST]):
-        (work / name).replace(work.parent / name)
-    (work / JOURNAL).unlink()
+def find_changed_inputs(
+    plan: Plan, before: Mapping[str, Stamp], records: Mapping[str, Record], threads: int
+) -> list[str]:
+    """A file that was only touched is innocent if a hash can show it: the journal's, or a pin yet to be checked."""
+    source = plan.source
+    touched = {name for name in before.keys() | source.stamps.keys() if before.get(name) != source.stamps.get(name)}
+    hashes = hash_files(source.store, touched & records.keys() & source.stamps.keys(), {}, threads)
+    innocent = {name for name in hashes if hashes[name].sha256 == records[name].hashes.sha256}
+    innocent |= (source.origin.pins.keys() & before.keys()) - records.keys()
+    return sorted(touched - innocent)
 
 
-# ────────────────────────────────────────────── Engines ────────────────────────────────────────────
+# ──── engine/results.py ───────────────────────────────────────────────────────────────────────────────────────────────
+# What the commands return. `--json` writes the same fields.
+
+Status: TypeAlias = Literal["same", "differs", "missing", "extra"]
+
+
+@dataclass(frozen=True)
+class TensorGroup:
+    names: Sequence[str]
+    size: int  # in the source, in bytes
+
+
+@dataclass(frozen=True)
+class Preview:
+    """What a conversion would do, judged from the headers."""
+
+    source: str  # its name if that was checked, and otherwise where it is
+    source_check: str
+    source_claim: str | None  # a name that a manifest gives it, and nothing has checked
+    source_config: Mapping[str, Any]
+    source_files: Sequence[str]
+    options: Mapping[str, Any]  # as the manifest will record them
+    summary: str
+    converted: TensorGroup
+    kept: Mapping[str, TensorGroup]  # by the reason
+    copied: Sequence[str]
+    output_files: Mapping[str, int]
+    source_bytes: int
+    download_bytes: int
+    output_bytes: int
+    free_bytes: int
+    disk_shortage: str | None
+    known_limits: Sequence[str]  # who refuses or misreads the result
+    warnings: Sequence[str]  # those, and the warnings about the source
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A copy that was made, read back and published."""
+
+    path: Path
+    summary: str  # says just what was checked
+    plan: Preview
+    files: Mapping[str, str]  # the SHA-256 of each
+    converted_weights: int
+    relative_error_mean: float
+    relative_error_max: float
+    worst_weight: str
+    warnings: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The answer of a check. It is true only if `ok` is."""
+
+    ok: bool
+    summary: str  # says just what was checked
+    files: Mapping[str, Status]
+    differences: Mapping[str, str] = field(default_factory=dict)  # how a file or tensor is not what the source gives
+    notes: Sequence[str] = ()  # what is odd or unchecked, and does not change what a loader reads
+    warnings: Sequence[str] = ()
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+# ──── engine/check.py ─────────────────────────────────────────────────────────────────────────────────────────────────
+# Holding a folder against a manifest, and against a whole plan: each file, each tensor, nothing more.
+
+
+@dataclass
+class Findings:
+    files: dict[str, Status] = field(default_factory=dict)
+    differences: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.differences and all(status == "same" for status in self.files.values())
+
+    def compare(self, expected: Mapping[str, str], found: Mapping[str, str | None]) -> None:
+        for name in sorted(expected.keys() | found.keys()):
+            if name not in found:
+                self.files[name] = "missing"
+            elif name not in expected:
+                self.files[name] = "extra"
+            else:
+                self.files[name] = "same" if expected[name] == found[name] else "differs"
+
+    def fail(self, name: str, status: Status, how: str) -> None:
+        self.files[name], self.differences[name] = status, how
+
+    def excuse(self, name: str, note: str) -> None:
+        if self.files.pop(name, None):
+            self.notes.append(f"{name} {note}")
+
+
+def check_against_manifest(copy: Store, manifest: Manifest, threads: int) -> Findings:
+    expected, findings = manifest.files, Findings()
+    names = [name for name in copy.names() if name in expected or not HARMLESS.fullmatch(name)]
+    wanted = [name for name in names if (name in expected or name in SCRIPTS) and not copy.fault(name)]
+    hashes = {name: hashes.sha256 for name, hashes in hash_files(copy, wanted, {}, threads).items()}
+    findings.compare(expected, {name: hashes.get(name) for name in names})
+
+    for name in sorted(hashes.keys() - expected.keys()):  # scripts that were published beside the copy
+        if hashes[name] == hash_own_scripts().get(name):
+            findings.files[name] = "same"
+        elif name not in manifest.scripts:
+            findings.excuse(name, "is code that no hash vouches for. No loader runs it; nor should you.")
+        elif hashes[name] == manifest.scripts[name]:
+            findings.excuse(name, "is the script that the manifest names, and not this release's.")
+        else:
+            findings.files[name] = "differs"
+    return findings
+
+
+def in_any_order(config: Json) -> bytes:
+    """For architectures that MODULE_ORDER does not cover, llm-compressor orders the same ignore list otherwise."""
+    quantization = config.get("quantization_config")
+    if isinstance(quantization, dict) and isinstance(quantization.get("ignore"), list):
+        quantization = quantization | {"ignore": sorted(quantization["ignore"], key=str)}
+        config = config | {"quantization_config": encode_json(quantization, sort_keys=True).decode()}
+    return encode_json(config)
+
+
+def has_planned_config(plan: Plan, copy: Folder) -> bool:
+    """But for the order of the ignore list, which no loader minds."""
+    try:
+        config = read_json(copy.path / CONFIG)
+    except DamagedError:
+        return False
+    plainly_written = (copy.path / CONFIG).read_bytes() == encode_json(config)
+    return plainly_written and in_any_order(config) == in_any_order(plan.design.config)
+
+
+def check_layout(plan: Plan, copy: Folder, findings: Findings, spared: Collection[str]) -> None:
+    """The names and sizes of the files, and all of their bytes that the plan holds."""
+    for name in copy.names():
+        if name not in plan.sizes and name not in spared and not HARMLESS.fullmatch(name):
+            findings.fail(name, "extra", "not from the source")
+    for name, size in plan.sizes.items():
+        text = plan.texts.get(name, b"")
+        if not (copy.path / name).is_file():
+            findings.fail(name, "missing", "the source gives it. If it was left out with --expect, pass that again")
+        elif copy.stamp(name).size == size and read_range(copy, name, 0, len(text)).tobytes() == text:
+            continue
+        elif name != CONFIG or not has_planned_config(plan, copy):
+            findings.fail(name, "differs", "not what the source gives")
+
+
+def locate_tensors(plan: Plan, copy: Folder, findings: Findings) -> dict[str, Tensor]:
+    """The planned tensors that the copy holds with their dtype and shape. In a changed shard they may have moved."""
+    planned = {tensor.name: tensor for job in plan.design.jobs for tensor in job.outputs}
+    if not findings.differences.keys() & plan.shards:
+        return planned
+    found: dict[str, Tensor] = {}
+    for shard in plan.shards:
+        with contextlib.suppress(ConversionError):  # the file is reported already
+            found |= {} if copy.fault(shard) else {tensor.name: tensor for tensor in copy.header(shard).tensors}
+    for name in planned.keys() | found.keys():
+        ours, theirs = planned.get(name), found.get(name)
+        if not (ours and theirs):
+            findings.differences[name] = "missing" if ours else "not from the source"
+        elif (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+            findings.differences[name] = f"{theirs.dtype} {list(theirs.shape)}, not {ours.dtype} {list(ours.shape)}"
+    return {name: tensor for name, tensor in found.items() if name not in findings.differences}
+
+
+def check_against_plan(
+    plan: Plan, copy: Folder, findings: Findings, tuning: Tuning, spared: Collection[str] = ()
+) -> dict[str, Record]:
+    """Convert again, and compare every byte of a copy that anything may have made."""
+    check_layout(plan, copy, findings, spared)
+    located = locate_tensors(plan, copy, findings)
+    copied = {name for name in plan.source.copied if name not in findings.differences}
+
+    def compare(part: Part) -> None:
+        tensor = part.tensor
+        stored = tensor if tensor.file in copied else located.get(tensor.name)
+        if stored and not np.array_equal(
+            read_range(copy, stored.file, stored.offset + part.start, part.data.size), part.data
+        ):
+            findings.differences[tensor.name] = "other values"
+            findings.files[stored.file] = "differs"
+
+    records = stream_source(plan, tuning, compare)
+    # Files first: an added one may matter more than any number of tensors.
+    in_order = sorted(findings.differences, key=lambda name: (name not in findings.files, natural_key(name)))
+    findings.differences = {name: findings.differences[name] for name in in_order}
+    return records
+
+
+def prove_copy(plan: Plan, copy: Folder, manifest: Manifest, tuning: Tuning) -> tuple[Findings, dict[str, Record]]:
+    """Hold a copy against its manifest and, trusting that in nothing, against what the source gives."""
+
+    def take_stamps() -> dict[str, object]:
+        names = (name for name in copy.names() if not HARMLESS.fullmatch(name))
+        return {name: copy.fault(name) or copy.stamp(name) for name in names}
+
+    before = take_stamps()
+    findings = check_against_manifest(copy, manifest, tuning.threads)
+    notice = findings.files.get(NOTICE)
+    judged_scripts = [name for name in SCRIPTS if name not in manifest.files]
+    records = check_against_plan(plan, copy, findings, tuning, judged_scripts)
+    if manifest.is_original and notice == "same" and NOTICE in findings.differences:
+        del findings.differences[NOTICE]
+        findings.excuse(NOTICE, "is the original recipe's own text, and holds no part of the model.")
+    if take_stamps() != before:
+        raise ConversionError(f"{copy} changed while it was being checked. Check again when it is at rest.")
+    return findings, records
+
+
+# ──── engine/convert.py ───────────────────────────────────────────────────────────────────────────────────────────────
+# From a plan to a published copy.
 
 Outcome: TypeAlias = tuple[dict[str, Record], dict[str, str]]  # by source file; SHA-256 by output file
-REFERENCE_VERSIONS = {
-    "llmcompressor": "0.13.0", "compressed_tensors": "0.18.0", "transformers": "5.12.1", "torch": "2.10.0"
-}  # fmt: skip
 
 
-def run_stream_engine(plan: Plan, work: Path, tuning: Tuning, earlier: Sequence[Record]) -> Outcome:
-    for name, size in plan.sizes.items():
-        if (work / name).is_symlink():
-            (work / name).unlink()
-        (work / name).touch()
-        os.truncate(work / name, size)
-    pieces = [
-        write_part(work, Part(Tensor(name, "U8", (), name), start, np.frombuffer(text, np.uint8, size, start)))
-        for name, text in plan.texts.items()
-        for start, size in chunks(len(text))
-    ]
-    intact = [record for record in earlier if is_intact(work, record)]
+class Engine(NamedTuple):
+    """What fills the work folder, and proves it."""
+
+    name: str
+    run: Callable[[Plan, Work, Tuning, Sequence[Record]], Outcome]
+    check: Callable[[Plan], None] = lambda plan: None  # refuses before any work
+    packages: Sequence[str] = ()
+
+
+def run_stream_engine(plan: Plan, work: Work, tuning: Tuning, earlier: Sequence[Record]) -> Outcome:
+    folder = Folder(work.path)
+    work.make_files(plan.sizes)
+    pieces = [write_part(work.path, part) for part in text_parts(plan)]
+    intact = [record for record in earlier if is_intact(folder, record.pieces)]
     if earlier:
-        tell(f"Resuming: {len(intact):,} of {len(plan.jobs):,} source files are done and their output is intact.")
-    journal_lock = threading.Lock()
-
-    def save(record: Record) -> None:
-        with journal_lock:
-            append_to_journal(work, record)
-
-    records = stream_source(plan, tuning, partial(write_part, work), intact, save)
+        log.info("Resuming: %d of %d source files are done, with intact output.", len(intact), len(plan.source.stamps))
+    records = stream_source(plan, tuning, partial(write_part, work.path), intact, work.append_to_journal)
     pieces += (piece for record in records.values() for piece in record.pieces)
-    with flushing([work / name for name in plan.sizes]):
-        files = read_back(work, plan.sizes, pieces, tuning.threads)
-        for shard in (name for name in plan.texts if name.endswith(".safetensors")):
-            read_header(work / shard)  # the safetensors library, too, must accept it
+    with flushing([work.path / name for name in plan.sizes]):
+        files = read_back(folder, plan.sizes, pieces, tuning.threads)
+        for shard in plan.shards:
+            folder.header(shard)  # the safetensors library, too, must accept it
     return records, files
 
 
+STREAM_ENGINE = Engine("stream", run_stream_engine)
+
+
+def describe_run(plan: Plan, engine: Engine) -> Json:
+    """What a manifest says of how a copy is made, and what a resumed run must share with the first."""
+    origin, design = plan.source.origin, plan.design
+    return {
+        "source": origin.name,
+        "source_claim": origin.claim,
+        "source_check": origin.kind.value,
+        **describe_code(design.script),
+        "engine": engine.name,
+        "rules": design.rules,
+        "options": design.options,
+    }
+
+
+def make_manifest(plan: Plan, engine: Engine, records: Mapping[str, Record], files: Mapping[str, str]) -> Json:
+    errors, stamps = weight_errors(records), plan.source.stamps
+    worst = max(sorted(errors), key=errors.__getitem__)
+    packages = ["numba", "numpy", "safetensors", *engine.packages]
+    return {
+        "format_version": MANIFEST_VERSION,
+        **describe_run(plan, engine),
+        "versions": {"clef-fp8": VERSION} | {package: importlib.metadata.version(package) for package in packages},
+        "recipe": plan.design.recipe,
+        "converted_weights": len(errors),
+        "fp8_weights": sum(job.outputs[0].dtype == "F8_E4M3" for job in plan.design.converting),
+        "relative_error_mean": round(math.fsum(errors.values()) / len(errors), 6),
+        "relative_error_max": round(errors[worst], 6),
+        "worst_weight": worst,
+        "inputs": {name: {"size": stamps[name].size, "sha256": records[name].hashes.sha256} for name in sorted(stamps)},
+        "files": dict(sorted(files.items())),
+    }
+
+
+def convert_plan(plan: Plan, work: Work, engine: Engine, tuning: Tuning, *, reuse: bool) -> tuple[Json, str]:
+    """Make the copy, prove it and publish it. Returns its manifest, and what was checked.
+
+    Without `reuse`, all that an interrupted run did is done again.
+    """
+    destination = work.destination
+    with work.claimed():
+        if (destination / MANIFEST).exists() and not (work.path / JOURNAL).exists():
+            return confirm_finished(plan, work, engine, tuning), "was finished already, and is what the source gives"
+        earlier = work.recover(plan, describe_run(plan, engine), tuning.threads)
+        try:
+            require_room({destination: sum(plan.sizes.values()) - work.bytes_written()})
+            manifest = make_manifest(plan, engine, *engine.run(plan, work, tuning, earlier if reuse else []))
+            work.publish(manifest)
+        except ConversionError as error:
+            if isinstance(error, MismatchError | DamagedError) or not work.has_records():
+                work.clear()
+            raise
+        except OSError as error:
+            raise ConversionError(f"{describe_os_error(error)} Mend that, and add --resume to carry on.") from None
+    checked = f"holds every tensor as planned, read back and hashed in {MANIFEST}"
+    if earlier and reuse:
+        checked += "; what the interrupted run had made was checked against its journal"
+    return manifest, checked
+
+
+def confirm_finished(plan: Plan, work: Work, engine: Engine, tuning: Tuning) -> Json:
+    """Resuming a run that turns out to be finished changes nothing. The copy is proven from the source, afresh."""
+    destination = work.destination
+    stored = read_manifest(destination)
+    refuse_false_name(stored)
+    before = stored.document | {"rules": stored.rules}
+    run = {"engine": engine.name, "rules": plan.design.rules, "options": plan.design.options}
+    require_same_run(destination, before, run)
+    findings, records = prove_copy(plan, Folder(destination), stored, tuning)
+    files = {name: sha256 for name, sha256 in stored.files.items() if name in plan.sizes}
+    fresh = Manifest(stored.path, make_manifest(plan, engine, records, files))
+    names = sorted(stored.inputs.keys() | fresh.inputs.keys())
+    require_same_run(destination, before, run, [n for n in names if stored.inputs.get(n) != fresh.inputs.get(n)])
+    if not findings.ok:
+        wrong = sorted(name for name, status in findings.files.items() if status != "same")
+        raise MismatchError(
+            f"{destination} is not what the source gives, or not what its manifest lists, in {some_of(wrong)}. "
+            "Name another folder, or remove this one."
+        )
+    for note in [*findings.notes, *note_differences(stored, fresh, FINDINGS)]:
+        work.warn(f"In {destination}, {note}")
+    return fresh.document
+
+
+# ──── reference.py ────────────────────────────────────────────────────────────────────────────────────────────────────
+# The original route as an engine: llm-compressor makes the files, and they get the checks that ours get.
+
+
 def check_reference_engine(plan: Plan) -> None:
+    if plan.design.recipe["scheme"] != RECIPE_SCHEME:
+        raise ConversionError("There is no engine 'llmcompressor' for this scheme.")
     for package, pinned in REFERENCE_VERSIONS.items():
         try:
             found = importlib.metadata.version(package)
@@ -1752,386 +3086,299 @@ def check_reference_engine(plan: Plan) -> None:
                 f"--engine llmcompressor needs {package} {pinned}, and found {found}. "
                 "Install the extra `reference`, or pass --engine stream for the same files."
             )
+    is_tied = plan.source.config.get("tie_word_embeddings")
     for tensor in plan.source.tensors.values():
-        if tensor.name.startswith("mtp.") or (
-            tensor.name == "lm_head.weight" and plan.source.config.get("tie_word_embeddings")
-        ):
+        if tensor.name.startswith("mtp.") or (is_tied and tensor.name == "lm_head.weight"):
             raise ConversionError(f"llm-compressor would drop {tensor.name}. --engine stream keeps it.")
         if tensor.dtype in {"F16", "F32", "F64"}:
             raise ConversionError(f"llm-compressor would cast {tensor.name} to BF16. --engine stream keeps it.")
 
 
-def call_llmcompressor(plan: Plan, folder: Path) -> None:
-    """The original route: load the whole model on the CPU, run `oneshot`, and save."""
+def call_llmcompressor(plan: Plan, source: Path, saved: Path) -> None:
+    """Load the whole model on the CPU, run `oneshot`, and save."""
     os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
     import torch
     import transformers
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import QuantizationModifier
 
-    source, scheme = plan.source, plan.design.scheme
-    architecture = getattr(transformers, (source.config.get("architectures") or ["AutoModelForCausalLM"])[0])
-    model, loading = architecture.from_pretrained(source.folder, dtype=torch.bfloat16, output_loading_info=True)
+    design = plan.design
+    architecture = getattr(transformers, (design.config.get("architectures") or ["AutoModelForCausalLM"])[0])
+    model, loading = architecture.from_pretrained(source, dtype=torch.bfloat16, output_loading_info=True)
     for kind, harm in (("unexpected_keys", "drop"), ("missing_keys", "invent")):
         if loading[kind]:
             raise ConversionError(f"llm-compressor would {harm} {some_of(sorted(loading[kind]))}. Use --engine stream.")
-    rows, columns = scheme.block_size
-    modifier = QuantizationModifier(**recipe_modifier(rows, columns, plan.design.recipe["ignore"]))
+    modifier = QuantizationModifier(**recipe_modifier(design.options["block_size"], design.recipe["ignore"]))
     # This context would rewrite Qwen's norm weights as 1 + w and back, which rounds them.
     module = importlib.import_module("llmcompressor.entrypoints.oneshot")
     with mock.patch.object(module, "norm_calibration_context", contextlib.nullcontext):
         oneshot(model=model, recipe=modifier)
-    model.save_pretrained(folder, save_compressed=True, max_shard_size=scheme.max_shard_size)
+    model.save_pretrained(saved, save_compressed=True, max_shard_size=design.options["max_shard_size"])
 
 
-def run_reference_engine(plan: Plan, work: Path, tuning: Tuning, earlier: Sequence[Record]) -> Outcome:
-    source, saved = plan.source, work / ".llmcompressor"
-    verify_hashes(source.folder, source.origin, tuning.threads)
-    shutil.rmtree(saved, ignore_errors=True)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            call_llmcompressor(plan, saved)
-    except (ConversionError, OSError):
-        raise
-    except Exception as error:
-        raise ConversionError(
-            f"llm-compressor failed ({type(error).__name__}: {error}). Use --engine stream."
-        ) from None
-
+def gather_files(plan: Plan, source: Path, saved: Path, work: Path) -> None:
+    """As the original recipe does after saving."""
     shards = [path.name for path in saved.glob("*.safetensors")]
     if shards == [LONE_SHARD]:
-        weight_map = {tensor.name: LONE_SHARD for tensor in read_header(saved / LONE_SHARD)}
+        weight_map = {tensor.name: LONE_SHARD for tensor in Folder(saved).header(LONE_SHARD).tensors}
         (saved / INDEX).write_bytes(encode_json({"metadata": {}, "weight_map": weight_map}, sort_keys=True))
-    config = source.config | {"quantization_config": read_json(saved / CONFIG)["quantization_config"]}
+    config = plan.source.config | {"quantization_config": read_json(saved / CONFIG)["quantization_config"]}
     (work / CONFIG).write_bytes(encode_json(config))
     (work / NOTICE).write_bytes(plan.texts[NOTICE])
     for name in [*shards, INDEX, RECIPE]:
         shutil.copymode(work / CONFIG, saved / name)  # it saves shards as 0600, whatever the umask
         (saved / name).replace(work / name)
-    for name in source.copied:
-        shutil.copyfile(source.folder / name, work / name)
-
-    records, differences = compare_with_source(plan, work, tuning)
-    if differences:
-        raise MismatchError(f"llm-compressor's output is not the recipe's in {some_of(list(differences))}.")
-    names = [*shards, INDEX, RECIPE, CONFIG, NOTICE, *source.copied]
-    with flushing([work / name for name in names]):
-        hashes = hash_files(work, names, {}, tuning.threads)
-    return records, {name: hashes[name].sha256 for name in names}
+    for name in plan.source.copied:
+        (work / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, work / name)
 
 
-ENGINES = {"stream": run_stream_engine, "llmcompressor": run_reference_engine}
+def run_reference_engine(plan: Plan, work: Work, tuning: Tuning, earlier: Sequence[Record]) -> Outcome:
+    source, saved = fetch_source(plan.source), work.path / ".llmcompressor"
+    verify_hashes(plan.source.store, plan.source.origin, plan.source.stamps, tuning.threads)
+    work.clear(sparing=[JOURNAL])
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            call_llmcompressor(plan, source, saved)
+    except (ConversionError, OSError):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise ConversionError(f"llm-compressor failed ({cause}). Use --engine stream.") from None
+    gather_files(plan, source, saved, work.path)
+
+    findings = Findings()
+    records = check_against_plan(plan, Folder(work.path), findings, tuning)
+    if findings.differences:
+        raise MismatchError(f"llm-compressor's output is not the recipe's in {some_of(list(findings.differences))}.")
+    with flushing([work.path / name for name in plan.sizes]):
+        hashes = hash_files(Folder(work.path), plan.sizes, {}, tuning.threads)
+    return records, {name: hashes[name].sha256 for name in plan.sizes}
 
 
-def convert(plan: Plan, destination: Path, engine: str, tuning: Tuning, *, resume: bool) -> Json:
-    """Make the copy, prove it, publish it, and return its manifest."""
-    run = describe_run(plan, engine)
-    with claim_destination(destination) as work:
-        if resume and (destination / MANIFEST).exists() and not (work / JOURNAL).exists():
-            return confirm_finished(plan, destination, run, tuning.threads)
-        earlier = recover_records(plan, work, run, tuning.threads)
-        try:
-            written = sum(path.lstat().st_blocks * 512 for path in work.iterdir())
-            require_disk(destination, sum(plan.sizes.values()) - written, "--dst")
-            manifest = make_manifest(plan, run, *ENGINES[engine](plan, work, tuning, earlier))
-            publish(work, manifest)
-        except ConversionError as error:
-            if not earlier or isinstance(error, MismatchError | DamagedError):
-                clear_work(work)
-            raise
-        except OSError as error:
-            raise ConversionError(f"{describe_os_error(error)} Mend that, and add --resume to carry on.") from None
-    return manifest
+REFERENCE_ENGINE = Engine("llmcompressor", run_reference_engine, check_reference_engine, tuple(REFERENCE_VERSIONS))
 
 
-def confirm_finished(plan: Plan, destination: Path, run: Json, threads: int) -> Json:
-    """Resuming a run that turns out to be finished changes nothing, and succeeds if it is this very run."""
-    source, manifest = plan.source, read_manifest(destination / MANIFEST)
-    inputs = hash_files(source.folder, source.stamps, source.origin.pins, threads)
-    refuse_source(source.folder, source.origin, changed_files(inputs, source.origin.pins))
-    now = {(name, hashes.sha256) for name, hashes in inputs.items()}
-    before = {(name, entry["sha256"]) for name, entry in manifest.get("inputs", {}).items()}
-    require_same_run(destination, manifest, run, sorted({name for name, _ in now ^ before}))
-    if not report_files(manifest["files"], hash_copy(destination, manifest, threads)):
-        raise MismatchError(f"{destination} no longer matches its manifest. Remove it and run again.")
-    return manifest
+# ──── engine/commands.py ──────────────────────────────────────────────────────────────────────────────────────────────
+# The commands, as typed functions. They log and return; the command line prints.
+
+HOW_IT_WAS_MADE = ("script_sha256", "versions", "rules", "options")
 
 
-# ───────────────────────────────────────────── Manifests ───────────────────────────────────────────
+@dataclass(frozen=True)
+class Converter:
+    """What a command can make."""
 
-# What people publish beside a copy, and no engine loads.
-HARMLESS_EXTRAS = re.compile(r"\..*|README\.md|MANIFEST\.json|quantize_fp8\.py|convert_weights\.py|parity[-.].*")
+    design: Callable[[Source, Options], Design]
+    schemes: Mapping[str, str | None]  # for each script whose manifests it can repeat, the scheme that goes unsaid
+    engines: Sequence[Engine]
 
+    def options_of(self, manifest: Manifest) -> Options:
+        if manifest.script not in self.schemes:
+            raise ConversionError(f"This manifest was made by {manifest.script:.100}. Give it the same arguments.")
+        options = manifest.options()
+        return replace(options, scheme=options.scheme or self.schemes[manifest.script])
 
-def make_manifest(plan: Plan, run: Json, records: Mapping[str, Record], files: Mapping[str, str]) -> Json:
-    errors, stamps = weight_errors(records), plan.source.stamps
-    worst = max(sorted(errors), key=errors.__getitem__)
-    packages = ["numba", "numpy", "safetensors", *(REFERENCE_VERSIONS if run["engine"] == "llmcompressor" else ())]
-    return {
-        "format_version": MANIFEST_VERSION,
-        **run,
-        "versions": {package: importlib.metadata.version(package) for package in packages},
-        "recipe": plan.design.recipe,
-        "converted_weights": len(errors),
-        "fp8_weights": sum(bool(job.kernel) and job.outputs[0].dtype == "F8_E4M3" for job in plan.design.jobs),
-        "relative_error_mean": round(math.fsum(errors.values()) / len(errors), 6),
-        "relative_error_max": round(errors[worst], 6),
-        "worst_weight": worst,
-        "inputs": {name: {"size": stamps[name].size, "sha256": records[name].hashes.sha256} for name in sorted(stamps)},
-        "files": dict(sorted(files.items())),
-    }
+    def engine(self, name: str | None) -> Engine:
+        for engine in self.engines:
+            if engine.name == (name or STREAM_ENGINE.name):
+                return engine
+        raise ConversionError(f"There is no engine {name!r:.100} for this scheme.")
 
 
-def read_manifest(path: Path) -> Json:
-    """One of ours, or one from the original recipe, which has no format_version, inputs or options."""
-    path = path / MANIFEST if path.is_dir() else path
-    manifest = read_json(path)
+@dataclass(frozen=True)
+class Order:
+    """A conversion, as the user asked for it."""
 
-    def require(holds: object, what: str) -> None:
-        if not holds:
-            raise ConversionError(f"{path} is not a manifest: {what}.")
+    converter: Converter
+    source: SourceRequest
+    options: Options
+    destination: Path | None = None
+    resume: bool = False
+    engine: str | None = None
+    tuning: Tuning = field(default_factory=Tuning)
+    manifest: Manifest | None = None  # of the run that this one repeats
 
-    def as_sha256(value: Any, name: str) -> str:
-        require(isinstance(value, str) and re.fullmatch("[0-9a-fA-F]{64}", value), f"{name!r} has no valid SHA-256")
-        return str(value.lower())
+    def repeating(self, manifest: Manifest) -> "Order":
+        engine = self.engine or manifest.document.get("engine")
+        return replace(self, options=self.converter.options_of(manifest), engine=engine, manifest=manifest)
 
-    version = manifest.get("format_version", MANIFEST_VERSION)
-    require(type(version) is int, "`format_version` must be a whole number")
-    if version != MANIFEST_VERSION:
-        raise ConversionError(
-            f"{path} has format version {version!r:.50}, and this script reads {MANIFEST_VERSION}. Update it."
-        )
-    for key in ("files", "inputs", "options", "recipe"):
-        require(isinstance(manifest.get(key, {}), dict), f"`{key}` must be an object")
-    files, inputs = manifest.get("files", {}), manifest.get("inputs", {})
-    require(files.keys() - {NOTICE}, "it lists no `files`")
-    require_plain_names([*files, *inputs], path)
-    manifest["files"] = {name: as_sha256(value, name) for name, value in files.items()}
-    for name, entry in inputs.items():
-        require(isinstance(entry, dict) and type(entry.get("size")) is int, f"{name!r} has no whole-number size")
-        entry["sha256"] = as_sha256(entry.get("sha256"), name)
-    if isinstance(source := manifest.get("source"), dict):
-        manifest["source"] = f"{source.get('repo') or source.get('repo_id')}@{source.get('revision')}"
-    for key in ("source", "script", "engine"):
-        require(isinstance(manifest.get(key), str | None), f"`{key}` must be a text")
-    return manifest
+    def open_source(self, *, distrust: bool = False) -> Source:
+        store, origin = decide_origin(self.source, self.manifest, distrust=distrust)
+        return open_source(store, origin, self.tuning.threads)
 
-
-def scheme_of(manifest: Json, schemes: Sequence[type[Scheme]]) -> Scheme:
-    script = manifest.get("script") or Scheme.script
-    if not (kind := next((kind for kind in schemes if kind.script == script), None)):
-        raise ConversionError(f"This manifest was made by {script:.100}. Run that script with the same arguments.")
-    options = manifest.get("options")
-    if options is None:
-        options = {"ignore": manifest.get("recipe", {}).get("ignore", [])}
-    if unknown := sorted(options.keys() - {option.name for option in fields(kind)}):
-        raise ConversionError(f"The manifest has options that this version does not know: {some_of(unknown)}.")
-    return kind(**options)
+    def plan(self, *, distrust: bool = False) -> Plan:
+        if self.destination:
+            if self.source.src and Path(self.source.src).is_dir():
+                require_apart(self.destination, Path(self.source.src))
+            check_destination(self.destination, resume=self.resume)
+        source = self.open_source(distrust=distrust)
+        if self.destination and isinstance(source.store, HubModel):
+            require_apart(self.destination, hub_snapshot(source.store.repo, source.store.revision).path)
+        for warning in source.warnings:
+            log.warning("%s", warning)
+        return make_plan(source, self.converter.design(source, self.options))
 
 
-def origin_of(manifest: Json) -> Origin:
-    """The source that a manifest's run read."""
-    name = manifest.get("source")
-    if inputs := manifest.get("inputs"):
-        return Origin("manifest", name, {file: Pin(entry["size"], entry["sha256"]) for file, entry in inputs.items()})
-    return published_origin(name) if name and HUB_NAME.fullmatch(name) else UNVERIFIED
+def count_disk(plan: Plan, destination: Path) -> dict[Path, int]:
+    """The bytes that a conversion has yet to add to each folder."""
+    output = 0 if (destination / MANIFEST).exists() else sum(plan.sizes.values()) - Work(destination).bytes_written()
+    return count_download(plan.source) | {destination: output}
 
 
-def hash_copy(copy: Path, manifest: Json, threads: int) -> dict[str, str]:
-    present = [path.name for path in copy.iterdir() if path.is_file()]
-    names = [name for name in present if name in manifest["files"] or not HARMLESS_EXTRAS.fullmatch(name)]
-    return {name: hashes.sha256 for name, hashes in hash_files(copy, names, {}, threads).items()}
+def preview_plan(plan: Plan, destination: Path) -> Preview:
+    def group(tensors: Sequence[Tensor]) -> TensorGroup:
+        return TensorGroup([tensor.name for tensor in tensors], sum(tensor.size for tensor in tensors))
 
-
-def report_files(expected: Mapping[str, str], found: Mapping[str, str], lenient: Sequence[str] = ()) -> bool:
-    """Print a line a file, and return whether all are the same."""
-    same = True
-    for name in sorted(expected.keys() | found.keys()):
-        if expected.get(name) == found.get(name):
-            print(f"same     {name}")
-        elif name in lenient:
-            print(f"note     {name} differs, and holds no part of the model")
-        else:
-            same = False
-            print(f"{'MISSING' if name not in found else 'EXTRA' if name not in expected else 'DIFFERS':8} {name}")
-    return same
-
-
-def report_manifests(expected: Json, found: Json) -> bool:
-    same = report_files(expected["files"], found["files"], lenient=[NOTICE])
-    for key in ("source", "script_sha256", "versions", "options", "relative_error_mean", "relative_error_max"):
-        if key in expected and key in found and expected[key] != found[key]:
-            print(f"note     {key}: {json.dumps(expected[key]):.300} against {json.dumps(found[key]):.300}")
-    return same
-
-
-# ───────────────────────────────────────────── Commands ────────────────────────────────────────────
-
-
-def published_origin(name: str) -> Origin:
-    """What a folder must hold to be `org/name[@revision]`. The pinned release needs no network."""
-    if names_pinned_release(name):
-        return Origin("pinned", CLEF_FLASH, CLEF_FLASH_PINS)
-    origin = list_hub_files(name)
-    return Origin("pinned", origin.name, CLEF_FLASH_PINS) if origin.is_clef_flash else origin
-
-
-def expected_origin(expect: str, folder: Path | None) -> Origin:
-    if not Path(expect).exists() and HUB_NAME.fullmatch(expect) and not expect.endswith(".json"):
-        return published_origin(expect)
-    manifest = read_manifest(Path(expect))
-    # The folder may be the copy that the manifest describes rather than its source. A conversion changes the config.
-    config = hash_files(folder, [CONFIG], {})[CONFIG].sha256 if folder and (folder / CONFIG).is_file() else ""
-    if config == manifest["files"].get(CONFIG):
-        pins = {name: Pin(None, value) for name, value in manifest["files"].items() if not LEFT_BEHIND.fullmatch(name)}
-        return Origin("manifest", None, pins)
-    if (origin := origin_of(manifest)) is UNVERIFIED:
-        raise ConversionError(f"{expect} has no hashes of its source, and names none on the Hub.")
-    return origin
-
-
-def locate_source(args: argparse.Namespace, scheme: Scheme, manifest: Json | None) -> tuple[Path | None, Origin]:
-    """The source's folder, or None if it is on the Hub, and what it is held against."""
-    name = args.src or (manifest or {}).get("source") or ""
-    folder = Path(name) if args.src and Path(name).is_dir() else None
-    if not folder and not HUB_NAME.fullmatch(name):
-        if not args.src:
-            raise ConversionError("The manifest names no source on the Hub. Give its folder with --src.")
-        raise ConversionError(f"--src {name} is neither a folder nor a Hub model (org/name[@revision]).")
-    if args.expect:
-        origin = expected_origin(args.expect, folder)
-    elif args.unverified:
-        origin = UNVERIFIED
-    elif manifest and (folder or manifest.get("inputs")):
-        origin = origin_of(manifest)
-    else:
-        origin = published_origin(CLEF_FLASH) if folder and scheme.needs_pins else UNVERIFIED
-    if folder:
-        return folder, origin
-    published = list_hub_files(name)
-    if origin.check != "manifest" and not args.expect:
-        return None, published
-    refuse_source(name, origin, dict.fromkeys(origin.pins.keys() - published.pins.keys(), "missing"))
-    return None, replace(origin, name=published.name, check=origin.check.replace("pinned", "hub"))
-
-
-def load_plan(folder: Path | None, origin: Origin, scheme: Scheme, threads: int) -> Plan:
-    return make_plan(open_source(folder or download(origin, origin.pins), origin, threads), scheme)
-
-
-def dry_run(args: argparse.Namespace, scheme: Scheme, manifest: Json | None) -> int:
-    folder, origin = locate_source(args, scheme, manifest)
-    if args.dst:
-        check_destination(args.dst, folder, resume=args.resume)
-    with contextlib.ExitStack() as stack:
-        if not folder:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            download_headers(origin, folder)
-            origin = replace(origin, pins={})
-        plan = load_plan(folder, origin, scheme, args.threads)
-    describe_plan(plan, in_full=True)
-    free = free_disk(args.dst or Path())
-    print(f"Free disk: {format_size(free)}" + (", which is not enough" if free < sum(plan.sizes.values()) else ""))
-    print("Dry run: only headers were read, and nothing was written.")
-    return 0
-
-
-def make_copy(args: argparse.Namespace, scheme: Scheme, destination: Path, repeated: Json | None) -> Json:
-    engine = args.engine or (repeated or {}).get("engine") or "stream"
-    if engine not in ENGINES or (engine != "stream" and type(scheme) is not Scheme):
-        raise ConversionError(f"There is no engine {engine!r:.100} for this scheme.")
-    check_destination(destination, Path(args.src) if args.src and Path(args.src).is_dir() else None, resume=args.resume)
-    plan = load_plan(*locate_source(args, scheme, repeated), scheme, args.threads)
-    check_destination(destination, plan.source.folder, resume=args.resume)
-    if engine == "llmcompressor":
-        check_reference_engine(plan)
-    describe_plan(plan, in_full=False)
-    manifest = convert(plan, destination, engine, Tuning(args.threads, args.strip_rows), resume=args.resume)
-    print(
-        f"Relative error: mean {manifest['relative_error_mean']:.4%}, "
-        f"maximum {manifest['relative_error_max']:.4%} in {manifest['worst_weight']}"
+    source, design = plan.source, plan.design
+    by_reason = defaultdict(list)
+    for name, reason in design.kept.items():
+        by_reason[reason].append(source.tensors[name])
+    converted = group([job.source for job in design.converting])
+    return Preview(
+        source=source.origin.name or str(source.store),
+        source_check=source.origin.kind.value,
+        source_claim=source.origin.claim,
+        source_config=source.config,
+        source_files=list(source.stamps),
+        options=design.options,
+        summary=f"{len(converted.names):,} weights {design.summary}",
+        converted=converted,
+        kept={reason: group(tensors) for reason, tensors in sorted(by_reason.items())},
+        copied=source.copied,
+        output_files=plan.sizes,
+        source_bytes=sum(stamp.size for stamp in source.stamps.values()),
+        download_bytes=sum(count_download(source).values()),
+        output_bytes=sum(plan.sizes.values()),
+        free_bytes=free_disk(destination),
+        disk_shortage=find_shortage(count_disk(plan, destination)),
+        known_limits=design.warnings,
+        warnings=plan.warnings,
     )
-    return manifest
 
 
-def reproduce(args: argparse.Namespace, scheme: Scheme, manifest: Json) -> int:
+def preview_order(order: Order) -> Preview:
+    return preview_plan(order.plan(), order.destination or Path())
+
+
+def download_source(order: Order) -> Path:
+    return fetch_source(order.open_source())
+
+
+def carry_out(order: Order, destination: Path, announce: Callable[[Preview], None]) -> tuple[Copy, Json, Plan]:
+    engine = order.converter.engine(order.engine)
+    plan = replace(order, destination=destination).plan()
+    engine.check(plan)
+    preview = preview_plan(plan, destination)
+    announce(preview)
+    require_room(count_disk(plan, destination))
+    fetch_source(plan.source)
+    work = Work(destination)
+    # A reproduction takes nothing on trust, not even a journal.
+    manifest, checked = convert_plan(plan, work, engine, order.tuning, reuse=not order.manifest)
+    copy = Copy(
+        path=destination,
+        summary=f"{destination} {checked}",
+        plan=preview,
+        files=manifest["files"],
+        converted_weights=manifest["converted_weights"],
+        relative_error_mean=manifest["relative_error_mean"],
+        relative_error_max=manifest["relative_error_max"],
+        worst_weight=manifest["worst_weight"],
+        warnings=[*plan.warnings, *work.warnings],
+    )
+    return copy, manifest, plan
+
+
+def make_copy(order: Order, destination: Path, announce: Callable[[Preview], None]) -> Copy:
+    return carry_out(order, destination, announce)[0]
+
+
+def conclude(findings: Findings, subject: object, reference: object, warnings: Sequence[str] = ()) -> Verdict:
+    summary = f"{subject} {'matches' if findings.ok else 'does not match'} {reference}"
+    files = dict(sorted(findings.files.items()))
+    return Verdict(findings.ok, summary, files, findings.differences, findings.notes, warnings)
+
+
+def note_unchecked(source: Source) -> Iterable[str]:
+    if source.origin.claim:
+        yield f"That the source is {source.origin.claim} is the manifest's claim. --expect with that name checks it."
+    if source.unvouched:
+        yield f"The source has files that the manifest does not name, and the copy lacks: {some_of(source.unvouched)}"
+
+
+def compare_manifests(expected: Manifest, found: Manifest) -> Findings:
+    findings = Findings()
+    findings.compare(expected.files, found.files)
+    if findings.files.get(NOTICE) != "same":
+        findings.excuse(NOTICE, "differs, and holds no part of the model")
+    findings.notes += note_differences(expected, found, (*HOW_IT_WAS_MADE, *FINDINGS))
+    return findings
+
+
+def diff_manifests(first: Path, second: Path) -> Verdict:
+    manifests = read_manifest(first), read_manifest(second)
+    for manifest in manifests:
+        refuse_false_name(manifest)
+    return conclude(compare_manifests(*manifests), second, first)
+
+
+def reproduce_run(order: Order, path: Path, announce: Callable[[Preview], None]) -> Verdict:
+    manifest = read_manifest(path)
+    refuse_false_name(manifest)
     with contextlib.ExitStack() as stack:
-        destination = args.dst or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="clef-fp8-")))
-        repeated = make_copy(args, scheme, destination, manifest)
-    return conclude(report_manifests(manifest, repeated), "the run", args.reproduce)
+        destination = order.destination or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="clef-fp8-")))
+        copy, repeated, plan = carry_out(order.repeating(manifest), destination, announce)
+    findings = compare_manifests(manifest, Manifest(destination, repeated))
+    findings.notes += note_unchecked(plan.source)
+    return conclude(findings, "the run", path, copy.warnings)
 
 
-def verify(args: argparse.Namespace, schemes: Sequence[type[Scheme]]) -> int:
-    if not args.verify.is_dir():
-        raise ConversionError(f"--verify {args.verify} is not a folder.")
-    path = args.manifest or args.verify / MANIFEST
+def verify_copy(order: Order, folder: Path, manifest_path: Path | None) -> Verdict:
+    if not folder.is_dir():
+        raise ConversionError(f"--verify {folder} is not a folder.")
+    path = manifest_path or folder / MANIFEST
     if not path.exists():
         raise ConversionError(f"There is no {path}, so the copy is unfinished or not ours. --manifest names another.")
     manifest = read_manifest(path)
-    scheme = scheme_of(manifest, schemes) if args.src else None
-    same = report_files(manifest["files"], hash_copy(args.verify, manifest, args.threads))
-    if scheme:
-        plan = load_plan(*locate_source(args, scheme, manifest), scheme, args.threads)
-        try:
-            differences = compare_with_source(plan, args.verify, Tuning(args.threads, args.strip_rows))[1]
-        except (ConversionError, FileNotFoundError) as error:
-            if same or isinstance(error, MismatchError):
-                raise
-            differences = {"tensors": f"cannot be compared: {error}"}
-        for name, difference in list(differences.items())[:10]:
-            print(f"DIFFERS  {name}: {difference}")
-        print(f"{len(differences):,} differences from what the source gives, tensor by tensor")
-        same = same and not differences
-    return conclude(same, args.verify, path)
-
-
-def conclude(same: bool, subject: object, reference: object) -> int:
-    print(f"OK: {subject} matches {reference}" if same else f"FAILED: {subject} does not match {reference}")
-    return 0 if same else 1
-
-
-def run_command(args: argparse.Namespace, schemes: Sequence[type[Scheme]]) -> int:
-    """`schemes` are those whose manifests the calling script can repeat, its own first."""
-    options = {f.name: value for f in fields(schemes[0]) if (value := getattr(args, f.name)) is not None}
-    if options and (args.diff or args.verify or args.reproduce):
-        raise ConversionError(
-            f"--{min(options).replace('_', '-')} cannot be set here: the manifest decides the options."
+    refuse_false_name(manifest)
+    if not order.source.src:
+        findings = check_against_manifest(Folder(folder), manifest, order.tuning.threads)
+        findings.notes.append(
+            "Only the files' hashes were checked. The source, the recipe and the figures are the manifest's claims; "
+            "--src ORIGINAL checks them."
         )
-    if args.manifest and not args.verify:
-        raise ConversionError("--manifest goes with --verify.")
-    if args.expect and not (args.src or args.reproduce):
-        raise ConversionError("--expect is about the source, so it needs --src.")
-    if args.diff:
-        return conclude(report_manifests(*map(read_manifest, args.diff)), args.diff[1], args.diff[0])
-    if args.verify:
-        return verify(args, schemes)
-    manifest = read_manifest(args.reproduce) if args.reproduce else None
-    scheme = scheme_of(manifest, schemes) if manifest else schemes[0](**options)
-    if not manifest and not (args.src and (args.dst or args.dry_run or args.download_only)):
-        raise ConversionError("Give --src and --dst, or one of --reproduce, --verify and --diff. See --help.")
-    if args.dry_run:
-        return dry_run(args, scheme, manifest)
-    if args.download_only:
-        folder, origin = locate_source(args, scheme, manifest)
-        print(folder or download(origin, origin.pins))
-        return 0
-    if manifest:
-        return reproduce(args, scheme, manifest)
-    make_copy(args, scheme, args.dst, None)
-    print(f"OK: {args.dst} holds every tensor as planned, read back and hashed in {MANIFEST}")
-    return 0
+        return conclude(findings, folder, path)
+
+    plan = order.repeating(manifest).plan(distrust=True)
+    fetch_source(plan.source)
+    findings, records = prove_copy(plan, Folder(folder), manifest, order.tuning)
+    fresh = Manifest(path, make_manifest(plan, STREAM_ENGINE, records, manifest.files))
+    findings.notes += [*note_differences(manifest, fresh, FINDINGS), *note_unchecked(plan.source)]
+    source = plan.source.origin.name or plan.source.store
+    return conclude(findings, folder, f"{path}, and what {source} gives", plan.warnings)
 
 
-# ─────────────────────────────────────────── Command line ──────────────────────────────────────────
+# ──── engine/arguments.py ─────────────────────────────────────────────────────────────────────────────────────────────
+# The flags that both converters have.
 
-MAX_DEFAULT_THREADS = 8  # hashing a file cannot be shared out, so more threads add memory and no speed
+OPTION_FLAGS = ("block_size", "ignore", "max_shard_size", "scheme", "format", "scale_fmt")
+SOURCE_FLAGS = ("src", "expect", "unverified")
+RUN_FLAGS = ("dst", "resume", "engine", "dry_run", "download_only")
+# The flags that a command would ignore. It refuses them, or the user would believe in a check that was not made.
+IGNORED_FLAGS = {
+    "diff": (*SOURCE_FLAGS, *RUN_FLAGS),
+    "verify": RUN_FLAGS,
+    "download_only": ("dry_run",),
+}
 
 
 def parse_size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", text.strip().upper())
+    match = re.fullmatch(r"(?P<number>\d+(\.\d+)?) ?((?P<prefix>[KMGT])(?P<binary>I)?)?B?", text.strip().upper())
     if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 5GB, 8MB or 512MiB")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
+    power = "KMGT".index(match["prefix"]) + 1 if match["prefix"] else 0
+    return int(float(match["number"]) * (1024 if match["binary"] else 1000) ** power)
 
 
 def parse_count(text: str) -> int:
@@ -2140,70 +3387,283 @@ def parse_count(text: str) -> int:
     return int(text)
 
 
-def make_parser(description: str | None, aliases: Mapping[str, Sequence[str]] | None = None) -> argparse.ArgumentParser:
-    """The arguments that every scheme has."""
+def parse_path(text: str) -> Path:
+    try:
+        return local_path(text)
+    except ConversionError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def make_parser(description: str, aliases: Mapping[str, Sequence[str]] | None = None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    parser.set_defaults(threads=min(cores, MAX_DEFAULT_THREADS), engine=None, strip_rows=None)
+    parser.set_defaults(engine=None, strip_rows=None, **dict.fromkeys(OPTION_FLAGS))
     trust, mode = parser.add_mutually_exclusive_group(), parser.add_mutually_exclusive_group()
 
     def add(flag: str, help: str, group: Any = parser, **settings: Any) -> None:
         group.add_argument(flag, *(aliases or {}).get(flag, ()), help=help, **settings)
 
+    patterns: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "PATTERN"}
     add("--src", "a folder, or org/name[@revision] on the Hugging Face Hub")
-    add("--dst", "a new or empty folder for the copy", type=Path)
+    add("--dst", "a new or empty folder for the copy", type=parse_path)
     add("--expect", "hold the source against org/name@revision or a MANIFEST.json", trust, metavar="WHAT")
     add("--unverified", "accept any folder; the manifest says so", trust, action="store_true")
-    add(
-        "--ignore",
-        "also keep these modules: whole names, or re:EXPRESSION",
-        nargs="+",
-        action="extend",
-        metavar="PATTERN",
-    )
+    add("--ignore", "also keep these modules: whole names, or re:EXPRESSION", **patterns)
     add("--block-size", "rows and columns that share a scale (128 128)", nargs=2, type=parse_count, metavar=("R", "C"))
     add("--max-shard-size", "the largest output shard (5GB)", type=parse_size, metavar="SIZE")
     add("--threads", f"one a core by default, up to {MAX_DEFAULT_THREADS}", type=parse_count, metavar="N")
     add("--dry-run", "print the plan from the headers, and write nothing", action="store_true")
     add("--download-only", "fetch a Hub source into the Hub cache, and print its folder", action="store_true")
     add("--resume", "carry on an interrupted run", action="store_true")
-    add("--reproduce", "repeat a manifest's run and compare the files", mode, type=Path, metavar="MANIFEST")
-    add("--verify", "check a copy against its manifest and, with --src, each tensor", mode, type=Path, metavar="DIR")
-    add("--manifest", "the manifest for --verify (DIR/MANIFEST.json)", type=Path, metavar="FILE")
-    add("--diff", "compare the files of two manifests", mode, nargs=2, type=Path, metavar=("A", "B"))
+    add("--reproduce", "repeat a manifest's run and compare the files", mode, type=parse_path, metavar="MANIFEST")
+    add(
+        "--verify",
+        "check a copy against its manifest and, with --src, the source",
+        mode,
+        type=parse_path,
+        metavar="DIR",
+    )
+    add("--manifest", "the manifest for --verify (DIR/MANIFEST.json)", type=parse_path, metavar="FILE")
+    add("--diff", "compare the files of two manifests", mode, nargs=2, type=parse_path, metavar=("A", "B"))
+    add("--json", "also write the plan, the result or the verdict as JSON", type=parse_path, metavar="FILE")
+    add("--quiet", "print only warnings, errors and what fails a check", action="store_true")
+    parser.add_argument("--version", action="version", version=f"clef-fp8 {VERSION}")
     return parser
 
 
-def describe_os_error(error: OSError) -> str:
-    return f"{error.filename}: {error.strerror}." if error.filename else f"{error}."
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
-def run_cli(args: argparse.Namespace, schemes: Sequence[type[Scheme]]) -> int:
-    """Run a command, with every foreseeable failure as a sentence and an exit status."""
+def check_arguments(args: argparse.Namespace) -> None:
+    given = {name for name, value in vars(args).items() if value}
+    for command, ignored in IGNORED_FLAGS.items():
+        if command in given and (flags := given.intersection(ignored)):
+            raise ConversionError(f"{as_flag(min(flags))} does not go with {as_flag(command)}, which would ignore it.")
+    from_manifest = given & {"diff", "verify", "reproduce"}
+    if from_manifest and (options := given.intersection(OPTION_FLAGS)):
+        raise ConversionError(f"{as_flag(min(options))} cannot be set here: the manifest decides the options.")
+    if args.manifest and not args.verify:
+        raise ConversionError("--manifest goes with --verify.")
+    if args.expect and not (args.src or args.reproduce):
+        raise ConversionError("--expect is about the source, so it needs --src.")
+    if not from_manifest and not (args.src and (args.dst or args.dry_run or args.download_only)):
+        raise ConversionError("Give --src and --dst, or one of --reproduce, --verify and --diff. See --help.")
+
+
+def check_json_file(args: argparse.Namespace) -> None:
+    used = [args.src, args.dst, args.expect, args.verify, args.manifest, args.reproduce, *(args.diff or ())]
+    for path in filter(None, used):
+        if args.json.resolve().is_relative_to(Path(path).resolve()):
+            raise ConversionError(f"--json {args.json} would change {path}. Name a file elsewhere.")
+
+
+# ──── engine/display.py ───────────────────────────────────────────────────────────────────────────────────────────────
+# Results as text on standard output, and as JSON.
+
+LISTED_DIFFERENCES = 10
+
+
+def describe_group(heading: str, group: TensorGroup, *, with_names: bool) -> Iterator[str]:
+    yield f"{heading} ({format_size(group.size)})"
+    if with_names:
+        families = Counter(re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in group.names)
+        for family, count in sorted(families.items()):
+            yield f"    {family}  ×{count:,}" if count > 1 else f"    {family}"
+
+
+def describe_preview(preview: Preview, *, in_full: bool) -> Iterator[str]:
+    claim = f", claimed to be {preview.source_claim}" if preview.source_claim else ""
+    yield f"Source: {preview.source} ({preview.source_check}{claim})"
+    yield from describe_group(preview.summary, preview.converted, with_names=in_full)
+    for reason, group in preview.kept.items():
+        surprising = reason.startswith((UNKNOWN, MISFIT, FUSED_WITH_KEPT))
+        with_names = surprising or (in_full and reason != NOT_A_MATRIX)
+        yield from describe_group(f"{len(group.names):,} kept: {reason}", group, with_names=with_names)
+    names = f": {', '.join(preview.copied)}" if in_full and preview.copied else ""
+    yield f"{len(preview.copied):,} files copied{names}"
+    if preview.download_bytes:
+        yield f"Download: {format_size(preview.download_bytes)}"
+    yield f"Output: {format_size(preview.output_bytes)} in {len(preview.output_files):,} files"
+    for warning in preview.known_limits:
+        yield f"Warning: {warning}"
+    if in_full:
+        shortage = f", which is not enough: {preview.disk_shortage}" if preview.disk_shortage else ""
+        yield f"Free disk: {format_size(preview.free_bytes)}{shortage}"
+        yield "Dry run: only headers were read, and nothing was written."
+
+
+def describe_copy(copy: Copy) -> Iterator[str]:
+    yield (
+        f"Relative error: mean {copy.relative_error_mean:.4%}, "
+        f"maximum {copy.relative_error_max:.4%} in {copy.worst_weight}"
+    )
+    yield f"OK: {copy.summary}"
+
+
+def describe_verdict(verdict: Verdict, *, in_full: bool) -> Iterator[str]:
+    for name, status in verdict.files.items():
+        how = f": {verdict.differences[name]}" if name in verdict.differences else ""
+        if status != "same":
+            yield f"{status.upper():8} {name}{how}"
+        elif in_full:
+            yield f"{status:8} {name}"
+    tensors = [name for name in verdict.differences if name not in verdict.files]
+    for name in tensors[:LISTED_DIFFERENCES]:
+        yield f"DIFFERS  {name}: {verdict.differences[name]}"
+    if verdict.differences:
+        yield f"{len(verdict.differences):,} differences from what the source gives"
+    for note in verdict.notes:
+        yield f"note     {note}"
+    yield f"{'OK' if verdict.ok else 'FAILED'}: {verdict.summary}"
+
+
+def as_json(result: Preview | Copy | Verdict) -> Json:
+    document = dataclasses.asdict(result)
+    if isinstance(result, Copy):
+        document["path"] = str(result.path)
+    return {"ok": True} | document
+
+
+def print_lines(*lines: str) -> None:
+    """A reader that has left, as `head` does, changes neither the work nor the exit status."""
+    try:
+        for line in lines:
+            print(printable(line), flush=True)
+    except OSError as error:
+        discard_rest(sys.stdout)
+        if not isinstance(error, BrokenPipeError):
+            raise OSError(error.errno, error.strerror, "standard output") from None
+
+
+# ──── engine/cli.py ───────────────────────────────────────────────────────────────────────────────────────────────────
+# Running a command line: every failure is a sentence and an exit status, and 1 is never a crash.
+
+INTERRUPTED = 130
+
+
+def read_order(args: argparse.Namespace, converter: Converter, *, clef_by_default: bool) -> Order:
+    options = {name: getattr(args, name) for name in OPTION_FLAGS if getattr(args, name) is not None}
+    return Order(
+        converter=converter,
+        source=SourceRequest(args.src, args.expect, args.unverified, clef_by_default),
+        options=Options(**options),
+        destination=args.dst,
+        resume=args.resume,
+        engine=args.engine,
+        tuning=Tuning(args.threads or default_threads(), args.strip_rows),
+    )
+
+
+def run_command(args: argparse.Namespace, order: Order) -> Json:
+    """Run it and print its result. Returns what --json writes."""
+
+    def announce(preview: Preview) -> None:
+        if args.quiet:
+            for warning in preview.known_limits:
+                log.warning("%s", warning)
+        else:
+            print_lines(*describe_preview(preview, in_full=args.dry_run))
+
+    def report(verdict: Verdict) -> Json:
+        if not (args.quiet and verdict.ok):
+            print_lines(*describe_verdict(verdict, in_full=not args.quiet))
+        return as_json(verdict)
+
+    if args.diff:
+        return report(diff_manifests(*args.diff))
+    if args.verify:
+        return report(verify_copy(order, args.verify, args.manifest))
+    if args.reproduce and not (args.dry_run or args.download_only):
+        return report(reproduce_run(order, args.reproduce, announce))
+    if args.reproduce:
+        order = order.repeating(read_manifest(args.reproduce))
+    if args.dry_run:
+        preview = preview_order(order)
+        announce(preview)
+        return as_json(preview) if args.json else {"ok": True}
+    if args.download_only:
+        folder = download_source(order)
+        print_lines(str(folder))
+        return {"ok": True, "path": str(folder)}
+    copy = make_copy(order, args.dst, announce)
+    if not args.quiet:
+        print_lines(*describe_copy(copy))
+    return as_json(copy) if args.json else {"ok": True}
+
+
+@contextlib.contextmanager
+def as_a_command(*, quiet: bool) -> Iterator[None]:
+    """Log to standard error, and take SIGTERM as Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for any name in any locale
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        console = Console()
+        stack.callback(log.removeHandler, console)
+        stack.callback(log.setLevel, log.level)
+        stack.callback(setattr, log, "propagate", log.propagate)
+        log.addHandler(console)
+        log.setLevel(logging.WARNING if quiet else logging.INFO)
+        log.propagate = False
+        yield
+
+
+def run_cli(args: argparse.Namespace, converter: Converter, *, clef_by_default: bool = False) -> int:
+    json_file = None
+    with as_a_command(quiet=args.quiet):
         try:
-            return run_command(args, schemes)
-        except ConversionError as error:
-            tell(f"error: {error}")
-            return error.exit_status
-        except OSError as error:
-            tell(f"error: {describe_os_error(error)}")
-            return 2
+            with explaining_system_errors():
+                if args.json:  # emptied first, so that no failure leaves an earlier run's OK in it
+                    check_json_file(args)
+                    json_file = args.json.open("w")
+                check_arguments(args)
+                outcome = run_command(args, read_order(args, converter, clef_by_default=clef_by_default))
+            status = 0 if outcome["ok"] else 1
         except KeyboardInterrupt:
-            tell("Interrupted." + (" Run the same command with --resume to carry on." if args.dst else ""))
-            return 130
+            advice = " Run the same command with --resume to carry on." if args.dst else ""
+            status, outcome = INTERRUPTED, {"ok": False, "error": f"Interrupted.{advice}"}
+        except ConversionError as error:
+            status, outcome = error.exit_status, {"ok": False, "error": str(error)}
+        except Exception as error:
+            if os.environ.get("CLEF_TRACEBACK"):
+                raise
+            cause = f"{type(error).__name__}: {error}"
+            status, outcome = 2, {"ok": False, "error": f"Unforeseen {cause}. CLEF_TRACEBACK=1 shows where."}
+        if "error" in outcome:
+            log.error("%s", outcome["error"])
+        if json_file:
+            try:
+                with json_file:
+                    json_file.write(json.dumps(outcome | {"exit_status": status}, indent=2) + "\n")
+            except OSError as error:
+                log.error("%s: %s.", args.json, error.strerror)
+                return 2
+    return status
+
+
+# ──── quantizer.py ────────────────────────────────────────────────────────────────────────────────────────────────────
+# The command quantize-fp8, which makes the recipe's copy and no other.
+
+USAGE = """Make the block-FP8 copy of a BF16 checkpoint with llm-compressor's exact bytes, and prove the copy right.
+
+    quantize_fp8.py --src Cloudflare/clef-flash --dst clef-flash-fp8
+    quantize_fp8.py --reproduce MANIFEST.json [--src DIR] [--dst DIR]
+    quantize_fp8.py --verify DIR [--manifest FILE] [--src DIR]
+    quantize_fp8.py --diff A.json B.json
+
+Exit status: 0 done or the same, 1 something differs, 2 the job could not be done.
+"""
+QUANTIZER = Converter(design_recipe, {QUANTIZER_SCRIPT: RECIPE_SCHEME}, (STREAM_ENGINE, REFERENCE_ENGINE))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = make_parser(__doc__)
-    parser.add_argument("--engine", choices=list(ENGINES), help="stream (the default), or the original route")
-    return run_cli(parser.parse_args(argv), [Scheme])
+    parser = make_parser(USAGE)
+    engines = [engine.name for engine in QUANTIZER.engines]
+    parser.add_argument("--engine", choices=engines, help="stream (the default), or the original route")
+    return run_cli(parser.parse_args(argv), QUANTIZER, clef_by_default=True)
 
 
 if __name__ == "__main__":

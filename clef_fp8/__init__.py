@@ -1,1 +1,18 @@
-"""Exact, verified quantized copies of open models."""
+"""Make quantized copies of open models, and prove where a copy came from.
+
+Paths may be strings or path objects. A source that is a string and no folder is `org/name[@revision]` on the Hugging
+Face Hub. Progress and warnings go to the logger `clef_fp8`, and each result lists its warnings too.
+
+Every function raises `ConversionError` when the job cannot be done, and its subclass `MismatchError` when a source or
+an output is not what it should be. A check that finds a difference returns a false `Verdict`.
+"""
+
+import logging
+
+from clef_fp8.api import convert, plan, reproduce, verify
+from clef_fp8.engine.errors import ConversionError, MismatchError
+from clef_fp8.engine.results import Copy, Preview, Verdict
+
+__all__ = ["ConversionError", "Copy", "MismatchError", "Preview", "Verdict", "convert", "plan", "reproduce", "verify"]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import convert_weights
-import quantize_fp8
+from clef_fp8 import quantizer
 
 ROOT = Path(__file__).parent.parent
 INDEX = "model.safetensors.index.json"
@@ -21,6 +23,15 @@ class Result(NamedTuple):
     out: str
     err: str
 
+    def expect(self, status, err="", out=""):
+        """Require the status, and these words on either stream. A failure shows all of the output."""
+        shown = f"exit status {self.status}\n{self.out}{self.err}"
+        assert self.status == status, shown
+        assert err in self.err, shown
+        assert out in self.out, shown
+        assert status == 0 or "OK:" not in self.out, shown
+        return self
+
 
 def run_cli(main, arguments, capsys):
     capsys.readouterr()
@@ -31,8 +42,16 @@ def run_cli(main, arguments, capsys):
     return Result(status, *capsys.readouterr())
 
 
+def run_script(script, *arguments, **settings):
+    """As a program of its own, which is the only way that the assembled script is run."""
+    command = [sys.executable, ROOT / script, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, **settings)
+    assert "Traceback" not in done.stderr, done.stderr
+    return Result(done.returncode, done.stdout, done.stderr)
+
+
 def quantize(source, destination, *options):
-    assert quantize_fp8.main(["--src", str(source), "--dst", str(destination), "--unverified", *map(str, options)]) == 0
+    assert quantizer.main(["--src", str(source), "--dst", str(destination), "--unverified", *map(str, options)]) == 0
     return destination
 
 
@@ -112,6 +131,12 @@ def git_blob_hash(path):
 
 def hashes_of(folder):
     return {path.name: sha256(path) for path in folder.iterdir() if path.is_file()}
+
+
+def mend_manifest(copy):
+    """As a forger would: make `files` list what the folder now holds."""
+    paths = (path for path in copy.rglob("*") if path.is_file() and path != copy / "MANIFEST.json")
+    edit_json(copy / "MANIFEST.json", files={path.relative_to(copy).as_posix(): sha256(path) for path in paths})
 
 
 def relative_error(restored, original):

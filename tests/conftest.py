@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -5,16 +6,17 @@ from checkpoints import quantize, run_cli
 from hypothesis import settings
 
 import convert_weights
-import quantize_fp8
+from clef_fp8 import quantizer
 from tools.make_standin import make_standin
 
+os.environ["CLEF_TRACEBACK"] = "1"  # an unforeseen error must fail a test, and not pass for a refusal
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 @pytest.fixture
 def cli(capsys):
-    return lambda *arguments: run_cli(quantize_fp8.main, arguments, capsys)
+    return lambda *arguments: run_cli(quantizer.main, arguments, capsys)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ import sys
 import time
 from pathlib import Path
 
-import quantize_fp8
+from clef_fp8 import quantizer
 
 source, work, mode = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]
 copy = work / "copy"
@@ -23,7 +23,7 @@ copy = work / "copy"
 
 def run(*options):
     with contextlib.redirect_stdout(io.StringIO()):
-        return quantize_fp8.main(["--src", str(source), "--dst", str(copy), "--unverified", *options])
+        return quantizer.main(["--src", str(source), "--dst", str(copy), "--unverified", *options])
 
 
 def contents():

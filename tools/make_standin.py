@@ -15,8 +15,12 @@ from pathlib import Path
 
 import numpy as np
 
-import quantize_fp8 as engine
-from quantize_fp8 import Array, Json, Tensor
+from clef_fp8.engine.arguments import parse_size
+from clef_fp8.engine.jsonfile import Json, encode_json
+from clef_fp8.engine.kernels import narrow
+from clef_fp8.engine.store import Array, chunks
+from clef_fp8.engine.tensors import Tensor, count_totals, fill_shards, lay_out_shard
+from clef_fp8.models.files import CONFIG, INDEX
 
 SHARD_BYTES = 5_000_000_000
 TEXT_SIZES = {
@@ -128,7 +132,7 @@ def clef_tensors(config: Json) -> list[Tensor]:
 
 
 def store_as(dtype: str, values: Array) -> Array:
-    return engine.narrow(values) if dtype == "BF16" else values.astype(np.float16 if dtype == "F16" else np.float32)
+    return narrow(values) if dtype == "BF16" else values.astype(np.float16 if dtype == "F16" else np.float32)
 
 
 @cache
@@ -151,7 +155,7 @@ def random_values(tensor: Tensor, seed: int) -> Iterator[Array]:
     )
     table = bell_curve(tensor.dtype, 1.0 if centred_on_one or "scale" in tensor.name else 0.0)
     generator = np.random.PCG64([seed, int(hashlib.sha256(tensor.name.encode()).hexdigest()[:16], 16)])
-    for _, count in engine.chunks(math.prod(tensor.shape), 1 << 18):
+    for _, count in chunks(math.prod(tensor.shape), 1 << 18):
         yield table.take(generator.random_raw(-(-count // 4)).view(np.uint16)[:count])
 
 
@@ -165,16 +169,16 @@ def write_checkpoint(
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     weight_map = {}
-    for name, shard in engine.fill_shards(tensors, max_shard_size).items():
-        header, placed = engine.lay_out_shard(name, shard)
+    for name, shard in fill_shards(tensors, max_shard_size).items():
+        header, placed = lay_out_shard(name, shard)
         with (folder / name).open("wb") as file:
             file.write(header)
             for tensor in placed:
                 file.writelines(values.data for values in make_values(tensor, seed))
                 weight_map[tensor.name] = name
-    index = {"metadata": engine.count_totals(tensors), "weight_map": weight_map}
-    (folder / engine.INDEX).write_bytes(engine.encode_json(index, sort_keys=True))
-    (folder / engine.CONFIG).write_bytes(engine.encode_json(config))
+    index = {"metadata": count_totals(tensors), "weight_map": weight_map}
+    (folder / INDEX).write_bytes(encode_json(index, sort_keys=True))
+    (folder / CONFIG).write_bytes(encode_json(config))
 
 
 def write_backbone(folder: Path, config: Json, *, max_shard_size: int = SHARD_BYTES, seed: int = 0) -> None:
@@ -185,7 +189,7 @@ def write_head(folder: Path, size: int, seed: int = 0) -> None:
     """A file where Clef's head would be: safetensors that the index does not name. No head can be loaded from it."""
     tensor = Tensor("memory_projection.weight", "BF16", (size // 512, 256))
     with (folder / "joint_head.safetensors").open("wb") as file:
-        file.write(engine.lay_out_shard(file.name, [tensor])[0])
+        file.write(lay_out_shard(file.name, [tensor])[0])
         file.writelines(values.data for values in random_values(tensor, seed))
 
 
@@ -223,7 +227,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--size", choices=list(TEXT_SIZES), default="tiny", help="tiny is 35 MB, full is 19 GB")
-    parser.add_argument("--max-shard-size", type=engine.parse_size, default=SHARD_BYTES)
+    parser.add_argument("--max-shard-size", type=parse_size, default=SHARD_BYTES)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     if args.folder.exists() and (not args.folder.is_dir() or any(args.folder.iterdir())):

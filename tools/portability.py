@@ -24,8 +24,9 @@ import numba
 import numpy as np
 
 import convert_weights
-import quantize_fp8 as engine
-from quantize_fp8 import Array, Tensor
+from clef_fp8.engine.jsonfile import read_json
+from clef_fp8.engine.store import Array
+from clef_fp8.engine.tensors import Tensor
 from tools import make_standin
 
 ROOT = Path(__file__).parent.parent
@@ -69,7 +70,7 @@ def reproduce_all(sources: Path, work: Path, threads: int) -> list[str]:
             status = convert_weights.main(
                 ["--reproduce", str(path), "--src", str(source), "--dst", str(copy), "--threads", str(threads)]
             )
-        if status or any(engine.read_manifest(copy)[key] != engine.read_manifest(path)[key] for key in SAME_FIGURES):
+        if status or any(read_json(copy / "MANIFEST.json")[key] != read_json(path)[key] for key in SAME_FIGURES):
             differing.append(path.stem)
     return differing
 

@@ -15,14 +15,19 @@ import torch
 import transformers
 
 import convert_weights
-import quantize_fp8 as engine
+from clef_fp8 import quantizer
+from clef_fp8.engine.jsonfile import read_json
+from clef_fp8.engine.manifest import read_manifest
+from clef_fp8.engine.origin import SourceRequest, decide_origin
+from clef_fp8.engine.source import fetch_source, open_source
+from clef_fp8.models.files import CONFIG, LONE_SHARD
 
 ROOT = Path(__file__).parent.parent
 WINDOW = 512
 BLOCKS = ("--block-size", "64", "64")  # the model's width is 576
 # Each row's name, its script, and its flags.
 SCHEMES: Sequence[tuple[str, Callable[[list[str]], int], Sequence[str]]] = (
-    ("`quantize_fp8.py`", engine.main, ("--unverified", *BLOCKS)),
+    ("`quantize_fp8.py`", quantizer.main, ("--unverified", *BLOCKS)),
     ("`fp8-block --format compressed-tensors`", convert_weights.main, ("--format", "compressed-tensors", *BLOCKS)),
     ("`fp8-block`", convert_weights.main, BLOCKS),
     ("`fp8-block --scale-fmt ue8m0`", convert_weights.main, ("--scale-fmt", "ue8m0", *BLOCKS)),
@@ -34,8 +39,7 @@ SCHEMES: Sequence[tuple[str, Callable[[list[str]], int], Sequence[str]]] = (
 
 def fetch_model() -> Path:
     """The source of the top-level manifest."""
-    origin = engine.list_hub_files(engine.read_manifest(ROOT / engine.MANIFEST)["source"])
-    return engine.download(origin, origin.pins)
+    return fetch_source(open_source(*decide_origin(SourceRequest(), read_manifest(ROOT)), threads=1))
 
 
 def read_tokens(model: Path, count: int) -> torch.Tensor:
@@ -69,7 +73,7 @@ def weight_error(source: Path, decoded: Path) -> float:
     """The mean over the weights that changed. Unlike a manifest's figure, it spans a chain of conversions."""
     from safetensors.torch import load_file
 
-    before, after = (load_file(folder / engine.LONE_SHARD) for folder in (source, decoded))
+    before, after = (load_file(folder / LONE_SHARD) for folder in (source, decoded))
     errors = [(after[name].float() - weight.float()).norm() / weight.float().norm() for name, weight in before.items()]
     return float(torch.stack([error for error in errors if error]).mean())
 
@@ -82,7 +86,7 @@ def main() -> None:
         "| Scheme | Size | Weight error | KL, weights only | Same top token | KL, with activations | Same top token |"
     )
     print("|---|--:|--:|--:|--:|--:|--:|")
-    print(f"| the original | {(source / engine.LONE_SHARD).stat().st_size / 1e6:.0f} MB | | | | | |")
+    print(f"| the original | {(source / LONE_SHARD).stat().st_size / 1e6:.0f} MB | | | | | |")
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         copies = {label: run(script, source, work / str(n), *flags) for n, (label, script, flags) in enumerate(SCHEMES)}
@@ -90,9 +94,9 @@ def main() -> None:
             copy = run(convert_weights.main, copies["`fp8-block`"], work / scheme, "--scheme", scheme)
             copies[f"`{scheme}` from `fp8-block`"] = copy
         for label, copy in copies.items():
-            config = engine.read_json(copy / engine.CONFIG).get("quantization_config", {})
+            config = read_json(copy / CONFIG).get("quantization_config", {})
             decoded = run(convert_weights.main, copy, copy.with_suffix(".bf16"), "--scheme", "bf16") if config else copy
-            cells = [label, f"{(copy / engine.LONE_SHARD).stat().st_size / 1e6:.0f} MB"]
+            cells = [label, f"{(copy / LONE_SHARD).stat().st_size / 1e6:.0f} MB"]
             cells += [f"{weight_error(source, decoded):.2%}"]
             for folder in (decoded, copy) if "config_groups" in config else (decoded,):
                 divergence, same = compare(reference, predict(folder, tokens))

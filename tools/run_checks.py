@@ -41,18 +41,13 @@ def nearest_existing(path: Path) -> Path:
 
 def measure_hub_source(source: str) -> tuple[int, int]:
     """The bytes of a Hub model, and how many of them are not in the cache."""
-    from huggingface_hub import try_to_load_from_cache
-
-    import quantize_fp8
+    import clef_fp8
 
     try:
-        origin = quantize_fp8.list_hub_files(source)
-    except quantize_fp8.ConversionError as error:
+        plan = clef_fp8.plan(source)
+    except clef_fp8.ConversionError as error:
         raise CheckError(error) from error
-    repo, _, revision = str(origin.name).partition("@")
-    sizes = {name: pin.size or 0 for name, pin in origin.pins.items()}
-    absent = [name for name in sizes if not isinstance(try_to_load_from_cache(repo, name, revision=revision), str)]
-    return sum(sizes.values()), sum(sizes[name] for name in absent)
+    return plan.source_bytes, plan.download_bytes
 
 
 def check_disk(source: str, copy: Path) -> None:

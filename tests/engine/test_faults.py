@@ -11,9 +11,9 @@ import sys
 import threading
 
 import pytest
-from checkpoints import ROOT, flip_byte, hashes_of, llama_tensors, manifest_of, quantize, save
+from checkpoints import ROOT, flip_byte, hashes_of, llama_tensors, manifest_of, quantize, run_script, save, sha256
 
-import quantize_fp8 as engine
+from clef_fp8.engine import convert, disk, jobs, stream, workdir
 
 
 @pytest.fixture
@@ -39,18 +39,17 @@ def run(cli, source, copy):
 @pytest.fixture
 def interrupted(run, copy, monkeypatch):
     """Stop a run when two shards are done, and give their names."""
-    done, append = [], engine.append_to_journal
+    done, append = [], workdir.Work.append_to_journal
 
     def append_then_stop(work, entry):
         append(work, entry)
-        done.extend([entry.name] if isinstance(entry, engine.Record) else [])
+        done.extend([entry.name] if isinstance(entry, stream.Record) else [])
         if len(done) == 2:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(engine, "append_to_journal", append_then_stop)
-        result = run()
-    assert (result.status, "--resume" in result.err) == (130, True)
+        patch.setattr(workdir.Work, "append_to_journal", append_then_stop)
+        run().expect(130, err="--resume")
     assert names_in(copy) == [".partial"]
     return done
 
@@ -94,19 +93,20 @@ def test_a_killed_run_resumes_to_the_right_bytes(source, tiny_clef, tmp_path, mo
 
 def test_resume_reads_only_the_files_that_are_left(run, interrupted, copy, expected, source, monkeypatch):
     assert "Add --resume" in run().err
-    streamed, stream_file = [], engine.stream_file
-    monkeypatch.setattr(engine, "stream_file", lambda *given: streamed.append(given[1]) or stream_file(*given))
-    assert run("--resume").status == 0
+    streamed, file_stream = [], stream.FileStream
+    monkeypatch.setattr(stream, "FileStream", lambda *given: streamed.append(given[1]) or file_stream(*given))
+    run("--resume").expect(0, out="what the interrupted run had made was checked against its journal")
     assert sorted(streamed + interrupted) == names_in(source)
     assert (hashes_of(copy), names_in(copy)) == (expected, sorted(expected))
 
 
 def test_resume_starts_afresh_or_confirms_a_finished_copy(run, copy, source, expected):
-    assert (run("--resume").status, run("--resume").status) == (0, 0)
+    run("--resume").expect(0)
+    run("--resume").expect(0, out="was finished already, and is what the source gives")
     assert (hashes_of(copy), names_in(copy)) == (expected, sorted(expected))
     assert "the option block_size changed" in run("--resume", "--block-size", 64, 64).err
     flip_byte(copy / "model.safetensors")
-    assert run("--resume").status == 1
+    run("--resume").expect(1)
     flip_byte(source / "part-1.safetensors")
     assert "the source file part-1.safetensors changed" in run("--resume").err
 
@@ -117,20 +117,20 @@ def test_resume_refuses_a_changed_source_file(run, interrupted, source, copy, fi
     before, work = shard.stat(), hashes_of(copy / ".partial")
     flip_byte(shard)
     os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
-    result = run("--resume")
-    assert (result.status, f"the source file {shard.name} changed" in result.err) == (2, True)
+    run("--resume").expect(2, err=f"the source file {shard.name} changed")
     assert hashes_of(copy / ".partial") == work
 
 
 def test_resume_accepts_a_finished_file_that_was_only_touched(run, interrupted, source, copy, expected):
     (source / interrupted[0]).touch()
-    assert (run("--resume").status, hashes_of(copy)) == (0, expected)
+    run("--resume").expect(0)
+    assert hashes_of(copy) == expected
 
 
-def test_resume_refuses_other_options_or_another_script(run, interrupted, monkeypatch):
+def test_resume_refuses_other_options_or_another_script(run, interrupted, source, copy):
     assert "the option max_shard_size changed" in run("--resume", "--max-shard-size", "1GB").err
-    monkeypatch.setattr(engine.Scheme, "path", ROOT / "LICENSE")
-    assert "the script changed" in run("--resume").err
+    other = run_script("quantize_fp8.py", "--src", source, "--dst", copy, "--unverified", "--resume")
+    other.expect(2, err="the script changed")
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json", ".journal"])
@@ -145,21 +145,24 @@ def test_resume_mends_a_damaged_partial_output(run, interrupted, copy, expected,
         path.unlink()
     else:
         os.truncate(path, size // 2 if damage == "cut" else size + 9)
-    assert (run("--resume").status, hashes_of(copy)) == (0, expected)
+    run("--resume").expect(0)
+    assert hashes_of(copy) == expected
 
 
 def test_resume_never_writes_through_a_link(run, interrupted, source, copy, expected):
     before = hashes_of(source)
     (copy / ".partial" / "model.safetensors").unlink()
     (copy / ".partial" / "model.safetensors").symlink_to(source / "part-0.safetensors")
-    assert (run("--resume").status, hashes_of(copy), hashes_of(source)) == (0, expected, before)
+    run("--resume").expect(0)
+    assert (hashes_of(copy), hashes_of(source)) == (expected, before)
 
 
-@pytest.mark.parametrize("change", [flip_byte, lambda path: os.truncate(path, 5000), os.unlink])
-def test_a_source_that_changes_mid_run_is_refused(run, source, copy, monkeypatch, change):
-    before_first_call(monkeypatch, engine, "write_part", lambda: change(source / "part-3.safetensors"))
-    result = run()
-    assert (result.status != 0, "part-3.safetensors" in result.err, "OK" in result.out) == (True, True, False)
+@pytest.mark.parametrize(
+    ("change", "status"), [(flip_byte, 1), (lambda path: os.truncate(path, 5000), 2), (os.unlink, 2)]
+)
+def test_a_source_that_changes_mid_run_is_refused(run, source, copy, monkeypatch, change, status):
+    before_first_call(monkeypatch, convert, "write_part", lambda: change(source / "part-3.safetensors"))
+    run().expect(status, err="part-3.safetensors")
     assert not (copy / "config.json").exists()
 
 
@@ -174,14 +177,15 @@ def test_a_disk_that_lies_is_caught_on_read_back(run, copy, monkeypatch, fault):
         return len(data) if fault == "lost" else pwrite(descriptor, bytes([data[0] ^ 1]), offset)
 
     monkeypatch.setattr(os, "pwrite", lie)
-    result = run()
-    assert (result.status, "does not hold what was written" in result.err, copy.exists()) == (1, True, False)
+    run().expect(1, err="does not hold what was written")
+    assert not copy.exists()
 
 
 def test_short_writes_are_completed(run, copy, expected, monkeypatch):
     pwrite = os.pwrite
     monkeypatch.setattr(os, "pwrite", lambda descriptor, data, offset: pwrite(descriptor, data[:999], offset))
-    assert (run().status, hashes_of(copy)) == (0, expected)
+    run().expect(0)
+    assert hashes_of(copy) == expected
 
 
 @pytest.mark.parametrize("call", ["pwrite", "fsync", "replace"])
@@ -190,48 +194,45 @@ def test_a_failed_write_is_named_and_can_be_resumed(run, copy, expected, monkeyp
         raise OSError(errno.EIO, os.strerror(errno.EIO))
 
     before_first_call(monkeypatch, os, call, fail)
-    result = run()
-    assert (result.status, "Input/output error" in result.err, "--resume" in result.err) == (2, True, True)
+    run().expect(2, err="Input/output error. Mend that, and add --resume")
     assert names_in(copy) == [".partial"]
-    assert (run("--resume").status, hashes_of(copy)) == (0, expected)
+    run("--resume").expect(0)
+    assert hashes_of(copy) == expected
 
 
 def test_a_limit_on_file_size_is_named(source, copy):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
-    command = [sys.executable, ROOT / "quantize_fp8.py", "--src", source, "--dst", copy, "--unverified"]
-    result = subprocess.run(command, preexec_fn=limit, capture_output=True, text=True)
-    assert (result.returncode, "model.safetensors: File too large" in result.stderr) == (2, True)
+    result = run_script("quantize_fp8.py", "--src", source, "--dst", copy, "--unverified", preexec_fn=limit)
+    result.expect(2, err="model.safetensors: File too large")
 
 
 def test_a_mount_point_works_and_a_disk_that_fills_up_can_be_resumed(cli, source, small_disk, expected, monkeypatch):
     filler = small_disk / "lost+found" / "filler"
     filler.parent.mkdir()
-    before_first_call(monkeypatch, engine, "write_part", lambda: filler.write_bytes(bytes(700_000)))
+    before_first_call(monkeypatch, convert, "write_part", lambda: filler.write_bytes(bytes(700_000)))
     arguments = ("--src", source, "--dst", small_disk, "--unverified")
-    result = cli(*arguments)
-    assert (result.status, "No space left on device" in result.err) == (2, True)
+    cli(*arguments).expect(2, err="No space left on device")
     assert names_in(small_disk) == [".partial", "lost+found"]
     filler.unlink()
-    assert (cli(*arguments, "--resume").status, hashes_of(small_disk)) == (0, expected)
+    cli(*arguments, "--resume").expect(0)
+    assert hashes_of(small_disk) == expected
 
 
 def test_the_disk_is_checked_first(run, copy, monkeypatch):
-    monkeypatch.setattr(engine, "free_disk", lambda path: 1000)
-    result = run()
-    assert (result.status, "of disk and has 1.00kB free" in result.err, copy.exists()) == (2, True, False)
+    monkeypatch.setattr(disk, "free_disk", lambda path: 1000)
+    run().expect(2, err="of disk and has 1.00kB free")
+    assert not copy.exists()
 
 
 @pytest.mark.parametrize("options", [(), ("--resume",)])
 def test_a_second_run_on_one_destination_is_refused(run, source, copy, expected, monkeypatch, options):
-    command = [sys.executable, ROOT / "quantize_fp8.py", "--src", source, "--dst", copy, "--unverified", *options]
-    second = []
-    before_first_call(
-        monkeypatch, engine, "write_part", lambda: second.append(subprocess.run(command, capture_output=True))
-    )
-    assert (run().status, hashes_of(copy)) == (0, expected)
-    assert (second[0].returncode, b"Another run is writing" in second[0].stderr) == (2, True)
+    command, second = ("quantize_fp8.py", "--src", source, "--dst", copy, "--unverified", *options), []
+    before_first_call(monkeypatch, convert, "write_part", lambda: second.append(run_script(*command)))
+    run().expect(0)
+    assert hashes_of(copy) == expected
+    second[0].expect(2, err="Another run is writing")
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
@@ -239,18 +240,19 @@ def test_a_signal_stops_the_run_and_says_how_to_resume(run, copy, expected, monk
     def send():
         signal.pthread_kill(threading.main_thread().ident, signal_number)
 
-    before_first_call(monkeypatch, engine.Quantizer, "convert", send)
-    result = run()
-    assert (result.status, "--resume" in result.err, names_in(copy)) == (130, True, [".partial"])
-    assert (run("--resume").status, hashes_of(copy)) == (0, expected)
+    before_first_call(monkeypatch, jobs.Quantizer, "convert", send)
+    run().expect(130, err="--resume")
+    assert names_in(copy) == [".partial"]
+    run("--resume").expect(0)
+    assert hashes_of(copy) == expected
 
 
 @pytest.mark.parametrize("options", [(), ("--resume",)])
 def test_a_destination_in_use_is_left_alone(run, copy, options):
     copy.mkdir()
     (copy / "thesis.tex").write_text("mine")
-    result = run(*options)
-    assert (result.status, "is not empty" in result.err, names_in(copy)) == (2, True, ["thesis.tex"])
+    run(*options).expect(2, err="is not empty")
+    assert names_in(copy) == ["thesis.tex"]
 
 
 def test_resume_leaves_a_file_that_it_did_not_write(run, interrupted, copy):
@@ -276,5 +278,5 @@ def test_the_script_runs_alone_from_a_read_only_folder_with_no_home_and_no_torch
     environment = {"HOME": str(small_disk), "TMPDIR": str(small_disk)}
     result = subprocess.run(command, cwd=small_disk, env=environment, capture_output=True, text=True, check=True)
     assert "torch" not in result.stderr
-    assert hashes_of(copy) == expected
-    assert manifest_of(copy)["script"] == "quantize_fp8.py"
+    assert manifest_of(copy)["files"].items() < expected.items()
+    assert manifest_of(copy)["scripts"] == {"quantize_fp8.py": sha256(ROOT / "quantize_fp8.py")}

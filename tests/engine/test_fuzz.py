@@ -10,7 +10,8 @@ import pytest
 import safetensors
 from checkpoints import INDEX, bell, convert, llama_tensors, read, save
 
-import quantize_fp8 as engine
+from clef_fp8.engine.errors import DamagedError
+from clef_fp8.engine.store import Folder
 
 ODD_VALUES = [
     None, True, 0, -1, 1, 3, 1.5, 2**31, 2**64, 10**400, float("nan"), "", "x", "../x", "\ud800", "re:(", "F32", "U8",
@@ -58,10 +59,10 @@ def test_the_header_reader_agrees_with_the_library_that_loads_the_bytes(tmp_path
         try:
             expected = {name: (t["dtype"], tuple(t["shape"]), t["data"]) for name, t in safetensors.deserialize(data)}
         except safetensors.SafetensorError:
-            with pytest.raises(engine.DamagedError):
-                engine.read_header(path)
+            with pytest.raises(DamagedError):
+                Folder(tmp_path).header(path.name)
         else:
-            tensors = engine.read_header(path)
+            tensors = Folder(tmp_path).header(path.name).tensors
             assert {t.name: (t.dtype, t.shape, data[t.offset : t.offset + t.size]) for t in tensors} == expected
             accepted += 1
     assert 100 < accepted < 2000

@@ -1,16 +1,22 @@
 """The kernels against torch, value by value."""
 
 import math
-from pathlib import Path
 
 import formulas
+import numba
 import numpy as np
 import pytest
 import torch
 from checkpoints import bell, same_bits
 
-import convert_weights
-import quantize_fp8 as engine
+from clef_fp8.engine.jobs import Job, PlainDecoder, Quantizer
+from clef_fp8.engine.kernels import compile_loops, from_bf16, from_e4m3
+from clef_fp8.engine.tensors import Tensor
+from clef_fp8.engine.threads import Workspace
+from clef_fp8.formats.floats import from_f16
+from clef_fp8.formats.fp8 import llmcompressor_codec
+from clef_fp8.formats.recipe import RECIPE_CODEC, choose_recipe_scales, encode_recipe
+from clef_fp8.formats.scaled import compile_restore
 
 EVERY_16_BITS = torch.arange(-(2**15), 2**15, dtype=torch.int32).to(torch.int16)
 
@@ -24,7 +30,7 @@ def encode(codec, load, weights, scales):
     """Row n of the result is all the weights under scale n."""
     strip = np.tile(weights.view(torch.int16).numpy().view(np.uint16), (len(scales), 1))
     codes = np.empty(strip.shape, np.uint8)
-    loops = engine.compile_loops(load, codec.encode, codec.decode)
+    loops = compile_loops(load, codec.encode, codec.decode)
     loops.encode(strip, 1, strip.shape[1], scales.float().numpy().reshape(-1, 1), codes)
     return torch.from_numpy(codes).view(formulas.FP8)
 
@@ -36,7 +42,7 @@ def test_recipe_equals_torch_on_every_finite_bf16_value_over_a_sweep_of_scales()
     bits += [exponent << 7 | mantissa for exponent in range(255) for mantissa in (0, 1, 73, 127)]
     for scales in torch.tensor(bits).unique()[1:].to(torch.int16).view(torch.bfloat16).split(128):
         expected = (weights / scales[:, None] + 0).clamp(-448, 448).to(formulas.FP8)
-        assert same_bits(encode(engine.RECIPE_CODEC, engine.from_bf16, weights, scales), expected)
+        assert same_bits(encode(RECIPE_CODEC, from_bf16, weights, scales), expected)
 
 
 def test_recipe_scale_equals_compressed_tensors_for_every_peak():
@@ -45,32 +51,32 @@ def test_recipe_scale_equals_compressed_tensors_for_every_peak():
 
     peaks = finite(torch.bfloat16).abs()
     expected, _ = calculate_qparams(-peaks, peaks, preset_name_to_scheme("FP8_BLOCK", ["Linear"]).weights)
-    stored = engine.choose_recipe_scales(peaks.float().numpy())
+    stored = choose_recipe_scales(peaks.float().numpy())
     assert same_bits(torch.from_numpy(stored.view(np.int16)).view(torch.bfloat16), expected)
 
 
 def test_f16_arithmetic_equals_torch_on_every_finite_value():
     weights = finite(torch.float16)
     scales = finite(torch.float16).abs().unique()[1::211]
-    codec = convert_weights.choose_codec("fp8-block", "compressed-tensors", None, "F16")
+    codec = llmcompressor_codec("F16")
     expected = (weights / scales[:, None] + 0).clamp(-448, 448).to(formulas.FP8)
-    assert same_bits(encode(codec, convert_weights.from_f16, weights, scales), expected)
+    assert same_bits(encode(codec, from_f16, weights, scales), expected)
 
 
 def test_every_e4m3_code_decodes_as_in_torch():
     codes = np.array([[code for code in range(256) if code & 0x7F != 0x7F]], np.uint8)
     values = np.empty(codes.shape, np.float32)
-    convert_weights.compile_restore(engine.from_e4m3)(codes, 0, 1, 256, np.ones((1, 1), np.float32), values)
+    compile_restore(from_e4m3)(codes, 0, 1, 256, np.ones((1, 1), np.float32), values)
     assert same_bits(torch.from_numpy(values), torch.from_numpy(codes).view(formulas.FP8).float())
 
 
 @pytest.mark.parametrize("magnitude", [1e-33, 1.0, 3e39])
 def test_the_error_figure_is_right_at_any_magnitude(magnitude):
     weight = (bell(128, 256).double() * magnitude).to(torch.bfloat16)
-    tensor = engine.Tensor("w", "BF16", (128, 256))
-    quantizer = engine.Quantizer(engine.RECIPE_CODEC, (128, 128))
-    job = engine.Job(tensor, (tensor, tensor), quantizer)
-    converted = quantizer.convert(job, Path(), 0, None, weight.view(torch.uint8).numpy().reshape(-1))
+    tensor = Tensor("w", "BF16", (128, 256))
+    quantizer = Quantizer(PlainDecoder(from_bf16), RECIPE_CODEC, (128, 128))
+    job = Job(tensor, (tensor, tensor), quantizer)
+    converted = quantizer.convert(job, (), 0, None, weight.view(torch.uint8).numpy().reshape(-1), Workspace())
 
     codes, scales = formulas.llmcompressor_block(weight, (128, 128))
     restored = codes.double() * formulas.spread(scales, (128, 128), weight.shape).double()
@@ -79,9 +85,9 @@ def test_the_error_figure_is_right_at_any_magnitude(magnitude):
 
 
 def test_the_loops_are_vector_code():
-    if engine.numba.config.CPU_NAME or engine.numba.config.DISABLE_JIT:
+    if numba.config.CPU_NAME or numba.config.DISABLE_JIT:
         pytest.skip("numba is not compiling for this CPU")
-    loops = engine.compile_loops.__wrapped__(engine.from_bf16, engine.encode_recipe, engine.from_e4m3)
+    loops = compile_loops.__wrapped__(from_bf16, encode_recipe, from_e4m3)
     strip, scales, codes = np.zeros((1, 8), np.uint16), np.ones((1, 1), np.float32), np.zeros((1, 8), np.uint8)
     loops.find_peaks(strip, 1, 8, np.zeros((1, 1), np.int32))
     loops.encode(strip, 1, 8, scales, codes)

@@ -6,6 +6,7 @@ import tempfile
 
 import pytest
 from checkpoints import (
+    INDEX,
     ROOT,
     bell,
     edit_json,
@@ -14,6 +15,7 @@ from checkpoints import (
     llama_tensors,
     load,
     manifest_of,
+    mend_manifest,
     quantize,
     read,
     save,
@@ -21,7 +23,8 @@ from checkpoints import (
 )
 from safetensors.torch import save_file
 
-import quantize_fp8 as engine
+from clef_fp8.formats.recipe import REFERENCE_VERSIONS
+from clef_fp8.models.clef import CLEF_FLASH
 
 ORIGINAL_KEYS = [
     "source", "script_sha256", "versions", "recipe", "fp8_weights", "relative_error_mean", "relative_error_max", "files"
@@ -46,7 +49,8 @@ def test_the_manifest_lists_every_file_and_no_detail_of_the_machine(source, copy
     assert manifest.keys() > set(ORIGINAL_KEYS)
     assert list(manifest["files"].items()) == sorted((n, h) for n, h in hashes_of(copy).items() if n != "MANIFEST.json")
     assert {name: entry["sha256"] for name, entry in manifest["inputs"].items()} == hashes_of(source)
-    assert manifest["script_sha256"] == sha256(ROOT / "quantize_fp8.py")
+    assert manifest["scripts"]["clef_fp8/engine/kernels.py"] == sha256(ROOT / "clef_fp8/engine/kernels.py")
+    assert "quantize_fp8.py" not in manifest["scripts"]
     assert "torch" not in manifest["versions"]
     elsewhere = shutil.copytree(source, tmp_path / "else where")
     assert hashes_of(quantize(elsewhere, tmp_path / "again", "--threads", 5)) == hashes_of(copy)
@@ -57,28 +61,28 @@ def test_the_top_level_manifest_names_todays_script():
 
 
 def test_one_flipped_byte_in_any_output_is_caught(cli, copy):
-    assert cli("--verify", copy).status == 0
+    cli("--verify", copy).expect(0)
     for name in manifest_of(copy)["files"]:
         for offset in (0, -1):
             flip_byte(copy / name, offset)
             result = cli("--verify", copy)
-            assert (result.status, result.out.count("DIFFERS"), f"DIFFERS  {name}\n" in result.out) == (1, 1, True)
+            assert result.expect(1, out=f"DIFFERS  {name}\n").out.count("DIFFERS") == 1
             flip_byte(copy / name, offset)
 
 
 def test_verify_minds_missing_and_extra_files_but_not_a_model_card(cli, copy):
-    for name in ("README.md", ".gitattributes", "quantize_fp8.py"):
+    for name in ("README.md", ".gitattributes"):
         (copy / name).touch()
-    assert cli("--verify", copy).status == 0
+    cli("--verify", copy).expect(0)
     (copy / "tokenizer.json").rename(copy / "adapter_config.json")
     result = cli("--verify", copy)
-    assert result.status == 1
+    result.expect(1)
     assert "MISSING  tokenizer.json" in result.out
     assert "EXTRA    adapter_config.json" in result.out
 
 
 def test_with_the_source_verify_names_tensors_even_under_a_forged_manifest(cli, source, copy):
-    assert cli("--verify", copy, "--src", source).status == 0
+    cli("--verify", copy, "--src", source).expect(0)
     tensors = load(copy)
     tensors[f"{UP}_scale"] *= 2
     tensors["model.norm.weight"] = tensors["model.norm.weight"].float()
@@ -87,28 +91,29 @@ def test_with_the_source_verify_names_tensors_even_under_a_forged_manifest(cli, 
     (copy / "forged").replace(copy / "model.safetensors")
     flip_byte(copy / "tokenizer.json")
     edit_json(copy / "config.json", rope_theta=1)
-    edit_json(copy / "MANIFEST.json", files={n: h for n, h in hashes_of(copy).items() if n != "MANIFEST.json"})
-    assert cli("--verify", copy).status == 0
+    mend_manifest(copy)
+    cli("--verify", copy).expect(0)
 
     result = cli("--verify", copy, "--src", source)
     named = {line.split()[1].rstrip(":") for line in result.out.splitlines() if line.startswith("DIFFERS")}
-    assert (result.status, named) == (1, {f"{UP}_scale", "model.norm.weight", "stray", "tokenizer.json", "config.json"})
+    result.expect(1)
+    assert named == {f"{UP}_scale", "model.norm.weight", "stray", "model.safetensors", "tokenizer.json", "config.json"}
 
 
 def test_with_the_source_verify_sees_a_layer_wrongly_listed_as_kept(cli, source, copy):
     config = read(copy / "config.json")
     config["quantization_config"]["ignore"].append(UP.removesuffix(".weight"))
     (copy / "config.json").write_text(json.dumps(config))
-    edit_json(copy / "MANIFEST.json", files={n: h for n, h in hashes_of(copy).items() if n != "MANIFEST.json"})
-    assert cli("--verify", copy, "--src", source).status == 1
+    mend_manifest(copy)
+    cli("--verify", copy, "--src", source).expect(1)
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "config.json", engine.INDEX])
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", INDEX])
 def test_with_the_source_an_unreadable_copy_is_a_difference(cli, source, copy, name):
     flip_byte(copy / name, 0)
-    assert cli("--verify", copy, "--src", source).status == 1
+    cli("--verify", copy, "--src", source).expect(1)
     (copy / name).unlink()
-    assert cli("--verify", copy, "--src", source).status == 1
+    cli("--verify", copy, "--src", source).expect(1)
 
 
 def test_reproduce_repeats_every_option_in_a_temporary_folder(cli, source, tmp_path, monkeypatch):
@@ -117,17 +122,16 @@ def test_reproduce_repeats_every_option_in_a_temporary_folder(cli, source, tmp_p
     (tmp_path / "temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
     result = cli("--reproduce", copy / "MANIFEST.json", "--src", source)
-    assert (result.status, result.out.count("same  ")) == (0, len(manifest_of(copy)["files"]))
+    assert result.expect(0).out.count("same  ") == len(manifest_of(copy)["files"])
     assert not any((tmp_path / "temporary").iterdir())
 
 
 def test_reproduce_fails_on_another_result_or_another_source(cli, source, copy, tmp_path):
     edit_json(copy / "MANIFEST.json", files=manifest_of(copy)["files"] | {"model.safetensors": "0" * 64})
     result = cli("--reproduce", copy / "MANIFEST.json", "--src", source, "--dst", tmp_path / "again")
-    assert (result.status, "DIFFERS  model.safetensors" in result.out, "OK" in result.out) == (1, True, False)
+    result.expect(1, out="DIFFERS  model.safetensors")
     flip_byte(source / "part-0.safetensors")
-    result = cli("--reproduce", tmp_path / "again", "--src", source)
-    assert (result.status, "part-0.safetensors: changed" in result.err) == (1, True)
+    cli("--reproduce", tmp_path / "again", "--src", source).expect(1, err="part-0.safetensors: changed")
 
 
 def test_a_command_says_what_it_lacks(cli, source, copy):
@@ -138,31 +142,29 @@ def test_a_command_says_what_it_lacks(cli, source, copy):
 
 def test_the_original_recipes_manifest_is_accepted_everywhere(cli, source, copy, tmp_path):
     original = {key: manifest_of(copy)[key] for key in ORIGINAL_KEYS}
-    original |= {"script_sha256": "1" * 64, "versions": engine.REFERENCE_VERSIONS, "relative_error_max": float("nan")}
+    original |= {"script_sha256": "1" * 64, "versions": REFERENCE_VERSIONS, "relative_error_max": float("nan")}
     (copy / "QUANTIZATION.md").write_text("Other words.")
     original["files"]["QUANTIZATION.md"] = sha256(copy / "QUANTIZATION.md")
     path = tmp_path / "original.json"
     path.write_text(json.dumps(original))
-    assert cli("--verify", copy, "--manifest", path, "--src", source).status == 0
+    cli("--verify", copy, "--manifest", path, "--src", source).expect(0)
     for result in (cli("--diff", path, copy / "MANIFEST.json"), cli("--reproduce", path, "--src", source)):
         notes = [line.split()[1].rstrip(":") for line in result.out.splitlines() if line.startswith("note")]
-        assert (result.status, notes) == (0, ["QUANTIZATION.md", "script_sha256", "versions", "relative_error_max"])
+        result.expect(0)
+        assert notes == ["QUANTIZATION.md", "script_sha256", "versions", "relative_error_max"]
 
 
-@pytest.mark.parametrize(
-    "name", [engine.CLEF_FLASH, dict(zip(("repo", "revision"), engine.CLEF_FLASH.split("@"), strict=True))]
-)
+@pytest.mark.parametrize("name", [CLEF_FLASH, dict(zip(("repo", "revision"), CLEF_FLASH.split("@"), strict=True))])
 def test_an_original_manifest_of_clef_flash_holds_the_source_to_the_pins(cli, source, copy, name):
     original = {key: manifest_of(copy)[key] for key in ORIGINAL_KEYS} | {"source": name}
     (copy / "MANIFEST.json").write_text(json.dumps(original))
-    result = cli("--reproduce", copy, "--src", source)
-    assert (result.status, f"is not {engine.CLEF_FLASH}" in result.err) == (1, True)
+    cli("--reproduce", copy, "--src", source).expect(1, err=f"is not {CLEF_FLASH}")
 
 
 def test_diff_gives_a_line_a_file(cli, source, copy, tmp_path):
     other = quantize(source, tmp_path / "other", "--ignore", UP.removesuffix(".weight"))
     result = cli("--diff", copy / "MANIFEST.json", other / "MANIFEST.json")
-    assert result.status == 1
+    result.expect(1)
     assert "DIFFERS  model.safetensors\n" in result.out
     assert "same     tokenizer.json\n" in result.out
 
@@ -174,7 +176,9 @@ def test_diff_gives_a_line_a_file(cli, source, copy, tmp_path):
         ({"files": {"a": "xyz"}}, "no valid SHA-256"),
         ({"files": {"../a": "0" * 64}}, "not a plain file name"),
         ({"inputs": {"/a": {"size": 1, "sha256": "0" * 64}}}, "not a plain file name"),
-        ({"format_version": 2}, "format version 2"),
+        ({"format_version": 3}, "format version 3"),
+        ({"rules": 99}, "not 99. Update it"),
+        ({"options": {"scheme": "int8"}}, "takes no other scheme"),
         ({"options": {"novel": 1}}, "does not know: novel"),
         ({"options": {"block_size": [0, 1]}}, "two positive whole numbers"),
         ({"script": "convert_weights.py"}, "made by convert_weights.py"),
@@ -183,5 +187,4 @@ def test_diff_gives_a_line_a_file(cli, source, copy, tmp_path):
 )
 def test_a_bad_manifest_is_refused(cli, source, copy, changes, words):
     edit_json(copy / "MANIFEST.json", **changes)
-    result = cli("--reproduce", copy, "--src", source)
-    assert (result.status, words in result.err) == (2, True)
+    cli("--reproduce", copy, "--src", source).expect(2, err=words)

@@ -23,7 +23,7 @@ from checkpoints import (
 )
 from safetensors.torch import save_file
 
-import quantize_fp8 as engine
+from clef_fp8.engine import jobs
 
 LAYER = "model.layers.0"
 DOWN = f"{LAYER}.mlp.down_proj.weight"
@@ -33,8 +33,7 @@ DOWN = f"{LAYER}.mlp.down_proj.weight"
 def refusal(cli, tmp_path):
     def run(source, *options, status=2):
         result = cli("--src", source, "--dst", tmp_path / "copy", "--unverified", *options)
-        assert result.status == status
-        assert "OK" not in result.out
+        result.expect(status)
         assert not (tmp_path / "copy").exists()
         return result.err
 
@@ -102,7 +101,6 @@ def test_what_is_no_projection_is_kept_reported_and_listed_if_it_may_be_a_linear
         ({DOWN: bell(128, 128, dtype=torch.float16)}, {}, f"{DOWN} is F16"),
         ({DOWN: bell(128, 128, dtype=torch.float32)}, {}, f"{DOWN} is F32"),
         ({DOWN: bell(128, 128, dtype=formulas.FP8)}, {}, f"{DOWN} is F8_E4M3"),
-        ({f"{DOWN}_scale": bell(1, 1)}, {}, f"already has a tensor {DOWN}_scale"),
         ({f"{LAYER}.mlp.experts.down_proj": bell(2, 128, 128)}, {}, "experts.down_proj holds fused 3-D experts"),
         ({}, {"quantization_config": {"quant_method": "awq"}}, "already quantized"),
         ({}, {"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "already quantized"),
@@ -112,6 +110,11 @@ def test_other_jobs_are_refused_by_name(refusal, tmp_path, changes, config, word
     message = refusal(save(tmp_path / "source", llama_tensors() | changes, config))
     assert words in message
     assert "convert_weights.py" in message
+
+
+def test_a_scale_without_a_config_is_refused(refusal, tmp_path):
+    source = save(tmp_path / "source", llama_tensors() | {f"{DOWN}_scale": bell(1, 1)})
+    assert f"already has a tensor {DOWN}_scale" in refusal(source)
 
 
 @pytest.mark.parametrize(
@@ -225,7 +228,7 @@ def test_modes_follow_the_umask(tmp_path, umask, mode):
 
 
 def test_a_row_of_blocks_too_large_to_hold_gives_the_same_bytes(tiny_clef, tiny_copy, tmp_path, monkeypatch):
-    monkeypatch.setattr(engine, "MAX_STRIP_VALUES", 256 * 50)
+    monkeypatch.setattr(jobs, "MAX_STRIP_VALUES", 256 * 50)
     copy = quantize(tiny_clef, tmp_path / "copy", "--max-shard-size", "8MB")
     assert manifest_of(copy)["files"] == manifest_of(tiny_copy)["files"]
 
@@ -234,7 +237,7 @@ def test_a_dry_run_reads_only_headers_and_writes_nothing(cli, tmp_path):
     tensors = llama_tensors() | {f"{LAYER}.self_attn.v_proj.weight": bell(32, 128)}
     tensors[DOWN][0, 0] = float("nan")
     result = cli("--src", save(tmp_path / "source", tensors), "--dst", tmp_path / "copy", "--unverified", "--dry-run")
-    assert result.status == 0
+    result.expect(0)
     for words in ("4 weights become FP8", "1 kept: does not fit 128×128", "2 kept: fused", "Output: ", "Free disk: "):
         assert words in result.out
     assert not (tmp_path / "copy").exists()

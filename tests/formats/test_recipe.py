@@ -10,7 +10,15 @@ import transformers
 from checkpoints import INDEX, ROOT, bell, hashes_of, load, manifest_of, quantize, read, same_bits, save
 from safetensors.torch import load_file, save_file
 
-import quantize_fp8 as engine
+from clef_fp8.engine.errors import MismatchError
+from clef_fp8.engine.jsonfile import encode_json
+from clef_fp8.engine.options import Options
+from clef_fp8.engine.origin import published_origin
+from clef_fp8.engine.plan import make_plan
+from clef_fp8.engine.source import Source
+from clef_fp8.engine.store import Folder
+from clef_fp8.formats.recipe import design_recipe
+from clef_fp8.models.clef import CLEF_FLASH_FILES
 from tools import make_standin
 
 SMALL = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 300, "head_dim": 64}
@@ -95,7 +103,7 @@ def test_engines_agree_on_other_language_models(tmp_path, model_type, settings):
 def test_what_llmcompressor_would_damage_is_refused_there_and_kept_here(cli, tiny_clef, tmp_path, name, tensor, harm):
     source = save(tmp_path / "source", load(tiny_clef) | {name: tensor}, read(tiny_clef / "config.json"))
     result = cli("--src", source, "--dst", tmp_path / "copy", "--unverified", "--engine", "llmcompressor")
-    assert result.status == 2
+    result.expect(2)
     assert f"would {harm} {name}" in result.err
     assert same_bits(load(quantize(source, tmp_path / "copy"))[name], tensor)
 
@@ -103,7 +111,7 @@ def test_what_llmcompressor_would_damage_is_refused_there_and_kept_here(cli, tin
 def test_the_reference_engine_refuses_a_tensor_that_the_model_has_no_place_for(cli, tiny_clef, tmp_path):
     source = save(tmp_path / "source", load(tiny_clef) | {"stray": bell(3)}, read(tiny_clef / "config.json"))
     result = cli("--src", source, "--dst", tmp_path / "copy", "--unverified", "--engine", "llmcompressor")
-    assert (result.status, "would drop stray" in result.err) == (2, True)
+    result.expect(2, err="would drop stray")
     assert not (tmp_path / "copy").exists()
 
 
@@ -128,9 +136,9 @@ def test_the_copy_holds_the_formula_and_every_other_tensor_unchanged(tiny_clef, 
 def full_size_plan():
     config = make_standin.clef_config("full")
     tensors = {tensor.name: tensor._replace(file="shard") for tensor in make_standin.clef_tensors(config)}
-    origin = engine.published_origin("Cloudflare/clef-flash")
-    source = engine.Source(ROOT, origin, {"shard": engine.Stamp(0, 0, 0)}, config, tensors, ())
-    return engine.make_plan(source, engine.Scheme())
+    origin = published_origin("Cloudflare/clef-flash")
+    source = Source(Folder(ROOT), origin, config, tensors)
+    return make_plan(source, design_recipe(source, Options()))
 
 
 def test_the_full_size_plan_has_the_real_copys_hashes_and_sizes(full_size_plan):
@@ -142,8 +150,8 @@ def test_the_full_size_plan_has_the_real_copys_hashes_and_sizes(full_size_plan):
 
 
 def test_the_full_size_stand_in_has_the_releases_config_and_shapes(full_size_plan):
-    text = engine.encode_json(full_size_plan.source.config)
-    assert hashlib.sha1(b"blob %d\0%s" % (len(text), text)).hexdigest() == engine.CLEF_FLASH_PINS["config.json"].digest
+    text = encode_json(full_size_plan.source.config)
+    assert hashlib.sha1(b"blob %d\0%s" % (len(text), text)).hexdigest() == CLEF_FLASH_FILES["config.json"][1]
     facts = ROOT.parent / "shared" / "clef-flash"
     if not facts.is_dir():
         pytest.skip("the release's shapes and recipe are not beside this checkout")
@@ -153,8 +161,8 @@ def test_the_full_size_stand_in_has_the_releases_config_and_shapes(full_size_pla
 
 
 def test_clef_flash_fails_without_exactly_200_fp8_weights(full_size_plan):
-    with pytest.raises(engine.MismatchError, match="must get 200 FP8 weights, and would get 176"):
-        engine.make_plan(full_size_plan.source, engine.Scheme(block_size=(2048, 128)))
+    with pytest.raises(MismatchError, match="must get 200 FP8 weights, and would get 176"):
+        design_recipe(full_size_plan.source, Options(block_size=(2048, 128)))
 
 
 def test_a_stand_in_is_the_same_every_time(tiny_clef, tmp_path):

@@ -23,7 +23,7 @@ from checkpoints import (
 from formulas import FP8
 from hypothesis import given, settings, strategies as st
 
-import quantize_fp8 as engine
+from clef_fp8.engine import jobs
 from tools.make_standin import write_minimax
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -72,7 +72,7 @@ def test_each_scheme_equals_its_formula(tmp_path_factory, scheme, dtype, block, 
     weight, folder = awkward((rows, block[1] * grid[1]), dtype, seed), tmp_path_factory.mktemp("property")
     flags = [*flags, "--block-size", *block] if flags[0] == "fp8-block" else flags
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(engine, "MAX_STRIP_VALUES", 1000 if seed % 3 else 2**22)  # with and without a first pass
+        patch.setattr(jobs, "MAX_STRIP_VALUES", 1000 if seed % 3 else 2**22)  # with and without a first pass
         source = save(folder / "source", {DOWN: weight})
         copy = load(convert(source, folder / "copy", "--scheme", *flags, "--chunk-rows", 1 + seed % 40))
     codes, scales = formula(weight, block)
@@ -115,7 +115,7 @@ def test_every_output_goes_back_to_bf16_and_every_fp8_one_to_int8(converter, tmp
 
     result = converter("--src", copy, "--dst", tmp_path / "int8", "--scheme", "int8")
     if scheme == "int8":
-        assert (result.status, "already quantized" in result.err) == (2, True)
+        result.expect(2, err="already quantized")
     else:
         assert "BF16 original would have less error" in result.out
         assert same_bits(load(tmp_path / "int8")[DOWN], formulas.int8(restored)[0])
@@ -139,7 +139,7 @@ def test_a_value_that_is_not_finite_is_refused_in_any_dtype(converter, tmp_path,
     tensors = llama_tensors(dtype=dtype)
     tensors[DOWN][3, 3] = float(value)
     result = converter("--src", save(tmp_path / "source", tensors), "--dst", tmp_path / "copy", "--scheme", "int8")
-    assert (result.status, f"{DOWN} in model.safetensors holds NaN or infinity" in result.err) == (2, True)
+    result.expect(2, err=f"{DOWN} in model.safetensors holds NaN or infinity")
 
 
 def test_the_compressed_block_scheme_has_the_recipes_shards(tiny_clef, tiny_copy, tmp_path):
@@ -176,8 +176,8 @@ def test_a_broken_fp8_source_is_refused_by_tensor(converter, tmp_path, changes, 
     tensors = {name: value for name, value in ({DOWN: CODES, SCALE: SCALES} | changes).items() if value is not None}
     config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [4, 4]}}
     arguments = ("--src", save(tmp_path / "source", tensors, config), "--dst", tmp_path / "copy")
-    result = converter(*arguments, *["--dry-run"] * from_headers)
-    assert (result.status, words in result.err, (tmp_path / "copy").exists()) == (2, True, False)
+    converter(*arguments, *["--dry-run"] * from_headers).expect(2, err=words)
+    assert not (tmp_path / "copy").exists()
 
 
 @pytest.mark.parametrize(
@@ -204,7 +204,7 @@ def test_the_minimax_converters_command_line(converter, tmp_path):
     write_minimax(source, layers=2, experts=3, width=130, max_shard_size=100_000)
     arguments = ("--source", source, "--output", copy, "--threads", 2, "--chunk-rows", 64)
     assert "26 weights become INT8" in converter(*arguments, "--dry-run").out
-    assert converter(*arguments, "--resume").status == 0
+    converter(*arguments, "--resume").expect(0)
     routers = [f"model.layers.{layer}.block_sparse_moe.gate" for layer in range(2)]
     assert quantization_config(copy)["ignore"] == [*routers, "lm_head"]
     assert same_bits(load(copy)[f"{routers[0]}.weight"], load(source)[f"{routers[0]}.weight"])
@@ -229,7 +229,7 @@ def test_the_minimax_converters_command_line(converter, tmp_path):
     ],
 )
 def test_slimes_command_line_without_its_faults(converter, tiny_clef, tmp_path, flags, scheme):
-    assert converter("--model-dir", tiny_clef, "--save-dir", tmp_path, "--max-workers", 4, *flags).status == 0
+    converter("--model-dir", tiny_clef, "--save-dir", tmp_path, "--max-workers", 4, *flags).expect(0)
     tensors, name = load(tmp_path), "model.language_model.layers.0.mlp.up_proj.weight"
     assert same_bits(tensors[name], SCHEMES[scheme][2](load(tiny_clef)[name], (128, 128))[0])
     assert read(tmp_path / INDEX)["metadata"]["total_size"] == sum(tensor.nbytes for tensor in tensors.values())
@@ -253,12 +253,12 @@ def test_options_that_do_not_go_together_are_refused(converter, tiny_clef, flags
 def test_manifests_cover_both_scripts_and_repeat(converter, cli, own_clef, tiny_copy, tmp_path):
     copy = convert(own_clef, tmp_path / "copy", "--scale-fmt", "ue8m0", "--block-size", 32, 64)
     manifest = manifest_of(copy)
-    assert manifest["scripts"].keys() == {"quantize_fp8.py", "convert_weights.py"}
-    assert manifest["script_sha256"] == manifest["scripts"]["convert_weights.py"]
+    assert manifest["script"] == "convert_weights.py"
+    assert "clef_fp8/formats/fp8.py" in manifest["scripts"]
     for folder in (copy, tiny_copy):
-        assert converter("--reproduce", folder / "MANIFEST.json", "--src", own_clef).status == 0
-        assert converter("--verify", folder, "--src", own_clef).status == 0
-    assert cli("--verify", copy).status == 0
+        converter("--reproduce", folder / "MANIFEST.json", "--src", own_clef).expect(0)
+        converter("--verify", folder, "--src", own_clef).expect(0)
+    cli("--verify", copy).expect(0)
     flip_byte(own_clef / "joint_head.safetensors")
-    assert converter("--src", own_clef, "--dst", tmp_path / "other", "--expect", copy / "MANIFEST.json").status == 1
+    converter("--src", own_clef, "--dst", tmp_path / "other", "--expect", copy / "MANIFEST.json").expect(1)
     assert json.dumps(manifest).count(str(tmp_path)) == 0

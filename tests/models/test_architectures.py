@@ -7,8 +7,13 @@ from checkpoints import ROOT, bell, convert, llama_tensors, load, quantization_c
 from formulas import FP8
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 
-import quantize_fp8 as engine
-from convert_weights import Conversion
+from clef_fp8.designer import design_any
+from clef_fp8.engine.errors import ConversionError
+from clef_fp8.engine.options import Options
+from clef_fp8.engine.origin import Origin, Trust
+from clef_fp8.engine.source import Source
+from clef_fp8.engine.store import Folder
+from clef_fp8.engine.tensors import Tensor
 
 ARCHITECTURES = {
     AutoModelForCausalLM: "biogpt bloom codegen cohere deepseek_v3 falcon gemma2 gemma3_text glm4 glm4_moe gpt_bigcode "
@@ -30,8 +35,8 @@ def build(auto, model_type):
     with torch.device("meta"):
         model = auto.from_config(config)
     stored = {name: value for name, value in model.state_dict().items() if name not in model.all_tied_weights_keys}
-    tensors = {name: engine.Tensor(name, "BF16", tuple(value.shape)) for name, value in stored.items()}
-    return model, engine.Source(ROOT, engine.UNVERIFIED, {}, {"model_type": model_type}, tensors, ())
+    tensors = {name: Tensor(name, "BF16", tuple(value.shape)) for name, value in stored.items()}
+    return model, Source(Folder(ROOT), Origin(Trust.UNVERIFIED), {"model_type": model_type}, tensors)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +45,7 @@ def build(auto, model_type):
 )
 def test_only_linears_are_quantized_and_every_other_linear_is_listed(auto, model_type):
     model, source = build(auto, model_type)
-    design = Conversion(scheme="int8").design(source)
+    design = design_any(source, Options(scheme="int8"))
     quantized = {job.source.module for job in design.jobs if job.kernel}
     experts = {module for module in quantized if ".experts." in module}  # these were one 3-D tensor
     linears = {name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
@@ -56,8 +61,8 @@ def test_only_linears_are_quantized_and_every_other_linear_is_listed(auto, model
 
 @pytest.mark.parametrize("model_type", ["gpt2", "openai-gpt"])
 def test_conv1d_is_never_taken_for_a_linear(model_type):
-    with pytest.raises(engine.ConversionError, match="Nothing would be quantized"):
-        Conversion(scheme="int8").design(build(AutoModelForCausalLM, model_type)[1])
+    with pytest.raises(ConversionError, match="Nothing would be quantized"):
+        design_any(build(AutoModelForCausalLM, model_type)[1], Options(scheme="int8"))
 
 
 def stacked_experts(inner=128):

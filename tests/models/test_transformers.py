@@ -5,10 +5,9 @@ import functools
 import pytest
 import torch
 import transformers
-from checkpoints import ROOT, convert, manifest_of, quantization_config, relative_error
+from checkpoints import ROOT, convert, manifest_of, quantization_config, read, relative_error
 from small_models import SETTINGS, auto_class, cases, make_copy, save_small_model
 
-import quantize_fp8 as engine
 from tools import quality
 
 BF16_ROUNDING = 2**-9  # transformers rounds code × scale to BF16
@@ -26,7 +25,7 @@ def original(tmp_path_factory):
 
 def worst_error(model_type, folder, weights):
     options = {}
-    if engine.read_json(folder / "config.json").get("quantization_config", {}).get("config_groups"):
+    if read(folder / "config.json").get("quantization_config", {}).get("config_groups"):
         options["quantization_config"] = transformers.CompressedTensorsConfig(run_compressed=False)
     try:
         loaded = auto_class(model_type).from_pretrained(folder, dtype=torch.bfloat16, **options).state_dict()

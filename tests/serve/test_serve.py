@@ -32,8 +32,9 @@ from serve_support import (
 
 import convert_weights
 import parity
-import quantize_fp8
 import serve_clef
+from clef_fp8 import quantizer
+from clef_fp8.models.clef import CLEF_FLASH_FILES
 from clef_fp8.serve import release as clef_release
 from clef_fp8.serve.backends import TransformersBackend
 from clef_fp8.serve.cli import FOLDER_VARIABLES, load_predictor, parse_arguments
@@ -46,7 +47,7 @@ from tools.make_miniature import make_miniature
 
 CPU = torch.device("cpu")
 COPIES = {
-    "recipe": (quantize_fp8, []),
+    "recipe": (quantizer, []),
     "fp8-format": (convert_weights, ["--scheme", "fp8-block"]),
     "fp8-channel": (convert_weights, ["--scheme", "fp8-channel"]),
     "int8": (convert_weights, ["--scheme", "int8"]),
@@ -239,9 +240,7 @@ def test_lm_head_is_read_by_the_row_into_a_bounded_cache(miniature):
 
 
 def test_the_published_hashes_are_the_quantizers_pins():
-    assert {
-        name: quantize_fp8.CLEF_FLASH_PINS[name].digest for name in clef_release.PUBLISHED
-    } == clef_release.PUBLISHED
+    assert {name: CLEF_FLASH_FILES[name][1] for name in clef_release.PUBLISHED} == clef_release.PUBLISHED
 
 
 def test_one_changed_bit_of_any_weight_file_changes_the_fingerprint(snapshot):

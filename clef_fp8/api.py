@@ -1,0 +1,134 @@
+"""The Python API. It imports the engine when it is called, so that the server can use the package without numba."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from clef_fp8.engine.errors import ConversionError, explaining_system_errors
+from clef_fp8.engine.options import DEFAULT_SHARD_BYTES, Options, Tuning
+from clef_fp8.engine.results import Copy, Preview, Verdict
+
+if TYPE_CHECKING:
+    from clef_fp8.engine.commands import Order
+
+Location: TypeAlias = str | os.PathLike[str]
+
+
+def convert(
+    src: Location,
+    dst: Location,
+    *,
+    scheme: str | None = None,
+    block_size: tuple[int, int] | None = None,
+    ignore: Sequence[str] = (),
+    max_shard_size: int = DEFAULT_SHARD_BYTES,
+    format: str | None = None,
+    scale_fmt: str | None = None,
+    expect: Location | None = None,
+    resume: bool = False,
+    threads: int | None = None,
+) -> Copy:
+    """Make a copy of `src` in the new or empty folder `dst`, prove it, and write its MANIFEST.json.
+
+    The arguments are the flags of convert-weights. The scheme "FP8_BLOCK" gives the files of quantize-fp8.
+    """
+    from clef_fp8.engine.commands import make_copy
+
+    options = Options(block_size, ignore, max_shard_size, scheme, format, scale_fmt)
+    with explaining_system_errors():
+        return make_copy(make_order(src, dst, expect, options, threads, resume), as_path(dst), log_preview)
+
+
+def plan(
+    src: Location,
+    dst: Location | None = None,
+    *,
+    scheme: str | None = None,
+    block_size: tuple[int, int] | None = None,
+    ignore: Sequence[str] = (),
+    max_shard_size: int = DEFAULT_SHARD_BYTES,
+    format: str | None = None,
+    scale_fmt: str | None = None,
+    expect: Location | None = None,
+) -> Preview:
+    """What `convert` would do, from the headers alone. It writes nothing, and downloads no weights."""
+    from clef_fp8.engine.commands import preview_order
+
+    options = Options(block_size, ignore, max_shard_size, scheme, format, scale_fmt)
+    with explaining_system_errors():
+        preview = preview_order(make_order(src, dst, expect, options))
+    log_preview(preview)
+    return preview
+
+
+def verify(
+    copy: Location,
+    *,
+    src: Location | None = None,
+    manifest: Location | None = None,
+    expect: Location | None = None,
+    threads: int | None = None,
+) -> Verdict:
+    """Hold a copy against its manifest and, with `src`, every byte of it against what the source gives."""
+    from clef_fp8.engine.commands import verify_copy
+
+    if expect is not None and src is None:
+        raise ConversionError("`expect` is about the source, so it needs `src`.")
+    with explaining_system_errors():
+        order = make_order(src, None, expect, Options(), threads)
+        return verify_copy(order, as_path(copy), None if manifest is None else as_path(manifest))
+
+
+def reproduce(
+    manifest: Location,
+    *,
+    src: Location | None = None,
+    dst: Location | None = None,
+    expect: Location | None = None,
+    threads: int | None = None,
+) -> Verdict:
+    """Repeat a manifest's run, and compare the files. Without `dst`, the copy is made in a temporary folder."""
+    from clef_fp8.engine.commands import reproduce_run
+
+    with explaining_system_errors():
+        return reproduce_run(make_order(src, dst, expect, Options(), threads), as_path(manifest), log_preview)
+
+
+def as_path(location: Location) -> Path:
+    from clef_fp8.engine.store import local_path
+
+    return local_path(location)
+
+
+def make_order(
+    src: Location | None,
+    dst: Location | None,
+    expect: Location | None,
+    options: Options,
+    threads: int | None = None,
+    resume: bool = False,
+) -> "Order":
+    from clef_fp8.converter import CONVERTER
+    from clef_fp8.engine.commands import Order
+    from clef_fp8.engine.origin import SourceRequest
+
+    def name_or_path(location: Location | None) -> str | Path | None:
+        return location if isinstance(location, str | None) else Path(location)
+
+    return Order(
+        converter=CONVERTER,
+        source=SourceRequest(name_or_path(src), name_or_path(expect)),
+        options=options,
+        destination=None if dst is None else as_path(dst),
+        resume=resume,
+        tuning=Tuning() if threads is None else Tuning(threads),
+    )
+
+
+def log_preview(preview: Preview) -> None:
+    log = logging.getLogger("clef_fp8")
+    log.info("%s: %s", preview.source, preview.summary)
+    for limit in preview.known_limits:
+        log.warning("%s", limit)

@@ -1,0 +1,162 @@
+"""Holding a folder against a manifest, and against a whole plan: each file, each tensor, nothing more."""
+
+import contextlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from clef_fp8.engine.errors import ConversionError, DamagedError
+from clef_fp8.engine.hashes import hash_files
+from clef_fp8.engine.jobs import Part
+from clef_fp8.engine.jsonfile import Json, encode_json, read_json
+from clef_fp8.engine.manifest import Manifest, hash_own_scripts
+from clef_fp8.engine.options import Tuning
+from clef_fp8.engine.plan import Plan
+from clef_fp8.engine.results import Status
+from clef_fp8.engine.store import Folder, Store, read_range
+from clef_fp8.engine.stream import Record, stream_source
+from clef_fp8.engine.tensors import Tensor, natural_key
+from clef_fp8.models.files import CONFIG, HARMLESS, NOTICE, SCRIPTS
+
+
+@dataclass
+class Findings:
+    files: dict[str, Status] = field(default_factory=dict)
+    differences: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.differences and all(status == "same" for status in self.files.values())
+
+    def compare(self, expected: Mapping[str, str], found: Mapping[str, str | None]) -> None:
+        for name in sorted(expected.keys() | found.keys()):
+            if name not in found:
+                self.files[name] = "missing"
+            elif name not in expected:
+                self.files[name] = "extra"
+            else:
+                self.files[name] = "same" if expected[name] == found[name] else "differs"
+
+    def fail(self, name: str, status: Status, how: str) -> None:
+        self.files[name], self.differences[name] = status, how
+
+    def excuse(self, name: str, note: str) -> None:
+        if self.files.pop(name, None):
+            self.notes.append(f"{name} {note}")
+
+
+def check_against_manifest(copy: Store, manifest: Manifest, threads: int) -> Findings:
+    expected, findings = manifest.files, Findings()
+    names = [name for name in copy.names() if name in expected or not HARMLESS.fullmatch(name)]
+    wanted = [name for name in names if (name in expected or name in SCRIPTS) and not copy.fault(name)]
+    hashes = {name: hashes.sha256 for name, hashes in hash_files(copy, wanted, {}, threads).items()}
+    findings.compare(expected, {name: hashes.get(name) for name in names})
+
+    for name in sorted(hashes.keys() - expected.keys()):  # scripts that were published beside the copy
+        if hashes[name] == hash_own_scripts().get(name):
+            findings.files[name] = "same"
+        elif name not in manifest.scripts:
+            findings.excuse(name, "is code that no hash vouches for. No loader runs it; nor should you.")
+        elif hashes[name] == manifest.scripts[name]:
+            findings.excuse(name, "is the script that the manifest names, and not this release's.")
+        else:
+            findings.files[name] = "differs"
+    return findings
+
+
+def in_any_order(config: Json) -> bytes:
+    """For architectures that MODULE_ORDER does not cover, llm-compressor orders the same ignore list otherwise."""
+    quantization = config.get("quantization_config")
+    if isinstance(quantization, dict) and isinstance(quantization.get("ignore"), list):
+        quantization = quantization | {"ignore": sorted(quantization["ignore"], key=str)}
+        config = config | {"quantization_config": encode_json(quantization, sort_keys=True).decode()}
+    return encode_json(config)
+
+
+def has_planned_config(plan: Plan, copy: Folder) -> bool:
+    """But for the order of the ignore list, which no loader minds."""
+    try:
+        config = read_json(copy.path / CONFIG)
+    except DamagedError:
+        return False
+    plainly_written = (copy.path / CONFIG).read_bytes() == encode_json(config)
+    return plainly_written and in_any_order(config) == in_any_order(plan.design.config)
+
+
+def check_layout(plan: Plan, copy: Folder, findings: Findings, spared: Collection[str]) -> None:
+    """The names and sizes of the files, and all of their bytes that the plan holds."""
+    for name in copy.names():
+        if name not in plan.sizes and name not in spared and not HARMLESS.fullmatch(name):
+            findings.fail(name, "extra", "not from the source")
+    for name, size in plan.sizes.items():
+        text = plan.texts.get(name, b"")
+        if not (copy.path / name).is_file():
+            findings.fail(name, "missing", "the source gives it. If it was left out with --expect, pass that again")
+        elif copy.stamp(name).size == size and read_range(copy, name, 0, len(text)).tobytes() == text:
+            continue
+        elif name != CONFIG or not has_planned_config(plan, copy):
+            findings.fail(name, "differs", "not what the source gives")
+
+
+def locate_tensors(plan: Plan, copy: Folder, findings: Findings) -> dict[str, Tensor]:
+    """The planned tensors that the copy holds with their dtype and shape. In a changed shard they may have moved."""
+    planned = {tensor.name: tensor for job in plan.design.jobs for tensor in job.outputs}
+    if not findings.differences.keys() & plan.shards:
+        return planned
+    found: dict[str, Tensor] = {}
+    for shard in plan.shards:
+        with contextlib.suppress(ConversionError):  # the file is reported already
+            found |= {} if copy.fault(shard) else {tensor.name: tensor for tensor in copy.header(shard).tensors}
+    for name in planned.keys() | found.keys():
+        ours, theirs = planned.get(name), found.get(name)
+        if not (ours and theirs):
+            findings.differences[name] = "missing" if ours else "not from the source"
+        elif (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+            findings.differences[name] = f"{theirs.dtype} {list(theirs.shape)}, not {ours.dtype} {list(ours.shape)}"
+    return {name: tensor for name, tensor in found.items() if name not in findings.differences}
+
+
+def check_against_plan(
+    plan: Plan, copy: Folder, findings: Findings, tuning: Tuning, spared: Collection[str] = ()
+) -> dict[str, Record]:
+    """Convert again, and compare every byte of a copy that anything may have made."""
+    check_layout(plan, copy, findings, spared)
+    located = locate_tensors(plan, copy, findings)
+    copied = {name for name in plan.source.copied if name not in findings.differences}
+
+    def compare(part: Part) -> None:
+        tensor = part.tensor
+        stored = tensor if tensor.file in copied else located.get(tensor.name)
+        if stored and not np.array_equal(
+            read_range(copy, stored.file, stored.offset + part.start, part.data.size), part.data
+        ):
+            findings.differences[tensor.name] = "other values"
+            findings.files[stored.file] = "differs"
+
+    records = stream_source(plan, tuning, compare)
+    # Files first: an added one may matter more than any number of tensors.
+    in_order = sorted(findings.differences, key=lambda name: (name not in findings.files, natural_key(name)))
+    findings.differences = {name: findings.differences[name] for name in in_order}
+    return records
+
+
+def prove_copy(plan: Plan, copy: Folder, manifest: Manifest, tuning: Tuning) -> tuple[Findings, dict[str, Record]]:
+    """Hold a copy against its manifest and, trusting that in nothing, against what the source gives."""
+
+    def take_stamps() -> dict[str, object]:
+        names = (name for name in copy.names() if not HARMLESS.fullmatch(name))
+        return {name: copy.fault(name) or copy.stamp(name) for name in names}
+
+    before = take_stamps()
+    findings = check_against_manifest(copy, manifest, tuning.threads)
+    notice = findings.files.get(NOTICE)
+    judged_scripts = [name for name in SCRIPTS if name not in manifest.files]
+    records = check_against_plan(plan, copy, findings, tuning, judged_scripts)
+    if manifest.is_original and notice == "same" and NOTICE in findings.differences:
+        del findings.differences[NOTICE]
+        findings.excuse(NOTICE, "is the original recipe's own text, and holds no part of the model.")
+    if take_stamps() != before:
+        raise ConversionError(f"{copy} changed while it was being checked. Check again when it is at rest.")
+    return findings, records

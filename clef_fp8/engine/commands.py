@@ -1,0 +1,223 @@
+"""The commands, as typed functions. They log and return; the command line prints."""
+
+import contextlib
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from clef_fp8.engine.check import Findings, check_against_manifest, prove_copy
+from clef_fp8.engine.convert import STREAM_ENGINE, Engine, convert_plan, make_manifest
+from clef_fp8.engine.design import Design
+from clef_fp8.engine.disk import find_shortage, free_disk, require_room
+from clef_fp8.engine.errors import ConversionError
+from clef_fp8.engine.hub import HubModel, hub_snapshot
+from clef_fp8.engine.jsonfile import Json
+from clef_fp8.engine.manifest import FINDINGS, Manifest, note_differences, read_manifest
+from clef_fp8.engine.options import Options, Tuning
+from clef_fp8.engine.origin import SourceRequest, decide_origin, refuse_false_name
+from clef_fp8.engine.plan import Plan, make_plan
+from clef_fp8.engine.report import log, some_of
+from clef_fp8.engine.results import Copy, Preview, TensorGroup, Verdict
+from clef_fp8.engine.source import Source, count_download, fetch_source, open_source
+from clef_fp8.engine.store import Folder
+from clef_fp8.engine.tensors import Tensor
+from clef_fp8.engine.workdir import Work, check_destination, require_apart
+from clef_fp8.models.files import MANIFEST, NOTICE
+
+HOW_IT_WAS_MADE = ("script_sha256", "versions", "rules", "options")
+
+
+@dataclass(frozen=True)
+class Converter:
+    """What a command can make."""
+
+    design: Callable[[Source, Options], Design]
+    schemes: Mapping[str, str | None]  # for each script whose manifests it can repeat, the scheme that goes unsaid
+    engines: Sequence[Engine]
+
+    def options_of(self, manifest: Manifest) -> Options:
+        if manifest.script not in self.schemes:
+            raise ConversionError(f"This manifest was made by {manifest.script:.100}. Give it the same arguments.")
+        options = manifest.options()
+        return replace(options, scheme=options.scheme or self.schemes[manifest.script])
+
+    def engine(self, name: str | None) -> Engine:
+        for engine in self.engines:
+            if engine.name == (name or STREAM_ENGINE.name):
+                return engine
+        raise ConversionError(f"There is no engine {name!r:.100} for this scheme.")
+
+
+@dataclass(frozen=True)
+class Order:
+    """A conversion, as the user asked for it."""
+
+    converter: Converter
+    source: SourceRequest
+    options: Options
+    destination: Path | None = None
+    resume: bool = False
+    engine: str | None = None
+    tuning: Tuning = field(default_factory=Tuning)
+    manifest: Manifest | None = None  # of the run that this one repeats
+
+    def repeating(self, manifest: Manifest) -> "Order":
+        engine = self.engine or manifest.document.get("engine")
+        return replace(self, options=self.converter.options_of(manifest), engine=engine, manifest=manifest)
+
+    def open_source(self, *, distrust: bool = False) -> Source:
+        store, origin = decide_origin(self.source, self.manifest, distrust=distrust)
+        return open_source(store, origin, self.tuning.threads)
+
+    def plan(self, *, distrust: bool = False) -> Plan:
+        if self.destination:
+            if self.source.src and Path(self.source.src).is_dir():
+                require_apart(self.destination, Path(self.source.src))
+            check_destination(self.destination, resume=self.resume)
+        source = self.open_source(distrust=distrust)
+        if self.destination and isinstance(source.store, HubModel):
+            require_apart(self.destination, hub_snapshot(source.store.repo, source.store.revision).path)
+        for warning in source.warnings:
+            log.warning("%s", warning)
+        return make_plan(source, self.converter.design(source, self.options))
+
+
+def count_disk(plan: Plan, destination: Path) -> dict[Path, int]:
+    """The bytes that a conversion has yet to add to each folder."""
+    output = 0 if (destination / MANIFEST).exists() else sum(plan.sizes.values()) - Work(destination).bytes_written()
+    return count_download(plan.source) | {destination: output}
+
+
+def preview_plan(plan: Plan, destination: Path) -> Preview:
+    def group(tensors: Sequence[Tensor]) -> TensorGroup:
+        return TensorGroup([tensor.name for tensor in tensors], sum(tensor.size for tensor in tensors))
+
+    source, design = plan.source, plan.design
+    by_reason = defaultdict(list)
+    for name, reason in design.kept.items():
+        by_reason[reason].append(source.tensors[name])
+    converted = group([job.source for job in design.converting])
+    return Preview(
+        source=source.origin.name or str(source.store),
+        source_check=source.origin.kind.value,
+        source_claim=source.origin.claim,
+        source_config=source.config,
+        source_files=list(source.stamps),
+        options=design.options,
+        summary=f"{len(converted.names):,} weights {design.summary}",
+        converted=converted,
+        kept={reason: group(tensors) for reason, tensors in sorted(by_reason.items())},
+        copied=source.copied,
+        output_files=plan.sizes,
+        source_bytes=sum(stamp.size for stamp in source.stamps.values()),
+        download_bytes=sum(count_download(source).values()),
+        output_bytes=sum(plan.sizes.values()),
+        free_bytes=free_disk(destination),
+        disk_shortage=find_shortage(count_disk(plan, destination)),
+        known_limits=design.warnings,
+        warnings=plan.warnings,
+    )
+
+
+def preview_order(order: Order) -> Preview:
+    return preview_plan(order.plan(), order.destination or Path())
+
+
+def download_source(order: Order) -> Path:
+    return fetch_source(order.open_source())
+
+
+def carry_out(order: Order, destination: Path, announce: Callable[[Preview], None]) -> tuple[Copy, Json, Plan]:
+    engine = order.converter.engine(order.engine)
+    plan = replace(order, destination=destination).plan()
+    engine.check(plan)
+    preview = preview_plan(plan, destination)
+    announce(preview)
+    require_room(count_disk(plan, destination))
+    fetch_source(plan.source)
+    work = Work(destination)
+    # A reproduction takes nothing on trust, not even a journal.
+    manifest, checked = convert_plan(plan, work, engine, order.tuning, reuse=not order.manifest)
+    copy = Copy(
+        path=destination,
+        summary=f"{destination} {checked}",
+        plan=preview,
+        files=manifest["files"],
+        converted_weights=manifest["converted_weights"],
+        relative_error_mean=manifest["relative_error_mean"],
+        relative_error_max=manifest["relative_error_max"],
+        worst_weight=manifest["worst_weight"],
+        warnings=[*plan.warnings, *work.warnings],
+    )
+    return copy, manifest, plan
+
+
+def make_copy(order: Order, destination: Path, announce: Callable[[Preview], None]) -> Copy:
+    return carry_out(order, destination, announce)[0]
+
+
+def conclude(findings: Findings, subject: object, reference: object, warnings: Sequence[str] = ()) -> Verdict:
+    summary = f"{subject} {'matches' if findings.ok else 'does not match'} {reference}"
+    files = dict(sorted(findings.files.items()))
+    return Verdict(findings.ok, summary, files, findings.differences, findings.notes, warnings)
+
+
+def note_unchecked(source: Source) -> Iterable[str]:
+    if source.origin.claim:
+        yield f"That the source is {source.origin.claim} is the manifest's claim. --expect with that name checks it."
+    if source.unvouched:
+        yield f"The source has files that the manifest does not name, and the copy lacks: {some_of(source.unvouched)}"
+
+
+def compare_manifests(expected: Manifest, found: Manifest) -> Findings:
+    findings = Findings()
+    findings.compare(expected.files, found.files)
+    if findings.files.get(NOTICE) != "same":
+        findings.excuse(NOTICE, "differs, and holds no part of the model")
+    findings.notes += note_differences(expected, found, (*HOW_IT_WAS_MADE, *FINDINGS))
+    return findings
+
+
+def diff_manifests(first: Path, second: Path) -> Verdict:
+    manifests = read_manifest(first), read_manifest(second)
+    for manifest in manifests:
+        refuse_false_name(manifest)
+    return conclude(compare_manifests(*manifests), second, first)
+
+
+def reproduce_run(order: Order, path: Path, announce: Callable[[Preview], None]) -> Verdict:
+    manifest = read_manifest(path)
+    refuse_false_name(manifest)
+    with contextlib.ExitStack() as stack:
+        destination = order.destination or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="clef-fp8-")))
+        copy, repeated, plan = carry_out(order.repeating(manifest), destination, announce)
+    findings = compare_manifests(manifest, Manifest(destination, repeated))
+    findings.notes += note_unchecked(plan.source)
+    return conclude(findings, "the run", path, copy.warnings)
+
+
+def verify_copy(order: Order, folder: Path, manifest_path: Path | None) -> Verdict:
+    if not folder.is_dir():
+        raise ConversionError(f"--verify {folder} is not a folder.")
+    path = manifest_path or folder / MANIFEST
+    if not path.exists():
+        raise ConversionError(f"There is no {path}, so the copy is unfinished or not ours. --manifest names another.")
+    manifest = read_manifest(path)
+    refuse_false_name(manifest)
+    if not order.source.src:
+        findings = check_against_manifest(Folder(folder), manifest, order.tuning.threads)
+        findings.notes.append(
+            "Only the files' hashes were checked. The source, the recipe and the figures are the manifest's claims; "
+            "--src ORIGINAL checks them."
+        )
+        return conclude(findings, folder, path)
+
+    plan = order.repeating(manifest).plan(distrust=True)
+    fetch_source(plan.source)
+    findings, records = prove_copy(plan, Folder(folder), manifest, order.tuning)
+    fresh = Manifest(path, make_manifest(plan, STREAM_ENGINE, records, manifest.files))
+    findings.notes += [*note_differences(manifest, fresh, FINDINGS), *note_unchecked(plan.source)]
+    source = plan.source.origin.name or plan.source.store
+    return conclude(findings, folder, f"{path}, and what {source} gives", plan.warnings)

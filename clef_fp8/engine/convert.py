@@ -1,0 +1,143 @@
+"""From a plan to a published copy."""
+
+import importlib.metadata
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+from clef_fp8.engine.check import prove_copy
+from clef_fp8.engine.disk import require_room
+from clef_fp8.engine.errors import ConversionError, DamagedError, MismatchError, describe_os_error
+from clef_fp8.engine.jsonfile import Json
+from clef_fp8.engine.manifest import (
+    FINDINGS,
+    MANIFEST_VERSION,
+    VERSION,
+    Manifest,
+    describe_code,
+    note_differences,
+    read_manifest,
+)
+from clef_fp8.engine.options import Tuning
+from clef_fp8.engine.origin import refuse_false_name
+from clef_fp8.engine.output import flushing, is_intact, read_back, text_parts, write_part
+from clef_fp8.engine.plan import Plan
+from clef_fp8.engine.report import log, some_of
+from clef_fp8.engine.store import Folder
+from clef_fp8.engine.stream import Record, stream_source, weight_errors
+from clef_fp8.engine.workdir import JOURNAL, Work, require_same_run
+from clef_fp8.models.files import MANIFEST
+
+Outcome: TypeAlias = tuple[dict[str, Record], dict[str, str]]  # by source file; SHA-256 by output file
+
+
+class Engine(NamedTuple):
+    """What fills the work folder, and proves it."""
+
+    name: str
+    run: Callable[[Plan, Work, Tuning, Sequence[Record]], Outcome]
+    check: Callable[[Plan], None] = lambda plan: None  # refuses before any work
+    packages: Sequence[str] = ()
+
+
+def run_stream_engine(plan: Plan, work: Work, tuning: Tuning, earlier: Sequence[Record]) -> Outcome:
+    folder = Folder(work.path)
+    work.make_files(plan.sizes)
+    pieces = [write_part(work.path, part) for part in text_parts(plan)]
+    intact = [record for record in earlier if is_intact(folder, record.pieces)]
+    if earlier:
+        log.info("Resuming: %d of %d source files are done, with intact output.", len(intact), len(plan.source.stamps))
+    records = stream_source(plan, tuning, partial(write_part, work.path), intact, work.append_to_journal)
+    pieces += (piece for record in records.values() for piece in record.pieces)
+    with flushing([work.path / name for name in plan.sizes]):
+        files = read_back(folder, plan.sizes, pieces, tuning.threads)
+        for shard in plan.shards:
+            folder.header(shard)  # the safetensors library, too, must accept it
+    return records, files
+
+
+STREAM_ENGINE = Engine("stream", run_stream_engine)
+
+
+def describe_run(plan: Plan, engine: Engine) -> Json:
+    """What a manifest says of how a copy is made, and what a resumed run must share with the first."""
+    origin, design = plan.source.origin, plan.design
+    return {
+        "source": origin.name,
+        "source_claim": origin.claim,
+        "source_check": origin.kind.value,
+        **describe_code(design.script),
+        "engine": engine.name,
+        "rules": design.rules,
+        "options": design.options,
+    }
+
+
+def make_manifest(plan: Plan, engine: Engine, records: Mapping[str, Record], files: Mapping[str, str]) -> Json:
+    errors, stamps = weight_errors(records), plan.source.stamps
+    worst = max(sorted(errors), key=errors.__getitem__)
+    packages = ["numba", "numpy", "safetensors", *engine.packages]
+    return {
+        "format_version": MANIFEST_VERSION,
+        **describe_run(plan, engine),
+        "versions": {"clef-fp8": VERSION} | {package: importlib.metadata.version(package) for package in packages},
+        "recipe": plan.design.recipe,
+        "converted_weights": len(errors),
+        "fp8_weights": sum(job.outputs[0].dtype == "F8_E4M3" for job in plan.design.converting),
+        "relative_error_mean": round(math.fsum(errors.values()) / len(errors), 6),
+        "relative_error_max": round(errors[worst], 6),
+        "worst_weight": worst,
+        "inputs": {name: {"size": stamps[name].size, "sha256": records[name].hashes.sha256} for name in sorted(stamps)},
+        "files": dict(sorted(files.items())),
+    }
+
+
+def convert_plan(plan: Plan, work: Work, engine: Engine, tuning: Tuning, *, reuse: bool) -> tuple[Json, str]:
+    """Make the copy, prove it and publish it. Returns its manifest, and what was checked.
+
+    Without `reuse`, all that an interrupted run did is done again.
+    """
+    destination = work.destination
+    with work.claimed():
+        if (destination / MANIFEST).exists() and not (work.path / JOURNAL).exists():
+            return confirm_finished(plan, work, engine, tuning), "was finished already, and is what the source gives"
+        earlier = work.recover(plan, describe_run(plan, engine), tuning.threads)
+        try:
+            require_room({destination: sum(plan.sizes.values()) - work.bytes_written()})
+            manifest = make_manifest(plan, engine, *engine.run(plan, work, tuning, earlier if reuse else []))
+            work.publish(manifest)
+        except ConversionError as error:
+            if isinstance(error, MismatchError | DamagedError) or not work.has_records():
+                work.clear()
+            raise
+        except OSError as error:
+            raise ConversionError(f"{describe_os_error(error)} Mend that, and add --resume to carry on.") from None
+    checked = f"holds every tensor as planned, read back and hashed in {MANIFEST}"
+    if earlier and reuse:
+        checked += "; what the interrupted run had made was checked against its journal"
+    return manifest, checked
+
+
+def confirm_finished(plan: Plan, work: Work, engine: Engine, tuning: Tuning) -> Json:
+    """Resuming a run that turns out to be finished changes nothing. The copy is proven from the source, afresh."""
+    destination = work.destination
+    stored = read_manifest(destination)
+    refuse_false_name(stored)
+    before = stored.document | {"rules": stored.rules}
+    run = {"engine": engine.name, "rules": plan.design.rules, "options": plan.design.options}
+    require_same_run(destination, before, run)
+    findings, records = prove_copy(plan, Folder(destination), stored, tuning)
+    files = {name: sha256 for name, sha256 in stored.files.items() if name in plan.sizes}
+    fresh = Manifest(stored.path, make_manifest(plan, engine, records, files))
+    names = sorted(stored.inputs.keys() | fresh.inputs.keys())
+    require_same_run(destination, before, run, [n for n in names if stored.inputs.get(n) != fresh.inputs.get(n)])
+    if not findings.ok:
+        wrong = sorted(name for name, status in findings.files.items() if status != "same")
+        raise MismatchError(
+            f"{destination} is not what the source gives, or not what its manifest lists, in {some_of(wrong)}. "
+            "Name another folder, or remove this one."
+        )
+    for note in [*findings.notes, *note_differences(stored, fresh, FINDINGS)]:
+        work.warn(f"In {destination}, {note}")
+    return fresh.document

@@ -1,0 +1,28 @@
+"""What a scheme makes of a source, before any file is laid out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from clef_fp8.engine.jobs import Job
+from clef_fp8.engine.jsonfile import Json
+
+ABSURD_ERROR = 0.25  # for 8 bits; rounding to E4M3 costs at most 1/16
+
+
+@dataclass(frozen=True)
+class Design:
+    script: str  # the one that repeats the run
+    options: Json  # as the manifest records them, with all that was left open now decided
+    rules: int
+    summary: str  # completes "200 weights ..."
+    jobs: Sequence[Job]
+    kept: Mapping[str, str]  # the reason for each kept tensor
+    config: Json
+    recipe: Json  # targets, scheme and ignore, in llm-compressor's terms
+    largest_error: float = ABSURD_ERROR  # beyond this, a weight's values do not suit the format
+    texts: Mapping[str, bytes] = field(default_factory=dict)  # more files
+    warnings: Sequence[str] = ()  # these go into the notice too
+
+    @property
+    def converting(self) -> list[Job]:
+        return [job for job in self.jobs if job.kernel]

@@ -1,0 +1,117 @@
+"""Writing output files in pieces, and reading them back to prove that they hold those pieces."""
+
+import contextlib
+import errno
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from clef_fp8.engine.errors import MismatchError
+from clef_fp8.engine.hashes import checksum
+from clef_fp8.engine.jobs import Part
+from clef_fp8.engine.plan import Plan
+from clef_fp8.engine.report import progress
+from clef_fp8.engine.store import Array, Folder, chunks, read_range
+from clef_fp8.engine.stream import Piece
+from clef_fp8.engine.tensors import Tensor
+from clef_fp8.engine.threads import Stream, Workspace, Workspaces, run_streams, start_thread
+
+UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP}  # as some mounts answer flock and fsync
+
+
+def text_parts(plan: Plan) -> Iterator[Part]:
+    for name, text in plan.texts.items():
+        for start, size in chunks(len(text)):
+            yield Part(Tensor(name, "U8", (), name), start, np.frombuffer(text, np.uint8, size, start))
+
+
+def write_part(folder: Path, part: Part) -> Piece:
+    path, offset, data = folder / part.tensor.file, part.tensor.offset + part.start, part.data
+    piece = Piece(part.tensor.file, offset, data.size, checksum(data))
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        while data.size:
+            count = os.pwrite(descriptor, data.data, offset)
+            data, offset = data[count:], offset + count
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        os.close(descriptor)
+    return piece
+
+
+def is_intact(folder: Folder, pieces: Iterable[Piece]) -> bool:
+    space = Workspace()
+    for file, offset, size, computed in pieces:
+        if checksum(read_range(folder, file, offset, size, space.buffer("read", size))) != computed:
+            return False
+    return True
+
+
+def read_back(folder: Folder, sizes: Mapping[str, int], pieces: Iterable[Piece], threads: int) -> dict[str, str]:
+    """Each output file's SHA-256, taken from the same read that proves it to be its pieces and nothing else."""
+    by_file: dict[str, list[Piece]] = {name: [] for name in sorted(sizes, key=sizes.__getitem__, reverse=True)}
+    for piece in pieces:
+        by_file[piece.file].append(piece)
+    hashes, spaces = {}, Workspaces()
+
+    def require(holds: bool, name: str, offset: int) -> None:
+        if not holds:
+            raise MismatchError(f"{name} does not hold what was written, from byte {offset:,}. Suspect the disk.")
+
+    def check(piece: Piece, data: Array, space: Workspace) -> None:
+        require(checksum(data) == piece.checksum, piece.file, piece.offset)
+        spaces.give_back(space)
+        advance(piece.size)
+
+    def stream(name: str) -> Stream:
+        hasher, position = hashlib.sha256(), 0
+        with folder.open(name, 0, sizes[name]) as reader:
+            for piece in sorted(by_file[name]):
+                require(position == piece.offset, name, position)
+                space = spaces.take()
+                data = reader.fill(space.buffer("read", piece.size))
+                hasher.update(data.data)
+                position += piece.size
+                yield partial(check, piece, data, space)
+        require(position == sizes[name] == folder.stamp(name).size, name, position)
+        hashes[name] = hasher.hexdigest()
+
+    with progress("Checking", sum(sizes.values())) as advance:
+        run_streams([stream(name) for name in by_file], threads)
+    return hashes
+
+
+def flush_file(path: Path) -> bool:
+    """Whether the file system can do that."""
+    try:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def flushing(paths: Sequence[Path]) -> Iterator[None]:
+    """Flush files to the disk while the block runs, and wait for that at its end."""
+    flushed: Future[None] = Future()
+
+    def flush() -> None:
+        try:
+            for path in paths:
+                flush_file(path)
+            flushed.set_result(None)
+        except BaseException as error:
+            flushed.set_exception(error)
+
+    start_thread(flush)
+    yield
+    flushed.result()

@@ -1,0 +1,68 @@
+"""What the commands return. `--json` writes the same fields."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+Status: TypeAlias = Literal["same", "differs", "missing", "extra"]
+
+
+@dataclass(frozen=True)
+class TensorGroup:
+    names: Sequence[str]
+    size: int  # in the source, in bytes
+
+
+@dataclass(frozen=True)
+class Preview:
+    """What a conversion would do, judged from the headers."""
+
+    source: str  # its name if that was checked, and otherwise where it is
+    source_check: str
+    source_claim: str | None  # a name that a manifest gives it, and nothing has checked
+    source_config: Mapping[str, Any]
+    source_files: Sequence[str]
+    options: Mapping[str, Any]  # as the manifest will record them
+    summary: str
+    converted: TensorGroup
+    kept: Mapping[str, TensorGroup]  # by the reason
+    copied: Sequence[str]
+    output_files: Mapping[str, int]
+    source_bytes: int
+    download_bytes: int
+    output_bytes: int
+    free_bytes: int
+    disk_shortage: str | None
+    known_limits: Sequence[str]  # who refuses or misreads the result
+    warnings: Sequence[str]  # those, and the warnings about the source
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A copy that was made, read back and published."""
+
+    path: Path
+    summary: str  # says just what was checked
+    plan: Preview
+    files: Mapping[str, str]  # the SHA-256 of each
+    converted_weights: int
+    relative_error_mean: float
+    relative_error_max: float
+    worst_weight: str
+    warnings: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The answer of a check. It is true only if `ok` is."""
+
+    ok: bool
+    summary: str  # says just what was checked
+    files: Mapping[str, Status]
+    differences: Mapping[str, str] = field(default_factory=dict)  # how a file or tensor is not what the source gives
+    notes: Sequence[str] = ()  # what is odd or unchecked, and does not change what a loader reads
+    warnings: Sequence[str] = ()
+
+    def __bool__(self) -> bool:
+        return self.ok

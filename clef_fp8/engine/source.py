@@ -1,0 +1,124 @@
+"""A source: the files that a conversion reads, checked as far as can be done in a moment."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from clef_fp8.engine.checkpoint import read_checkpoint
+from clef_fp8.engine.disk import require_room
+from clef_fp8.engine.errors import ConversionError, DamagedError, MismatchError
+from clef_fp8.engine.hashes import Pin, changed_files, checksum, hash_files
+from clef_fp8.engine.hub import HubModel, hub_cache, hub_snapshot
+from clef_fp8.engine.jsonfile import Json
+from clef_fp8.engine.origin import Origin, Trust, advise_fetching, refuse_source
+from clef_fp8.engine.report import printable, some_of
+from clef_fp8.engine.store import Folder, Stamp, Store, require_plain_names
+from clef_fp8.engine.tensors import Tensor
+from clef_fp8.models.clef import CLEF_FLASH_EXTRAS
+from clef_fp8.models.files import CONFIG, INDEX, LEFT_BEHIND
+
+QUICK_HASH_BYTES = 200_000_000  # what can be hashed well within a second
+
+
+@dataclass(frozen=True)
+class Source:
+    store: Store
+    origin: Origin
+    config: Json
+    tensors: Mapping[str, Tensor]
+    stamps: Mapping[str, Stamp] = field(default_factory=dict)  # every file that is read, before the first read
+    # The size and checksum of what planning read at a file's start. The stream must find the same there.
+    beginnings: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    copied: Sequence[str] = ()
+    unvouched: Sequence[str] = ()  # not copied, for want of a pin
+    warnings: Sequence[str] = ()
+
+
+def open_source(store: Store, origin: Origin, threads: int) -> Source:
+    present = {name for name in store.names() if not LEFT_BEHIND.fullmatch(name)}
+    names = present
+    if origin.kind is not Trust.UNVERIFIED:
+        names = {name for name in origin.pins if not LEFT_BEHIND.fullmatch(name)} | (origin.unpinned & present)
+    require_plain_names(names, store)
+    refuse_at_a_glance(store, origin, names)
+    stamps = {name: store.stamp(name) for name in sorted(names)}
+    try:
+        with blaming_hashes(store, origin, names, threads):
+            checkpoint = read_checkpoint(store, names)
+    except DamagedError as error:
+        raise DamagedError(f"{error} {advise_fetching(store, origin, ())}") from None
+
+    warnings = []
+    if origin.kind is Trust.PINNED:
+        known = {name: Pin(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items() if name in names}
+        for name in sorted(changed_files(hash_files(store, known, known), known)):
+            warnings.append(f"{name} is not the version that we know; it is copied as it is.")
+    unvouched = [] if origin.is_clef_flash and not isinstance(store, Folder) else sorted(present - names)
+    if unvouched:
+        warnings.append(f"not copied, as no hash vouches for them: {some_of(unvouched)}")
+    beginnings = {name: (len(text), checksum(text)) for name, text in checkpoint.beginnings.items()}
+    copied = [name for name in stamps if name not in beginnings]
+    return Source(store, origin, checkpoint.config, checkpoint.tensors, stamps, beginnings, copied, unvouched, warnings)
+
+
+def find_fault(store: Store, name: str, pin: Pin | None) -> str | None:
+    if fault := store.fault(name):
+        return fault
+    size = store.stamp(name).size
+    if pin and pin.size is not None and size != pin.size:
+        return f"{'cut off or changed' if size < pin.size else 'changed'} ({size:,} bytes, not {pin.size:,})"
+    if pin and pin.is_impossible:
+        return "changed (the Hub lists another hash)"
+    return None
+
+
+def refuse_at_a_glance(store: Store, origin: Origin, names: Collection[str]) -> None:
+    """Refuse missing files, wrong sizes, and a changed config or index, since the plan is made from those two."""
+    problems = {name: fault for name in sorted(names) if (fault := find_fault(store, name, origin.pins.get(name)))}
+    if problems and origin.kind is Trust.UNVERIFIED:
+        lines = "".join(f"\n  {printable(name)}: {problem}" for name, problem in problems.items())
+        raise ConversionError(f"In {store}:{lines}")
+    backbone = {name for name in origin.pins if name.startswith(("model", CONFIG))}
+    if origin.kind is Trust.PINNED and backbone <= problems.keys() and not store.fault(CONFIG):
+        raise MismatchError(
+            f"{store} is not Clef-Flash; to convert another model, pass --unverified, or --expect with its Hub name."
+        )
+    sizes = {name: store.stamp(name).size for name in names if name in origin.pins and name not in problems}
+    problems |= changed_files(hash_files(store, sizes.keys() & {CONFIG, INDEX}, origin.pins), origin.pins)
+    if problems:  # a refusal lists all that is quick to find
+        quick = [name for name, size in sizes.items() if size <= QUICK_HASH_BYTES / len(sizes)]
+        refuse_source(store, origin, problems | changed_files(hash_files(store, quick, origin.pins), origin.pins))
+
+
+def verify_hashes(store: Store, origin: Origin, names: Collection[str], threads: int) -> None:
+    hashes = hash_files(store, origin.pins.keys() & names, origin.pins, threads)
+    refuse_source(store, origin, changed_files(hashes, origin.pins))
+
+
+@contextlib.contextmanager
+def blaming_hashes(store: Store, origin: Origin, names: Collection[str], threads: int) -> Iterator[None]:
+    """A flipped byte may first show as a broken header or a NaN. Report it as the changed file that it is."""
+    try:
+        yield
+    except DamagedError:
+        verify_hashes(store, origin, names, threads)
+        raise
+
+
+def count_download(source: Source) -> dict[Path, int]:
+    if isinstance(source.store, HubModel):
+        return {hub_cache(): source.store.bytes_to_download(source.stamps)}
+    return {}
+
+
+def fetch_source(source: Source) -> Path:
+    """Have the source's files on this machine, and say where."""
+    store = source.store
+    if not isinstance(store, HubModel):
+        return Path(str(store))
+    require_room(count_download(source))
+    for name in source.stamps:
+        if not store.cached(name):
+            store.download(name)
+    return hub_snapshot(store.repo, store.revision).path

@@ -1,0 +1,104 @@
+"""Threads: streams that read in order, and tasks that own their buffers."""
+
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from clef_fp8.engine.errors import ConversionError
+from clef_fp8.engine.store import Array
+
+Task: TypeAlias = Callable[[], object]
+# A stream walks one file. Its body does what must be done in order (read, hash), and yields the rest as tasks.
+Stream: TypeAlias = Generator[Task, None, None]
+
+
+def no_task() -> None:
+    pass
+
+
+class Workspace:
+    """Buffers that belong to one task at a time. Fresh memory for each strip would cost more than the kernels."""
+
+    def __init__(self) -> None:
+        self.buffers: dict[str, Array] = {}
+
+    def buffer(self, purpose: str, size: int) -> Array:
+        if purpose not in self.buffers or self.buffers[purpose].size < size:
+            self.buffers[purpose] = np.empty(size, np.uint8)
+        return self.buffers[purpose][:size]
+
+
+class Workspaces:
+    """A stream takes one to read into, and the task that it yields gives it back."""
+
+    def __init__(self) -> None:
+        self.idle: deque[Workspace] = deque()
+
+    def take(self) -> Workspace:
+        try:
+            return self.idle.pop()
+        except IndexError:
+            return Workspace()
+
+    def give_back(self, space: Workspace) -> None:
+        self.idle.append(space)
+
+
+def start_thread(target: Task) -> threading.Thread:
+    """As a daemon, which does not hold up Ctrl-C."""
+    thread = threading.Thread(target=target, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        raise ConversionError("The system allows no more threads. Lower --threads, or raise its limit.") from None
+    return thread
+
+
+def run_streams(streams: Sequence[Stream], threads: int) -> None:
+    """Each thread advances a stream, hands it back, and runs the task itself, while the strip is still in its cache."""
+    ready: queue.SimpleQueue[Stream | None] = queue.SimpleQueue()
+    outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+    stop = threading.Event()
+
+    def work() -> None:
+        try:
+            while (stream := ready.get()) and not stop.is_set():
+                if task := next(stream, None):
+                    ready.put(stream)
+                    task()
+                else:
+                    outcomes.put(None)
+        except BaseException as error:
+            outcomes.put(error)
+
+    # One stream more than there are threads, so that the last files end together rather than on one core.
+    window = threads + 1 if threads > 1 else 1
+    waiting = deque(streams[window:])
+    workers: list[threading.Thread] = []
+    patience = None
+    try:
+        for _ in range(threads if streams else 0):
+            workers.append(start_thread(work))
+        for stream in streams[:window]:
+            ready.put(stream)
+        for _ in streams:
+            if error := outcomes.get():
+                raise error
+            if waiting:
+                ready.put(waiting.popleft())
+    except KeyboardInterrupt:
+        patience = 0.3 / threads  # enough for a strip; a thread that is compiling the kernels is not waited for
+        raise
+    finally:
+        stop.set()
+        for _ in range(threads):
+            ready.put(None)
+        for worker in workers:
+            worker.join(patience)
+    # A stream can end before its last task does.
+    if not outcomes.empty() and (error := outcomes.get()):
+        raise error

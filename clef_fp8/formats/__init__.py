@@ -1,0 +1,1 @@
+"""A file a format. `table.py` lists them."""

@@ -1,0 +1,92 @@
+"""What a format is."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from clef_fp8.engine.design import ABSURD_ERROR
+from clef_fp8.engine.errors import ConversionError
+from clef_fp8.engine.jobs import Decoder, Job, Kernel, count_blocks
+from clef_fp8.engine.jsonfile import Json
+from clef_fp8.engine.kernels import Codec
+from clef_fp8.engine.options import DEFAULT_BLOCK, Options
+from clef_fp8.engine.source import Source
+from clef_fp8.engine.tensors import Tensor
+from clef_fp8.formats.compressed_tensors import COMPRESSED, quantization_args
+
+WHOLE = 2**40  # a block's side that no weight exceeds
+ROW, TENSOR = (1, WHOLE), (WHOLE, WHOLE)
+
+
+@dataclass(frozen=True)
+class Format:
+    """One way to write weights, with its options decided."""
+
+    options: Options
+    summary: str  # completes "200 weights ..."
+    outputs: Callable[[Tensor], tuple[Tensor, ...]]  # the tensors that a weight becomes
+    kernel: Callable[[Decoder, str], Kernel]  # for weights that this decoder reads, of this dtype
+    config: Callable[[Sequence[str]], Json] | None  # the quantization_config for these kept modules; None if plain
+    misfit: Callable[[Tensor], str | None] = lambda weight: None  # why engines could not load a weight so
+    warnings: Callable[[Sequence[Job]], Iterable[str]] = lambda jobs: ()  # who refuses or misreads the result
+    made_from: frozenset[str] = frozenset()  # the kinds of quantized weight that it may also be made from
+    largest_error: float = ABSURD_ERROR
+
+
+class Stored(NamedTuple):
+    """How a source holds one quantized weight."""
+
+    kind: str  # such as "FP8"
+    decoder: Decoder
+    side_inputs: tuple[Tensor, ...]
+
+
+class Scheme(NamedTuple):
+    """A row of the table of schemes."""
+
+    write: Callable[[Options], Format]
+    # A source's weights that are stored so, by name. None if its quantization_config describes something else.
+    read: Callable[[Source], Mapping[str, Stored] | None] | None = None
+
+
+def choose_layout(options: Options, *layouts: str | None) -> str | None:
+    """The `--format` that was named, or else the first."""
+    if options.format not in (None, *layouts):
+        raise ConversionError(f"{options.scheme} cannot be written in the format {options.format!r:.50}.")
+    return options.format or layouts[0]
+
+
+def refuse_block_options(options: Options) -> None:
+    if options.scale_fmt:
+        raise ConversionError("--scale-fmt goes with fp8-block in the fp8 format.")
+    if options.block != DEFAULT_BLOCK:
+        raise ConversionError(f"--block-size goes with fp8-block, not {options.scheme}. A source's is in its config.")
+
+
+def codes_and_scales(
+    weight: Tensor, codec: Codec, block: tuple[int, int], suffix: str = "_scale"
+) -> tuple[Tensor, ...]:
+    grid = (1,) if block == TENSOR else count_blocks(weight.shape, block)
+    return Tensor(weight.name, codec.dtype, weight.shape), Tensor(weight.name + suffix, codec.scale_dtype, grid)
+
+
+def lean_compressed_config(weights: Json, activations: Json, ignore: Sequence[str]) -> Json:
+    """A compressed-tensors config without the keys that older releases of vLLM refuse."""
+
+    def lean(args: Json) -> Json:
+        return {key: value for key, value in args.items() if key not in ("scale_dtype", "zp_dtype")}
+
+    group = {"targets": ["Linear"], "weights": lean(weights), "input_activations": lean(activations)}
+    return {
+        "quant_method": COMPRESSED,
+        "format": f"{weights['type']}-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group},
+        "ignore": ignore,
+    }
+
+
+def row_config(kind: str, ignore: Sequence[str]) -> Json:
+    """One scale for each row of a weight, and one for each token's activations."""
+    weights = quantization_args(kind, "channel", observer="minmax")
+    return lean_compressed_config(weights, quantization_args(kind, "token", dynamic=True), ignore)

@@ -1,0 +1,42 @@
+"""INT8 W8A8, with one scale for each row."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from numpy import float32 as f32, int32 as i32
+
+from clef_fp8.engine.jobs import Quantizer
+from clef_fp8.engine.kernels import Codec, scalar
+from clef_fp8.engine.options import Options
+from clef_fp8.engine.store import Array
+from clef_fp8.formats.base import ROW, Format, choose_layout, codes_and_scales, refuse_block_options, row_config
+from clef_fp8.formats.compressed_tensors import COMPRESSED, compressed_tensors_limits
+from clef_fp8.formats.floats import from_f32
+
+
+def choose_scales(peaks: Array) -> Array:
+    return np.where(peaks == 0, f32(1), np.maximum(peaks / f32(127), np.finfo(f32).tiny))
+
+
+@scalar
+def encode_int8(weight: f32, scale: f32) -> np.int8:
+    # Adding 1.5 × 2²³ rounds half to even, and leaves the integer in the lowest bits.
+    clamped = min(max(weight / scale, f32(-127)), f32(127))
+    return np.int8(f32(clamped + f32(1.5 * 2**23)).view(i32))
+
+
+CODEC = Codec("I8", "F32", choose_scales, encode_int8, from_f32)
+
+
+def by_row(options: Options) -> Format:
+    refuse_block_options(options)
+    return Format(
+        options=replace(options, format=choose_layout(options, COMPRESSED)),
+        summary=f"become INT8, with one scale for each row, in the {COMPRESSED} format",
+        outputs=lambda weight: codes_and_scales(weight, CODEC, ROW),
+        kernel=lambda decoder, dtype: Quantizer(decoder, CODEC, ROW),
+        config=partial(row_config, "int"),
+        warnings=compressed_tensors_limits,
+        made_from=frozenset({"FP8"}),
+    )

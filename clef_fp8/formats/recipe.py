@@ -1,0 +1,142 @@
+"""The recipe: block FP8 from BF16, with every file as llm-compressor's FP8_BLOCK preset writes it."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import yaml
+from numpy import float32 as f32, uint32 as u32
+
+from clef_fp8.engine.checkpoint import quantization_of
+from clef_fp8.engine.design import Design
+from clef_fp8.engine.errors import ConversionError, MismatchError
+from clef_fp8.engine.jobs import Job, PlainDecoder, Quantizer, count_blocks, keep
+from clef_fp8.engine.jsonfile import Json, encode_json
+from clef_fp8.engine.kernels import E4M3_MAX, Codec, from_bf16, from_e4m3, narrow, scalar, to_e4m3
+from clef_fp8.engine.options import DEFAULT_BLOCK, Options
+from clef_fp8.engine.patterns import find_modules
+from clef_fp8.engine.selection import (
+    UNKNOWN,
+    in_module_order,
+    is_stacked_experts,
+    leaf,
+    list_kept_linears,
+    misfit_reason,
+    require_something_to_quantize,
+    select_weights,
+)
+from clef_fp8.engine.source import Source
+from clef_fp8.engine.store import Array
+from clef_fp8.engine.tensors import Tensor
+from clef_fp8.formats.compressed_tensors import COMPRESSED, block_config_group, compressed_tensors_limits
+from clef_fp8.models.clef import CLEF_FLASH_FP8_WEIGHTS
+from clef_fp8.models.files import QUANTIZER_SCRIPT, RECIPE
+from clef_fp8.models.layers import DEFAULT_IGNORE, PROJECTIONS
+
+RECIPE_SCHEME = "FP8_BLOCK"
+REFERENCE_VERSIONS = {
+    "llmcompressor": "0.13.0", "compressed_tensors": "0.18.0", "transformers": "5.12.1", "torch": "2.10.0"
+}  # fmt: skip
+USE_CONVERTER = "convert_weights.py converts such a source."
+
+
+def choose_recipe_scales(peaks: Array) -> Array:
+    scales = narrow(peaks / E4M3_MAX)
+    return np.where(scales == 0, narrow(np.array([2**-7], f32)), scales)
+
+
+@scalar
+def encode_recipe(weight: f32, scale: f32) -> np.uint8:
+    """llm-compressor divides in BF16, and adds a zero point of 0, which turns −0 into +0."""
+    # A quotient of two BF16 numbers is never a tie unless it is subnormal. There only the tie with zero reaches the
+    # code, and it goes down, so rounding every tie down, which is cheaper, gives the same bytes as ties to even.
+    bits: Any = f32(weight / scale).view(u32)
+    return to_e4m3(u32((bits + 0x7FFF) & 0xFFFF0000).view(f32) + f32(0))
+
+
+RECIPE_CODEC = Codec("F8_E4M3", "BF16", choose_recipe_scales, encode_recipe, from_e4m3)
+
+
+def why_not_recipe(block: tuple[int, int], weight: Tensor) -> str | None:
+    if leaf(weight.module) not in PROJECTIONS:
+        return UNKNOWN
+    if weight.dtype != "BF16":
+        raise ConversionError(f"{weight.name} is {weight.dtype}, and this recipe is for BF16. {USE_CONVERTER}")
+    fits = all(length % side == 0 for length, side in zip(weight.shape, block, strict=True))
+    return None if fits else misfit_reason(block)
+
+
+def design_recipe(source: Source, options: Options) -> Design:
+    if options.scheme not in (None, RECIPE_SCHEME) or options.format or options.scale_fmt:
+        raise ConversionError(f"The {RECIPE_SCHEME} recipe takes no other scheme, --format or --scale-fmt.")
+    if quantization_of(source.config):
+        raise ConversionError(f"{source.store} is already quantized (see its quantization_config). {USE_CONVERTER}")
+    tensors, block = list(source.tensors.values()), options.block
+    ignored = find_modules((tensor.module for tensor in tensors), options.ignore)
+    for tensor in filter(is_stacked_experts, tensors):
+        if tensor.module not in ignored:
+            raise ConversionError(f"{tensor.name} holds fused 3-D experts. {USE_CONVERTER}")
+    kept = select_weights(tensors, ignored, partial(why_not_recipe, block))
+    require_something_to_quantize(tensors, kept, block)
+    count = len(tensors) - len(kept)
+    if source.origin.is_clef_flash and not options.ignore and count != CLEF_FLASH_FP8_WEIGHTS:
+        raise MismatchError(f"Clef-Flash must get {CLEF_FLASH_FP8_WEIGHTS} FP8 weights, and would get {count}.")
+
+    quantizer = Quantizer(PlainDecoder(from_bf16), RECIPE_CODEC, block)
+
+    def quantize(weight: Tensor) -> Job:
+        scale = Tensor(f"{weight.name}_scale", "BF16", count_blocks(weight.shape, block))
+        return Job(weight, (weight._replace(dtype="F8_E4M3"), scale), quantizer)
+
+    jobs = [keep(tensor) if tensor.name in kept else quantize(tensor) for tensor in tensors]
+    linears = list_kept_linears(tensors, kept)
+    patterns = list(dict.fromkeys([*DEFAULT_IGNORE, *options.ignore]))
+    patterns += in_module_order(linears - ignored - find_modules(linears, DEFAULT_IGNORE))
+    # llm-compressor takes any class with "Gate" in its name for a router, and so lists these two as well.
+    norms = {tensor.module for tensor in tensors if tensor.name.endswith(".linear_attn.norm.weight")}
+    listed = in_module_order(linears | norms | {module.removesuffix(".norm") for module in norms})
+    return Design(
+        script=QUANTIZER_SCRIPT,
+        options=options.record(),
+        rules=options.rules,
+        summary=f"become FP8 (E4M3), with one BF16 scale for each {block[0]}×{block[1]} block",
+        jobs=jobs,
+        kept=kept,
+        config=source.config | {"quantization_config": recipe_quantization_config(block, listed)},
+        recipe={"targets": "Linear", "scheme": RECIPE_SCHEME, "ignore": patterns},
+        texts={RECIPE: recipe_yaml(recipe_modifier(block, patterns))},
+        warnings=list(compressed_tensors_limits(jobs)),
+    )
+
+
+def recipe_quantization_config(block: Sequence[int], ignore: Sequence[str]) -> Json:
+    config = {
+        "config_groups": {"group_0": block_config_group(*block) | {"format": "float-quantized"}},
+        "format": "float-quantized",
+        "global_compression_ratio": None,
+        "ignore": ignore,
+        "kv_cache_scheme": None,
+        "quant_method": COMPRESSED,
+        "quantization_status": "compressed",
+        "sparsity_config": {},
+        "transform_config": {},
+        "version": REFERENCE_VERSIONS["compressed_tensors"],
+    }
+    return dict(json.loads(encode_json(config, sort_keys=True)))
+
+
+def recipe_modifier(block: Sequence[int], ignore: Sequence[str]) -> Json:
+    """The arguments of llm-compressor's QuantizationModifier."""
+    if tuple(block) == DEFAULT_BLOCK:
+        return {"targets": ["Linear"], "ignore": ignore, "scheme": RECIPE_SCHEME}
+    return {"config_groups": {"group_0": block_config_group(*block)}, "targets": ["Linear"], "ignore": ignore}
+
+
+def recipe_yaml(modifier: Json) -> bytes:
+    modifier = modifier | {"bypass_divisibility_checks": False, "requires_calibration_data": False}
+    stage = {"default_stage": {"default_modifiers": {"QuantizationModifier": modifier}}}
+    return bytes(
+        yaml.dump(stage, encoding="utf-8", allow_unicode=True, sort_keys=False, default_flow_style=None, width=88)
+    )

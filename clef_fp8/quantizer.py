@@ -1,0 +1,29 @@
+"""The command quantize-fp8, which makes the recipe's copy and no other."""
+
+from collections.abc import Sequence
+
+from clef_fp8.engine.arguments import make_parser
+from clef_fp8.engine.cli import run_cli
+from clef_fp8.engine.commands import Converter
+from clef_fp8.engine.convert import STREAM_ENGINE
+from clef_fp8.formats.recipe import RECIPE_SCHEME, design_recipe
+from clef_fp8.models.files import QUANTIZER_SCRIPT
+from clef_fp8.reference import REFERENCE_ENGINE
+
+USAGE = """Make the block-FP8 copy of a BF16 checkpoint with llm-compressor's exact bytes, and prove the copy right.
+
+    quantize_fp8.py --src Cloudflare/clef-flash --dst clef-flash-fp8
+    quantize_fp8.py --reproduce MANIFEST.json [--src DIR] [--dst DIR]
+    quantize_fp8.py --verify DIR [--manifest FILE] [--src DIR]
+    quantize_fp8.py --diff A.json B.json
+
+Exit status: 0 done or the same, 1 something differs, 2 the job could not be done.
+"""
+QUANTIZER = Converter(design_recipe, {QUANTIZER_SCRIPT: RECIPE_SCHEME}, (STREAM_ENGINE, REFERENCE_ENGINE))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser(USAGE)
+    engines = [engine.name for engine in QUANTIZER.engines]
+    parser.add_argument("--engine", choices=engines, help="stream (the default), or the original route")
+    return run_cli(parser.parse_args(argv), QUANTIZER, clef_by_default=True)
