@@ -27,11 +27,13 @@ import os
 import re
 import signal
 import sys
+import threading
 import time
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from multiprocessing.pool import ThreadPool
@@ -87,9 +89,10 @@ def located(where: object) -> Iterator[None]:
 def printable(text: object, limit: int = 2000) -> str:
     """Make one line of it, with control characters spelled out so that they cannot act on a terminal or a table."""
     whole = str(text)
+    if len(whole) > limit:
+        whole = whole[:limit] + "…"
     hidden = {"Cc", "Cs", "Zl", "Zp"}
-    shown = "".join(ascii(char)[1:-1] if unicodedata.category(char) in hidden else char for char in whole[:limit])
-    return shown + "…" * (len(whole) > limit)
+    return "".join(ascii(char).strip("'") if unicodedata.category(char) in hidden else char for char in whole)
 
 
 def note(message: str) -> None:
@@ -97,20 +100,17 @@ def note(message: str) -> None:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def read_text(path: Path) -> str:
-    """Read UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, with any line ending."""
     too_large = f"larger than the limit of {MAX_FILE_BYTES >> 20} MiB"
     require(path.stat().st_size <= MAX_FILE_BYTES, too_large)
-    data = bytearray()
     with path.open("rb") as file:
-        while chunk := file.read(1 << 20):  # a pipe has no size to check first
-            data += chunk
-            require(len(data) <= MAX_FILE_BYTES, too_large)
+        data = file.read(MAX_FILE_BYTES + 1)  # a pipe has no size to check first
+    require(len(data) <= MAX_FILE_BYTES, too_large)
     try:
-        return data.decode(json.detect_encoding(bytes(data[:4]))).replace("\r\n", "\n").replace("\r", "\n")
+        return data.decode(json.detect_encoding(data))  # as json.loads reads bytes
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ParityError(f"line {line} is not valid {error.encoding.upper()}; save the file as UTF-8") from None
@@ -146,7 +146,8 @@ def require_distinct(outputs: Sequence[Path | None], inputs: Sequence[Path | Non
 def unique_keys(pairs: list[tuple[str, Any]]) -> Json:
     value = dict(pairs)
     if len(value) < len(pairs):
-        raise ParityError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} appears twice")
+        [(repeated, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ParityError(f"the key {repeated!r} appears twice")
     return value
 
 
@@ -159,20 +160,22 @@ def finite_float(text: str) -> float:
 
 STRICT_JSON = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=finite_float, parse_constant=finite_float)
 RUN_JSON = json.JSONDecoder(parse_constant=finite_float)  # we wrote it, and the hooks would double the time to read it
-NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
-def nesting_of(valid_json: str) -> int:
-    """Count the brackets that lie outside strings, which is far quicker than walking the decoded value."""
-    unescaped = valid_json.encode().replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(bytes.maketrans(b"{}", b"[]"), NOT_STRUCTURE), np.uint8)
-    outside = marks[~np.logical_xor.accumulate(marks == ord('"'))]
-    return int(np.cumsum((outside == ord("[")).astype(np.int8) - (outside == ord("]"))).max(initial=0))
+def depth_of(value: Any) -> int:
+    depth, level = 0, [value]
+    while containers := [each for each in level if type(each) in (dict, list)]:
+        depth += 1
+        level = []
+        for container in containers:
+            level += container.values() if isinstance(container, dict) else container
+    return depth
 
 
-def decode_json(text: str, start: int, decoder: json.JSONDecoder = STRICT_JSON) -> tuple[Any, int]:
+def decode_json(text: str, start: int, is_run: bool = False) -> tuple[Any, int]:
     """Decode the value at `start`, and say where it ends."""
-    max_nesting = MAX_NESTING + 3 * (decoder is RUN_JSON)  # a run file holds each response three levels down
+    decoder = RUN_JSON if is_run else STRICT_JSON
+    max_nesting = MAX_NESTING + 3 if is_run else MAX_NESTING  # a run file holds each response three levels down
     too_deep = f"JSON nested more than {max_nesting} levels deep"
     try:
         value, end = decoder.raw_decode(text, start)
@@ -182,25 +185,29 @@ def decode_json(text: str, start: int, decoder: json.JSONDecoder = STRICT_JSON) 
         raise ParityError(too_deep) from None
     except ValueError:
         raise ParityError("a number has too many digits") from None
-    require(nesting_of(text[start:end]) <= max_nesting, too_deep)
+    require(depth_of(value) <= max_nesting, too_deep)
     return value, end
 
 
-def decode_document(text: str, decoder: json.JSONDecoder = STRICT_JSON) -> Any:
-    value, end = decode_json(text, len(text) - len(text.lstrip()), decoder)
+def decode_document(text: str, is_run: bool = False) -> Any:
+    value, end = decode_json(text, len(text) - len(text.lstrip()), is_run)
     require(not text[end:].strip(), "not one JSON document: more text follows the first value")
     return value
 
 
 # ---- HTTP ------------------------------------------------------------------------------------------------------------
 
-LOADING_STATUSES = {502, 503, 504}
-RETRIED_STATUSES = {408, 429, 500} | LOADING_STATUSES
-ADVICE = {401: "check the token (--token-env)", 403: "access is refused", 404: "check the URL", 405: "check the URL"}
+BUSY_STATUSES = {429, 502, 503, 504, 529}  # loading or overloaded, whatever the request
+RETRIED_STATUSES = {408, 500} | BUSY_STATUSES
+ADVICE = {401: "check the token (--token-env)", 403: "access is refused", 405: "check the URL"}
 
 
 class Unavailable(ParityError):
     """A failure that any other request to this server would meet too."""
+
+
+class NotFound(Unavailable):
+    """A wrong URL or, on vLLM, a wrong model."""
 
 
 class NotReady(Unavailable):
@@ -225,8 +232,22 @@ def error_message(body: bytes) -> str:
         message = decode_document(message)
     for key in ("errors", "error", "detail", "message"):
         if isinstance(message, dict) and message.get(key):
-            message = message[key][0] if isinstance(message[key], list) else message[key]
+            message = message[key]
+            if isinstance(message, list):
+                message = message[0]
     return " ".join(str(message).split())
+
+
+def root_cause(error: BaseException) -> BaseException:
+    while deeper := error.__cause__ or error.__context__:
+        error = deeper
+    return error
+
+
+def retry_after(response: requests.Response) -> float:
+    with suppress(InvalidHeader, ValueError, OverflowError):
+        return Retry().parse_retry_after(response.headers.get("Retry-After", "0"))
+    return 0
 
 
 @dataclass(frozen=True)
@@ -258,6 +279,35 @@ class Client:
                 require(len(body) <= MAX_RESPONSE_BYTES, f"the response exceeds {MAX_RESPONSE_BYTES >> 20} MiB")
             return response, bytes(body)
 
+    def exchange_in_time(self, url: str, payload: bytes | None) -> tuple[requests.Response, bytes]:
+        """requests limits each silence, not the whole, so a server that trickles bytes is left behind in a thread."""
+        outcome: Future[tuple[requests.Response, bytes]] = Future()
+
+        def work() -> None:
+            try:
+                outcome.set_result(self.exchange(url, payload))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()
+        return outcome.result(self.timeout)
+
+    def judge_refusal(self, response: requests.Response, body: bytes) -> ParityError:
+        """Return the failure if it is worth another try, and raise it if not."""
+        status = response.status_code
+        problem = f"HTTP {status}: {self.redact(error_message(body) or response.reason)}"
+        if 300 <= status < 400:
+            raise Unavailable(f"{problem}; give the URL that it redirects to")
+        if status == 404:
+            raise NotFound(f"{problem}; check the URL")
+        if status in ADVICE:
+            raise Unavailable(f"{problem}; {ADVICE[status]}")
+        require(status in RETRIED_STATUSES, problem)
+        asked = retry_after(response)
+        if asked > self.max_retry_after:
+            raise RateLimited(f"{problem}; it asks for a pause of {asked:.0f} s, over --max-retry-after")
+        return NotReady(problem) if status in BUSY_STATUSES else ParityError(problem)
+
     def fetch(self, url: str, payload: bytes | None, retries: int, wait: float = 0) -> tuple[bytes, float]:
         """Return the body and the seconds that it took. A server that is not ready gets `wait` seconds more.
 
@@ -265,32 +315,22 @@ class Client:
         """
         deadline, reported = time.monotonic() + wait, ""
         for attempt in itertools.count():
-            started, pause = time.perf_counter(), 0.5 * 2 ** min(attempt, 3)
+            started = time.perf_counter()
+            pause = 0.5 * 2 ** min(attempt, 3)
             try:
-                response, body = self.exchange(url, payload)
-            except requests.ReadTimeout:
+                response, body = self.exchange_in_time(url, payload)
+            except (TimeoutError, requests.ReadTimeout):
                 failure: ParityError = NotReady(f"no answer in {self.timeout:g} s (--timeout)")
             except (requests.RequestException, HTTPError, ValueError) as error:
-                cause: BaseException = error
-                while deeper := cause.__cause__ or cause.__context__:
-                    cause = deeper
-                route = " through the proxy" * isinstance(error, requests.exceptions.ProxyError)
-                failure = NotReady(f"the connection{route} failed ({self.redact(str(cause))})")
+                route = " through the proxy" if isinstance(error, requests.exceptions.ProxyError) else ""
+                failure = NotReady(f"the connection{route} failed ({self.redact(str(root_cause(error)))})")
             else:
-                status = response.status_code
-                if status == 200:
+                if response.status_code == 200:
                     return body, time.perf_counter() - started
-                problem = f"HTTP {status}: {self.redact(error_message(body) or response.reason)}"
-                if status in ADVICE or 300 <= status < 400:
-                    raise Unavailable(f"{problem}; {ADVICE.get(status, 'give the URL that it redirects to')}")
-                require(status in RETRIED_STATUSES, problem)
-                with suppress(InvalidHeader, ValueError, OverflowError):
-                    asked = Retry().parse_retry_after(response.headers.get("Retry-After", "0"))
-                    if asked > self.max_retry_after:
-                        raise RateLimited(f"{problem}; it asks for a pause of {asked:.0f} s, over --max-retry-after")
-                    pause = max(pause, asked)
-                failure = NotReady(problem) if status in LOADING_STATUSES | {429} else ParityError(problem)
-            if attempt >= retries and not (isinstance(failure, NotReady) and time.monotonic() < deadline):
+                failure = self.judge_refusal(response, body)
+                pause = max(pause, retry_after(response))
+            may_wait = isinstance(failure, NotReady) and time.monotonic() < deadline
+            if attempt >= retries and not may_wait:
                 break
             if str(failure) != reported or pause > 4:
                 note(f"{failure}; trying again in {pause:g} s")
@@ -372,7 +412,9 @@ def parse_request(body: Any, default_id: str) -> Request:
     for key, question in body["questions"].items():
         with located(f"question {key!r}"):
             options_of(question)
-    name, language, images = body.pop("id", None), body.pop("language", None), body.pop("images", None)
+    name = body.pop("id", None)
+    language = body.pop("language", None)
+    images = body.pop("images", None)
     require(name is None or type(name) in (str, int), '"id" must be a string or a whole number')
     require(isinstance(language, str | None), '"language" must be a string')
     require(isinstance(images, list | None), '"images" must be a list')
@@ -395,9 +437,11 @@ def read_requests(path: Path, earlier: Sequence[Request]) -> list[Request]:
     taken = {request.id for request in earlier}
     first_number = 1 + sum(request.id.startswith("request-") for request in earlier)
     found: list[Request] = []
-    line, start, end, problems = 1, 0, 0, 0
+    line = 1
+    start = end = problems = 0
     while problems < 10 and (match := value_start.search(text, end)):
-        line, start = line + text.count("\n", start, match.start()), match.start()
+        line += text.count("\n", start, match.start())
+        start = match.start()
         require(len(taken) + len(IMAGES) < MAX_REQUESTS, f"{path}: a run holds at most {MAX_REQUESTS:,} requests")
         try:
             body, end = decode_json(text, start)
@@ -409,10 +453,18 @@ def read_requests(path: Path, earlier: Sequence[Request]) -> list[Request]:
             problems += 1
             note(f"{path}, line {line}: {error}")
             if end <= start:  # it did not decode, so go on from the next line that opens an object
-                end = text.find("\n{", start) + 1 or len(text)
+                end = text.find("\n{", start)
+                if end == -1:
+                    break
     require(not problems, f"{path} has invalid requests, so nothing was sent")
     require(found, f"{path} holds no requests")
     return found
+
+
+def wikimedia_user_agent() -> str:
+    """Wikimedia's policy asks for `client/version (an address or a relevant page) library/version`, and for "bot"."""
+    contact = os.environ.get("CLEF_CONTACT") or f"checks copies of {CLEF_PAGE}"
+    return f"clef-parity-bot/{RUN_VERSION} ({quote(contact, safe=' @:/;+')}) {requests.utils.default_user_agent()}"
 
 
 def commons_picture(name: str, folder: Path, max_retry_after: float) -> Picture:
@@ -422,9 +474,9 @@ def commons_picture(name: str, folder: Path, max_retry_after: float) -> Picture:
     note(f"Fetching {IMAGES[name]}")
     try:
         with requests.Session() as session:
-            contact = quote(os.environ.get("CLEF_CONTACT") or "clef-fp8 model parity check", safe=" @:/;+")
-            session.headers["User-Agent"] = f"clef-parity/{RUN_VERSION} ({contact})"
-            picture = open_picture(Client(session, 30, max_retry_after).fetch(IMAGES[name], None, retries=2)[0])
+            session.headers["User-Agent"] = wikimedia_user_agent()
+            data, _ = Client(session, 30, max_retry_after).fetch(IMAGES[name], None, retries=2)
+        picture = open_picture(data)
     except ParityError as error:
         raise ParityError(
             f"cannot fetch {IMAGES[name]}: {error}. Set HTTPS_PROXY if this host needs a proxy, "
@@ -516,8 +568,12 @@ def describe_serving(serving: Json | None) -> str:
     scheme, backend, version, fingerprint = (
         printable(serving.get(key, "?"), 40) for key in ("scheme", "backend", "backend_version", "fingerprint")
     )
-    remarks = ", simulated" * bool(serving.get("simulated")) + ", random weights" * bool(serving.get("random_weights"))
-    return f"{scheme} on {backend} {version}{remarks}, fingerprint {fingerprint[:19]}"
+    parts = [f"{scheme} on {backend} {version}"]
+    if serving.get("simulated"):
+        parts.append("simulated")
+    if serving.get("random_weights"):
+        parts.append("random weights")
+    return ", ".join([*parts, f"fingerprint {fingerprint[:19]}"])
 
 
 def require_fields(value: Any, **types: Any) -> None:
@@ -547,7 +603,7 @@ def check_record(record: Any, serving: Json | None) -> None:
 
 def load_run(path: Path) -> Json:
     with located(path):
-        run: Json = decode_document(read_text(path), RUN_JSON)
+        run: Json = decode_document(read_text(path), is_run=True)
         require(isinstance(run, dict) and run.get("format") == RUN_FORMAT, "not a run file; `parity.py run` writes one")
         version = printable(repr(run.get("version")), 20)
         require(run.get("version") == RUN_VERSION, f"run format {version} is not one that this parity.py reads")
@@ -557,7 +613,7 @@ def load_run(path: Path) -> Json:
         for number, record in enumerate(run["requests"], 1):
             with located(f"request {number}"):
                 check_record(record, run["serving"])
-        require(len({record["id"] for record in run["requests"]}) == len(run["requests"]), "two requests share an id")
+        require(len(records_by_id(run)) == len(run["requests"]), "two requests share an id")
         return run
 
 
@@ -565,11 +621,16 @@ def save_run(path: Path, run: Json) -> None:
     """Write one JSON document with a request on each line, which suits grep and diff."""
     header = json.dumps({key: value for key, value in run.items() if key != "requests"}, ensure_ascii=False)
     records = ",\n".join(json.dumps(record, ensure_ascii=False) for record in run["requests"])
-    write_file(path, f'{header[:-1]}, "requests": [\n{records}\n]}}\n'.encode(errors="backslashreplace"))
+    document = header.removesuffix("}") + ', "requests": [\n' + records + "\n]}\n"
+    write_file(path, document.encode(errors="backslashreplace"))
+
+
+def records_by_id(run: Json) -> dict[str, Json]:
+    return {record["id"]: record for record in run["requests"]}
 
 
 def require_same_requests(first: Json, second: Json) -> None:
-    ours, theirs = ({record["id"]: record for record in run["requests"]} for run in (first, second))
+    ours, theirs = records_by_id(first), records_by_id(second)
     if lone := sorted(ours.keys() ^ theirs.keys()):
         raise ParityError(
             f"only one run has the request {lone[0]!r} ({len(lone):,} such in all); "
@@ -585,6 +646,17 @@ def require_same_requests(first: Json, second: Json) -> None:
 # ---- Asking a server -------------------------------------------------------------------------------------------------
 
 
+def read_route(path: str) -> tuple[str, str]:
+    """The dialect that a URL's path stands for, and the model to ask for there."""
+    path = unquote(path).rstrip("/")
+    if re.search(r"/ai/run/|/workers-ai/(run/)?@", path):  # directly, or through AI Gateway
+        return "workers-ai", path.rpartition("/")[2]
+    if path.endswith("/systemone"):
+        return "systemone", "clef-flash"
+    named = re.search(r"/models/([^/]+):predict$", path)
+    return "kserve", named[1] if named else "clef-flash"
+
+
 class Server:
     """One endpoint in one dialect. Its credentials stay in here; `url` is safe to print and store."""
 
@@ -598,10 +670,7 @@ class Server:
             raise ParityError("--url must look like http://HOST:PORT/v1/models/NAME:predict") from None
         address = parts._replace(netloc=parts.netloc.rpartition("@")[2], fragment="")
         self.target, self.url = address.geturl(), address._replace(query="").geturl()
-        path = unquote(parts.path).rstrip("/")
-        self.dialect = "workers-ai" if "/ai/run/" in path else "systemone" if path.endswith("/systemone") else "kserve"
-        named = re.search(r"/models/([^/]+):predict$|/ai/run/.*/([^/]+)$", path)
-        self.default_model = (named[1] or named[2]) if named else "clef-flash"
+        self.dialect, self.default_model = read_route(parts.path)
         self.model: str | None = args.model
         self.retries: int = args.retries
 
@@ -619,21 +688,32 @@ class Server:
         session = requests.Session()
         session.auth = authorize if basic or token else None  # as a plain header, ~/.netrc would override it
         session.headers.update({"Content-Type": "application/json", "User-Agent": f"clef-parity/{RUN_VERSION}"})
+        if self.dialect == "workers-ai":
+            session.headers["cf-aig-skip-cache"] = "true"  # an answer from AI Gateway's cache would hide the noise
         session.mount(f"{parts.scheme}://", requests.adapters.HTTPAdapter(pool_maxsize=args.concurrency))
         query_keys = [value for _, value in parse_qsl(parts.query) if len(value) >= 8]
         secrets = (token, basic, password or user, parts.query, *query_keys)
         self.client = Client(session, args.timeout, args.max_retry_after, secrets)
 
+    def model_for(self, request: Request) -> str:
+        return self.model or request.body.get("model", self.default_model)
+
     def payload(self, request: Request) -> bytes:
-        body = dict(request.body) if "model" in request.body else {"model": self.default_model, **request.body}
-        body["model"] = self.model or body["model"]
+        body: Json = dict(request.body) if "model" in request.body else {"model": None, **request.body}
+        body["model"] = self.model_for(request)
         for picture in request.pictures:
             prefix = "" if self.dialect == "kserve" else f"data:{picture.media_type};base64,"
             body.setdefault("images", []).append(prefix + base64.b64encode(picture.data).decode())
         return json.dumps(body).encode()
 
     def ask(self, request: Request, wait: float = 0) -> Json:
-        body, seconds = self.client.fetch(self.target, self.payload(request), self.retries, wait)
+        model = self.model_for(request)
+        try:
+            body, seconds = self.client.fetch(self.target, self.payload(request), self.retries, wait)
+        except NotFound as error:
+            if self.dialect != "systemone":
+                raise
+            raise NotFound(f"{error}, and give --model the name that it serves (it was asked for {model!r})") from None
         try:
             response = decode_document(body.decode("utf-8-sig", errors="replace"))
             if isinstance(response, dict) and "answers" not in response:
@@ -644,27 +724,32 @@ class Server:
             raise ParityError(self.client.redact(f"{error}; it sent: {error_message(body)}")) from None
         # Other fields are left behind: a gateway may echo our headers in them.
         kept = {key: response[key] for key in ("model", "answers", "usage", "serving") if key in response}
-        return {"response": kept, "latency_s": round(seconds, 6)}
+        return {"model": model, "response": kept, "latency_s": round(seconds, 6)}
 
 
 def warm_up(server: Server, pending: Sequence[Request], wait: float) -> None:
     """Wait for the server, and make it pay its first-request costs, for images too, before anything is timed."""
-    body = {"state": "The parcel arrived.", "questions": {"arrived": noul("Did the parcel arrive?")}}
-    pictures = next((request.pictures for request in pending if request.pictures), ())
+    questions = {"arrived": noul("Did the parcel arrive?")}
+    body = {"model": server.model_for(pending[0]), "state": "The parcel arrived.", "questions": questions}
+    warm_ups = [Request("warm-up", "en", body)]
+    if pictures := next((request.pictures for request in pending if request.pictures), ()):
+        warm_ups.append(Request("warm-up", "en", body, pictures))
     note(f"Warming up {server.url}")
-    for attached in dict.fromkeys([(), pictures]):
+    for request in warm_ups:
         try:
-            server.ask(Request("warm-up", "en", body, attached), wait)
+            server.ask(request, wait)
+        except NotReady as error:
+            advice = "If it is still loading, allow more time with --wait SECONDS"
+            raise ParityError(f"{server.url}: {error}. {advice}") from None
         except Unavailable as error:
-            advice = ". If it is still loading, allow more time with --wait SECONDS" * isinstance(error, NotReady)
-            raise ParityError(f"{server.url}: {error}{advice}") from None
+            raise ParityError(f"{server.url}: {error}") from None
         except ParityError as error:  # real requests may still work, and each records its own failure
             note(f"The warm-up failed: {error}")
 
 
 def ask_all(server: Server, pending: Sequence[Request], run: Json, path: Path, concurrency: int) -> None:
     """Fill in the run's records, saving as it goes so that even a killed run keeps nearly all of its answers."""
-    records = {record["id"]: record for record in run["requests"]}
+    records = records_by_id(run)
     answered, outages = len(records) - len(pending), 0
     reported: set[str] = set()
     next_save, next_log = time.monotonic(), time.monotonic() + 30
@@ -692,21 +777,33 @@ def ask_all(server: Server, pending: Sequence[Request], run: Json, path: Path, c
                 continue
             serving = outcome["response"].get("serving")
             if answered and serving != run["serving"]:
-                was, now = describe_serving(run["serving"]), describe_serving(serving)
-                record["error"] = f"the server changed from ({was}) to ({now}); bring the first one back"
+                old, new = describe_serving(run["serving"]), describe_serving(serving)
+                record["error"] = f"the server changed from ({old}) to ({new}); bring the first one back"
                 raise ParityError(record["error"])
-            run["serving"], answered = serving, answered + 1
+            run["serving"] = serving
+            answered += 1
             record.pop("error", None)
             record.update(outcome)
-            if (started := time.monotonic()) >= next_save:
+            now = time.monotonic()
+            if now >= next_save:
                 save_run(path, run)
-                next_save = started + max(1, 20 * (time.monotonic() - started))  # a long run saves less often
-            if bar.disable and started >= next_log:
+                next_save = now + max(1, 20 * (time.monotonic() - now))  # a long run saves less often
+            if bar.disable and now >= next_log:
                 note(f"{answered:,} of {len(records):,} requests answered")
-                next_log = started + 30
+                next_log = now + 30
 
 
-def resume_run(path: Path, fresh: Json) -> Json:
+def require_same_model(record: Json, model: str) -> None:
+    earlier = record.get("model", record["response"].get("model"))  # older run files have only the server's echo
+    if earlier is not None and earlier != model:
+        raise ParityError(
+            f"{record['id']!r} was answered by the model {earlier!r}, not {model!r}; "
+            "give that as --model, or start another run"
+        )
+
+
+def resume_run(path: Path, fresh: Json, models: dict[str, str]) -> Json:
+    """Load a run to go on with. `models` has the model that each request would now be sent to."""
     run = load_run(path)
     with located(f"cannot resume {path}"):
         require(run["label"] == fresh["label"], f"its label is {run['label']!r}")
@@ -716,12 +813,14 @@ def resume_run(path: Path, fresh: Json) -> Json:
         for record in run["requests"]:
             if "response" in record:
                 distributions_of(record["response"], record["questions"])
+                require_same_model(record, models[record["id"]])
     return run | {"concurrency": max(run["concurrency"], fresh["concurrency"])}
 
 
 def run_command(args: argparse.Namespace) -> int:
     require_distinct([args.out], args.requests)
-    server, gathered = Server(args), gather_requests(args)
+    server = Server(args)
+    gathered = gather_requests(args)
     run: Json = {
         "format": RUN_FORMAT,
         "version": RUN_VERSION,
@@ -735,7 +834,7 @@ def run_command(args: argparse.Namespace) -> int:
     }
     require(args.out.is_file() or not args.out.exists(), f"{args.out} is not a regular file")
     if args.resume and args.out.exists():
-        run = resume_run(args.out, run)
+        run = resume_run(args.out, run, {request.id: server.model_for(request) for request in gathered})
     done = {record["id"] for record in run["requests"] if "response" in record}
     pending = [request for request in gathered if request.id not in done]
     with server.client.session:
@@ -775,6 +874,8 @@ def require_complete(run: Json) -> None:
 # ---- Statistics ------------------------------------------------------------------------------------------------------
 
 PROBABILITY_FLOOR = 0.00005  # a probability sent as 0.0000 was anything below this; a true zero makes KL infinite
+NEAR_TIE = 0.1  # fixed, so that neither the limits nor the size of the change can make a change look innocent
+RANDOM_WEIGHTS = "The weights are random, so these figures say nothing about Clef."
 
 
 def binomial_tail(successes: int, trials: int) -> Callable[[float], float]:
@@ -787,10 +888,16 @@ def binomial_tail(successes: int, trials: int) -> Callable[[float], float]:
 
 def lower_bound(successes: int, trials: int, risk: float) -> float:
     """The exact (Clopper-Pearson) lower bound on a rate, which holds even when every trial succeeds."""
-    tail, low, high = binomial_tail(successes, trials), 0.0, 1.0
-    for _ in range(40 if successes else 0):
+    if not successes:
+        return 0.0
+    tail = binomial_tail(successes, trials)
+    low, high = 0.0, 1.0
+    for _ in range(40):
         middle = (low + high) / 2
-        low, high = (middle, high) if tail(middle) < risk else (low, middle)
+        if tail(middle) < risk:
+            low = middle
+        else:
+            high = middle
     return low
 
 
@@ -808,18 +915,24 @@ class Answer(NamedTuple):
         highest = max(self.probabilities)
         return " = ".join(option for option, p in zip(self.options, self.probabilities, strict=True) if p == highest)
 
+    @property
+    def lead(self) -> float:
+        *_, second, first = sorted([0, *self.probabilities])  # a lone option leads by all of its probability
+        return first - second
+
 
 def answers_of(run: Json, like: Json) -> list[Answer]:
     """List a complete run's answers, in the order of the run `like`."""
     require_complete(run)
     if run is not like:
         require_same_requests(like, run)
-    records = {record["id"]: record for record in run["requests"]}
+    records = records_by_id(run)
     answers: list[Answer] = []
-    for model in like["requests"]:
-        record, questions = records[model["id"]], model["questions"]
+    for pattern in like["requests"]:
+        record, questions = records[pattern["id"]], pattern["questions"]
         with located(f"request {record['id']!r}"):
-            answers += map(Answer, itertools.repeat(record), questions, distributions_of(record["response"], questions))
+            distributions = distributions_of(record["response"], questions)
+        answers += [Answer(record, *pair) for pair in zip(questions, distributions, strict=True)]
     return answers
 
 
@@ -832,39 +945,60 @@ class Difference:
     after: list[Answer]
     change: Floats  # the largest move of any of its probabilities
     changed: NDArray[np.bool_]  # none of its top options is still on top
+    near_tie: NDArray[np.bool_]  # it changed, between options that both runs put within NEAR_TIE of each other
     lead: Floats  # the reference's top probability less its second
     divergence: Floats  # KL(reference || run), in nats
 
 
 def measure_difference(run: Json, before: list[Answer], after: list[Answer]) -> Difference:
+    """Work on all the probabilities in one row, in which each answer has a stretch."""
     sizes = np.array([len(answer.probabilities) for answer in before])
     starts = np.cumsum(sizes) - sizes
-    old, new = (np.array([p for answer in side for p in answer.probabilities], float) for side in (before, after))
+    old = np.array([p for answer in before for p in answer.probabilities], float)
+    new = np.array([p for answer in after for p in answer.probabilities], float)
 
-    def across_options(operation: np.ufunc, values: Floats) -> Floats:
-        return np.repeat(operation.reduceat(values, starts), sizes)
+    def largest(values: Floats) -> Floats:
+        return np.maximum.reduceat(values, starts).round(12)  # in binary, 0.53 - 0.5 exceeds 0.03
 
-    old_top, new_top = (side == across_options(np.maximum, side) for side in (old, new))
-    p, q = (side / across_options(np.add, side) for side in np.maximum([old, new], PROBABILITY_FLOOR))
-    ranked = (sorted([0, *answer.probabilities]) for answer in before)  # a lone option leads by all of its probability
+    def for_each_option(values: Floats) -> Floats:
+        return np.repeat(values, sizes)
+
+    def gap_to_top(values: Floats) -> Floats:
+        return for_each_option(np.maximum.reduceat(values, starts)) - values
+
+    def floored(values: Floats) -> Floats:
+        values = np.maximum(values, PROBABILITY_FLOOR)
+        return values / for_each_option(np.add.reduceat(values, starts))
+
+    old_gap, new_gap = gap_to_top(old), gap_to_top(new)
+    old_top, new_top = old_gap == 0, new_gap == 0
+    changed = ~np.logical_or.reduceat(old_top & new_top, starts)
+    widest_gap = largest(np.where(old_top | new_top, np.maximum(old_gap, new_gap), 0))
+    p, q = floored(old), floored(new)
     return Difference(
         run,
         before,
         after,
-        change=np.maximum.reduceat(np.abs(new - old), starts).round(12),  # in binary, 0.53 - 0.5 exceeds 0.03
-        changed=~np.logical_or.reduceat(old_top & new_top, starts),
-        lead=np.array([each[-1] - each[-2] for each in ranked], float).round(12),
+        change=largest(np.abs(new - old)),
+        changed=changed,
+        near_tie=changed & (widest_gap <= NEAR_TIE),
+        lead=np.array([answer.lead for answer in before], float).round(12),
         divergence=np.add.reduceat(p * np.log(p / q), starts).clip(0),
     )
 
 
 def summarize(difference: Difference, max_change: float, min_agreement: float) -> Json:
-    change, answers, changed = difference.change, len(difference.change), int(difference.changed.sum())
+    change = difference.change
+    answers = len(change)
+    changed = int(difference.changed.sum())
+    near_ties = int(difference.near_tie.sum())
     same = answers - changed
     return {
         "verdict": "PASS" if change.max() <= max_change and same / answers >= min_agreement else "FAIL",
         "answers": answers,
         "changed": changed,
+        "near_ties": near_ties,
+        "clear_changes": changed - near_ties,
         "agreement": same / answers,
         "agreement_interval": [lower_bound(same, answers, 0.025), 1 - lower_bound(changed, answers, 0.025)],
         "max_change": float(change.max()),
@@ -879,9 +1013,11 @@ def summarize(difference: Difference, max_change: float, min_agreement: float) -
 
 def weigh_against_noise(candidate: Difference, noise: Difference) -> Json:
     """A one-sided sign test over requests, not answers: the answers of one request share a forward pass."""
-    _, request_of = np.unique([id(answer.record) for answer in candidate.before], return_inverse=True)
-    excess = np.bincount(request_of, weights=candidate.change - noise.change).round(9)
-    further, differing = int((excess > 0).sum()), int((excess != 0).sum())
+    excess: dict[str, float] = defaultdict(float)
+    for answer, more in zip(candidate.before, (candidate.change - noise.change).tolist(), strict=True):
+        excess[answer.record["id"]] += more
+    totals = np.round(list(excess.values()), 9)
+    further, differing = int((totals > 0).sum()), int((totals != 0).sum())
     p_value = min(1.0, binomial_tail(further, differing)(0.5))
     return {
         "stands_out": p_value < 0.05,
@@ -925,6 +1061,7 @@ def describe_answer(candidate: Difference, noise: Difference | None, index: int)
         "question": before.question,
         "was": before.top,
         "now": after.top,
+        "near_tie": bool(candidate.near_tie[index]),
         "reference_top": round(max(before.probabilities), 12),
         "reference_lead": float(candidate.lead[index]),
         "option": option,
@@ -941,27 +1078,40 @@ def describe_run(run: Json) -> Json:
     return described | {"median_latency_s": median, "p95_latency_s": p95}
 
 
-def find_warnings(reference: Json, candidate: Difference, noise: Difference | None) -> list[str]:
-    def stated(run: Json, key: str) -> Any:
-        return (run["serving"] or {}).get(key)
+def stated(run: Json, key: str) -> Any:
+    """What the server said of itself, if it did."""
+    return (run["serving"] or {}).get(key)
 
-    others = [candidate, noise] if noise else [candidate]
-    runs, weights = [reference, *(other.run for other in others)], stated(reference, "fingerprint")
+
+def count_other_prompts(reference: Json, run: Json) -> int:
+    records = records_by_id(reference)
+    count = 0
+    for record in run["requests"]:
+        ours, theirs = tokens_of(records[record["id"]], "input_tokens"), tokens_of(record, "input_tokens")
+        if ours is not None and theirs is not None and ours != theirs:
+            count += 1
+    return count
+
+
+def find_warnings(reference: Json, candidate: Difference, noise: Difference | None) -> list[str]:
+    runs = [reference, candidate.run, noise.run] if noise else [reference, candidate.run]
+    weights = stated(reference, "fingerprint")
     warnings = []
     if any(stated(run, "random_weights") for run in runs):
-        warnings.append("The weights are random, so these figures say nothing about Clef.")
-    signs = ["are identical to the last digit"] * (not candidate.change.any())
-    signs += ["name the same weights"] * bool(weights and weights == stated(candidate.run, "fingerprint"))
+        warnings.append(RANDOM_WEIGHTS)
+    signs = []
+    if not candidate.change.any():
+        signs.append("are identical to the last digit")
+    if weights and weights == stated(candidate.run, "fingerprint"):
+        signs.append("name the same weights")
     if signs:
         warnings.append(f"The two runs {' and '.join(signs)}. The usual cause is a server that was never switched.")
     if noise and weights != stated(noise.run, "fingerprint"):
         warnings.append("The noise run does not name the reference's weights, so it may measure more than noise.")
     if noise and noise.run in (reference, candidate.run):
         warnings.append("The noise run is a copy of one of the other two, so it measures no noise.")
-    input_tokens = {record["id"]: tokens_of(record, "input_tokens") for record in reference["requests"]}
     for run in runs[1:]:
-        pairs = ((input_tokens[record["id"]], tokens_of(record, "input_tokens")) for record in run["requests"])
-        if count := sum(None not in pair and pair[0] != pair[1] for pair in pairs):
+        if count := count_other_prompts(reference, run):
             warnings.append(
                 f"{run['label']} and {reference['label']} count different input tokens for "
                 f"{counted(count, 'request')}, so the two servers did not build the same prompts."
@@ -973,10 +1123,13 @@ def find_warnings(reference: Json, candidate: Difference, noise: Difference | No
 
 def build_result(reference: Json, candidate: Difference, noise: Difference | None, limits: dict[str, float]) -> Json:
     """Everything that the report says, as the data that --json writes."""
-    runs = {"reference": reference, "candidate": candidate.run} | ({"noise": noise.run} if noise else {})
-    changed = sorted(np.flatnonzero(candidate.changed).tolist(), key=lambda index: -candidate.lead[index])
+    runs = {"reference": reference, "candidate": candidate.run}
+    if noise:
+        runs["noise"] = noise.run
+    changed = np.flatnonzero(candidate.changed).tolist()
+    changed.sort(key=lambda index: (candidate.near_tie[index], -candidate.lead[index]))
     largest = [index for index in np.argsort(-candidate.change, kind="stable")[:5].tolist() if candidate.change[index]]
-    return summarize(candidate, **limits) | {
+    result = summarize(candidate, **limits) | {
         "requests": len(reference["requests"]),
         "limits": limits,
         "noise": summarize(noise, **limits) | weigh_against_noise(candidate, noise) if noise else None,
@@ -986,6 +1139,7 @@ def build_result(reference: Json, candidate: Difference, noise: Difference | Non
         "largest_moves": [describe_answer(candidate, noise, index) for index in largest],
         "changed_answers": [describe_answer(candidate, noise, index) for index in changed],
     }
+    return result | {"next_steps": next_steps(result)}
 
 
 # ---- The report ------------------------------------------------------------------------------------------------------
@@ -1002,9 +1156,17 @@ def change_up(change: float) -> str:
     return f"{math.ceil(round(change * 10_000, 8)) / 10_000:.4f}"
 
 
+MARKDOWN_ACTIVE = re.compile(
+    r"""[\\`*\[\]<>|&~$\#@]
+    | (?<![^\W_])_ | _(?![^\W_])  # an underscore, unless it is inside a word
+    | :(?=\S) | (?<=www)\.        # an emoji's name, or a link""",
+    re.VERBOSE,
+)
+
+
 def markdown(text: str) -> str:
     """Escape whatever Markdown, HTML or a forge's automatic links would act on."""
-    return re.sub(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", r"\\\g<0>", printable(text))
+    return MARKDOWN_ACTIVE.sub(r"\\\g<0>", printable(text))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -1026,8 +1188,83 @@ def verdict_reason(result: Json) -> str:
     return f"{moves} {agreement}" if over else f"{agreement} {moves}"
 
 
+def ties_in_words(result: Json) -> str:
+    if not result["changed"]:
+        return "Every answer kept its top option."
+    near, clear = counted(result["near_ties"], "near tie"), counted(result["clear_changes"], "clear change")
+    return (
+        f"What changed: {near} and {clear}. "
+        f"In a near tie, both runs put the old and the new answer within {NEAR_TIE:g} of each other."
+    )
+
+
+def tightest_limits(summary: Json) -> str:
+    return f"--max-change {change_up(summary['max_change'])} --min-agreement {percent_down(summary['agreement'])}"
+
+
+def next_steps(result: Json) -> list[str]:
+    """What to do about a FAIL, in Markdown. Flags are named, not commands: only the user has the whole command."""
+    if result["verdict"] == "PASS":
+        return []
+    noise, wanted = result["noise"], result["limits"]["min_agreement"]
+    steps = []
+    if RANDOM_WEIGHTS in result["warnings"]:
+        steps.append("Run this on the real release before you act on it. Random weights leave most answers near a tie.")
+    if any(warning != RANDOM_WEIGHTS for warning in result["warnings"]):
+        steps.append(
+            "Settle the warnings about the runs first. The change may come from them and not from the weights."
+        )
+    if not noise:
+        steps.append(
+            "Measure the noise. Restart the reference's server, repeat its `run` command with "
+            "`--label again --out again.json` at the end, and add `--noise again.json` to this comparison."
+        )
+    elif noise["verdict"] == "FAIL":
+        steps.append(
+            "Expect no copy to meet these limits, as the reference fails them against itself. "
+            f"Noise alone needs `{tightest_limits(noise)}`."
+        )
+    if result["clear_changes"]:
+        steps.append(
+            f"Read the {counted(result['clear_changes'], 'clear change')}, which the report and `--json` list first. "
+            "A tie does not explain such a change."
+        )
+    if result["agreement"] < wanted <= result["agreement_interval"][1]:
+        steps.append(
+            f"Ask more questions: this sample is too small to show that agreement is below {wanted * 100:g}%. "
+            "`--requests FILE` adds your own, and every run needs the same file."
+        )
+    scheme = stated(result["runs"]["candidate"], "scheme")
+    within_noise = noise and not noise["stands_out"] and not noise["answers_beyond_noise"]
+    if scheme != "bf16" and not within_noise:  # otherwise no other copy would do better
+        steps.append(
+            "Quantize less, for a larger copy that should move less. Add `--ignore 're:.*linear_attn'` to `run_all.sh` "
+            "or to the converter, which keeps the linear attention in BF16."
+        )
+        other = "fp8" if scheme == "int8" else "int8"
+        steps.append(
+            f"Try another scheme: add `--scheme {other}` to `run_all.sh`. INT8 rounds weights more finely than FP8 "
+            "and activations more coarsely, so only a run shows which is closer."
+        )
+    harmless = f"probabilities that move by up to {change_up(result['max_change'])}"
+    if result["clear_changes"]:
+        harmless = f"these changed answers, and {harmless},"
+    elif result["changed"]:
+        harmless = f"near ties that fall the other way, and {harmless},"
+    steps.append(
+        f"If {harmless} do no harm in your use, accept this copy: it passes with `{tightest_limits(result)}`, "
+        "added to `run_all.sh` or to this comparison."
+    )
+    return steps
+
+
+def numbered(steps: Sequence[str]) -> str:
+    return "\n".join(f"{number}. {step}" for number, step in enumerate(steps, 1))
+
+
 def noise_in_words(result: Json) -> str:
-    if not (noise := result["noise"]):
+    noise = result["noise"]
+    if not noise:
         return "Noise was not measured: ask the reference again, and pass that run as --noise."
     if not noise["max_change"]:
         outcome = "so the change stands out from the noise" if result["max_change"] else "and so did the candidate"
@@ -1035,13 +1272,16 @@ def noise_in_words(result: Json) -> str:
     if noise["requests_differing"] < 5:  # the sign test cannot reach p < 0.05
         return "The candidate and the noise differ in fewer than five requests, too few to tell them apart."
     p_value = "p < 0.001" if noise["p_value"] < 0.001 else f"p = {noise['p_value']:.3f}"
-    return (
+    words = (
         f"The change {'stands out' if noise['stands_out'] else 'does not stand out'} from the noise: on average it is "
         f"{result['mean_change'] / noise['mean_change']:.1f} times the reference's difference from itself, and it is "
         f"the larger in {noise['requests_moved_further']:,} of the {counted(noise['requests_differing'], 'request')} "
         f"where the two differ (sign test, {p_value}). {counted(noise['answers_beyond_noise'], 'answer')} moved "
         "further than noise moved any."
-    ) + " The reference fails these limits against itself." * bool(noise["verdict"] == "FAIL")
+    )
+    if noise["verdict"] == "FAIL":
+        words += " The reference fails these limits against itself."
+    return words
 
 
 def evidence_in_words(result: Json) -> str:
@@ -1058,141 +1298,228 @@ def figures_column(summary: Json) -> dict[str, str]:
     low, high = summary["agreement_interval"]
     return {
         "Answers changed": f"{summary['changed']:,} of {summary['answers']:,}",
+        "Near ties, clear changes": f"{summary['near_ties']:,}, {summary['clear_changes']:,}",
         "Agreement (95% interval)": f"{percent_down(summary['agreement'])} ({percent_down(low)} to {high:.2%})",
         "Change: mean, median": f"{summary['mean_change']:.4f}, {summary['median_change']:.4f}",
         "Change: 99th percentile, largest": f"{summary['p99_change']:.4f}, {change_up(summary['max_change'])}",
         "Answers over the limit": f"{summary['over_limit']:,}",
         "KL divergence in nats: mean, largest": f"{summary['mean_kl']:.2g}, {summary['max_kl']:.2g}",
-        "Tightest limits that pass": (
-            f"--max-change {change_up(summary['max_change'])} --min-agreement {percent_down(summary['agreement'])}"
-        ),
+        "Tightest limits that pass": tightest_limits(summary),
     }
 
 
-def render_report(result: Json, figure: Path) -> str:
-    runs, noise, changes = result["runs"], result["noise"], result["changed_answers"]
-    labels = {role: printable(run["label"], 60) for role, run in runs.items()}
-    columns = {labels["candidate"]: figures_column(result)}
-    columns |= {f"Noise ({labels['noise']})": figures_column(noise)} if noise else {}
-    with_noise = " (noise)" * bool(noise)
+def label_of(result: Json, role: str) -> str:
+    return printable(result["runs"][role]["label"], 60)
 
-    def beside_noise(row: Json, key: str, show: Callable[[Any], str]) -> str:
-        return show(row[key]) + (f" ({show(row['noise'][key])})" if noise else "")
 
-    blocks = [
-        f"# {result['verdict']}: {markdown(labels['candidate'])} against {markdown(labels['reference'])}",
-        verdict_reason(result),
-        *(f"> **Warning.** {markdown(warning)}" for warning in result["warnings"]),
-        noise_in_words(result),
-        table(
-            [f"Against {labels['reference']}", *columns],
-            ([name, *(column[name] for column in columns.values())] for name in figures_column(result)),
-        ),
+def noise_heading(result: Json, heading: str) -> str:
+    return f"{heading} (noise)" if result["noise"] else heading
+
+
+def beside_noise(row: Json, key: str, show: Callable[[Any], str]) -> str:
+    return f"{show(row[key])} ({show(row['noise'][key])})" if row["noise"] else show(row[key])
+
+
+def figures_section(result: Json, figure: Path) -> list[str]:
+    header = [f"Against {label_of(result, 'reference')}", label_of(result, "candidate")]
+    columns = [figures_column(result)]
+    if result["noise"]:
+        header.append(f"Noise ({label_of(result, 'noise')})")
+        columns.append(figures_column(result["noise"]))
+    rows = [[name] + [column[name] for column in columns] for name in columns[0]]
+    return [
+        table(header, rows),
         f"An answer's change is the largest move of any of its probabilities. {evidence_in_words(result)}",
         f"![Each answer's change, by how sure the reference was, and how common each size is]({quote(figure.name)})",
-        "## Breakdown",
-        table(
-            ["Group", "Answers", f"Changed{with_noise}", f"Mean change{with_noise}", f"Largest{with_noise}"],
-            (
-                [
-                    f"{row['by']}: {row['group']}",
-                    f"{row['answers']:,}",
-                    beside_noise(row, "changed", "{:,}".format),
-                    beside_noise(row, "mean_change", "{:.4f}".format),
-                    beside_noise(row, "max_change", change_up),
-                ]
-                for row in result["breakdown"]
-            ),
-        ),
     ]
-    if changes:
-        rows = (
-            [
-                *(row[key] for key in ("request", "question", "was", "now")),
-                f"{row['reference_top']:.4f}, {row['reference_lead']:.4f}",
-                beside_noise(row, "change", change_up) + ", noise too" * bool(noise and row["noise"]["changed"]),
-            ]
-            for row in changes[:LISTED_CHANGES]
-        )
-        header = ["Request", "Question", "Was", "Now", "Reference: top, lead", f"Change{with_noise}"]
-        more = f" These are the first {LISTED_CHANGES} of {len(changes):,}; --json lists them all."
-        lead = "The lead is the reference's top probability less its second. The clearest leads come first."
-        blocks += ["## Changed answers", lead + more * (len(changes) > LISTED_CHANGES), table(header, rows)]
-    if result["largest_moves"]:
-        rows = (
-            [
-                *(row[key] for key in ("request", "question", "option")),
-                f"{row['before']:.4f} → {row['after']:.4f}",
-                beside_noise(row, "change", change_up),
-            ]
-            for row in result["largest_moves"]
-        )
-        header = ["Request", "Question", "Option", "Probability", f"Change{with_noise}"]
-        blocks += ["## Largest moves", table(header, rows)]
-    rows = (
+
+
+def breakdown_section(result: Json) -> list[str]:
+    header = ["Group", "Answers"] + [noise_heading(result, name) for name in ("Changed", "Mean change", "Largest")]
+    rows = [
         [
-            f"{labels[role]} ({role})",
+            f"{row['by']}: {row['group']}",
+            f"{row['answers']:,}",
+            beside_noise(row, "changed", "{:,}".format),
+            beside_noise(row, "mean_change", "{:.4f}".format),
+            beside_noise(row, "max_change", change_up),
+        ]
+        for row in result["breakdown"]
+    ]
+    return ["## Breakdown", table(header, rows)]
+
+
+def changes_section(result: Json) -> list[str]:
+    changes = result["changed_answers"]
+    if not changes:
+        return []
+    words = "The lead is the reference's top probability less its second. Clear changes come first, then by lead."
+    if len(changes) > LISTED_CHANGES:
+        words += f" These are the first {LISTED_CHANGES} of {len(changes):,}; --json lists them all."
+    header = ["Request", "Question", "Was", "Now", "Reference: top, lead", noise_heading(result, "Change"), "Kind"]
+    rows = []
+    for row in changes[:LISTED_CHANGES]:
+        kind = "near tie" if row["near_tie"] else "clear"
+        if row["noise"] and row["noise"]["changed"]:
+            kind += ", in noise too"
+        reference = f"{row['reference_top']:.4f}, {row['reference_lead']:.4f}"
+        change = beside_noise(row, "change", change_up)
+        rows.append([row["request"], row["question"], row["was"], row["now"], reference, change, kind])
+    return ["## Changed answers", words, table(header, rows)]
+
+
+def moves_section(result: Json) -> list[str]:
+    if not result["largest_moves"]:
+        return []
+    header = ["Request", "Question", "Option", "Probability", noise_heading(result, "Change")]
+    rows = []
+    for row in result["largest_moves"]:
+        move = f"{row['before']:.4f} → {row['after']:.4f}"
+        rows.append([row["request"], row["question"], row["option"], move, beside_noise(row, "change", change_up)])
+    return ["## Largest moves", table(header, rows)]
+
+
+def runs_section(result: Json) -> list[str]:
+    rows = [
+        [
+            f"{label_of(result, role)} ({role})",
             describe_serving(run["serving"]),
             f"{run['median_latency_s'] * 1000:,.0f} ms, {run['p95_latency_s'] * 1000:,.0f} ms",
             str(run["concurrency"]),
         ]
-        for role, run in runs.items()
-    )
-    blocks += ["## Runs", table(["Run", "Serving", "Latency: median, 95th percentile", "Concurrency"], rows)]
-    if any((run["serving"] or {}).get("simulated") for run in runs.values()):
+        for role, run in result["runs"].items()
+    ]
+    blocks = ["## Runs", table(["Run", "Serving", "Latency: median, 95th percentile", "Concurrency"], rows)]
+    if any(stated(run, "simulated") for run in result["runs"].values()):
         blocks.append("Where quantized arithmetic is simulated, the latency says nothing about real kernels.")
+    return blocks
+
+
+def render_report(result: Json, figure: Path) -> str:
+    candidate, reference = markdown(label_of(result, "candidate")), markdown(label_of(result, "reference"))
+    blocks = [
+        f"# {result['verdict']}: {candidate} against {reference}",
+        ties_in_words(result),
+        verdict_reason(result),
+        *(f"> **Warning.** {markdown(warning)}" for warning in result["warnings"]),
+        noise_in_words(result),
+        *figures_section(result, figure),
+        *breakdown_section(result),
+        *changes_section(result),
+        *moves_section(result),
+        *runs_section(result),
+    ]
+    if result["next_steps"]:
+        blocks += ["## Next steps", numbered(result["next_steps"])]
     return "\n\n".join(blocks) + "\n"
+
+
+# ---- The figure ------------------------------------------------------------------------------------------------------
+
+BLUE, GREY, ORANGE = "#0072b2", "#8c8c8c", "#d55e00"
+FIGURE_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "font.size": 10,
+    "figure.constrained_layout.h_pad": 0.08,
+    "figure.constrained_layout.w_pad": 0.1,
+}
+
+
+def drawable_label(result: Json, role: str) -> str:
+    from matplotlib import font_manager  # slow to import, and only a report needs it
+
+    text = printable(result["runs"][role]["label"], 24)
+    glyphs = font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_charmap()
+    return text if all(ord(char) in glyphs for char in text) else role
+
+
+def fitted_range(largest: float) -> tuple[float, float]:
+    """An axis from zero to the data, with room for the markers at both ends."""
+    largest = max(largest, 0.0001)
+    return -0.02 * largest, 1.06 * largest
 
 
 def draw_figure(result: Json, candidate: Difference, noise: Difference | None) -> bytes:
     """Two panels on one axis of change: each answer by the reference's lead, and the share that moved that far."""
-    from matplotlib import font_manager, style  # slow to import, and only a report needs it
+    from matplotlib import style
     from matplotlib.figure import Figure
 
-    def label(role: str) -> str:
-        text = printable(result["runs"][role]["label"], 24)
-        glyphs = font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_charmap()
-        return text if all(ord(char) in glyphs for char in text) else role
+    series = [(candidate, BLUE, f"Candidate: {drawable_label(result, 'candidate')}")]
+    if noise:
+        series.append((noise, GREY, f"Noise: {drawable_label(result, 'noise')}"))
+    title = f"Where the probabilities moved: {drawable_label(result, 'candidate')} against "
+    title += drawable_label(result, "reference")
+    if RANDOM_WEIGHTS in result["warnings"]:
+        title += " (random weights)"
 
-    blue, grey, orange, limit = "#0072b2", "#8c8c8c", "#d55e00", result["limits"]["max_change"]
-    series = [(candidate, blue, f"Candidate: {label('candidate')}")]
-    series += [(noise, grey, f"Noise: {label('noise')}")] if noise else []
-    size = float(np.clip(400 / math.sqrt(len(candidate.change)), 2, 24))
-    top = 1.1 * max(limit, 0.001, *(difference.change.max() for difference, _, _ in series))
-    shares = np.arange(len(candidate.change) + 1).clip(0.5) / len(candidate.change)  # a log axis cannot start at 0
-    looks: dict[Any, Any] = {
-        "text.parse_math": False,
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-        "font.size": 10,
-    }
-    looks |= {"figure.constrained_layout.h_pad": 0.08, "figure.constrained_layout.w_pad": 0.1}
-    with style.context(["default", looks]):
-        figure = Figure(figsize=(10, 4.4), dpi=130, layout="constrained")
+    limit = result["limits"]["max_change"]
+    limit_name = f"Limit ({limit:g})"
+    highest = max(difference.change.max() for difference, _, _ in series)
+    if limit <= 1.5 * highest:
+        highest = max(highest, limit)
+    else:  # to reach it would flatten the points
+        limit_name = f"Limit ({limit:g}, above the plot)"
+    answers = len(candidate.change)
+    marker_size = float(np.clip(20 / answers**0.25, 1.4, 4.9))
+    shares = np.arange(answers + 1).clip(0.5) / answers  # a log axis cannot start at 0
+
+    with style.context(["default", FIGURE_STYLE]):
+        figure = Figure(figsize=(10, 4.6), dpi=130, layout="constrained")
         each, share = figure.subplots(1, 2, sharey=True, width_ratios=[5, 3])
         for difference, color, name in series:
-            each.plot(difference.lead, difference.change, "o", ms=size**0.5, mew=0, alpha=0.6, color=color)
+            each.plot(difference.lead, difference.change, "o", ms=marker_size, mew=0, alpha=0.6, color=color)
             ranked = np.sort(difference.change)[::-1]
             share.plot(shares, [ranked[0], *ranked], drawstyle="steps-pre", color=color, linewidth=2, label=name)
-        flipped = candidate.lead[candidate.changed], candidate.change[candidate.changed]
-        name = f"Answer changed ({result['changed']:,})"
-        each.plot(*flipped, "D", ms=1.4 * size**0.5, mew=size / 40, mec="white", color=orange, label=name)
+        for members, fill, name in [
+            (candidate.near_tie, "white", f"Near tie changed ({result['near_ties']:,})"),
+            (candidate.changed & ~candidate.near_tie, ORANGE, f"Clear change ({result['clear_changes']:,})"),
+        ]:
+            points = candidate.lead[members], candidate.change[members]
+            each.plot(*points, "D", ms=1.2 * marker_size, mew=marker_size / 3, mec=ORANGE, mfc=fill, label=name)
         for axes in (each, share):
-            axes.axhline(limit, color="#333333", ls="--", lw=1, label=f"Limit ({limit:g})" if axes is each else None)
+            line = axes.axhline(limit, color="#333333", ls="--", lw=1)
             axes.grid(color="#ececec")
-        each.set(xlim=(-0.02, 1.02), ylim=(-0.02 * top, top), ylabel="Largest move of a probability")
+        line.set_label(limit_name)
+        each.set(xlim=fitted_range(candidate.lead.max()), ylim=fitted_range(highest))
         each.set_xlabel("Reference's lead over its second option (0: a tie, 1: certain)")
+        each.set_ylabel("Largest move of a probability")
         share.set(xscale="log", xlim=(min(0.1, shares[0]), 1))
         share.set_xlabel("Share of answers that moved this far")
         share.xaxis.set_major_formatter(lambda value, _: f"{value * 100:g}%")
         share.xaxis.set_minor_formatter("")
-        title = f"Where the probabilities moved: {label('candidate')} against {label('reference')}"
-        random = any((run["serving"] or {}).get("random_weights") for run in result["runs"].values())
-        figure.suptitle(title + " (random weights)" * random, x=0.01, ha="left", fontweight="bold")
-        figure.legend(loc="outside lower center", ncols=4, frameon=False)
+        figure.suptitle(title, x=0.01, ha="left", fontweight="bold")
+        figure.legend(loc="outside lower center", ncols=3, frameon=False)
         image = io.BytesIO()
         figure.savefig(image, format="png")
     return image.getvalue()
+
+
+# ---- Comparing -------------------------------------------------------------------------------------------------------
+
+VERDICT_OPENINGS = (b"# PASS: ", b"# FAIL: ", b'{\n  "verdict": ')
+
+
+def figure_of(report: Path) -> Path:
+    return report.parent / f"{report.stem}.png"
+
+
+def holds_verdict(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(32).startswith(VERDICT_OPENINGS)
+
+
+def remove_earlier_verdict(report: Path | None, result: Path | None) -> None:
+    """A comparison that is refused must not leave the last one's PASS. Any other file under those names is kept."""
+    if report and holds_verdict(report):
+        report.resolve().unlink()
+        if figure_of(report).is_file():
+            figure_of(report).resolve().unlink()
+    if result and holds_verdict(result):
+        result.resolve().unlink()
 
 
 @contextmanager
@@ -1207,7 +1534,8 @@ def collector_paused() -> Iterator[None]:
 
 @collector_paused()
 def compare_command(args: argparse.Namespace) -> int:
-    figure = args.report.parent / f"{args.report.stem}.png" if args.report else None
+    remove_earlier_verdict(args.report, args.json)
+    figure = figure_of(args.report) if args.report else None
     require_distinct([args.report, figure, args.json], [args.reference, args.candidate, args.noise])
     reference = load_run(args.reference)
     with located(args.reference):
@@ -1218,7 +1546,8 @@ def compare_command(args: argparse.Namespace) -> int:
         with located(f"cannot compare {path} with {args.reference}"):
             return measure_difference(run, before, answers_of(run, like=reference))
 
-    candidate, noise = difference_from(args.candidate), difference_from(args.noise) if args.noise else None
+    candidate = difference_from(args.candidate)
+    noise = difference_from(args.noise) if args.noise else None
     limits = {"max_change": args.max_change, "min_agreement": args.min_agreement}
     result = build_result(reference, candidate, noise, limits)
     if figure:
@@ -1227,10 +1556,14 @@ def compare_command(args: argparse.Namespace) -> int:
     if args.json:
         write_file(args.json, json.dumps(result, indent=2).encode() + b"\n")
     print(f"{result['verdict']}: {verdict_reason(result)}")
+    if result["changed"]:
+        print(ties_in_words(result))
     if noise:
         print(noise_in_words(result))
     for warning in result["warnings"]:
         note(f"Warning: {warning}")
+    if result["next_steps"]:
+        print(f"Next steps:\n{numbered(result['next_steps'])}")
     return 0 if result["verdict"] == "PASS" else 1
 
 
@@ -1413,6 +1746,7 @@ IMAGE_QUESTIONS = {
 }
 # fmt: on
 
+CLEF_PAGE = "https://developers.cloudflare.com/workers-ai/models/clef-flash/"
 COMMONS = "https://upload.wikimedia.org/wikipedia/commons/"
 STARRY_NIGHT = "Van_Gogh_-_Starry_Night_-_Google_Art_Project.jpg"
 ORIGIN_OF_SPECIES = "Origin_of_Species_title_page.jpg"
@@ -1447,11 +1781,14 @@ def built_in_text_requests() -> list[Request]:
 
 
 def between(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
+    noun = "whole number" if kind is int else "number"
+
     def parse(text: str) -> float:
         with suppress(ValueError):
-            if low <= (value := kind(text)) <= high:
+            value = kind(text)
+            if low <= value <= high:
                 return value
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number from {low} to {high}")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {noun} from {low} to {high}")
 
     return parse
 
@@ -1478,7 +1815,7 @@ def build_parser() -> argparse.ArgumentParser:
     seconds: Json = {"type": between(float, 0, 86_400), "metavar": "SECONDS"}
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "clef-fp8" / "images"
 
-    run("--url", required=True, help="a KServe :predict, /v1/systemone or Workers AI endpoint")
+    run("--url", required=True, help="a KServe :predict, /v1/systemone, Workers AI or AI Gateway endpoint")
     run("--out", **file, required=True, help="the run file; an earlier one is kept as FILE.N.bak")
     run("--label", help="this run's name in reports (default: the file's name)")
     run("--resume", action="store_true", help="ask only what --out has no answer to")
@@ -1504,17 +1841,40 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def clear_outputs_of_bad_command(argv: Sequence[str]) -> None:
+    """Find a comparison's outputs in a command line that is wrong elsewhere."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag in ("--report", "--json"):
+        parser.add_argument(flag, type=Path, nargs="?")
+    outputs, _ = parser.parse_known_args(argv)
+    with suppress(OSError):
+        remove_earlier_verdict(outputs.report, outputs.json)
+
+
+@contextmanager
+def sigterm_as_interrupt() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():  # only it may handle signals
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
+    argv = sys.argv[1:] if argv is None else argv
     try:
         args = build_parser().parse_args(argv)
     except SystemExit as stop:
+        if stop.code and "compare" in argv[:1]:
+            clear_outputs_of_bad_command(argv)
         return int(stop.code or 0)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label may not fit the terminal's encoding
-    with ExitStack() as cleanup:
-        with suppress(ValueError):  # only the main thread may handle signals
-            cleanup.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+    with sigterm_as_interrupt():
         try:
             return int(args.handler(args))
         except (ParityError, OSError) as error:

@@ -4,6 +4,7 @@ import io
 import json
 import random
 import threading
+from collections.abc import Iterator
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -21,6 +22,7 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the reference dat
 KSERVE = "/v1/models/clef-flash:predict"
 SYSTEMONE = "/v1/systemone"
 WORKERS_AI = "/client/v4/accounts/abc/ai/run/@cf/cloudflare/clef-flash"
+AI_GATEWAY = "/v1/abc/my-gateway/workers-ai/@cf/cloudflare/clef"
 QUESTIONS = {
     "pick": {"type": "choice", "instructions": "Which?", "criteria": {"b": None, "a": "the first"}},
     "flag": {"type": "noul", "instructions": "Is it?"},
@@ -75,6 +77,9 @@ class Handler(BaseHTTPRequestHandler):
         self.server.calls.append(call)
         reply = self.server.respond(call)
         if reply is None:  # hang up
+            return
+        if isinstance(reply, Iterator):  # raw bytes, a piece at a time
+            self.wfile.writelines(reply)
             return
         body, status, headers = reply if isinstance(reply, Reply) else Reply(reply)
         data = body if isinstance(body, bytes) else json.dumps(body).encode()

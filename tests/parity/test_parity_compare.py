@@ -41,7 +41,7 @@ def test_real_probabilities_give_the_published_figures():
     assert (status, result["answers"]) == (1, 120)
     assert (result["changed"], result["max_change"], result["over_limit"]) == (5, 0.0782, 16)
     assert (noise["changed"], noise["max_change"], noise["over_limit"]) == (1, 0.0124, 0)
-    assert noise["stands_out"] and noise["verdict"] == "PASS"
+    assert (noise["stands_out"], noise["verdict"]) == (True, "PASS")
 
 
 def test_statistics_agree_with_scipy():
@@ -102,6 +102,27 @@ def test_an_answer_is_the_same_when_the_top_options_overlap(before, after, chang
     assert (status, result["changed"]) == (changed, changed)
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "near_tie"),
+    [
+        ([0.55, 0.45], [0.45, 0.55], True),
+        ([0.5501, 0.4499], [0.49, 0.51], False),
+        ([0.51, 0.49], [0.1, 0.9], False),  # only the reference was undecided
+        ([0.45, 0.44, 0.11], [0.33, 0.32, 0.35], False),  # the new answer was far behind the two that were tied
+        ([0.45, 0.44, 0.11], [0.48, 0.51, 0.01], True),
+    ],
+)
+def test_a_change_is_a_near_tie_when_both_runs_put_both_answers_close(before, after, near_tie):
+    _, result = compare([before, NEAR_TIE], [after, NEAR_TIE], "--max-change", 1)
+    assert (result["near_ties"], result["clear_changes"]) == ((1, 0) if near_tie else (0, 1))
+    assert [row["near_tie"] for row in result["changed_answers"]] == [near_tie]
+
+
+def test_clear_changes_are_listed_first():
+    _, result = compare([[0.54, 0.46], NEAR_TIE], [FLIPPED, [0.1, 0.9]])
+    assert [row["request"] for row in result["changed_answers"]] == ["r1", "r0"]
+
+
 def test_a_noul_is_compared_by_its_probability_and_confidence_is_ignored():
     write_requests({"state": "x", "questions": {"flag": QUESTIONS["flag"]}})
     for name, given in {"a": {"noul": 0.51, "confidence": 0.9}, "b": {"noul": 0.48, "confidence": 0.1}}.items():
@@ -136,7 +157,8 @@ def test_noise_is_weighed_in_words_and_never_alters_the_verdict(spread, words, c
     after, again = jitter(before, spread, rng), jitter(before, 0.1, rng)
     assert compare(before, after, noise=again)[0] == compare(before, after)[0]
     out = capsys.readouterr().out
-    assert words in out and "fails these limits against itself" in out
+    assert words in out
+    assert "fails these limits against itself" in out
 
 
 def test_silent_noise_and_tiny_samples_are_not_overread(capsys):
@@ -203,7 +225,9 @@ def test_runs_that_cannot_be_compared_get_no_verdict(damage, cause, position, ca
     damage(runs[position], runs[position]["requests"][0])
     assert compare(runs[0], runs[1], noise=runs[2]) == (2, None)
     out, err = capsys.readouterr()
-    assert not out and cause in err and ["bf16.json", "fp8.json", "again.json"][position] in err
+    assert not out
+    assert cause in err
+    assert ["bf16.json", "fp8.json", "again.json"][position] in err
 
 
 def test_a_run_file_still_compares_after_a_trip_through_other_tools():
@@ -219,3 +243,26 @@ def test_an_output_never_replaces_an_input_or_another_output(options, capsys):
     assert compare([NEAR_TIE], [NEAR_TIE], *options)[0] == 2
     assert "would be overwritten" in capsys.readouterr().err
     assert cli("compare", "bf16.json", "fp8.json") == 0
+
+
+@pytest.mark.parametrize(
+    "refused",
+    [["bf16.json", "absent.json"], ["bf16.json", "other.json"], ["bf16.json", "fp8.json", "--max-change", 3], []],
+)
+def test_a_refused_comparison_leaves_no_earlier_verdict(refused):
+    Path("other.json").write_text(json.dumps(make_run("other", [NEAR_TIE] * 2)))
+    assert compare([NEAR_TIE], [NEAR_TIE], "--report", "report.md")[0] == 0
+    assert cli("compare", "--report", "report.md", "--json", "result.json", "--help") == 0
+    assert len(list(Path().glob("re*"))) == 3
+    assert cli("compare", *refused, "--report", "report.md", "--json=result.json") == 2
+    assert list(Path().glob("re*")) == []
+
+
+def test_a_refused_comparison_removes_nothing_but_verdicts():
+    compare([NEAR_TIE], [NEAR_TIE])
+    Path("notes.md").write_text("# PASSAGES")
+    Path("notes.png").write_text("a drawing")
+    before = sorted(Path().iterdir())
+    assert cli("compare", "bf16.json", "--json", "fp8.json") == 2
+    assert cli("compare", "bf16.json", "absent.json", "--json", "fp8.json", "--report", "notes.md") == 2
+    assert sorted(Path().iterdir()) == before

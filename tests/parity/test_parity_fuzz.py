@@ -67,6 +67,13 @@ def damage(value, rng):
     return json.dumps(value).encode()
 
 
+def assert_named_only_if_refused(name, status, errors):
+    if status == 2:
+        assert name in errors
+    else:
+        assert name not in errors
+
+
 def test_damaged_request_files(capsys):
     rng, statuses = random.Random(1), Counter()
     for number in range(500):
@@ -74,8 +81,9 @@ def test_damaged_request_files(capsys):
         images = [base64.b64encode(damage_bytes(image, rng) if number % 4 == 0 else image).decode()]
         body = {"id": "a", "language": "en", "model": "m", "state": {"k": 1}, "questions": QUESTIONS, "images": images}
         Path("requests.jsonl").write_bytes(damage(body, rng))
-        statuses[status := cli("prepare", "--no-built-in", "--requests", "requests.jsonl")] += 1
-        assert ("error: requests.jsonl" in capsys.readouterr().err) == (status == 2)
+        status = cli("prepare", "--no-built-in", "--requests", "requests.jsonl")
+        statuses[status] += 1
+        assert_named_only_if_refused("error: requests.jsonl", status, capsys.readouterr().err)
     assert statuses.keys() == {0, 2}
 
 
@@ -87,8 +95,9 @@ def test_damaged_run_files(capsys):
         for _ in range(500):
             Path("bad.json").write_bytes(damage(run, rng))
             pair = rng.choice([["run.json", "bad.json"], ["bad.json", "run.json"], ["bad.json", "bad.json"]])
-            statuses[status := cli("compare", *pair)] += 1
-            assert ("bad.json" in capsys.readouterr().err) == (status == 2)
+            status = cli("compare", *pair)
+            statuses[status] += 1
+            assert_named_only_if_refused("bad.json", status, capsys.readouterr().err)
             if rng.random() < 0.2:
                 assert ask(server.url, "--resume", "--label", "run", out="bad.json") in (0, 2)
                 capsys.readouterr()

@@ -62,10 +62,14 @@ def test_built_in_requests_are_varied_and_inside_every_servers_limits():
     assert {question["type"] for question in questions} == {"noul", "choice", "score"}
     assert {type(body["state"]) for body in bodies} == {str, dict}
     lengths = [len(json.dumps(body["state"])) for body in bodies]
-    assert min(lengths) < 50 and 1500 < max(lengths) < 60_000
-    assert all(body.keys() <= {"model", "state", "questions", "images"} for body in bodies)
-    assert all(len(body["questions"]) <= 32 for body in bodies)
-    assert all(question["instructions"] and 2 <= len(question.get("criteria", "no")) <= 10 for question in questions)
+    assert min(lengths) < 50
+    assert 1500 < max(lengths) < 60_000
+    for body in bodies:
+        assert body.keys() <= {"model", "state", "questions", "images"}
+        assert len(body["questions"]) <= 32
+    for question in questions:
+        assert question["instructions"]
+        assert 2 <= len(question.get("criteria", ["true", "false"])) <= 10
 
 
 @needs_shared
@@ -147,9 +151,11 @@ def test_a_bad_request_is_named_by_line_before_anything_is_sent(line, cause, cap
     with serve() as server:
         assert ask(server.url) == 2
     first, *others = capsys.readouterr().err.splitlines()
-    assert first.startswith("requests.jsonl, line 3: ") and cause in first
-    assert any("line 5: a request must be a JSON object" in other for other in others)
-    assert not server.calls and not Path("run.json").exists()
+    assert first.startswith("requests.jsonl, line 3: ")
+    assert cause in first
+    assert "line 5: a request must be a JSON object" in "\n".join(others)
+    assert not server.calls
+    assert not Path("run.json").exists()
 
 
 @pytest.mark.parametrize(
@@ -213,7 +219,8 @@ def test_text_only_says_how_many_of_the_users_requests_it_leaves_out(capsys):
     prepare(with_fields() + with_fields(images=[base64.b64encode(image_bytes()).decode()]))
     assert cli("prepare", "--text-only", "--requests", "requests.jsonl") == 0
     out, err = capsys.readouterr()
-    assert "55 requests" in out and "leaves out 1 of your requests" in err
+    assert "55 requests" in out
+    assert "leaves out 1 of your requests" in err
 
 
 def test_images_are_fetched_once_politely_and_again_if_damaged(monkeypatch):
@@ -228,8 +235,16 @@ def test_images_are_fetched_once_politely_and_again_if_damaged(monkeypatch):
         Path("images/minard.png").write_bytes(image_bytes()[:45])
         assert cli("prepare", "--image-dir", "images") == 0
     assert [call.path for call in commons.calls[6:]] == ["/minard.png"]
-    assert commons.calls[0].headers["User-Agent"] == "clef-parity/1 (ops@example.org)"
+    assert commons.calls[0].headers["User-Agent"].startswith("clef-parity-bot/1 (ops@example.org) ")
     assert "Authorization" not in commons.calls[0].headers
+
+
+def test_with_no_setting_the_user_agent_has_the_form_that_wikimedia_asks_for(monkeypatch):
+    monkeypatch.delenv("CLEF_CONTACT", raising=False)
+    with serve(lambda call: image_bytes()) as commons:
+        host_images(monkeypatch, commons.origin)
+        assert cli("prepare", "--image-dir", "images") == 0
+    assert re.fullmatch(r"\S*bot/\S+ \([^()]*https://[^\s()]+\) \S+/\S+", commons.calls[0].headers["User-Agent"])
 
 
 @pytest.mark.parametrize("reply", [Reply(b"gone", 404), Reply(b"<html>Sign in to the proxy</html>")])
@@ -238,7 +253,8 @@ def test_a_missing_image_stops_the_run_and_names_the_way_on(reply, monkeypatch, 
         host_images(monkeypatch, commons.origin)
         assert cli("run", "--url", server.url, "--out", "run.json", "--image-dir", "images") == 2
     assert "--text-only" in capsys.readouterr().err
-    assert not server.calls and not list(Path().glob("images/*"))
+    assert not server.calls
+    assert not list(Path().glob("images/*"))
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])

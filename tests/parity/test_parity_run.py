@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from parity_support import (
+    AI_GATEWAY,
     KSERVE,
     QUESTIONS,
     SERVING,
@@ -61,7 +62,11 @@ def test_each_published_response_is_read(example, capsys):
     with serve(lambda call: example["body"]) as server:
         assert ask(server.origin + route_of(example)) == 0
     assert read_json()["requests"][0]["response"]["answers"] == body["answers"]
-    assert ("output tokens" in capsys.readouterr().err) == (body["usage"]["output_tokens"] > 0)
+    errors = capsys.readouterr().err
+    if body["usage"]["output_tokens"]:
+        assert "output tokens" in errors
+    else:
+        assert "output tokens" not in errors
     assert cli("compare", "run.json", "run.json", "--json", "result.json") == 0
     assert read_json("result.json")["answers"] == len(questions)
 
@@ -100,6 +105,9 @@ def test_each_published_error_is_reported_in_the_servers_words(example, from_the
         ("/gateway/decide", [], "kserve", "clef-flash"),
         (SYSTEMONE, ["--model", "Cloudflare/clef"], "systemone", "Cloudflare/clef"),
         (WORKERS_AI, [], "workers-ai", "clef-flash"),
+        (AI_GATEWAY, [], "workers-ai", "clef"),
+        (AI_GATEWAY.replace("/@", "/run/%40"), [], "workers-ai", "clef"),
+        ("/workers-ai/v1/models/mine:predict", [], "kserve", "mine"),
     ],
 )
 def test_the_url_gives_the_dialect_and_model(path, options, dialect, model):
@@ -109,6 +117,18 @@ def test_the_url_gives_the_dialect_and_model(path, options, dialect, model):
     (call,), run = server.asked, read_json()
     assert (call.path, call.body["model"], call.headers["Content-Type"]) == (path, model, "application/json")
     assert (run["version"], run["label"], run["dialect"], run["serving"]) == (1, "bf16", dialect, None)
+    assert call.headers.get("cf-aig-skip-cache") == ("true" if dialect == "workers-ai" else None)
+
+
+def test_vllms_404_names_the_model_flag(capsys):
+    write_requests({"model": "mine", "state": "x", "questions": QUESTIONS})
+    unknown = Reply({"error": {"message": "The model does not exist.", "code": 404}}, 404)
+    with serve(lambda call: answer(call) if call.body["model"] == "mine" else unknown) as server:
+        assert ask(server.origin + SYSTEMONE) == 0
+        assert ask(server.origin + SYSTEMONE, "--model", "other") == 2
+        assert "give --model the name that it serves (it was asked for 'other')" in capsys.readouterr().err
+        assert ask(server.url, "--model", "other") == 2
+        assert "--model" not in capsys.readouterr().err
 
 
 def response_with(**answers):
@@ -151,14 +171,16 @@ def test_one_cause_is_logged_once_and_recorded_for_every_request(capsys):
     with serve(lambda call: Reply(b"too many questions", 400) if server.asked else answer(call)) as server:
         assert ask(server.url) == 2
     cause, _, summary = capsys.readouterr().err.splitlines()[1:]
-    assert cause == "request-1: HTTP 400: too many questions" and "20 of 20 requests" in summary
+    assert cause == "request-1: HTTP 400: too many questions"
+    assert "20 of 20 requests" in summary
     assert {record["error"] for record in read_json()["requests"]} == {"HTTP 400: too many questions"}
 
 
-def test_retries_are_bounded_and_back_off(monkeypatch):
+@pytest.mark.parametrize("status", [500, 529])
+def test_retries_are_bounded_and_back_off(status, monkeypatch):
     pauses = record_pauses(monkeypatch)
     write_requests(count=2)
-    with serve(lambda call: Reply(b"", {"case 1": 500, "case 2": 400}.get(call.state, 200))) as server:
+    with serve(lambda call: Reply(b"", {"case 1": status, "case 2": 400}.get(call.state, 200))) as server:
         assert ask(server.url) == 2
     assert [call.state for call in server.asked] == ["case 1"] * 4 + ["case 2"]
     assert pauses == [0.5, 1, 2]
@@ -211,6 +233,23 @@ def test_a_silent_server_times_out():
     assert "no answer in 0.5 s" in read_json()["requests"][0]["error"]
 
 
+@pytest.mark.parametrize("opening", [b"HTTP/1.1 200 OK\r\nX-Slow: ", b"HTTP/1.1 200 OK\r\nContent-Length: 600\r\n\r\n"])
+def test_a_server_that_trickles_its_headers_or_its_body_times_out(opening):
+    write_requests(count=1)
+    release = threading.Event()
+
+    def trickle():
+        yield opening
+        for _ in range(600):
+            release.wait(0.05)
+            yield b" "
+
+    with serve(lambda call: trickle() if call.state == "case 1" else answer(call)) as server:
+        assert ask(server.url, "--timeout", 0.5, "--retries", 0) == 2
+        release.set()
+    assert "no answer in 0.5 s" in read_json()["requests"][0]["error"]
+
+
 def test_a_server_that_dies_ends_the_run_early():
     write_requests(count=50)
     with serve(lambda call: answer(call) if len(server.calls) <= 3 else None) as server:
@@ -231,12 +270,17 @@ def test_concurrent_answers_are_filed_under_their_own_requests():
     with serve() as single, serve(in_fours) as batching:
         assert ask(single.url) == ask(batching.url, "--concurrency", 4, "--retries", 0, out="four.json") == 0
     assert cli("compare", "run.json", "four.json", "--max-change", 0, "--json", "result.json") == 0
-    assert any("different concurrency" in warning for warning in read_json("result.json")["warnings"])
+    assert "different concurrency" in " ".join(read_json("result.json")["warnings"])
 
 
 @pytest.mark.parametrize(
     ("variable", "path", "options"),
-    [("CLEF_API_TOKEN", KSERVE, []), ("CLOUDFLARE_API_TOKEN", WORKERS_AI, []), ("KEY", KSERVE, ["--token-env", "KEY"])],
+    [
+        ("CLEF_API_TOKEN", KSERVE, []),
+        ("CLOUDFLARE_API_TOKEN", WORKERS_AI, []),
+        ("CLOUDFLARE_API_TOKEN", AI_GATEWAY, []),
+        ("KEY", KSERVE, ["--token-env", "KEY"]),
+    ],
 )
 def test_a_token_is_sent_but_never_stored_or_printed(variable, path, options, monkeypatch, capsys):
     monkeypatch.setenv(variable, "s3cret-token\n")
@@ -272,7 +316,8 @@ def test_credentials_in_a_url_are_sent_but_never_stored_or_printed(capsys):
     assert server.calls[0].path.endswith("?key=s3cret-key")
     assert ask(url, "--retries", 0) == ask(url.replace("http://", "")) == ask("http://me:s3cret@127.0.0.1:port/") == 2
     shown = Path("run.json").read_text() + str(capsys.readouterr())
-    assert "s3cret" not in shown and basic not in shown
+    assert "s3cret" not in shown
+    assert basic not in shown
 
 
 def test_resume_asks_only_what_is_missing():
@@ -282,7 +327,8 @@ def test_resume_asks_only_what_is_missing():
         server.respond, server.calls = answer, []
         assert ask(server.url, "--resume") == ask(server.url, "--resume") == 0
     assert [call.state for call in server.asked] == ["case 2"]
-    assert len(answered()) == 3 and "error" not in Path("run.json").read_text()
+    assert len(answered()) == 3
+    assert "error" not in Path("run.json").read_text()
 
 
 def test_resume_refuses_another_label_address_or_set_of_requests(capsys):
@@ -294,8 +340,40 @@ def test_resume_refuses_another_label_address_or_set_of_requests(capsys):
         write_requests(count=4)
         assert ask(server.url, "--resume") == 2
     errors = capsys.readouterr().err
-    assert all(cause in errors for cause in ("its label is 'run'", "was started on", "only one run has"))
+    for cause in ("its label is 'run'", "was started on", "only one run has"):
+        assert cause in errors
     assert Path("run.json").read_bytes() == saved
+
+
+@pytest.mark.parametrize("from_the_first_release", [False, True])
+def test_resume_refuses_another_model(from_the_first_release, capsys):
+    write_requests()
+    with serve(failing_on("case 2", Reply(b"", 400))) as server:
+        assert ask(server.url, "--model", "clef") == 2
+        if from_the_first_release:  # which did not record the model that it asked for
+            run = read_json()
+            for record in run["requests"]:
+                record.pop("model", None)
+            Path("run.json").write_text(json.dumps(run))
+        server.respond = answer
+        for options in (["--model", "clef-flash"], []):
+            assert ask(server.url, "--resume", *options) == 2
+            assert "answered by the model 'clef', not 'clef-flash'" in capsys.readouterr().err
+        assert answered() == ["request-1", "request-3"]
+        assert ask(server.url, "--resume", "--model", "clef") == 0
+
+
+def test_resume_knows_the_model_when_the_server_calls_it_something_else(capsys):
+    bodies = [{"model": "clef", "state": f"case {number}", "questions": QUESTIONS} for number in (1, 2)]
+    write_requests(*bodies)
+    with serve(lambda call: Reply(b"", 400) if call.state == "case 2" else answer(call, model="default")) as server:
+        assert ask(server.url) == 2
+        server.respond = answer
+        write_requests(*(body | {"model": "default"} for body in bodies))
+        assert ask(server.url, "--resume") == 2
+        assert "answered by the model 'clef'" in capsys.readouterr().err
+        write_requests(*bodies)
+        assert ask(server.url, "--resume") == 0
 
 
 @pytest.mark.parametrize("other", [SERVING | {"fingerprint": "bbbb2222"}, None])
@@ -329,7 +407,8 @@ def test_an_unwritable_output_is_found_before_the_requests_are_sent(capsys):
     write_requests()
     with serve() as server:
         assert ask(server.url, out="requests.jsonl/run.json") == 2
-    assert not server.asked and "error: requests.jsonl/run.json: " in capsys.readouterr().err
+    assert not server.asked
+    assert "error: requests.jsonl/run.json: " in capsys.readouterr().err
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -355,7 +434,9 @@ def test_the_script_alone_keeps_its_answers_when_stopped_mid_request(stop):
                 release.set()
         assert answered() == ["request-1"]
         if stop != "SIGKILL":
-            assert process.returncode == 130 and "--resume" in errors and "Traceback" not in errors
+            assert process.returncode == 130
+            assert "--resume" in errors
+            assert "Traceback" not in errors
         server.respond = answer
         assert ask(server.url, "--resume") == 0
     assert len(answered()) == 3
