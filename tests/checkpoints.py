@@ -135,7 +135,8 @@ def hashes_of(folder):
 
 def mend_manifest(copy):
     """As a forger would: make `files` list what the folder now holds."""
-    paths = (path for path in copy.rglob("*") if path.is_file() and path != copy / "MANIFEST.json")
+    paths = (path for path in copy.rglob("[!.]*") if path.is_file() and path != copy / "MANIFEST.json")
+    paths = (path for path in paths if not path.parent.name.startswith("."))
     edit_json(copy / "MANIFEST.json", files={path.relative_to(copy).as_posix(): sha256(path) for path in paths})
 
 

@@ -2,13 +2,23 @@
 
 import shutil
 
-from checkpoints import edit_json, read
+import pytest
+from checkpoints import edit_json, manifest_of, read, run_script
 
 from tools import portability
 
 
 def test_released_manifests_reproduce_under_every_setting(capfd):
     assert portability.main([]) == 0, capfd.readouterr()
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in portability.MANIFESTS.glob("*.recipe*.json")))
+def test_the_recipes_manifests_reproduce_through_the_lone_script(tmp_path, name):
+    portability.write_sources(tmp_path)
+    path, source, copy = portability.MANIFESTS / name, tmp_path / name.partition(".")[0], tmp_path / "copy"
+    run_script("quantize_fp8.py", "--reproduce", path, "--src", source, "--dst", copy).expect(0)
+    assert manifest_of(copy)["files"] == read(path)["files"]
+    run_script("quantize_fp8.py", "--verify", copy, "--manifest", path, "--src", source).expect(0)
 
 
 def test_a_difference_would_be_seen(tmp_path, monkeypatch):

@@ -79,6 +79,8 @@ def refuse_at_a_glance(store: Store, origin: Origin, names: Collection[str]) -> 
     if problems and origin.kind is Trust.UNVERIFIED:
         lines = "".join(f"\n  {printable(name)}: {problem}" for name, problem in problems.items())
         raise ConversionError(f"In {store}:{lines}")
+    if store.fault(CONFIG) and len(problems) == len(names):
+        raise ConversionError(f"{store} has no {CONFIG}, so it is not a model's folder.")
     backbone = {name for name in origin.pins if name.startswith(("model", CONFIG))}
     if origin.kind is Trust.PINNED and backbone <= problems.keys() and not store.fault(CONFIG):
         raise MismatchError(
