@@ -252,12 +252,30 @@ RECIPE, NOTICE, MANIFEST = "recipe.yaml", "QUANTIZATION.md", "MANIFEST.json"
 QUANTIZER_SCRIPT, CONVERTER_SCRIPT = "quantize_fp8.py", "convert_weights.py"
 SCRIPTS = (QUANTIZER_SCRIPT, CONVERTER_SCRIPT, "parity.py")  # people publish these beside a copy
 
-LEFT_BEHIND = re.compile(
-    r"""\..* | .*/.* | README\.md | MANIFEST\.json | QUANTIZATION\.md | recipe\.yaml
-    | (hf_quant|quantize|quantization)_config\.json
-    | (?!training_args).*\.(bin|ckpt|ggml|gguf|h5|keras|msgpack|onnx|onnx_data|ot|pt|pth|tflite)(\.index\.json)?""",
-    re.VERBOSE | re.DOTALL,
-)
+CARD = "README.md"
+
+# The files that a copy does not take, by the edition of the rules. Each group's name is the reason that is reported.
+LEFT_BEHIND = {
+    1: r"""(?P<hidden> \..* )
+    | (?P<in_a_subfolder> .*/.* )
+    | (?P<describes_the_source> README\.md | MANIFEST\.json | QUANTIZATION\.md | recipe\.yaml
+        | (hf_quant|quantize|quantization)_config\.json )
+    | (?P<weights_in_another_format> (?!training_args).*
+        \.(bin|ckpt|ggml|gguf|h5|keras|msgpack|onnx|onnx_data|ot|pt|pth|tflite) (\.index\.json)? )""",
+    2: r"""(?P<hidden> (.*/)? \..* | .*/ | (.*/)? __pycache__/.* )
+    | (?P<describes_the_source> README\.md | MANIFEST\.json | QUANTIZATION\.md | recipe\.yaml
+        | (hf_quant|quantize|quantization)_config\.json | quantize_fp8\.py | convert_weights\.py | parity\.py )
+    | (?P<a_second_set_of_weights> consolidated[^/]*\.(safetensors|pth)(\.index\.json)? | params\.json
+        | model\.(fp16|bf16|fp32) [^/]* \.(safetensors|json) | model\.safetensors\.index\.[^/]+\.json )
+    | (?P<weights_in_another_format> (onnx|openvino|original|coreml|metal|mlx|gguf|tflite|nemo) / .*
+        | (pytorch_)?model([-.][^/]*)? \.(bin|pt|pth) (\.index\.json)? | (.*/)? openvino_[^/]*
+        | .* \.(ckpt|ggml|gguf|h5|keras|mlmodel|msgpack|nemo|onnx|onnx_data|ot|tflite) (\.(index|data|meta)[^/]*)? )
+    | (?P<the_state_of_training> (checkpoint-\d+|global_step\d+|runs) / .*
+        | (optimizer|scheduler|scaler|rng_state(_\d+)?) \.(bin|pt|pth) )""",
+}
+PICKLES = (".bin", ".pt", ".pth")
+SHARD = re.compile(r"model\.safetensors|[^/]*-\d+-of-\d+\.safetensors")
+SENTENCE_MODULE = re.compile(r"(\w+_)?\d+_\w+")  # a folder of sentence-transformers, such as 2_Dense
 # What people publish beside a copy, or their tools leave there, and no loader reads. Anything else fails a check.
 HARMLESS = re.compile(
     r"""README\.md | MANIFEST\.json | parity[-.]([^/]*\.)?(md|json|png) | lost\+found/.*
@@ -268,9 +286,11 @@ HARMLESS = re.compile(
 # Files whose absence changes how a model loads or answers.
 READ_BY_LOADERS = re.compile(
     r"""(.*/)? ( [^/]*config[^/]*\.json | [^/]*(token|vocab|merges|chat_template|tekken)[^/]* | modules\.json
-    | [^/]*\.(safetensors|pt|pth|bin|py|jinja|model|spm) )""",
+    | (?!training_args) [^/]*\.(safetensors|pt|pth|bin|py|jinja|model|spm|tiktoken) )""",
     re.VERBOSE | re.DOTALL,
 )
+# A tensor of one more layer of the model, as a draft layer for speculative decoding is.
+LAYER_TENSOR = re.compile(r"(.*\.)?(mtp|nextn)[._]|model\.(language_model\.)?layers\.\d+\.")
 
 
 # ──── engine/tensors.py ───────────────────────────────────────────────────────────────────────────────────────────────
@@ -757,6 +777,7 @@ class RemoteReader:
     def __init__(self, model: "HubModel", name: str, offset: int, size: int) -> None:
         self.model, self.name = model, name
         self.offset, self.end = offset, offset + size
+        self.is_partial = size < model.stamp(name).size
         self.blocks: Iterator[bytes] | None = None
         self.block = memoryview(b"")
 
@@ -767,7 +788,7 @@ class RemoteReader:
 
         url = hf_hub_url(self.model.repo, self.name, revision=self.model.revision)
         headers = build_hf_headers() | {"Accept-Encoding": "identity"}
-        if self.end - self.offset < self.model.stamp(self.name).size:
+        if self.is_partial or self.offset:
             headers["Range"] = f"bytes={self.offset}-{self.end - 1}"
         with requests.get(url, headers=headers, stream=True, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
             response.raise_for_status()
@@ -891,8 +912,6 @@ def list_hub_model(name: str) -> HubModel:
     model = ask_hub(name, list_files, retries_without_answer=1)
     if any("*" in pin.digests[0] for pin in model.pins.values()):
         raise HubError(f"{repo} is gated, and the Hub hides its hashes from you. Ask for access, and log in. {LOG_IN}")
-    if CONFIG not in model.pins:
-        raise ConversionError(f"{name} has no {CONFIG} at its top level, so it is not a model that can be read here.")
     return model
 
 
@@ -1337,212 +1356,6 @@ def refuse_source(store: Store, origin: Origin, problems: Mapping[str, str]) -> 
         )
 
 
-# ──── engine/checkpoint.py ────────────────────────────────────────────────────────────────────────────────────────────
-# A checkpoint's config and tensors, read from a store's JSON files and headers.
-
-
-@dataclass
-class Checkpoint:
-    store: Store
-    config: Json = field(default_factory=dict)
-    weight_map: dict[str, str] = field(default_factory=dict)  # empty without an index
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    beginnings: dict[str, bytes] = field(default_factory=dict)  # what was read of each file: the JSON, or the header
-
-    def read_object(self, name: str) -> Json:
-        size = self.store.stamp(name).size
-        require_json_size(size, f"{self.store}/{name}")
-        self.beginnings[name] = read_range(self.store, name, 0, size).tobytes()
-        return parse_json_object(self.beginnings[name], f"{self.store}/{name}")
-
-    def read_index(self) -> None:
-        where = f"{self.store}/{INDEX}"
-        weight_map: Any = self.read_object(INDEX).get("weight_map")
-        if not isinstance(weight_map, dict) or not weight_map:
-            raise DamagedError(f"{where} has no weight_map from tensor names to files.")
-        if not all(isinstance(shard, str) for shard in weight_map.values()):
-            raise DamagedError(f"{where} maps a tensor to something that is not a file name.")
-        require_plain_names(set(weight_map.values()), where, nested=False)
-        self.weight_map = weight_map
-
-    def add_shard(self, shard: str) -> None:
-        self.beginnings[shard], tensors = self.store.header(shard)
-        for tensor in tensors:
-            if tensor.name in self.tensors:
-                first = self.tensors[tensor.name].file
-                raise DamagedError(f"{tensor.name} is in both {first} and {shard} of {self.store}.")
-            self.tensors[tensor.name] = tensor
-
-
-def read_checkpoint(store: Store, names: Collection[str]) -> Checkpoint:
-    """From those of the store's files that `names` lists."""
-    if CONFIG not in names:
-        raise ConversionError(f"{store} has no {CONFIG}, so it is not a model's folder.")
-    checkpoint = Checkpoint(store)
-    checkpoint.config = checkpoint.read_object(CONFIG)
-    if INDEX in names:
-        checkpoint.read_index()
-    elif LONE_SHARD not in names:
-        raise ConversionError(f"{store} has neither {LONE_SHARD} nor {INDEX}. Only safetensors weights are read.")
-
-    shards = set(checkpoint.weight_map.values()) or {LONE_SHARD}
-    if missing := sorted(shards.difference(names)):
-        raise DamagedError(f"{store} lacks {some_of(missing)}, which its index names.")
-    for shard in sorted(shards):
-        checkpoint.add_shard(shard)
-    if missing := [name for name in checkpoint.weight_map if name not in checkpoint.tensors]:
-        raise DamagedError(f"{store}/{INDEX} names {some_of(missing)}, which no shard holds.")
-    return checkpoint
-
-
-def quantization_of(config: Json) -> Any:
-    text_config = config.get("text_config")
-    nested = text_config.get("quantization_config") if isinstance(text_config, dict) else None
-    return config.get("quantization_config") or config.get("compression_config") or nested
-
-
-# ──── engine/disk.py ──────────────────────────────────────────────────────────────────────────────────────────────────
-# Room on the disk.
-
-
-def nearest_existing(path: Path) -> Path:
-    return next(folder for folder in (path.resolve(), *path.resolve().parents) if folder.exists())
-
-
-def free_disk(path: Path) -> int:
-    return shutil.disk_usage(nearest_existing(path)).free
-
-
-def find_shortage(needs: Mapping[Path, int]) -> str | None:
-    """Why these bytes cannot be added to these folders. Folders on one disk must fit together."""
-    by_disk = defaultdict(list)
-    for path, size in needs.items():
-        if size > 0:
-            by_disk[nearest_existing(path).stat().st_dev].append(path)
-    for paths in by_disk.values():
-        needed, free = sum(needs[path] for path in paths), free_disk(paths[0])
-        if needed > free:
-            folders = " with ".join(map(str, paths))
-            return f"{folders} needs {format_size(needed)} of disk and has {format_size(free)} free"
-    return None
-
-
-def require_room(needs: Mapping[Path, int]) -> None:
-    if shortage := find_shortage(needs):
-        raise ConversionError(f"{shortage}. Make room, or move the copy with --dst or the download with HF_HUB_CACHE.")
-
-
-# ──── engine/source.py ────────────────────────────────────────────────────────────────────────────────────────────────
-# A source: the files that a conversion reads, checked as far as can be done in a moment.
-
-QUICK_HASH_BYTES = 200_000_000  # what can be hashed well within a second
-
-
-@dataclass(frozen=True)
-class Source:
-    store: Store
-    origin: Origin
-    config: Json
-    tensors: Mapping[str, Tensor]
-    stamps: Mapping[str, Stamp] = field(default_factory=dict)  # every file that is read, before the first read
-    # The size and checksum of what planning read at a file's start. The stream must find the same there.
-    beginnings: Mapping[str, tuple[int, int]] = field(default_factory=dict)
-    copied: Sequence[str] = ()
-    unvouched: Sequence[str] = ()  # not copied, for want of a pin
-    warnings: Sequence[str] = ()
-
-
-def open_source(store: Store, origin: Origin, threads: int) -> Source:
-    present = {name for name in store.names() if not LEFT_BEHIND.fullmatch(name)}
-    names = present
-    if origin.kind is not Trust.UNVERIFIED:
-        names = {name for name in origin.pins if not LEFT_BEHIND.fullmatch(name)} | (origin.unpinned & present)
-    require_plain_names(names, store)
-    refuse_at_a_glance(store, origin, names)
-    stamps = {name: store.stamp(name) for name in sorted(names)}
-    try:
-        with blaming_hashes(store, origin, names, threads):
-            checkpoint = read_checkpoint(store, names)
-    except DamagedError as error:
-        raise DamagedError(f"{error} {advise_fetching(store, origin, ())}") from None
-
-    warnings = []
-    if origin.kind is Trust.PINNED:
-        known = {name: Pin(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items() if name in names}
-        for name in sorted(changed_files(hash_files(store, known, known), known)):
-            warnings.append(f"{name} is not the version that we know; it is copied as it is.")
-    unvouched = [] if origin.is_clef_flash and not isinstance(store, Folder) else sorted(present - names)
-    if unvouched:
-        warnings.append(f"not copied, as no hash vouches for them: {some_of(unvouched)}")
-    beginnings = {name: (len(text), checksum(text)) for name, text in checkpoint.beginnings.items()}
-    copied = [name for name in stamps if name not in beginnings]
-    return Source(store, origin, checkpoint.config, checkpoint.tensors, stamps, beginnings, copied, unvouched, warnings)
-
-
-def find_fault(store: Store, name: str, pin: Pin | None) -> str | None:
-    if fault := store.fault(name):
-        return fault
-    size = store.stamp(name).size
-    if pin and pin.size is not None and size != pin.size:
-        return f"{'cut off or changed' if size < pin.size else 'changed'} ({size:,} bytes, not {pin.size:,})"
-    if pin and pin.is_impossible:
-        return "changed (the Hub lists another hash)"
-    return None
-
-
-def refuse_at_a_glance(store: Store, origin: Origin, names: Collection[str]) -> None:
-    """Refuse missing files, wrong sizes, and a changed config or index, since the plan is made from those two."""
-    problems = {name: fault for name in sorted(names) if (fault := find_fault(store, name, origin.pins.get(name)))}
-    if problems and origin.kind is Trust.UNVERIFIED:
-        lines = "".join(f"\n  {printable(name)}: {problem}" for name, problem in problems.items())
-        raise ConversionError(f"In {store}:{lines}")
-    if store.fault(CONFIG) and len(problems) == len(names):
-        raise ConversionError(f"{store} has no {CONFIG}, so it is not a model's folder.")
-    backbone = {name for name in origin.pins if name.startswith(("model", CONFIG))}
-    if origin.kind is Trust.PINNED and backbone <= problems.keys() and not store.fault(CONFIG):
-        raise MismatchError(
-            f"{store} is not Clef-Flash; to convert another model, pass --unverified, or --expect with its Hub name."
-        )
-    sizes = {name: store.stamp(name).size for name in names if name in origin.pins and name not in problems}
-    problems |= changed_files(hash_files(store, sizes.keys() & {CONFIG, INDEX}, origin.pins), origin.pins)
-    if problems:  # a refusal lists all that is quick to find
-        quick = [name for name, size in sizes.items() if size <= QUICK_HASH_BYTES / len(sizes)]
-        refuse_source(store, origin, problems | changed_files(hash_files(store, quick, origin.pins), origin.pins))
-
-
-def verify_hashes(store: Store, origin: Origin, names: Collection[str], threads: int) -> None:
-    hashes = hash_files(store, origin.pins.keys() & names, origin.pins, threads)
-    refuse_source(store, origin, changed_files(hashes, origin.pins))
-
-
-@contextlib.contextmanager
-def blaming_hashes(store: Store, origin: Origin, names: Collection[str], threads: int) -> Iterator[None]:
-    """A flipped byte may first show as a broken header or a NaN. Report it as the changed file that it is."""
-    try:
-        yield
-    except DamagedError:
-        verify_hashes(store, origin, names, threads)
-        raise
-
-
-def count_download(source: Source) -> dict[Path, int]:
-    if isinstance(source.store, HubModel):
-        return {hub_cache(): source.store.bytes_to_download(source.stamps)}
-    return {}
-
-
-def fetch_source(source: Source) -> Path:
-    """Have the source's files on this machine, and say where."""
-    store = source.store
-    if not isinstance(store, HubModel):
-        return Path(str(store))
-    require_room(count_download(source))
-    for name in source.stamps:
-        if not store.cached(name):
-            store.download(name)
-    return hub_snapshot(store.repo, store.revision).path
-
-
 # ──── engine/kernels.py ───────────────────────────────────────────────────────────────────────────────────────────────
 # Kernels: functions of one value, and the loops that run them over a strip of rows.
 #
@@ -1822,6 +1635,361 @@ class Design:
     @property
     def converting(self) -> list[Job]:
         return [job for job in self.jobs if job.kernel]
+
+
+# ──── engine/card.py ──────────────────────────────────────────────────────────────────────────────────────────────────
+# The model card. It stays out of a manifest's `files`, so people may edit it.
+
+MAX_CARD_BYTES = 1_000_000
+FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\n---[ \t]*(\r?\n|$)", re.DOTALL)
+LICENCE_FILE = re.compile(r"(?i)(LICEN[CS]E|COPYING)[^/]*")
+CARRIED_KEYS = ("license", "license_name", "license_link", "language", "library_name", "pipeline_tag", "tags")
+# These name formats of the source's files, which the copy does not have.
+STALE_TAGS = {"onnx", "openvino", "gguf", "coreml", "transformers.js", "fp8", "int8", "compressed-tensors"}
+
+
+def read_card(store: Store) -> Json:
+    """What a copy carries over of the source's metadata: texts, and lists of them. A broken card gives nothing."""
+    if store.fault(CARD):
+        return {}
+    data = read_range(store, CARD, 0, min(store.stamp(CARD).size, MAX_CARD_BYTES)).tobytes()
+    match = FRONT_MATTER.match(data.decode("utf-8-sig", errors="replace"))
+    try:
+        # This loader leaves all as text: Norwegian, `no`, does not become False.
+        metadata = yaml.load(match[1], yaml.BaseLoader) if match else None
+    except (yaml.YAMLError, RecursionError):
+        return {}
+    card = {}
+    for key in CARRIED_KEYS:
+        value = metadata.get(key) if isinstance(metadata, dict) else None
+        members = value if isinstance(value, list) else [value]
+        if value and all(isinstance(member, str) for member in members):
+            card[key] = value
+    return card
+
+
+def write_card(source_card: Json, origin: Origin, design: Design, notice: bytes) -> str | None:
+    if design.rules == 1:
+        return None
+    from huggingface_hub import ModelCardData  # slow to import
+
+    repo, _, revision = (origin.name or "").partition("@")
+    method = design.config.get("quantization_config", {}).get("quant_method")
+    tags = source_card.get("tags", [])
+    tags = [tag for tag in ([tags] if isinstance(tags, str) else tags) if tag.lower() not in STALE_TAGS]
+    metadata: Json = source_card | {"tags": [*tags, method] if method else tags or None}
+    if repo:
+        metadata |= {"base_model": repo, "base_model_relation": "quantized" if method else None}
+        about = f"A copy of [{repo}](https://huggingface.co/{repo}) at revision `{revision}`, under its licence."
+    else:
+        about = "The original was a folder with no checked name. Before you publish this, add its name as `base_model`."
+    changes = notice.decode().partition("\n\n")[2]
+    title = f"{repo.partition('/')[2] or 'A model'} in {design.recipe['scheme']}"
+    return f"---\n{ModelCardData(**metadata).to_yaml()}\n---\n\n# {title}\n\n{about}\n\n{changes}"
+
+
+# ──── engine/checkpoint.py ────────────────────────────────────────────────────────────────────────────────────────────
+# A checkpoint's config and tensors, read from a store's JSON files and headers.
+
+
+@dataclass
+class Checkpoint:
+    store: Store
+    config: Json = field(default_factory=dict)
+    weight_map: dict[str, str] = field(default_factory=dict)  # empty without an index
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    beginnings: dict[str, bytes] = field(default_factory=dict)  # what was read of each file: the JSON, or the header
+
+    def read_object(self, name: str) -> Json:
+        size = self.store.stamp(name).size
+        require_json_size(size, f"{self.store}/{name}")
+        self.beginnings[name] = read_range(self.store, name, 0, size).tobytes()
+        return parse_json_object(self.beginnings[name], f"{self.store}/{name}")
+
+    def read_index(self) -> None:
+        where = f"{self.store}/{INDEX}"
+        weight_map: Any = self.read_object(INDEX).get("weight_map")
+        if not isinstance(weight_map, dict) or not weight_map:
+            raise DamagedError(f"{where} has no weight_map from tensor names to files.")
+        if not all(isinstance(shard, str) for shard in weight_map.values()):
+            raise DamagedError(f"{where} maps a tensor to something that is not a file name.")
+        require_plain_names(set(weight_map.values()), where, nested=False)
+        self.weight_map = weight_map
+
+    def add_shard(self, shard: str) -> None:
+        self.beginnings[shard], tensors = self.store.header(shard)
+        for tensor in tensors:
+            if tensor.name in self.tensors:
+                first = self.tensors[tensor.name].file
+                raise DamagedError(f"{tensor.name} is in both {first} and {shard} of {self.store}.")
+            self.tensors[tensor.name] = tensor
+
+
+def explain_absence(store: Store) -> ConversionError:
+    """Why there is no checkpoint here."""
+    names = store.names()
+    if any("diffusion_pytorch_model" in name or name == "model_index.json" for name in names):
+        return ConversionError(f"{store} is a diffusers model. Only models in the layout of transformers are read.")
+    if CONFIG not in names:
+        inner = [name.removesuffix(CONFIG) for name in names if name.endswith(f"/{CONFIG}")]
+        return ConversionError(
+            f"{store} has no {CONFIG}, so it is not a model's folder." + (f" {inner[0]} has one." if inner else "")
+        )
+    others = [name for name in names if name.endswith(".safetensors")]
+    cause = f"Nothing says how to read {some_of(others)}." if others else "Only safetensors weights are read."
+    return ConversionError(f"{store} has neither {LONE_SHARD} nor {INDEX}. {cause}")
+
+
+def read_checkpoint(store: Store, names: Collection[str]) -> Checkpoint:
+    """From those of the store's files that `names` lists."""
+    if CONFIG not in names or not (INDEX in names or LONE_SHARD in names):
+        raise explain_absence(store)
+    checkpoint = Checkpoint(store)
+    checkpoint.config = checkpoint.read_object(CONFIG)
+    if INDEX in names:
+        checkpoint.read_index()
+    shards = set(checkpoint.weight_map.values()) or {LONE_SHARD}
+    if missing := sorted(shards.difference(names)):
+        raise DamagedError(f"{store} lacks {some_of(missing)}, which its index names.")
+    for shard in sorted(shards):
+        checkpoint.add_shard(shard)
+    if missing := [name for name in checkpoint.weight_map if name not in checkpoint.tensors]:
+        raise DamagedError(f"{store}/{INDEX} names {some_of(missing)}, which no shard holds.")
+    return checkpoint
+
+
+def quantization_of(config: Json) -> Any:
+    text_config = config.get("text_config")
+    nested = text_config.get("quantization_config") if isinstance(text_config, dict) else None
+    return config.get("quantization_config") or config.get("compression_config") or nested
+
+
+# ──── engine/disk.py ──────────────────────────────────────────────────────────────────────────────────────────────────
+# Room on the disk.
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path.resolve(), *path.resolve().parents) if folder.exists())
+
+
+def free_disk(path: Path) -> int:
+    return shutil.disk_usage(nearest_existing(path)).free
+
+
+def find_shortage(needs: Mapping[Path, int]) -> str | None:
+    """Why these bytes cannot be added to these folders. Folders on one disk must fit together."""
+    by_disk = defaultdict(list)
+    for path, size in needs.items():
+        if size > 0:
+            by_disk[nearest_existing(path).stat().st_dev].append(path)
+    for paths in by_disk.values():
+        needed, free = sum(needs[path] for path in paths), free_disk(paths[0])
+        if needed > free:
+            folders = " with ".join(map(str, paths))
+            return f"{folders} needs {format_size(needed)} of disk and has {format_size(free)} free"
+    return None
+
+
+def require_room(needs: Mapping[Path, int]) -> None:
+    if shortage := find_shortage(needs):
+        raise ConversionError(f"{shortage}. Make room, or move the copy with --dst or the download with HF_HUB_CACHE.")
+
+
+# ──── engine/inventory.py ─────────────────────────────────────────────────────────────────────────────────────────────
+# Which of a source's files a conversion reads, and why it leaves each of the others behind.
+
+HIDDEN, UNVOUCHED, SECOND_SET = "hidden", "no hash vouches for them", "a second set of weights"
+TOO_LARGE, UNREAD, MORE_LAYERS = "too large to be a head", "read by no loader", "more layers of the model"
+
+
+def leave_behind(sizes: Mapping[str, int], rules: int) -> dict[str, str]:
+    """The reason for each file that is not taken, from the names and sizes alone."""
+    by_name = re.compile(LEFT_BEHIND[rules], re.VERBOSE | re.DOTALL)
+    left = {name: str(match.lastgroup).replace("_", " ") for name in sizes if (match := by_name.fullmatch(name))}
+    if rules == 1:
+        return left
+
+    # A head is small beside the model. Weights of unknown use that are not are the model again.
+    shards = [size for name, size in sizes.items() if name not in left and SHARD.fullmatch(name)]
+    largest_head = sum(shards) / 2 if shards else float("inf")
+    folders = defaultdict(list)
+    for name in sizes.keys() - left.keys():
+        top, slash, _ = name.partition("/")
+        if name.endswith("/pytorch_model.bin") and name.replace("pytorch_model.bin", LONE_SHARD) in sizes:
+            left[name] = "weights in another format"
+        elif slash:
+            folders[top].append(name)
+        elif name.endswith(PICKLES) and sizes[name] > largest_head:
+            left[name] = TOO_LARGE
+    for folder, names in folders.items():
+        weights = sum(sizes[name] for name in names if name.endswith((*PICKLES, ".safetensors")))
+        if not any(map(READ_BY_LOADERS.fullmatch, names)):
+            left |= dict.fromkeys(names, UNREAD)
+        elif weights > largest_head and not SENTENCE_MODULE.fullmatch(folder):
+            left |= dict.fromkeys(names, TOO_LARGE)
+    return left
+
+
+def choose_inputs(store: Store, origin: Origin, rules: int) -> tuple[set[str], dict[str, str]]:
+    """The files to read, and the reason for each file that is here and is not read."""
+
+    def size_of(name: str) -> int:
+        pinned = origin.pins[name].size if name in origin.pins else None
+        return pinned or (0 if store.fault(name) else store.stamp(name).size)
+
+    present = store.names()
+    by_name = leave_behind(dict.fromkeys(present, 0), rules)  # spares a look at what may not even be readable
+    left = leave_behind({name: 0 if name in by_name else size_of(name) for name in present}, rules)
+    names = set(present) - left.keys()
+    if origin.kind is Trust.UNVERIFIED:
+        return names, left
+    # What is chosen of the pinned files must not depend on what else lies in the folder.
+    left_of_pinned = leave_behind({name: size_of(name) for name in origin.pins}, rules)
+    chosen = (origin.pins.keys() - left_of_pinned.keys()) | (origin.unpinned & names)
+    unchosen = "not of the recipe" if origin.is_clef_flash and not isinstance(store, Folder) else UNVOUCHED
+    reasons = left | left_of_pinned
+    return chosen, {name: reasons.get(name, unchosen) for name in present if name not in chosen}
+
+
+def sort_unindexed(checkpoint: Checkpoint, names: Collection[str]) -> dict[str, str]:
+    """Find the safetensors files outside the index that are no head of their own. More layers join the checkpoint."""
+    kinds = {}
+    for name in sorted(set(names) - checkpoint.beginnings.keys()):
+        # The plan refuses a lone shard beside an index: engines disagree on which of the two is the model.
+        if "/" in name or not name.endswith(".safetensors") or name == LONE_SHARD:
+            continue
+        try:
+            tensors = [tensor.name for tensor in checkpoint.store.header(name).tensors]
+        except DamagedError:
+            continue  # we cannot tell what it is, so it is copied
+        if sum(tensor in checkpoint.tensors for tensor in tensors) > len(tensors) / 2:
+            kinds[name] = SECOND_SET
+        elif any(map(LAYER_TENSOR.match, tensors)):
+            kinds[name] = MORE_LAYERS
+            checkpoint.add_shard(name)
+    return kinds
+
+
+# ──── engine/source.py ────────────────────────────────────────────────────────────────────────────────────────────────
+# A source: the files that a conversion reads, checked as far as can be done in a moment.
+
+QUICK_HASH_BYTES = 200_000_000  # what can be hashed well within a second
+
+
+@dataclass(frozen=True)
+class Source:
+    store: Store
+    origin: Origin
+    config: Json
+    tensors: Mapping[str, Tensor]
+    stamps: Mapping[str, Stamp] = field(default_factory=dict)  # every file that is read, before the first read
+    # The size and checksum of what planning read at a file's start. The stream must find the same there.
+    beginnings: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    copied: Sequence[str] = ()
+    left_behind: Mapping[str, str] = field(default_factory=dict)  # the reason for each file
+    card: Json = field(default_factory=dict)  # the metadata of its model card
+    warnings: Sequence[str] = ()
+
+
+def open_source(store: Store, origin: Origin, rules: int, threads: int) -> Source:
+    names, left_behind = choose_inputs(store, origin, rules)
+    require_plain_names(names, store)
+    refuse_at_a_glance(store, origin, names)
+    stamps = {name: store.stamp(name) for name in sorted(names)}
+    warnings = []
+    try:
+        with blaming_hashes(store, origin, names, threads):
+            checkpoint = read_checkpoint(store, names)
+            kinds = sort_unindexed(checkpoint, names) if rules > 1 and not origin.is_clef_flash else {}
+    except DamagedError as error:
+        raise DamagedError(f"{error} {advise_fetching(store, origin, ())}") from None
+    for name, kind in kinds.items():
+        if kind == SECOND_SET:
+            if isinstance(store, Folder):  # or a head could be swapped for a file that is then never hashed
+                verify_hashes(store, origin, [name], threads)
+            left_behind[name] = kind
+            del stamps[name]
+        else:
+            warnings.append(f"{name} is not in the index, yet holds {kind}. It is treated as the shards are.")
+
+    if origin.kind is Trust.PINNED:
+        known = {name: Pin(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items() if name in names}
+        for name in sorted(changed_files(hash_files(store, known, known), known)):
+            warnings.append(f"{name} is not the version that we know; it is copied as it is.")
+    for reason in (UNVOUCHED, SECOND_SET, TOO_LARGE):
+        if left := [name for name in sorted(left_behind) if left_behind[name] == reason]:
+            warnings.append(f"not copied, as {reason}: {some_of(left)}")
+    card = read_card(store) if rules > 1 else {}
+    if rules > 1 and not card.get("license") and not any(map(LICENCE_FILE.fullmatch, stamps)):
+        warnings.append(f"{store} names no licence. Find out whether you may publish the copy.")
+    beginnings = {name: (len(text), checksum(text)) for name, text in checkpoint.beginnings.items()}
+    copied = [name for name in stamps if name not in beginnings]
+    config, tensors = checkpoint.config, checkpoint.tensors
+    return Source(store, origin, config, tensors, stamps, beginnings, copied, left_behind, card, warnings)
+
+
+def find_fault(store: Store, name: str, pin: Pin | None) -> str | None:
+    if fault := store.fault(name):
+        return fault
+    size = store.stamp(name).size
+    if pin and pin.size is not None and size != pin.size:
+        return f"{'cut off or changed' if size < pin.size else 'changed'} ({size:,} bytes, not {pin.size:,})"
+    if pin and pin.is_impossible:
+        return "changed (the Hub lists another hash)"
+    return None
+
+
+def refuse_at_a_glance(store: Store, origin: Origin, names: Collection[str]) -> None:
+    """Refuse missing files, wrong sizes, and a changed config or index, since the plan is made from those two."""
+    problems = {name: fault for name in sorted(names) if (fault := find_fault(store, name, origin.pins.get(name)))}
+    if problems and origin.kind is Trust.UNVERIFIED:
+        lines = "".join(f"\n  {printable(name)}: {problem}" for name, problem in problems.items())
+        raise ConversionError(f"In {store}:{lines}")
+    if store.fault(CONFIG) and len(problems) == len(names):
+        raise explain_absence(store)
+    backbone = {name for name in origin.pins if name.startswith(("model", CONFIG))}
+    if origin.kind is Trust.PINNED and backbone <= problems.keys() and not store.fault(CONFIG):
+        raise MismatchError(
+            f"{store} is not Clef-Flash; to convert another model, pass --unverified, or --expect with its Hub name."
+        )
+    sizes = {name: store.stamp(name).size for name in names if name in origin.pins and name not in problems}
+    problems |= changed_files(hash_files(store, sizes.keys() & {CONFIG, INDEX}, origin.pins), origin.pins)
+    if problems:  # a refusal lists all that is quick to find
+        quick = [name for name, size in sizes.items() if size <= QUICK_HASH_BYTES / len(sizes)]
+        refuse_source(store, origin, problems | changed_files(hash_files(store, quick, origin.pins), origin.pins))
+
+
+def verify_hashes(store: Store, origin: Origin, names: Collection[str], threads: int) -> None:
+    hashes = hash_files(store, origin.pins.keys() & names, origin.pins, threads)
+    refuse_source(store, origin, changed_files(hashes, origin.pins))
+
+
+@contextlib.contextmanager
+def blaming_hashes(store: Store, origin: Origin, names: Collection[str], threads: int) -> Iterator[None]:
+    """A flipped byte may first show as a broken header or a NaN. Report it as the changed file that it is."""
+    try:
+        yield
+    except DamagedError:
+        verify_hashes(store, origin, names, threads)
+        raise
+
+
+def count_download(source: Source) -> dict[Path, int]:
+    if isinstance(source.store, HubModel):
+        return {hub_cache(): source.store.bytes_to_download(source.stamps)}
+    return {}
+
+
+def fetch_source(source: Source) -> Path:
+    """Have the source's files on this machine, and say where."""
+    store = source.store
+    if not isinstance(store, HubModel):
+        return Path(str(store))
+    require_room(count_download(source))
+    for name in [*source.stamps, CARD]:
+        if not store.fault(name) and not store.cached(name):
+            store.download(name)
+    return hub_snapshot(store.repo, store.revision).path
 
 
 # ──── models/layers.py ────────────────────────────────────────────────────────────────────────────────────────────────
@@ -2709,7 +2877,7 @@ class Work:
     def take_back(self, plan: Plan) -> None:
         """Undo a publication that was interrupted."""
         published = [name for name in Folder(self.destination).names() if not name.startswith((PARTIAL, "lost+found/"))]
-        self.refuse_foreign(set(published) - {MANIFEST, *plan.sizes})
+        self.refuse_foreign(set(published) - {MANIFEST, CARD, *plan.sizes})
         for name in reversed(in_publishing_order(published)):
             (self.destination / name).replace(self.path / name)
 
@@ -2719,13 +2887,17 @@ class Work:
                 f"{self.destination} holds {some_of(foreign)}, which the run did not write. Move it, then --resume."
             )
 
-    def publish(self, manifest: Json) -> None:
+    def publish(self, manifest: Json, card: str | None) -> None:
         self.refuse_foreign(list_destination(self.destination) - {PARTIAL})
         self.clear(sparing=[JOURNAL, *manifest["files"]])
+        names = [*manifest["files"], MANIFEST]
+        if card:
+            (self.path / CARD).write_bytes(card.encode(errors="backslashreplace"))
+            names.append(CARD)
         (self.path / MANIFEST).write_bytes(encode_json(manifest))
         if not flush_file(self.path / MANIFEST):
             self.warn(f"The file system of {self.destination} cannot flush files, so a crash may yet lose the copy.")
-        for name in in_publishing_order([*manifest["files"], MANIFEST]):
+        for name in in_publishing_order(names):
             (self.path / name).replace(self.destination / name)
         (self.path / JOURNAL).unlink()
 
@@ -2768,6 +2940,7 @@ class Preview:
     converted: TensorGroup
     kept: Mapping[str, TensorGroup]  # by the reason
     copied: Sequence[str]
+    left_behind: Mapping[str, str]  # the reason for each file
     output_files: Mapping[str, int]
     source_bytes: int
     download_bytes: int
@@ -3034,7 +3207,7 @@ def convert_plan(plan: Plan, work: Work, engine: Engine, tuning: Tuning, *, reus
         try:
             require_room({destination: sum(plan.sizes.values()) - work.bytes_written()})
             manifest = make_manifest(plan, engine, *engine.run(plan, work, tuning, earlier if reuse else []))
-            work.publish(manifest)
+            work.publish(manifest, write_card(plan.source.card, plan.source.origin, plan.design, plan.texts[NOTICE]))
         except ConversionError as error:
             if isinstance(error, MismatchError | DamagedError) or not work.has_records():
                 work.clear()
@@ -3207,7 +3380,7 @@ class Order:
 
     def open_source(self, *, distrust: bool = False) -> Source:
         store, origin = decide_origin(self.source, self.manifest, distrust=distrust)
-        return open_source(store, origin, self.tuning.threads)
+        return open_source(store, origin, self.options.rules, self.tuning.threads)
 
     def plan(self, *, distrust: bool = False) -> Plan:
         if self.destination:
@@ -3248,6 +3421,7 @@ def preview_plan(plan: Plan, destination: Path) -> Preview:
         converted=converted,
         kept={reason: group(tensors) for reason, tensors in sorted(by_reason.items())},
         copied=source.copied,
+        left_behind=dict(sorted(source.left_behind.items())),
         output_files=plan.sizes,
         source_bytes=sum(stamp.size for stamp in source.stamps.values()),
         download_bytes=sum(count_download(source).values()),
@@ -3305,8 +3479,8 @@ def conclude(findings: Findings, subject: object, reference: object, warnings: S
 def note_unchecked(source: Source) -> Iterable[str]:
     if source.origin.claim:
         yield f"That the source is {source.origin.claim} is the manifest's claim. --expect with that name checks it."
-    if source.unvouched:
-        yield f"The source has files that the manifest does not name, and the copy lacks: {some_of(source.unvouched)}"
+    if unvouched := sorted(name for name, reason in source.left_behind.items() if reason == UNVOUCHED):
+        yield f"The source has files that the manifest does not name, and the copy lacks: {some_of(unvouched)}"
 
 
 def compare_manifests(expected: Manifest, found: Manifest) -> Findings:
@@ -3485,6 +3659,13 @@ def describe_preview(preview: Preview, *, in_full: bool) -> Iterator[str]:
         yield from describe_group(f"{len(group.names):,} kept: {reason}", group, with_names=with_names)
     names = f": {', '.join(preview.copied)}" if in_full and preview.copied else ""
     yield f"{len(preview.copied):,} files copied{names}"
+    left = defaultdict(set)
+    for name, reason in preview.left_behind.items():
+        top, slash, _ = name.partition("/")
+        is_whole_folder = not any(copied.startswith(top + slash) for copied in preview.copied)
+        left[reason].add(top + slash if is_whole_folder else name)
+    for reason in sorted(left.keys() - {HIDDEN}):
+        yield f"Left behind: {some_of(sorted(left[reason]), 100 if in_full else 10)} ({reason})"
     if preview.download_bytes:
         yield f"Download: {format_size(preview.download_bytes)}"
     yield f"Output: {format_size(preview.output_bytes)} in {len(preview.output_files):,} files"

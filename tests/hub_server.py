@@ -1,10 +1,11 @@
-"""Enough of the Hugging Face Hub, on loopback, for its real client to talk to."""
+"""Enough of the Hugging Face Hub, on loopback, for its real client to talk to; and the ways in which a Hub fails."""
 
 import contextlib
 import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 from checkpoints import git_blob_hash, sha256
 
@@ -15,41 +16,58 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
-    def reply(self, status, body, **headers):
+    def reply(self, status, body, fault=None, **headers):
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
+        if self.command != "GET":
+            return
+        if fault == "corrupt":
+            body = body[:-1] + bytes([body[-1] ^ 1])
+        with contextlib.suppress(ConnectionError):
+            self.wfile.write(body[: len(body) * 2 // 3] if fault in ("cut", "stall") else body)
+        if fault == "stall":
+            self.server.closing.wait(10)
 
     def do_GET(self):
         route = r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+))?(?:/(.+))?"
-        match = re.fullmatch(route, self.path.partition("?")[0])
+        match = re.fullmatch(route, unquote(self.path.partition("?")[0]))
         if not match or match[1] not in self.server.repos:
             return self.reply(404, b"{}", X_Error_Code="RepoNotFound")
         repo, action, revision, name = match.groups()
         folder, commit = self.server.repos[repo]
+        self.server.tokens.add(self.headers.get("Authorization"))
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        fault = self.server.fault(name or action, wanted and int(wanted[1])) if self.command == "GET" else None
+        if isinstance(fault, int):
+            return self.reply(fault, b"{}", Retry_After=0)
         if revision not in (None, "main", commit):
             return self.reply(404, b"{}", X_Error_Code="RevisionNotFound")
         if action == "tree":
-            return self.reply(200, json.dumps([describe(path) for path in folder.iterdir()]).encode())
+            entries = [describe(folder, path, masked=fault == "mask") for path in folder.rglob("*")]
+            return self.reply(200, json.dumps(entries).encode())
         if action != "resolve":
             return self.reply(200, json.dumps({"id": repo, "sha": commit}).encode())
         data = (folder / name).read_bytes()
-        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            return self.reply(206, data[int(wanted[1]) : int(wanted[2]) + 1])
+        if wanted and not self.server.ignores_range:
+            start, end = int(wanted[1]), int(wanted[2] or len(data) - 1)
+            return self.reply(206, data[start : end + 1], fault, Content_Range=f"bytes {start}-{end}/{len(data)}")
         if self.command == "GET":
             self.server.downloads.add(name)
-        return self.reply(200, data, ETag=f'"{sha256(folder / name)}"', X_Repo_Commit=commit)
+        return self.reply(200, data, fault, ETag=f'"{sha256(folder / name)}"', X_Repo_Commit=commit)
 
     do_HEAD = do_GET
 
 
-def describe(path):
-    entry = {"type": "file", "path": path.name, "size": path.stat().st_size, "oid": git_blob_hash(path)}
-    if path.suffix == ".safetensors" or path.name == "tokenizer.json":
-        entry |= {"oid": "0" * 40, "lfs": {"oid": sha256(path), "size": entry["size"], "pointerSize": 130}}
+def describe(folder, path, masked):
+    name = path.relative_to(folder).as_posix()
+    if path.is_dir():
+        return {"type": "directory", "path": name, "oid": "0" * 40}
+    entry = {"type": "file", "path": name, "size": path.stat().st_size, "oid": git_blob_hash(path)}
+    if path.suffix == ".safetensors" or name == "tokenizer.json":
+        digest = "*" * 64 if masked else sha256(path)
+        entry |= {"oid": "0" * 40, "lfs": {"oid": digest, "size": entry["size"], "pointerSize": 130}}
     return entry
 
 
@@ -57,7 +75,10 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repos, self.downloads = {}, set()
+        self.repos, self.downloads, self.tokens = {}, set(), set()
+        self.ignores_range, self.closing = False, threading.Event()
+        # From a file's name or "tree", and a range's start: a status, "cut", "stall", "corrupt", "mask" or None.
+        self.fault = lambda name, start: None
 
     def publish(self, repo, folder, commit=COMMIT):
         self.repos[repo] = folder, commit
@@ -70,4 +91,5 @@ def serve_hub():
         try:
             yield server
         finally:
+            server.closing.set()
             server.shutdown()

@@ -39,7 +39,7 @@ SCHEMES: Sequence[tuple[str, Callable[[list[str]], int], Sequence[str]]] = (
 
 def fetch_model() -> Path:
     """The source of the top-level manifest."""
-    return fetch_source(open_source(*decide_origin(SourceRequest(), read_manifest(ROOT)), threads=1))
+    return fetch_source(open_source(*decide_origin(SourceRequest(), read_manifest(ROOT)), rules=1, threads=1))
 
 
 def read_tokens(model: Path, count: int) -> torch.Tensor:

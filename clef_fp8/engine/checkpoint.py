@@ -45,17 +45,29 @@ class Checkpoint:
             self.tensors[tensor.name] = tensor
 
 
+def explain_absence(store: Store) -> ConversionError:
+    """Why there is no checkpoint here."""
+    names = store.names()
+    if any("diffusion_pytorch_model" in name or name == "model_index.json" for name in names):
+        return ConversionError(f"{store} is a diffusers model. Only models in the layout of transformers are read.")
+    if CONFIG not in names:
+        inner = [name.removesuffix(CONFIG) for name in names if name.endswith(f"/{CONFIG}")]
+        return ConversionError(
+            f"{store} has no {CONFIG}, so it is not a model's folder." + (f" {inner[0]} has one." if inner else "")
+        )
+    others = [name for name in names if name.endswith(".safetensors")]
+    cause = f"Nothing says how to read {some_of(others)}." if others else "Only safetensors weights are read."
+    return ConversionError(f"{store} has neither {LONE_SHARD} nor {INDEX}. {cause}")
+
+
 def read_checkpoint(store: Store, names: Collection[str]) -> Checkpoint:
     """From those of the store's files that `names` lists."""
-    if CONFIG not in names:
-        raise ConversionError(f"{store} has no {CONFIG}, so it is not a model's folder.")
+    if CONFIG not in names or not (INDEX in names or LONE_SHARD in names):
+        raise explain_absence(store)
     checkpoint = Checkpoint(store)
     checkpoint.config = checkpoint.read_object(CONFIG)
     if INDEX in names:
         checkpoint.read_index()
-    elif LONE_SHARD not in names:
-        raise ConversionError(f"{store} has neither {LONE_SHARD} nor {INDEX}. Only safetensors weights are read.")
-
     shards = set(checkpoint.weight_map.values()) or {LONE_SHARD}
     if missing := sorted(shards.difference(names)):
         raise DamagedError(f"{store} lacks {some_of(missing)}, which its index names.")

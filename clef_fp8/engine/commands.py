@@ -13,6 +13,7 @@ from clef_fp8.engine.design import Design
 from clef_fp8.engine.disk import find_shortage, free_disk, require_room
 from clef_fp8.engine.errors import ConversionError
 from clef_fp8.engine.hub import HubModel, hub_snapshot
+from clef_fp8.engine.inventory import UNVOUCHED
 from clef_fp8.engine.jsonfile import Json
 from clef_fp8.engine.manifest import FINDINGS, Manifest, note_differences, read_manifest
 from clef_fp8.engine.options import Options, Tuning
@@ -69,7 +70,7 @@ class Order:
 
     def open_source(self, *, distrust: bool = False) -> Source:
         store, origin = decide_origin(self.source, self.manifest, distrust=distrust)
-        return open_source(store, origin, self.tuning.threads)
+        return open_source(store, origin, self.options.rules, self.tuning.threads)
 
     def plan(self, *, distrust: bool = False) -> Plan:
         if self.destination:
@@ -110,6 +111,7 @@ def preview_plan(plan: Plan, destination: Path) -> Preview:
         converted=converted,
         kept={reason: group(tensors) for reason, tensors in sorted(by_reason.items())},
         copied=source.copied,
+        left_behind=dict(sorted(source.left_behind.items())),
         output_files=plan.sizes,
         source_bytes=sum(stamp.size for stamp in source.stamps.values()),
         download_bytes=sum(count_download(source).values()),
@@ -167,8 +169,8 @@ def conclude(findings: Findings, subject: object, reference: object, warnings: S
 def note_unchecked(source: Source) -> Iterable[str]:
     if source.origin.claim:
         yield f"That the source is {source.origin.claim} is the manifest's claim. --expect with that name checks it."
-    if source.unvouched:
-        yield f"The source has files that the manifest does not name, and the copy lacks: {some_of(source.unvouched)}"
+    if unvouched := sorted(name for name, reason in source.left_behind.items() if reason == UNVOUCHED):
+        yield f"The source has files that the manifest does not name, and the copy lacks: {some_of(unvouched)}"
 
 
 def compare_manifests(expected: Manifest, found: Manifest) -> Findings:

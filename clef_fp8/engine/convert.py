@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
+from clef_fp8.engine.card import write_card
 from clef_fp8.engine.check import prove_copy
 from clef_fp8.engine.disk import require_room
 from clef_fp8.engine.errors import ConversionError, DamagedError, MismatchError, describe_os_error
@@ -27,7 +28,7 @@ from clef_fp8.engine.report import log, some_of
 from clef_fp8.engine.store import Folder
 from clef_fp8.engine.stream import Record, stream_source, weight_errors
 from clef_fp8.engine.workdir import JOURNAL, Work, require_same_run
-from clef_fp8.models.files import MANIFEST
+from clef_fp8.models.files import MANIFEST, NOTICE
 
 Outcome: TypeAlias = tuple[dict[str, Record], dict[str, str]]  # by source file; SHA-256 by output file
 
@@ -106,7 +107,7 @@ def convert_plan(plan: Plan, work: Work, engine: Engine, tuning: Tuning, *, reus
         try:
             require_room({destination: sum(plan.sizes.values()) - work.bytes_written()})
             manifest = make_manifest(plan, engine, *engine.run(plan, work, tuning, earlier if reuse else []))
-            work.publish(manifest)
+            work.publish(manifest, write_card(plan.source.card, plan.source.origin, plan.design, plan.texts[NOTICE]))
         except ConversionError as error:
             if isinstance(error, MismatchError | DamagedError) or not work.has_records():
                 work.clear()

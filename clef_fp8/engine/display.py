@@ -3,11 +3,12 @@
 import dataclasses
 import re
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from clef_fp8.engine.inventory import HIDDEN
 from clef_fp8.engine.jsonfile import Json
-from clef_fp8.engine.report import discard_rest, format_size, printable
+from clef_fp8.engine.report import discard_rest, format_size, printable, some_of
 from clef_fp8.engine.results import Copy, Preview, TensorGroup, Verdict
 from clef_fp8.engine.selection import FUSED_WITH_KEPT, MISFIT, NOT_A_MATRIX, UNKNOWN
 
@@ -32,6 +33,13 @@ def describe_preview(preview: Preview, *, in_full: bool) -> Iterator[str]:
         yield from describe_group(f"{len(group.names):,} kept: {reason}", group, with_names=with_names)
     names = f": {', '.join(preview.copied)}" if in_full and preview.copied else ""
     yield f"{len(preview.copied):,} files copied{names}"
+    left = defaultdict(set)
+    for name, reason in preview.left_behind.items():
+        top, slash, _ = name.partition("/")
+        is_whole_folder = not any(copied.startswith(top + slash) for copied in preview.copied)
+        left[reason].add(top + slash if is_whole_folder else name)
+    for reason in sorted(left.keys() - {HIDDEN}):
+        yield f"Left behind: {some_of(sorted(left[reason]), 100 if in_full else 10)} ({reason})"
     if preview.download_bytes:
         yield f"Download: {format_size(preview.download_bytes)}"
     yield f"Output: {format_size(preview.output_bytes)} in {len(preview.output_files):,} files"

@@ -18,7 +18,6 @@ from clef_fp8.engine.jsonfile import MAX_JSON_BYTES
 from clef_fp8.engine.report import format_size, log, shows_bars
 from clef_fp8.engine.store import Array, Folder, Reader, Stamp, read_range
 from clef_fp8.engine.tensors import Header, parse_header
-from clef_fp8.models.files import CONFIG
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 COMMIT_HASH = re.compile("[0-9a-f]{40}")
@@ -68,6 +67,7 @@ class RemoteReader:
     def __init__(self, model: "HubModel", name: str, offset: int, size: int) -> None:
         self.model, self.name = model, name
         self.offset, self.end = offset, offset + size
+        self.is_partial = size < model.stamp(name).size
         self.blocks: Iterator[bytes] | None = None
         self.block = memoryview(b"")
 
@@ -78,7 +78,7 @@ class RemoteReader:
 
         url = hf_hub_url(self.model.repo, self.name, revision=self.model.revision)
         headers = build_hf_headers() | {"Accept-Encoding": "identity"}
-        if self.end - self.offset < self.model.stamp(self.name).size:
+        if self.is_partial or self.offset:
             headers["Range"] = f"bytes={self.offset}-{self.end - 1}"
         with requests.get(url, headers=headers, stream=True, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
             response.raise_for_status()
@@ -202,6 +202,4 @@ def list_hub_model(name: str) -> HubModel:
     model = ask_hub(name, list_files, retries_without_answer=1)
     if any("*" in pin.digests[0] for pin in model.pins.values()):
         raise HubError(f"{repo} is gated, and the Hub hides its hashes from you. Ask for access, and log in. {LOG_IN}")
-    if CONFIG not in model.pins:
-        raise ConversionError(f"{name} has no {CONFIG} at its top level, so it is not a model that can be read here.")
     return model

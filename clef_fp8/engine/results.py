@@ -28,6 +28,7 @@ class Preview:
     converted: TensorGroup
     kept: Mapping[str, TensorGroup]  # by the reason
     copied: Sequence[str]
+    left_behind: Mapping[str, str]  # the reason for each file
     output_files: Mapping[str, int]
     source_bytes: int
     download_bytes: int

@@ -5,18 +5,20 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from clef_fp8.engine.checkpoint import read_checkpoint
+from clef_fp8.engine.card import LICENCE_FILE, read_card
+from clef_fp8.engine.checkpoint import explain_absence, read_checkpoint
 from clef_fp8.engine.disk import require_room
 from clef_fp8.engine.errors import ConversionError, DamagedError, MismatchError
 from clef_fp8.engine.hashes import Pin, changed_files, checksum, hash_files
 from clef_fp8.engine.hub import HubModel, hub_cache, hub_snapshot
+from clef_fp8.engine.inventory import SECOND_SET, TOO_LARGE, UNVOUCHED, choose_inputs, sort_unindexed
 from clef_fp8.engine.jsonfile import Json
 from clef_fp8.engine.origin import Origin, Trust, advise_fetching, refuse_source
 from clef_fp8.engine.report import printable, some_of
 from clef_fp8.engine.store import Folder, Stamp, Store, require_plain_names
 from clef_fp8.engine.tensors import Tensor
 from clef_fp8.models.clef import CLEF_FLASH_EXTRAS
-from clef_fp8.models.files import CONFIG, INDEX, LEFT_BEHIND
+from clef_fp8.models.files import CARD, CONFIG, INDEX
 
 QUICK_HASH_BYTES = 200_000_000  # what can be hashed well within a second
 
@@ -31,35 +33,46 @@ class Source:
     # The size and checksum of what planning read at a file's start. The stream must find the same there.
     beginnings: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     copied: Sequence[str] = ()
-    unvouched: Sequence[str] = ()  # not copied, for want of a pin
+    left_behind: Mapping[str, str] = field(default_factory=dict)  # the reason for each file
+    card: Json = field(default_factory=dict)  # the metadata of its model card
     warnings: Sequence[str] = ()
 
 
-def open_source(store: Store, origin: Origin, threads: int) -> Source:
-    present = {name for name in store.names() if not LEFT_BEHIND.fullmatch(name)}
-    names = present
-    if origin.kind is not Trust.UNVERIFIED:
-        names = {name for name in origin.pins if not LEFT_BEHIND.fullmatch(name)} | (origin.unpinned & present)
+def open_source(store: Store, origin: Origin, rules: int, threads: int) -> Source:
+    names, left_behind = choose_inputs(store, origin, rules)
     require_plain_names(names, store)
     refuse_at_a_glance(store, origin, names)
     stamps = {name: store.stamp(name) for name in sorted(names)}
+    warnings = []
     try:
         with blaming_hashes(store, origin, names, threads):
             checkpoint = read_checkpoint(store, names)
+            kinds = sort_unindexed(checkpoint, names) if rules > 1 and not origin.is_clef_flash else {}
     except DamagedError as error:
         raise DamagedError(f"{error} {advise_fetching(store, origin, ())}") from None
+    for name, kind in kinds.items():
+        if kind == SECOND_SET:
+            if isinstance(store, Folder):  # or a head could be swapped for a file that is then never hashed
+                verify_hashes(store, origin, [name], threads)
+            left_behind[name] = kind
+            del stamps[name]
+        else:
+            warnings.append(f"{name} is not in the index, yet holds {kind}. It is treated as the shards are.")
 
-    warnings = []
     if origin.kind is Trust.PINNED:
         known = {name: Pin(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items() if name in names}
         for name in sorted(changed_files(hash_files(store, known, known), known)):
             warnings.append(f"{name} is not the version that we know; it is copied as it is.")
-    unvouched = [] if origin.is_clef_flash and not isinstance(store, Folder) else sorted(present - names)
-    if unvouched:
-        warnings.append(f"not copied, as no hash vouches for them: {some_of(unvouched)}")
+    for reason in (UNVOUCHED, SECOND_SET, TOO_LARGE):
+        if left := [name for name in sorted(left_behind) if left_behind[name] == reason]:
+            warnings.append(f"not copied, as {reason}: {some_of(left)}")
+    card = read_card(store) if rules > 1 else {}
+    if rules > 1 and not card.get("license") and not any(map(LICENCE_FILE.fullmatch, stamps)):
+        warnings.append(f"{store} names no licence. Find out whether you may publish the copy.")
     beginnings = {name: (len(text), checksum(text)) for name, text in checkpoint.beginnings.items()}
     copied = [name for name in stamps if name not in beginnings]
-    return Source(store, origin, checkpoint.config, checkpoint.tensors, stamps, beginnings, copied, unvouched, warnings)
+    config, tensors = checkpoint.config, checkpoint.tensors
+    return Source(store, origin, config, tensors, stamps, beginnings, copied, left_behind, card, warnings)
 
 
 def find_fault(store: Store, name: str, pin: Pin | None) -> str | None:
@@ -80,7 +93,7 @@ def refuse_at_a_glance(store: Store, origin: Origin, names: Collection[str]) -> 
         lines = "".join(f"\n  {printable(name)}: {problem}" for name, problem in problems.items())
         raise ConversionError(f"In {store}:{lines}")
     if store.fault(CONFIG) and len(problems) == len(names):
-        raise ConversionError(f"{store} has no {CONFIG}, so it is not a model's folder.")
+        raise explain_absence(store)
     backbone = {name for name in origin.pins if name.startswith(("model", CONFIG))}
     if origin.kind is Trust.PINNED and backbone <= problems.keys() and not store.fault(CONFIG):
         raise MismatchError(
@@ -120,7 +133,7 @@ def fetch_source(source: Source) -> Path:
     if not isinstance(store, HubModel):
         return Path(str(store))
     require_room(count_download(source))
-    for name in source.stamps:
-        if not store.cached(name):
+    for name in [*source.stamps, CARD]:
+        if not store.fault(name) and not store.cached(name):
             store.download(name)
     return hub_snapshot(store.repo, store.revision).path

@@ -25,7 +25,7 @@ from clef_fp8.engine.plan import Plan
 from clef_fp8.engine.report import log, some_of
 from clef_fp8.engine.store import Folder, Stamp
 from clef_fp8.engine.stream import Piece, Record
-from clef_fp8.models.files import CONFIG, MANIFEST
+from clef_fp8.models.files import CARD, CONFIG, MANIFEST
 
 PARTIAL, JOURNAL, LOCK = ".partial", ".journal", ".lock"
 
@@ -181,7 +181,7 @@ class Work:
     def take_back(self, plan: Plan) -> None:
         """Undo a publication that was interrupted."""
         published = [name for name in Folder(self.destination).names() if not name.startswith((PARTIAL, "lost+found/"))]
-        self.refuse_foreign(set(published) - {MANIFEST, *plan.sizes})
+        self.refuse_foreign(set(published) - {MANIFEST, CARD, *plan.sizes})
         for name in reversed(in_publishing_order(published)):
             (self.destination / name).replace(self.path / name)
 
@@ -191,13 +191,17 @@ class Work:
                 f"{self.destination} holds {some_of(foreign)}, which the run did not write. Move it, then --resume."
             )
 
-    def publish(self, manifest: Json) -> None:
+    def publish(self, manifest: Json, card: str | None) -> None:
         self.refuse_foreign(list_destination(self.destination) - {PARTIAL})
         self.clear(sparing=[JOURNAL, *manifest["files"]])
+        names = [*manifest["files"], MANIFEST]
+        if card:
+            (self.path / CARD).write_bytes(card.encode(errors="backslashreplace"))
+            names.append(CARD)
         (self.path / MANIFEST).write_bytes(encode_json(manifest))
         if not flush_file(self.path / MANIFEST):
             self.warn(f"The file system of {self.destination} cannot flush files, so a crash may yet lose the copy.")
-        for name in in_publishing_order([*manifest["files"], MANIFEST]):
+        for name in in_publishing_order(names):
             (self.path / name).replace(self.destination / name)
         (self.path / JOURNAL).unlink()
 

@@ -29,6 +29,7 @@ from clef_fp8.models.clef import CLEF_FLASH
 ORIGINAL_KEYS = [
     "source", "script_sha256", "versions", "recipe", "fp8_weights", "relative_error_mean", "relative_error_max", "files"
 ]  # fmt: skip
+UNLISTED = ("MANIFEST.json", "README.md")
 UP = "model.layers.0.mlp.up_proj.weight"
 
 
@@ -47,7 +48,7 @@ def copy(source, tmp_path):
 def test_the_manifest_lists_every_file_and_no_detail_of_the_machine(source, copy, tmp_path):
     manifest = manifest_of(copy)
     assert manifest.keys() > set(ORIGINAL_KEYS)
-    assert list(manifest["files"].items()) == sorted((n, h) for n, h in hashes_of(copy).items() if n != "MANIFEST.json")
+    assert list(manifest["files"].items()) == sorted((n, h) for n, h in hashes_of(copy).items() if n not in UNLISTED)
     assert {name: entry["sha256"] for name, entry in manifest["inputs"].items()} == hashes_of(source)
     assert manifest["scripts"]["clef_fp8/engine/kernels.py"] == sha256(ROOT / "clef_fp8/engine/kernels.py")
     assert "quantize_fp8.py" not in manifest["scripts"]

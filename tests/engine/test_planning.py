@@ -151,6 +151,7 @@ def test_files_are_carried_over_except_those_that_do_not_belong(tmp_path):
     (source / "onnx").mkdir()
     copy = quantize(source, tmp_path / "copy")
     written = {"config.json", INDEX, "model.safetensors", "recipe.yaml", "QUANTIZATION.md", "MANIFEST.json"}
+    written.add("README.md")
     assert {path.name for path in copy.iterdir()} == {*written, *carried, "empty"}
     assert {name for name, _ in hashes_of(source).items() & hashes_of(copy).items()} == {*carried, "empty"}
 

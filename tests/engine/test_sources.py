@@ -76,7 +76,7 @@ def test_expect_takes_a_manifest(cli, own_clef, tiny_copy, tmp_path):
 
 def test_a_hub_source_and_its_folder_give_the_same_files(cli, hub, published, tmp_path):
     cli("--src", "org/model", "--dst", tmp_path / "a").expect(0)
-    assert hub.downloads == {"config.json", INDEX, "part-0.safetensors", "part-1.safetensors", "tokenizer.json"}
+    assert hub.downloads == {path.name for path in published.iterdir()} - {".gitattributes", "pytorch_model.bin"}
     cli("--src", published, "--dst", tmp_path / "b", "--expect", f"org/model@{COMMIT}").expect(0)
     quantize(published, tmp_path / "c")
     a, b, c = (manifest_of(tmp_path / name) for name in "abc")
@@ -106,7 +106,7 @@ def test_the_pinned_name_means_the_pinned_revision_and_hashes(cli, hub, release,
 
 def test_a_dry_run_downloads_no_weights(cli, hub, published):
     cli("--src", "org/model", "--dry-run").expect(0, out="7 weights become FP8")
-    assert hub.downloads == {"config.json", INDEX}
+    assert hub.downloads == {"config.json", INDEX, "README.md"}
 
 
 def test_a_manifest_reproduces_from_the_hub(cli, published, tmp_path):
