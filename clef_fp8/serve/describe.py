@@ -3,30 +3,42 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection
+from pathlib import Path
 
-from clef_fp8.serve.release import (
-    CONFIG,
-    HEAD_CODE,
-    INDEX,
-    LM_HEAD,
-    Release,
-    ServeError,
-    Tensor,
-    is_published,
-    read_json_object,
-)
+from clef_fp8.engine.errors import ConversionError
+from clef_fp8.engine.jsonfile import read_json
+from clef_fp8.engine.tensors import Tensor
+from clef_fp8.models.files import CONFIG, INDEX, MANIFEST
+from clef_fp8.serve.release import HEAD_CODE, LM_HEAD, Release, ServeError, is_published
 
 LANGUAGE_LAYER = re.compile(r"model\.language_model\.layers\.(\d+)\.")
+
+
+def holds_published(release: Release, file: str) -> bool:
+    path = release.folder / file
+    return path.is_file() and is_published(file, path.read_bytes())
 
 
 def name_release(release: Release) -> str:
     if release.has_random_weights:
         return "a miniature with random weights"
-    if is_published(release, CONFIG) and is_published(release, INDEX):
+    if holds_published(release, CONFIG) and holds_published(release, INDEX):
         return "Cloudflare/clef-flash, by its config and index (the weights were not hashed)"
-    if (manifest := release.folder / "MANIFEST.json").is_file():
-        return f"a copy of {read_json_object(manifest).get('source')}, by its manifest (not verified)"
+    if (release.folder / MANIFEST).is_file():
+        return name_copy(release.folder / MANIFEST)
     return "a Clef release other than the published Cloudflare/clef-flash"
+
+
+def name_copy(manifest_path: Path) -> str:
+    try:
+        manifest = read_json(manifest_path)
+    except ConversionError as error:
+        raise ServeError(str(error)) from error
+    if manifest.get("source"):
+        return f"a copy of {manifest['source']}, by its manifest (not verified)"
+    if manifest.get("source_claim"):
+        return f"a copy of a source that is claimed to be {manifest['source_claim']}; the converter did not check that"
+    return "a copy of a source that its manifest does not name"
 
 
 def group_by_part(release: Release) -> dict[str, list[Tensor]]:
@@ -57,10 +69,11 @@ def describe(release: Release, layers: Collection[range] = ()) -> str:
         return f"{part:<10}{dtype:<9}{len(tensors):>8,}{sum(tensor.size for tensor in tensors):>17,}"
 
     storage = f" ({release.quantization['quant_method']} format)" if release.quantization else ""
+    code = "as published" if holds_published(release, HEAD_CODE) else "changed: needs --trust-remote-code"
     lines = [
         f"release    {name_release(release)}",
         f"scheme     {release.scheme}{storage}",
-        f"head code  {'as published' if is_published(release, HEAD_CODE) else 'changed: needs --trust-remote-code'}",
+        f"head code  {code}",
         "",
         f"{'part':<10}{'dtype':<9}{'tensors':>8}{'bytes':>17}",
     ]

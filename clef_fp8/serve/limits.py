@@ -9,10 +9,11 @@ from typing import Any
 
 from PIL import Image, UnidentifiedImageError
 
+from clef_fp8.engine.jsonfile import MAX_JSON_DEPTH, is_too_deep
+
 MAX_BODY_BYTES = 48 * 2**20  # room for MAX_IMAGES images of MAX_IMAGE_BYTES, as base64
 MAX_TEXT_BYTES = 2**20  # far above MAX_TOKENS of any text; it bounds the time spent tokenizing
 MAX_SENT_TEXT_BYTES = 4 * MAX_TEXT_BYTES  # the same text as it is sent: \\u escapes can triple it
-MAX_NESTING = 64
 MAX_TOKENS = 16_384  # the release would cut the state here without saying so
 MAX_QUESTIONS = 64
 MAX_OPTIONS = 256
@@ -28,6 +29,7 @@ DATA_URL_PREFIX = re.compile(r"\Adata:[^,]*;base64,")
 IMAGES_MEMBER = re.compile(rb'"images"\s*+:\s*+\[(?:\s*+"[^"]*+"\s*+,?){0,64}+')
 # In text these become the tokens that mark where an image goes.
 MEDIA_TOKEN = re.compile(r"<\|(?:image_pad|video_pad|vision_start|vision_end)\|>")
+TOO_DEEP = f"JSON nested too deeply: limit {MAX_JSON_DEPTH} levels"
 
 
 class BadRequest(Exception):
@@ -72,21 +74,14 @@ def parse_json(body: bytes) -> Any:
     try:
         return json.loads(body, object_pairs_hook=refuse_repeated_keys)
     except RecursionError:
-        raise BadRequest(f"JSON nested too deeply: limit {MAX_NESTING} levels") from None
+        raise BadRequest(TOO_DEEP) from None
     except ValueError as error:
         raise BadRequest(f"the body is not valid JSON: {error}") from None
 
 
-def check_nesting(value: Any, depth: int = 1) -> None:
-    if isinstance(value, dict | list):
-        if depth > MAX_NESTING:
-            raise BadRequest(f"JSON nested too deeply: limit {MAX_NESTING} levels")
-        for member in value.values() if isinstance(value, dict) else value:
-            check_nesting(member, depth + 1)
-
-
 def check_text(request: dict[str, Any]) -> None:
-    check_nesting(request)
+    if is_too_deep(request):
+        raise BadRequest(TOO_DEEP)
     try:
         text = json.dumps(request, ensure_ascii=False, allow_nan=False)
         size = len(text.encode())

@@ -1,8 +1,6 @@
 """What a Clef folder holds, read from its configs and safetensors headers. Needs no torch."""
 
 import hashlib
-import json
-import math
 import sys
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,22 +9,22 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from clef_fp8.engine.checkpoint import read_checkpoint
+from clef_fp8.engine.errors import ConversionError
+from clef_fp8.engine.jsonfile import read_json
+from clef_fp8.engine.store import Folder
+from clef_fp8.engine.tensors import Tensor
+from clef_fp8.models.clef import CLEF_CODE, CLEF_FLASH_FILES
+from clef_fp8.models.files import CONFIG, INDEX, LONE_SHARD
 
-CONFIG = "config.json"
-INDEX = "model.safetensors.index.json"
 HEAD_WEIGHTS = "joint_head.safetensors"
 HEAD_CONFIG = "joint_head_config.json"
-HEAD_CODE = "joint_schema_model.py"
+HEAD_CODE = CLEF_CODE
 LM_HEAD = "lm_head.weight"
+NEEDED_FILES = (CONFIG, HEAD_WEIGHTS, HEAD_CONFIG, HEAD_CODE, "tokenizer.json", "processor_config.json")
 
-# Git blob hashes of Cloudflare/clef-flash. The larger Cloudflare/clef has the same head code.
-PUBLISHED = {
-    CONFIG: "aff766f2ab6e0e48b6aa297265689b981bdd2042",
-    INDEX: "778b7bbb7ebec3f1e100b1059b1c6d54bd00e3c1",
-    HEAD_CODE: "6a3ac5fc030a3f33f7fa860a1271886b64a6606d",
-}
-BYTES_PER_VALUE = {"F8_E4M3": 1, "I8": 1, "BF16": 2, "F16": 2, "F32": 4}
+QUANTIZED_DTYPES = {"F8_E4M3", "I8"}
+PLAIN_DTYPES = {"BF16", "F16", "F32"}
 # The sizes in text_config from which the server works out its memory.
 TEXT_SIZES = (
     "hidden_size",
@@ -46,17 +44,6 @@ class ServeError(Exception):
 
 
 @dataclass(frozen=True)
-class Tensor:
-    file: str
-    dtype: str
-    shape: tuple[int, ...]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * BYTES_PER_VALUE[self.dtype]
-
-
-@dataclass(frozen=True)
 class Release:
     """The BF16 release or a quantized copy of it."""
 
@@ -72,7 +59,7 @@ class Release:
 
     @property
     def quantized_weights(self) -> dict[str, Tensor]:
-        return {name: tensor for name, tensor in self.backbone.items() if BYTES_PER_VALUE[tensor.dtype] == 1}
+        return {name: tensor for name, tensor in self.backbone.items() if tensor.dtype in QUANTIZED_DTYPES}
 
     @property
     def has_random_weights(self) -> bool:
@@ -96,15 +83,27 @@ def read_release(folder: Path) -> Release:
             f"{folder} is not a folder. To fetch the release and print its folder: "
             "quantize-fp8 --src Cloudflare/clef-flash --download-only"
         )
-    needed = (CONFIG, HEAD_WEIGHTS, HEAD_CONFIG, HEAD_CODE, "tokenizer.json", "processor_config.json")
-    if missing := [name for name in needed if not (folder / name).is_file()]:
+    if missing := [name for name in NEEDED_FILES if not (folder / name).is_file()]:
         raise ServeError(f"{folder} is not a whole Clef release: it lacks {', '.join(missing)}.")
-    config = read_json_object(folder / CONFIG)
-    check_config(config, str(folder / CONFIG))
-    release = Release(folder, config, name_scheme(config), read_backbone(folder), read_header(folder, HEAD_WEIGHTS))
+    try:
+        release = read_headers(Folder(folder))
+    except ConversionError as error:
+        raise ServeError(str(error)) from error
     check_tensors(release)
     check_no_other_weights(release)
     return release
+
+
+def read_headers(store: Folder) -> Release:
+    config = read_json(store.path / CONFIG)
+    check_config(config, str(store.path / CONFIG))
+    names = [path.name for path in store.path.iterdir() if path.is_file()]
+    for name in names:
+        if name.endswith(".safetensors") and (fault := store.fault(name)):
+            raise ServeError(f"{store.path / name} is {fault}.")
+    backbone = read_checkpoint(store, names).tensors
+    head = {tensor.name: tensor for tensor in store.header(HEAD_WEIGHTS).tensors}
+    return Release(store.path, config, name_scheme(config), backbone, head)
 
 
 def check_config(config: dict[str, Any], where: str) -> None:
@@ -124,47 +123,6 @@ def check_config(config: dict[str, Any], where: str) -> None:
         raise ServeError(f"{where} sets transformers_weights, which would load other weights than the index names.")
     if not name_scheme(config):
         raise ServeError(f"The quantization_config of {where} is not one FP8 or INT8 scheme, as our converters write.")
-
-
-def read_json_object(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ServeError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(value, dict):
-        raise ServeError(f"{path} must hold a JSON object.")
-    return value
-
-
-def read_header(folder: Path, file: str) -> dict[str, Tensor]:
-    try:
-        with safe_open(folder / file, framework="numpy") as reader:
-            views = {name: reader.get_slice(name) for name in reader.offset_keys()}
-            tensors = {name: Tensor(file, view.get_dtype(), tuple(view.get_shape())) for name, view in views.items()}
-    except (OSError, SafetensorError) as error:
-        raise ServeError(
-            f"{folder / file} cannot be read as safetensors ({error}). Download it again; in a clone, `git lfs pull`."
-        ) from error
-    for name, tensor in tensors.items():
-        if tensor.dtype not in BYTES_PER_VALUE:
-            raise ServeError(f"{name} in {folder / file} is {tensor.dtype}, which no Clef release or copy uses.")
-    return tensors
-
-
-def read_backbone(folder: Path) -> dict[str, Tensor]:
-    if not (folder / INDEX).is_file():
-        return read_header(folder, "model.safetensors")
-    weight_map = read_json_object(folder / INDEX).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise ServeError(f"{folder / INDEX} has no weight_map.")
-    for file in weight_map.values():
-        if not isinstance(file, str) or Path(file).name != file:
-            raise ServeError(f"{folder / INDEX} names {file!r}, which is not a file of its own folder.")
-    headers = {file: read_header(folder, file) for file in set(weight_map.values())}
-    for name, file in weight_map.items():
-        if name not in headers[file]:
-            raise ServeError(f"{folder / INDEX} puts {name} in {file}, which does not hold it.")
-    return {name: headers[file][name] for name, file in weight_map.items()}
 
 
 def name_scheme(config: dict[str, Any]) -> str:
@@ -187,8 +145,12 @@ def name_scheme(config: dict[str, Any]) -> str:
 
 def check_tensors(release: Release) -> None:
     """Refuse what the engines would load without an error and then misread."""
+    for tensor in [*release.backbone.values(), *release.head.values()]:
+        if tensor.dtype not in QUANTIZED_DTYPES | PLAIN_DTYPES:
+            where = release.folder / tensor.file
+            raise ServeError(f"{tensor.name} in {where} is {tensor.dtype}, which no Clef release or copy uses.")
     quantized = release.quantized_weights
-    if bool(quantized) == (release.scheme == "bf16"):
+    if bool(quantized) != bool(release.quantization):
         raise ServeError(f"{release.folder / CONFIG} says {release.scheme}, but {len(quantized)} weights are 8-bit.")
     for name in quantized:
         if f"{name}_scale" not in release.backbone and f"{name}_scale_inv" not in release.backbone:
@@ -200,7 +162,7 @@ def check_tensors(release: Release) -> None:
 def check_no_other_weights(release: Release) -> None:
     """Refuse files that an engine would load in place of, or on top of, those that the fingerprint covers."""
     # transformers prefers the first to an index and applies the second; vLLM prefers the third.
-    patterns = ["model.safetensors", "adapter_config.json", "consolidated*.safetensors"]
+    patterns = [LONE_SHARD, "adapter_config.json", "consolidated*.safetensors"]
     if not (release.folder / INDEX).is_file():
         patterns.append("[!.]*.safetensors")  # vLLM loads them all
     for pattern in patterns:
@@ -215,20 +177,17 @@ def check_no_other_weights(release: Release) -> None:
 # ---- Identity ----
 
 
-def git_blob_hash(content: bytes) -> str:
-    return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
-
-
-def is_published(release: Release, file: str) -> bool:
-    path = release.folder / file
-    return path.is_file() and git_blob_hash(path.read_bytes()) == PUBLISHED[file]
+def is_published(file: str, content: bytes) -> bool:
+    """For a small file of Cloudflare/clef-flash. The larger Cloudflare/clef has the same head code."""
+    _, git_blob_hash = CLEF_FLASH_FILES[file]
+    return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest() == git_blob_hash
 
 
 def read_head_code(release: Release, *, trust_remote_code: bool) -> bytes:
     """Return the very bytes that were checked, so that the file cannot change between the check and its use."""
     path = release.folder / HEAD_CODE
     code = path.read_bytes()
-    if git_blob_hash(code) != PUBLISHED[HEAD_CODE] and not trust_remote_code:
+    if not is_published(HEAD_CODE, code) and not trust_remote_code:
         raise ServeError(
             f"{path} is not the file that Cloudflare published, and serving runs it. "
             "Read it, then pass --trust-remote-code."

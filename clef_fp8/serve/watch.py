@@ -1,7 +1,6 @@
 """Keep the fingerprint true while the server runs."""
 
-from pathlib import Path
-
+from clef_fp8.engine.store import Folder
 from clef_fp8.serve.release import Release, ServeError, hash_file, hash_weights
 
 
@@ -12,8 +11,8 @@ class WeightWatch:
     """
 
     def __init__(self, release: Release) -> None:
-        self.folder = release.folder
-        self.stamps = {file: read_stamp(self.folder / file) for file in release.weight_files}
+        self.store = Folder(release.folder)
+        self.stamps = {file: self.store.stamp(file) for file in release.weight_files}
         self.sha256_by_file = hash_weights(release)
         self.changed_file: str | None = None
 
@@ -25,18 +24,12 @@ class WeightWatch:
             raise ServeError(f"{self.changed_file} changed after the server hashed it. Restart the server.")
 
     def is_intact(self, file: str) -> bool:
-        path = self.folder / file
         try:
-            stamp = read_stamp(path)
+            stamp = self.store.stamp(file)
             # A chown or a new hard link moves the stamp too, so the bytes decide.
-            if stamp != self.stamps[file] and hash_file(path) != self.sha256_by_file[file]:
+            if stamp != self.stamps[file] and hash_file(self.store.path / file) != self.sha256_by_file[file]:
                 return False
         except OSError:
             return False
         self.stamps[file] = stamp
         return True
-
-
-def read_stamp(path: Path) -> tuple[int, int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns  # a copying tool can set mtime back, but not ctime

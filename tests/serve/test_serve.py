@@ -34,13 +34,13 @@ import convert_weights
 import parity
 import serve_clef
 from clef_fp8 import quantizer
-from clef_fp8.models.clef import CLEF_FLASH_FILES
+from clef_fp8.models.files import CONFIG, INDEX
 from clef_fp8.serve import release as clef_release
 from clef_fp8.serve.backends import TransformersBackend
 from clef_fp8.serve.cli import FOLDER_VARIABLES, load_predictor, parse_arguments
 from clef_fp8.serve.limits import parse_request
 from clef_fp8.serve.model import Clef, LmHeadRows
-from clef_fp8.serve.release import CONFIG, HEAD_CODE, HEAD_WEIGHTS, INDEX, LM_HEAD, ServeError, read_release
+from clef_fp8.serve.release import HEAD_CODE, HEAD_WEIGHTS, LM_HEAD, ServeError, read_release
 from clef_fp8.serve.watch import WeightWatch
 from tools.draw_images import SIZES, draw_image
 from tools.make_miniature import make_miniature
@@ -90,7 +90,8 @@ def snapshot(miniature, tmp_path):
 @pytest.fixture(scope="module")
 def server(miniature, tmp_path_factory):
     folder = link_files(miniature, tmp_path_factory.mktemp("served") / "a snapshot")
-    command = [sys.executable, ROOT / "serve_clef.py"]
+    absent = "sys.modules.update(dict.fromkeys(['numba', 'xxhash']))"  # a vLLM image need not have them
+    command = [sys.executable, "-c", f"import sys; {absent}; import serve_clef; sys.exit(serve_clef.main())"]
     with running_server(command, folder.with_name("server.log"), MODEL_PATH=str(folder), DEVICE="cpu") as server:
         yield server
 
@@ -239,8 +240,21 @@ def test_lm_head_is_read_by_the_row_into_a_bounded_cache(miniature):
 # ---- Identity ----
 
 
-def test_the_published_hashes_are_the_quantizers_pins():
-    assert {name: CLEF_FLASH_FILES[name][1] for name in clef_release.PUBLISHED} == clef_release.PUBLISHED
+@pytest.mark.parametrize(
+    ("manifest", "words"),
+    [
+        ({"source": "org/name@abc"}, "a copy of org/name@abc, by its manifest (not verified)"),
+        ({"source": None, "source_claim": "org/name@abc"}, "claimed to be org/name@abc; the converter did not check"),
+        ({"source": None, "source_claim": None}, "a source that its manifest does not name"),
+    ],
+)
+def test_describe_tells_a_checked_source_from_a_claim(snapshot, manifest, words, capsys):
+    edit_json(snapshot / CONFIG, lambda config: config.pop("random_weights"))
+    (snapshot / "MANIFEST.json").write_text(json.dumps(manifest))
+    assert serve_clef.main([str(snapshot), "--describe"]) == 0
+    printed = capsys.readouterr().out
+    assert words in printed
+    assert "head code  as published" in printed
 
 
 def test_one_changed_bit_of_any_weight_file_changes_the_fingerprint(snapshot):
@@ -289,8 +303,9 @@ def test_weights_overwritten_during_an_answer_end_the_answers(miniature, tmp_pat
     assert not predictor.ready
 
 
-def test_describe_counts_each_part_without_torch(copy_of):
-    program = "import sys, serve_clef; serve_clef.main(sys.argv[1:]); sys.exit('torch' in sys.modules)"
+def test_describe_counts_each_part_without_torch_or_the_converters_packages(copy_of):
+    absent = "sys.modules.update(dict.fromkeys(['torch', 'numba', 'xxhash', 'filelock']))"  # so importing them fails
+    program = f"import sys; {absent}; import serve_clef; sys.exit(serve_clef.main(sys.argv[1:]))"
     folder = copy_of("recipe")
     printed = subprocess.check_output([sys.executable, "-c", program, folder, "--describe"], cwd=ROOT, text=True)
     rows = [line.replace(",", "").split() for line in printed.splitlines()]
@@ -314,7 +329,8 @@ def test_describe_narrows_to_layers_of_a_folder_from_the_environment(miniature, 
 # ---- Refusals ----
 
 
-def test_changed_head_code_runs_only_when_trusted(snapshot, refusal):
+def test_changed_head_code_runs_only_when_trusted(snapshot, refusal, monkeypatch):
+    monkeypatch.delenv("CLEF_TRACEBACK")
     replace_file(snapshot / HEAD_CODE, b"raise RuntimeError('the changed code ran')")
     untrusted = refusal(snapshot)
     assert "--trust-remote-code" in untrusted
@@ -322,7 +338,8 @@ def test_changed_head_code_runs_only_when_trusted(snapshot, refusal):
     assert "the changed code ran" in refusal(snapshot, "--trust-remote-code")
 
 
-def test_a_model_that_cannot_answer_never_becomes_ready(snapshot, refusal):
+def test_a_model_that_cannot_answer_never_becomes_ready(snapshot, refusal, monkeypatch):
+    monkeypatch.delenv("CLEF_TRACEBACK")
     edit_tensors(snapshot / HEAD_WEIGHTS, lambda tensors: tensors["residual_gate"].fill_(torch.nan))
     assert "NaN" in refusal(snapshot)
 
@@ -330,7 +347,7 @@ def test_a_model_that_cannot_answer_never_becomes_ready(snapshot, refusal):
 def test_a_missing_tensor_is_not_filled_with_random_values(snapshot, refusal):
     name = "model.language_model.norm.weight"
     edit_tensors(snapshot / read_release(snapshot).backbone[name].file, lambda tensors: tensors.pop(name))
-    assert f"puts {name} in" in refusal(snapshot)
+    assert f"names {name}, which no shard holds" in refusal(snapshot)
     edit_json(snapshot / INDEX, lambda index: index["weight_map"].pop(name))
     assert f"1 missing tensors in {snapshot}: {name}" in refusal(snapshot)
 
@@ -348,19 +365,29 @@ def test_copies_that_transformers_would_misread_are_refused(copy_of, tmp_path, r
         ("says bf16, but 25 weights are 8-bit", CONFIG, lambda config: config.pop("quantization_config")),
         ("not one FP8 or INT8 scheme", CONFIG, lambda config: config.update(quantization_config={"quant_method": 4})),
         ("model_type 'llama'", CONFIG, lambda config: config.update(model_type="llama")),
-        ("not a file of its own folder", INDEX, lambda index: index["weight_map"].update(x="../x.safetensors")),
-        ("no unquantized lm_head", INDEX, lambda index: index["weight_map"].pop(LM_HEAD)),
-        (
-            "has no scale",
-            INDEX,
-            lambda index: index["weight_map"].pop("model.language_model.layers.0.mlp.up_proj.weight_scale"),
-        ),
+        ("not a plain file name", INDEX, lambda index: index["weight_map"].update(x="../x.safetensors")),
     ],
 )
 def test_a_folder_that_contradicts_itself_is_refused(copy_of, tmp_path, refusal, cause, file, edit):
     folder = link_files(copy_of("recipe"), tmp_path / "copy")
     edit_json(folder / file, edit)
     assert cause in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("cause", "name"),
+    [("no unquantized lm_head", LM_HEAD), ("has no scale", "model.language_model.layers.0.mlp.up_proj.weight_scale")],
+)
+def test_a_copy_without_a_tensor_that_it_needs_is_refused(copy_of, tmp_path, refusal, cause, name):
+    folder = link_files(copy_of("recipe"), tmp_path / "copy")
+    edit_tensors(folder / read_release(folder).backbone[name].file, lambda tensors: tensors.pop(name))
+    edit_json(folder / INDEX, lambda index: index["weight_map"].pop(name))
+    assert cause in refusal(folder)
+
+
+def test_a_tensor_of_a_foreign_dtype_is_refused(snapshot, refusal):
+    edit_tensors(snapshot / HEAD_WEIGHTS, lambda tensors: tensors.update(packed=torch.zeros(4, dtype=torch.uint8)))
+    assert "is U8, which no Clef release or copy uses" in refusal(snapshot)
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "consolidated.safetensors", "adapter_config.json"])
