@@ -59,6 +59,12 @@ def replace_file(path, content):
     path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
 
 
+def edit_json(path, edit):
+    document = json.loads(path.read_text())
+    edit(document)
+    replace_file(path, document)
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]

@@ -1,5 +1,6 @@
 """What a Clef folder holds, read from its configs and safetensors headers. Needs no torch."""
 
+import fnmatch
 import hashlib
 import sys
 from collections.abc import Mapping
@@ -98,8 +99,8 @@ def read_headers(store: Folder) -> Release:
     config = read_json(store.path / CONFIG)
     check_config(config, str(store.path / CONFIG))
     names = [path.name for path in store.path.iterdir() if path.is_file()]
-    for name in names:
-        if name.endswith(".safetensors") and (fault := store.fault(name)):
+    for name in fnmatch.filter(names, "*.safetensors"):
+        if fault := store.fault(name):
             raise ServeError(f"{store.path / name} is {fault}.")
     backbone = read_checkpoint(store, names).tensors
     head = {tensor.name: tensor for tensor in store.header(HEAD_WEIGHTS).tensors}

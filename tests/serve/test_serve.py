@@ -1,11 +1,9 @@
-"""The server on the miniature release and its copies."""
+"""The server's answers, on the miniature release and its copies."""
 
 import hashlib
 import io
 import json
 import os
-import shutil
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,45 +12,29 @@ import pytest
 import torch
 import transformers
 from parity_support import serve as loopback
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file
 from serve_hidden_states import record_hidden_states
 from serve_support import (
     ROOT,
     SHORT_PROMPTS,
     TEXT_REQUEST,
-    free_port,
     http,
     image_request,
     link_files,
     probabilities,
-    replace_file,
     running_server,
     sample_images,
 )
 
-import convert_weights
 import parity
-import serve_clef
-from clef_fp8 import quantizer
-from clef_fp8.models.files import CONFIG, INDEX
 from clef_fp8.serve import release as clef_release
 from clef_fp8.serve.backends import TransformersBackend
-from clef_fp8.serve.cli import FOLDER_VARIABLES, load_predictor, parse_arguments
 from clef_fp8.serve.limits import parse_request
 from clef_fp8.serve.model import Clef, LmHeadRows
-from clef_fp8.serve.release import HEAD_CODE, HEAD_WEIGHTS, LM_HEAD, ServeError, read_release
-from clef_fp8.serve.watch import WeightWatch
+from clef_fp8.serve.release import HEAD_CODE, LM_HEAD, read_release
 from tools.draw_images import SIZES, draw_image
-from tools.make_miniature import make_miniature
 
 CPU = torch.device("cpu")
-COPIES = {
-    "recipe": (quantizer, []),
-    "fp8-format": (convert_weights, ["--scheme", "fp8-block"]),
-    "fp8-channel": (convert_weights, ["--scheme", "fp8-channel"]),
-    "int8": (convert_weights, ["--scheme", "int8"]),
-    "fp8-tensor": (convert_weights, ["--scheme", "fp8-tensor"]),
-}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -62,29 +44,6 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
-
-
-@pytest.fixture(scope="module")
-def miniature(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("serve") / "miniature"
-    make_miniature(folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def copy_of(miniature):
-    def make(kind):
-        folder, (converter, options) = miniature.with_name(kind), COPIES[kind]
-        if not folder.exists():
-            assert converter.main(["--src", str(miniature), "--dst", str(folder), "--unverified", *options]) == 0
-        return folder
-
-    return make
-
-
-@pytest.fixture
-def snapshot(miniature, tmp_path):
-    return link_files(miniature, tmp_path / "snapshot")
 
 
 @pytest.fixture(scope="module")
@@ -102,32 +61,6 @@ def systemone(miniature):
     code = clef_release.import_head_code((miniature / HEAD_CODE).read_bytes(), miniature / HEAD_CODE)
     model, processor = code.load_release_model(miniature, device="cpu")
     return lambda request: code.systemone(model, processor, request)
-
-
-@pytest.fixture
-def refusal(capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        try:
-            status = serve_clef.main(["--port", str(free_port()), *map(str, arguments)])
-        except SystemExit as stop:
-            status = stop.code
-        assert status == 2
-        return capsys.readouterr().err
-
-    return run
-
-
-def edit_json(path, edit):
-    document = json.loads(path.read_text())
-    edit(document)
-    replace_file(path, document)
-
-
-def edit_tensors(path, edit):
-    tensors = load_file(path)
-    edit(tensors)
-    replace_file(path, save(tensors, {"format": "pt"}))
 
 
 def relative_error(found, expected):
@@ -235,211 +168,6 @@ def test_lm_head_is_read_by_the_row_into_a_bounded_cache(miniature):
     assert torch.equal(rows[tokens], load_file(miniature / release.backbone[LM_HEAD].file)[LM_HEAD][tokens])
     assert rows.cached_row.cache_info().currsize == 3
     assert rows.cached_row(9).untyped_storage().nbytes() == 256 * 2
-
-
-# ---- Identity ----
-
-
-@pytest.mark.parametrize(
-    ("manifest", "words"),
-    [
-        ({"source": "org/name@abc"}, "a copy of org/name@abc, by its manifest (not verified)"),
-        ({"source": None, "source_claim": "org/name@abc"}, "claimed to be org/name@abc; the converter did not check"),
-        ({"source": None, "source_claim": None}, "a source that its manifest does not name"),
-    ],
-)
-def test_describe_tells_a_checked_source_from_a_claim(snapshot, manifest, words, capsys):
-    edit_json(snapshot / CONFIG, lambda config: config.pop("random_weights"))
-    (snapshot / "MANIFEST.json").write_text(json.dumps(manifest))
-    assert serve_clef.main([str(snapshot), "--describe"]) == 0
-    printed = capsys.readouterr().out
-    assert words in printed
-    assert "head code  as published" in printed
-
-
-def test_one_changed_bit_of_any_weight_file_changes_the_fingerprint(snapshot):
-    release = read_release(snapshot)
-    fingerprints = {clef_release.fingerprint(release, clef_release.hash_weights(release))}
-    for path in sorted(snapshot.glob("*.safetensors")):
-        content = bytearray(path.read_bytes())
-        content[len(content) // 2] ^= 1
-        replace_file(path, bytes(content))
-        fingerprints.add(clef_release.fingerprint(release, clef_release.hash_weights(release)))
-    assert len(fingerprints) == 1 + 5
-
-
-def flip_a_bit_in_place(path):
-    """As `rsync --inplace --times` would: the size, the inode and the time of modification stay."""
-    before = path.stat()
-    with path.open("r+b") as file:
-        last = os.pread(file.fileno(), 1, before.st_size - 2)
-        os.pwrite(file.fileno(), bytes([last[0] ^ 1]), before.st_size - 2)
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-
-
-@pytest.mark.parametrize("change", [flip_a_bit_in_place, os.unlink, lambda path: os.truncate(path, 100)])
-def test_a_change_to_any_weight_file_is_noticed_and_a_chmod_is_not(miniature, tmp_path, change):
-    release = read_release(shutil.copytree(miniature, tmp_path / "own"))
-    for file in release.weight_files:
-        path, watch = release.folder / file, WeightWatch(release)
-        path.chmod(0o600)
-        watch.check()
-        change(path)
-        with pytest.raises(ServeError, match=f"{file} changed"):
-            watch.check()
-        shutil.copyfile(miniature / file, path)
-        with pytest.raises(ServeError, match="Restart"):  # rows of the other weights may be in the cache
-            watch.check()
-
-
-def test_weights_overwritten_during_an_answer_end_the_answers(miniature, tmp_path, monkeypatch):
-    release = read_release(shutil.copytree(miniature, tmp_path / "own"))
-    arguments = parse_arguments([str(release.folder), "--device", "cpu"])
-    predictor = load_predictor(release, (miniature / HEAD_CODE).read_bytes(), arguments)
-    assert predictor.ready
-    monkeypatch.setattr(Clef, "answer", lambda *_: flip_a_bit_in_place(release.folder / release.backbone[LM_HEAD].file))
-    with pytest.raises(ServeError, match="changed after the server hashed it"):
-        predictor.respond(json.dumps(TEXT_REQUEST).encode())
-    assert not predictor.ready
-
-
-def test_describe_counts_each_part_without_torch_or_the_converters_packages(copy_of):
-    absent = "sys.modules.update(dict.fromkeys(['torch', 'numba', 'xxhash', 'filelock']))"  # so importing them fails
-    program = f"import sys; {absent}; import serve_clef; sys.exit(serve_clef.main(sys.argv[1:]))"
-    folder = copy_of("recipe")
-    printed = subprocess.check_output([sys.executable, "-c", program, folder, "--describe"], cwd=ROOT, text=True)
-    rows = [line.replace(",", "").split() for line in printed.splitlines()]
-    tensors = [tensor for path in folder.glob("*.safetensors") for tensor in load_file(path).values()]
-    fp8_bytes = sum(tensor.nbytes for tensor in tensors if tensor.dtype == torch.float8_e4m3fn)
-    assert ["scheme", "fp8-block", "(compressed-tensors", "format)"] in rows
-    assert ["language", "F8_E4M3", "25", str(fp8_bytes)] in rows
-    assert ["total", str(len(tensors)), str(sum(tensor.nbytes for tensor in tensors))] in rows
-    assert [row[0] for row in rows[5:-1]] == ["language", "language", "vision", "lm_head", "head"]
-
-
-@pytest.mark.parametrize("variable", FOLDER_VARIABLES)
-def test_describe_narrows_to_layers_of_a_folder_from_the_environment(miniature, variable, monkeypatch, capsys):
-    for other in FOLDER_VARIABLES:
-        monkeypatch.setenv(other, str(miniature) if other == variable else "")
-    assert serve_clef.main(["--describe", "--layers", "0-1,3"]) == 0
-    rows = [line.split()[:4] for line in capsys.readouterr().out.splitlines() if line.startswith("layer")]
-    assert rows == [["layer", "0", "BF16", "14"], ["layer", "1", "BF16", "14"], ["layer", "3", "BF16", "11"]]
-
-
-# ---- Refusals ----
-
-
-def test_changed_head_code_runs_only_when_trusted(snapshot, refusal, monkeypatch):
-    monkeypatch.delenv("CLEF_TRACEBACK")
-    replace_file(snapshot / HEAD_CODE, b"raise RuntimeError('the changed code ran')")
-    untrusted = refusal(snapshot)
-    assert "--trust-remote-code" in untrusted
-    assert "the changed code ran" not in untrusted
-    assert "the changed code ran" in refusal(snapshot, "--trust-remote-code")
-
-
-def test_a_model_that_cannot_answer_never_becomes_ready(snapshot, refusal, monkeypatch):
-    monkeypatch.delenv("CLEF_TRACEBACK")
-    edit_tensors(snapshot / HEAD_WEIGHTS, lambda tensors: tensors["residual_gate"].fill_(torch.nan))
-    assert "NaN" in refusal(snapshot)
-
-
-def test_a_missing_tensor_is_not_filled_with_random_values(snapshot, refusal):
-    name = "model.language_model.norm.weight"
-    edit_tensors(snapshot / read_release(snapshot).backbone[name].file, lambda tensors: tensors.pop(name))
-    assert f"names {name}, which no shard holds" in refusal(snapshot)
-    edit_json(snapshot / INDEX, lambda index: index["weight_map"].pop(name))
-    assert f"1 missing tensors in {snapshot}: {name}" in refusal(snapshot)
-
-
-def test_copies_that_transformers_would_misread_are_refused(copy_of, tmp_path, refusal):
-    assert "ignores the per-tensor scales" in refusal(copy_of("fp8-tensor"))
-    ragged = link_files(copy_of("fp8-format"), tmp_path / "ragged")
-    edit_json(ragged / CONFIG, lambda config: config["quantization_config"].update(weight_block_size=[192, 128]))
-    assert "does not divide into 192x128 blocks" in refusal(ragged)
-
-
-@pytest.mark.parametrize(
-    ("cause", "file", "edit"),
-    [
-        ("says bf16, but 25 weights are 8-bit", CONFIG, lambda config: config.pop("quantization_config")),
-        ("not one FP8 or INT8 scheme", CONFIG, lambda config: config.update(quantization_config={"quant_method": 4})),
-        ("model_type 'llama'", CONFIG, lambda config: config.update(model_type="llama")),
-        ("not a plain file name", INDEX, lambda index: index["weight_map"].update(x="../x.safetensors")),
-    ],
-)
-def test_a_folder_that_contradicts_itself_is_refused(copy_of, tmp_path, refusal, cause, file, edit):
-    folder = link_files(copy_of("recipe"), tmp_path / "copy")
-    edit_json(folder / file, edit)
-    assert cause in refusal(folder)
-
-
-@pytest.mark.parametrize(
-    ("cause", "name"),
-    [("no unquantized lm_head", LM_HEAD), ("has no scale", "model.language_model.layers.0.mlp.up_proj.weight_scale")],
-)
-def test_a_copy_without_a_tensor_that_it_needs_is_refused(copy_of, tmp_path, refusal, cause, name):
-    folder = link_files(copy_of("recipe"), tmp_path / "copy")
-    edit_tensors(folder / read_release(folder).backbone[name].file, lambda tensors: tensors.pop(name))
-    edit_json(folder / INDEX, lambda index: index["weight_map"].pop(name))
-    assert cause in refusal(folder)
-
-
-def test_a_tensor_of_a_foreign_dtype_is_refused(snapshot, refusal):
-    edit_tensors(snapshot / HEAD_WEIGHTS, lambda tensors: tensors.update(packed=torch.zeros(4, dtype=torch.uint8)))
-    assert "is U8, which no Clef release or copy uses" in refusal(snapshot)
-
-
-@pytest.mark.parametrize("name", ["model.safetensors", "consolidated.safetensors", "adapter_config.json"])
-def test_weights_that_an_engine_would_load_and_the_fingerprint_would_miss_are_refused(snapshot, refusal, name):
-    (snapshot / "old_head.safetensors").symlink_to(snapshot / HEAD_WEIGHTS)  # no engine looks past the index for it
-    read_release(snapshot)
-    (snapshot / name).symlink_to(snapshot / HEAD_WEIGHTS)
-    assert f"{name} is not one of the release's weight files" in refusal(snapshot)
-
-
-def test_with_no_index_any_other_weight_file_is_refused(snapshot, refusal):
-    tensors = {name: value for path in snapshot.glob("model-*") for name, value in load_file(path).items()}
-    (snapshot / "model.safetensors").write_bytes(save(tensors))
-    (snapshot / INDEX).unlink()
-    assert "model-00001-of" in refusal(snapshot)
-    for path in snapshot.glob("model-*"):
-        path.unlink()
-    assert read_release(snapshot).weight_files == [HEAD_WEIGHTS, "model.safetensors"]
-
-
-def test_a_damaged_folder_is_refused_by_file(snapshot, refusal):
-    replace_file(snapshot / HEAD_WEIGHTS, b"version https://git-lfs.github.com/spec/v1\n")
-    assert "git lfs pull" in refusal(snapshot)
-    replace_file(snapshot / CONFIG, b"{")
-    assert "config.json is not valid JSON" in refusal(snapshot)
-    (snapshot / HEAD_WEIGHTS).unlink()
-    assert f"lacks {HEAD_WEIGHTS}" in refusal(snapshot)
-    assert "is not a folder" in refusal(snapshot / "absent")
-
-
-@pytest.mark.parametrize(
-    ("cause", "options"),
-    [
-        ("There is no layer 4", ["--describe", "--layers", "2-4"]),
-        ("not a list of layers", ["--describe", "--layers", "3-1"]),
-        ("goes with --describe", ["--layers", "1"]),
-        ("not a port", ["--port", "65536"]),
-        ("cannot be part of a URL", ["--name", "a/b"]),
-        ("not a JSON object", ["--vllm-args", "[]"]),
-        ("goes with --backend vllm", ["--vllm-args", '{"seed": 1}']),
-        ("needs vllm", ["--backend", "vllm"]),
-        ("device 'abacus' cannot be used", ["--device", "abacus"]),
-    ],
-)
-def test_a_bad_option_is_refused(miniature, refusal, cause, options):
-    assert cause in refusal(miniature, *options)
-
-
-def test_a_busy_port_is_refused_before_loading(miniature, refusal):
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        message = refusal(miniature, "--port", holder.getsockname()[1])
-    assert message.startswith("error: Cannot listen on 127.0.0.1")
 
 
 # ---- vLLM, opt-in ----
