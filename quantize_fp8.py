@@ -454,6 +454,11 @@ class Store(Protocol):
 
     def header(self, name: str) -> Header: ...
 
+    def is_remote(self, name: str) -> bool: ...
+
+    def refetch(self, name: str) -> bool:
+        """The file came out wrong. Returns whether another read may give other bytes."""
+
     def open(
         self, name: str, offset: int, size: int, *, once: bool = False
     ) -> contextlib.AbstractContextManager[Reader]:
@@ -542,6 +547,12 @@ class Folder:
     def header(self, name: str) -> Header:
         return parse_header(self.path / name, name, self.path / name)
 
+    def is_remote(self, name: str) -> bool:
+        return False
+
+    def refetch(self, name: str) -> bool:
+        return False
+
     @contextlib.contextmanager
     def open(self, name: str, offset: int, size: int, *, once: bool = False) -> Iterator[Reader]:
         with (self.path / name).open("rb", buffering=0) as file:
@@ -574,7 +585,7 @@ class Workspace:
 
 
 class Workspaces:
-    """A stream takes one to read into, and the task that it yields gives it back."""
+    """A stream takes one to read into. It comes back when its bytes are used and hashed."""
 
     def __init__(self) -> None:
         self.idle: deque[Workspace] = deque()
@@ -589,6 +600,13 @@ class Workspaces:
         self.idle.append(space)
 
 
+def wait_for(semaphore: threading.Semaphore, count: int = 1) -> Stream:
+    """It yields now and then, so that the thread can serve another file, or stop."""
+    for _ in range(count):
+        while not semaphore.acquire(timeout=0.01):
+            yield no_task
+
+
 def start_thread(target: Task) -> threading.Thread:
     """As a daemon, which does not hold up Ctrl-C."""
     thread = threading.Thread(target=target, daemon=True)
@@ -599,8 +617,11 @@ def start_thread(target: Task) -> threading.Thread:
     return thread
 
 
-def run_streams(streams: Sequence[Stream], threads: int) -> None:
-    """Each thread advances a stream, hands it back, and runs the task itself, while the strip is still in its cache."""
+def run_streams(streams: Sequence[tuple[int, Stream]], threads: int) -> None:
+    """Run streams, each given with its size, the largest first.
+
+    Each thread advances a stream, hands it back, and runs the task itself, while the strip is still in its cache.
+    """
     ready: queue.SimpleQueue[Stream | None] = queue.SimpleQueue()
     outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
     stop = threading.Event()
@@ -616,21 +637,29 @@ def run_streams(streams: Sequence[Stream], threads: int) -> None:
         except BaseException as error:
             outcomes.put(error)
 
-    # One stream more than there are threads, so that the last files end together rather than on one core.
-    window = threads + 1 if threads > 1 else 1
-    waiting = deque(streams[window:])
+    waiting = deque(sorted(streams, key=lambda pair: -pair[0]))
+    waiting_bytes = sum(size for size, _ in streams)
     workers: list[threading.Thread] = []
-    patience = None
+    running, patience = 0, None
+
+    def has_room() -> bool:
+        # Few files at a time, so that an interrupted run has finished some. The last large ones go together, though,
+        # or one would be left to end alone, on one core.
+        is_near_the_end = waiting_bytes <= threads * waiting[0][0] + waiting[0][0] // 2
+        return running < (2 * threads if is_near_the_end and threads > 1 else threads)
+
     try:
         for _ in range(threads if streams else 0):
             workers.append(start_thread(work))
-        for stream in streams[:window]:
-            ready.put(stream)
         for _ in streams:
+            while waiting and has_room():
+                size, stream = waiting.popleft()
+                ready.put(stream)
+                waiting_bytes -= size
+                running += 1
             if error := outcomes.get():
                 raise error
-            if waiting:
-                ready.put(waiting.popleft())
+            running -= 1
     except KeyboardInterrupt:
         patience = 0.3 / threads  # enough for a strip; a thread that is compiling the kernels is not waited for
         raise
@@ -649,6 +678,7 @@ def run_streams(streams: Sequence[Stream], threads: int) -> None:
 # Hashes of files, and the pins that they are held against.
 
 SHA256_DIGITS, GIT_BLOB_DIGITS = 64, 40
+READ_AHEAD = 4  # chunks of one file that are in memory at once
 
 
 class Hashes(NamedTuple):
@@ -693,20 +723,77 @@ class Hasher:
         return Hashes(self.sha256.hexdigest(), self.git_blob.hexdigest() if self.git_blob else None)
 
 
+Use: TypeAlias = Callable[[Array, Workspace], None]
+
+
+class HashingReader:
+    """Reads a file from its start, and hashes it in order on whichever thread is free.
+
+    One file's hash cannot be shared out, so the others read ahead and use the bytes, and it never waits for them.
+    """
+
+    def __init__(self, reader: Reader, hasher: Hasher, spaces: Workspaces, advance: Advance) -> None:
+        self.reader, self.hasher, self.spaces, self.advance = reader, hasher, spaces, advance
+        self.position = self.reads = self.hashed = 0
+        self.waiting: dict[int, tuple[Array, Workspace]] = {}  # by the read's number: used, and not yet hashed
+        self.is_hashing, self.lock = False, threading.Lock()
+        self.room = threading.Semaphore(READ_AHEAD)
+
+    def read(self, size: int, use: Use | None = None, watchers: Sequence[xxhash.xxh3_64] = ()) -> Stream:
+        yield from wait_for(self.room)
+        space = self.spaces.take()
+        data = self.reader.fill(space.buffer("read", size))
+        for watcher in watchers:
+            watcher.update(data.data)
+        number, self.reads = self.reads, self.reads + 1
+        self.position += size
+        yield partial(self.use_and_hash, number, use, data, space)
+
+    def pass_to(self, offset: int, watchers: Sequence[xxhash.xxh3_64] = ()) -> Stream:
+        if offset < self.position:
+            raise ValueError("a stream cannot go back")
+        for _, size in chunks(offset - self.position):
+            yield from self.read(size, None, watchers)
+
+    def use_and_hash(self, number: int, use: Use | None, data: Array, space: Workspace) -> None:
+        if use:
+            use(data, space)
+        with self.lock:
+            self.waiting[number] = data, space
+            if self.is_hashing:
+                return
+            self.is_hashing = True
+        while True:
+            with self.lock:
+                if self.hashed not in self.waiting:
+                    self.is_hashing = False
+                    return
+                data, space = self.waiting.pop(self.hashed)
+                self.hashed += 1
+            self.hasher.update(data)
+            self.advance(data.size)
+            self.spaces.give_back(space)
+            self.room.release()
+
+    def finish(self) -> Generator[Task, None, Hashes]:
+        """Wait for every task."""
+        yield from wait_for(self.room, READ_AHEAD)
+        return self.hasher.finish()
+
+
 def hash_files(store: Store, names: Iterable[str], pins: Mapping[str, Pin], threads: int = 1) -> dict[str, Hashes]:
     sizes = {name: store.stamp(name).size for name in names}
     hashes: dict[str, Hashes] = {}
+    spaces = Workspaces()
 
-    def stream(name: str) -> Stream:
-        hasher, space = Hasher(sizes[name], pins.get(name)), Workspace()
-        with store.open(name, 0, sizes[name]) as reader:
-            for _, size in chunks(sizes[name]):
-                hasher.update(reader.fill(space.buffer("read", size)))
-                yield partial(advance, size)
-        hashes[name] = hasher.finish()
+    def stream(name: str, size: int) -> Stream:
+        with store.open(name, 0, size) as opened:
+            reader = HashingReader(opened, Hasher(size, pins.get(name)), spaces, advance)
+            yield from reader.pass_to(size)
+        hashes[name] = yield from reader.finish()
 
     with progress("Hashing", sum(sizes.values())) as advance:
-        run_streams([stream(name) for name in sizes], threads)
+        run_streams([(size, stream(name, size)) for name, size in sizes.items()], threads)
     return hashes
 
 
@@ -724,6 +811,37 @@ def checksum(data: Array | bytes) -> int:
     hasher = xxhash.xxh3_64()
     hasher.update(data if isinstance(data, bytes) else data.data)  # unlike the one-call form, this releases the GIL
     return hasher.intdigest()
+
+
+# ──── engine/disk.py ──────────────────────────────────────────────────────────────────────────────────────────────────
+# Room on the disk.
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path.resolve(), *path.resolve().parents) if folder.exists())
+
+
+def free_disk(path: Path) -> int:
+    return shutil.disk_usage(nearest_existing(path)).free
+
+
+def find_shortage(needs: Mapping[Path, int]) -> str | None:
+    """Why these bytes cannot be added to these folders. Folders on one disk must fit together."""
+    by_disk = defaultdict(list)
+    for path, size in needs.items():
+        if size > 0:
+            by_disk[nearest_existing(path).stat().st_dev].append(path)
+    for paths in by_disk.values():
+        needed, free = sum(needs[path] for path in paths), free_disk(paths[0])
+        if needed > free:
+            folders = " with ".join(map(str, paths))
+            return f"{folders} needs {format_size(needed)} of disk and has {format_size(free)} free"
+    return None
+
+
+def require_room(needs: Mapping[Path, int]) -> None:
+    if shortage := find_shortage(needs):
+        raise ConversionError(f"{shortage}. Make room, or move the copy with --dst or the download with HF_HUB_CACHE.")
 
 
 # ──── engine/hub.py ───────────────────────────────────────────────────────────────────────────────────────────────────
@@ -825,6 +943,7 @@ class HubModel:
     repo: str
     revision: str
     pins: Mapping[str, Pin]  # every file, as the Hub lists it
+    spoiled: set[str] = field(default_factory=set)  # files whose cached bytes are wrong
 
     def __str__(self) -> str:
         return f"{self.repo}@{self.revision}"
@@ -841,7 +960,18 @@ class HubModel:
     def cached(self, name: str) -> Folder | None:
         snapshot = hub_snapshot(self.repo, self.revision)
         whole = (snapshot.path / name).is_file() and snapshot.stamp(name).size == self.stamp(name).size
-        return snapshot if whole else None
+        return snapshot if whole and name not in self.spoiled else None
+
+    def is_remote(self, name: str) -> bool:
+        return not self.cached(name)
+
+    def refetch(self, name: str) -> bool:
+        log.warning("%s of %s is not what the Hub lists. Fetching it again.", name, self)
+        if self.cached(name):
+            self.spoiled.add(name)
+            if not find_shortage({hub_cache(): self.stamp(name).size}):
+                self.download(name)
+        return True
 
     def header(self, name: str) -> Header:
         if snapshot := self.cached(name):
@@ -865,9 +995,6 @@ class HubModel:
         else:
             yield RemoteReader(self, name, offset, size)
 
-    def bytes_to_download(self, names: Iterable[str]) -> int:
-        return sum(self.stamp(name).size for name in names if not self.cached(name))
-
     def download(self, name: str) -> None:
         """Into the Hub cache, in place of whatever is there."""
         from huggingface_hub import hf_hub_download, utils
@@ -881,6 +1008,7 @@ class HubModel:
             ask_hub(
                 f"{self}/{name}", lambda: hf_hub_download(self.repo, name, revision=self.revision, force_download=again)
             )
+        self.spoiled.discard(name)
 
 
 def hub_cache() -> Path:
@@ -951,6 +1079,7 @@ class Options:
     scheme: str | None = None
     format: str | None = None
     scale_fmt: str | None = None
+    keep_shards: bool = False
     rules: int = RULES
 
     def __post_init__(self) -> None:
@@ -964,6 +1093,10 @@ class Options:
         for choice in (self.scheme, self.format, self.scale_fmt):
             if not isinstance(choice, str | None):
                 raise ConversionError(f"A scheme or a format must be a text, not {choice!r:.100}.")
+        if type(self.keep_shards) is not bool:
+            raise ConversionError(f"keep_shards must be true or false, not {self.keep_shards!r:.100}.")
+        if self.keep_shards and self.max_shard_size != DEFAULT_SHARD_BYTES:
+            raise ConversionError("--max-shard-size does not go with --keep-shards, --part or --merge.")
         require_patterns(self.ignore, "--ignore")
 
     @property
@@ -975,6 +1108,8 @@ class Options:
         """As a manifest holds them: those that every scheme has, and `more`."""
         record = {"block_size": self.block, "ignore": self.ignore, "max_shard_size": self.max_shard_size}
         record |= {name: getattr(self, name) for name in more}
+        if self.keep_shards:
+            record["keep_shards"] = True
         return dict(json.loads(json.dumps(record)))
 
 
@@ -1059,8 +1194,10 @@ class Manifest:
 
 def read_manifest(path: Path) -> Manifest:
     path = path / MANIFEST if path.is_dir() else path
-    document = read_json(path)
+    return parse_manifest(read_json(path), path)
 
+
+def parse_manifest(document: Json, path: Path) -> Manifest:
     def require(holds: object, what: str) -> None:
         if not holds:
             raise ConversionError(f"{path} is not a manifest: {what}.")
@@ -1203,6 +1340,7 @@ class SourceRequest:
     src: str | Path | None = None  # a Path is never a name on the Hub
     expect: str | Path | None = None
     unverified: bool = False
+    no_cache: bool = False
     clef_by_default: bool = False  # a folder must be Clef-Flash unless something else is said
 
     def __post_init__(self) -> None:
@@ -1212,7 +1350,13 @@ class SourceRequest:
 
 def decide_origin(request: SourceRequest, manifest: Manifest | None, *, distrust: bool = False) -> tuple[Store, Origin]:
     """Find the source, and what holds it. With `distrust`, a manifest cannot hide a source's file by omitting it."""
-    store = open_store(request.src, manifest)
+    try:
+        store = open_store(request.src, manifest)
+    except HubError:
+        if not (offline := find_in_cache(request.src, manifest)):
+            raise
+        log.warning("The Hub did not answer. Its cache has every file, and their hashes are known.")
+        store, request = offline, replace(request, unverified=False, clef_by_default=True)
     if request.expect:
         origin = expected_origin(request.expect, store)
     elif request.unverified:
@@ -1246,6 +1390,19 @@ def open_store(src: str | Path | None, manifest: Manifest | None) -> Store:
     if src:
         raise ConversionError(f"--src {src} is neither a folder nor a Hub model (org/name[@revision]).")
     raise ConversionError("The manifest names no source on the Hub. Give its folder with --src.")
+
+
+def find_in_cache(src: str | Path | None, manifest: Manifest | None) -> Folder | None:
+    """A commit's snapshot, if it holds all the files of which we or the manifest have hashes."""
+    name = str(src or (manifest and manifest.source))
+    needed = manifest.inputs.keys() if manifest else set[str]()
+    if names_clef_flash(name):
+        name, needed = CLEF_FLASH, needed | CLEF_FLASH_FILES.keys()
+    repo, _, revision = name.partition("@")
+    if not (needed and COMMIT_HASH.fullmatch(revision)):
+        return None
+    snapshot = hub_snapshot(repo, revision)
+    return None if any(map(snapshot.fault, needed)) else snapshot
 
 
 def names_clef_flash(name: str) -> bool:
@@ -1494,16 +1651,29 @@ class Step(NamedTuple):
     convert: Callable[[Array, Workspace], Converted]
 
 
+class Statistic(NamedTuple):
+    """A number that spans tensors of any size, wherever they are: the largest that `measure` finds in any chunk."""
+
+    tensors: tuple[Tensor, ...] = ()
+    measure: Callable[[Tensor, Array], float] = lambda tensor, data: 0
+
+
 class Job(NamedTuple):
     source: Tensor  # read in file order, and hashed on the way
     outputs: tuple[Tensor, ...]
     kernel: "Kernel | None" = None  # without one, the bytes are kept
     side_inputs: tuple[Tensor, ...] = ()  # small tensors that the kernel needs whole, wherever they are
+    statistic: Statistic = Statistic()
+
+    @property
+    def converts(self) -> bool:
+        """A kernel that keeps the dtype only moves values."""
+        return self.kernel is not None and self.outputs[0].dtype != self.source.dtype
 
 
 class Kernel(Protocol):
     def steps(self, job: Job, sides: Sequence[Array], store: Store, strip_rows: int | None) -> Iterator[Step]:
-        """`sides` holds the bytes of the job's side inputs."""
+        """`sides` holds the bytes of the job's side inputs, and then its statistic for each of that one's tensors."""
 
 
 class Decoder(Hashable, Protocol):
@@ -1668,7 +1838,7 @@ def read_card(store: Store) -> Json:
     return card
 
 
-def write_card(source_card: Json, origin: Origin, design: Design, notice: bytes) -> str | None:
+def write_card(source_card: Json, origin: Origin, design: Design, notice: bytes) -> bytes | None:
     if design.rules == 1:
         return None
     from huggingface_hub import ModelCardData  # slow to import
@@ -1685,7 +1855,8 @@ def write_card(source_card: Json, origin: Origin, design: Design, notice: bytes)
         about = "The original was a folder with no checked name. Before you publish this, add its name as `base_model`."
     changes = notice.decode().partition("\n\n")[2]
     title = f"{repo.partition('/')[2] or 'A model'} in {design.recipe['scheme']}"
-    return f"---\n{ModelCardData(**metadata).to_yaml()}\n---\n\n# {title}\n\n{about}\n\n{changes}"
+    text = f"---\n{ModelCardData(**metadata).to_yaml()}\n---\n\n# {title}\n\n{about}\n\n{changes}"
+    return text.encode(errors="backslashreplace")
 
 
 # ──── engine/checkpoint.py ────────────────────────────────────────────────────────────────────────────────────────────
@@ -1762,37 +1933,6 @@ def quantization_of(config: Json) -> Any:
     text_config = config.get("text_config")
     nested = text_config.get("quantization_config") if isinstance(text_config, dict) else None
     return config.get("quantization_config") or config.get("compression_config") or nested
-
-
-# ──── engine/disk.py ──────────────────────────────────────────────────────────────────────────────────────────────────
-# Room on the disk.
-
-
-def nearest_existing(path: Path) -> Path:
-    return next(folder for folder in (path.resolve(), *path.resolve().parents) if folder.exists())
-
-
-def free_disk(path: Path) -> int:
-    return shutil.disk_usage(nearest_existing(path)).free
-
-
-def find_shortage(needs: Mapping[Path, int]) -> str | None:
-    """Why these bytes cannot be added to these folders. Folders on one disk must fit together."""
-    by_disk = defaultdict(list)
-    for path, size in needs.items():
-        if size > 0:
-            by_disk[nearest_existing(path).stat().st_dev].append(path)
-    for paths in by_disk.values():
-        needed, free = sum(needs[path] for path in paths), free_disk(paths[0])
-        if needed > free:
-            folders = " with ".join(map(str, paths))
-            return f"{folders} needs {format_size(needed)} of disk and has {format_size(free)} free"
-    return None
-
-
-def require_room(needs: Mapping[Path, int]) -> None:
-    if shortage := find_shortage(needs):
-        raise ConversionError(f"{shortage}. Make room, or move the copy with --dst or the download with HF_HUB_CACHE.")
 
 
 # ──── engine/inventory.py ─────────────────────────────────────────────────────────────────────────────────────────────
@@ -1892,21 +2032,33 @@ class Source:
 
 
 def open_source(store: Store, origin: Origin, rules: int, threads: int) -> Source:
+    try:
+        return read_source(store, origin, rules, threads)
+    except (DamagedError, MismatchError):
+        if not isinstance(store, HubModel):
+            raise
+        # The cache may be to blame, or the network.
+        hold_to_pins(store, origin, [name for name in store.names() if store.cached(name)], threads)
+        return read_source(store, origin, rules, threads)
+
+
+def read_source(store: Store, origin: Origin, rules: int, threads: int) -> Source:
     names, left_behind = choose_inputs(store, origin, rules)
     require_plain_names(names, store)
     refuse_at_a_glance(store, origin, names)
     stamps = {name: store.stamp(name) for name in sorted(names)}
     warnings = []
     try:
-        with blaming_hashes(store, origin, names, threads):
-            checkpoint = read_checkpoint(store, names)
-            kinds = sort_unindexed(checkpoint, names) if rules > 1 and not origin.is_clef_flash else {}
+        checkpoint = read_checkpoint(store, names)
+        kinds = sort_unindexed(checkpoint, names) if rules > 1 and not origin.is_clef_flash else {}
     except DamagedError as error:
+        if isinstance(store, Folder):  # a flipped byte may first show as a broken header: report the changed file
+            hold_to_pins(store, origin, names, threads)
         raise DamagedError(f"{error} {advise_fetching(store, origin, ())}") from None
     for name, kind in kinds.items():
         if kind == SECOND_SET:
             if isinstance(store, Folder):  # or a head could be swapped for a file that is then never hashed
-                verify_hashes(store, origin, [name], threads)
+                hold_to_pins(store, origin, [name], threads)
             left_behind[name] = kind
             del stamps[name]
         else:
@@ -1955,39 +2107,33 @@ def refuse_at_a_glance(store: Store, origin: Origin, names: Collection[str]) -> 
     sizes = {name: store.stamp(name).size for name in names if name in origin.pins and name not in problems}
     problems |= changed_files(hash_files(store, sizes.keys() & {CONFIG, INDEX}, origin.pins), origin.pins)
     if problems:  # a refusal lists all that is quick to find
-        quick = [name for name, size in sizes.items() if size <= QUICK_HASH_BYTES / len(sizes)]
+        quick = [
+            name for name, size in sizes.items() if size <= QUICK_HASH_BYTES / len(sizes) and not store.is_remote(name)
+        ]
         refuse_source(store, origin, problems | changed_files(hash_files(store, quick, origin.pins), origin.pins))
 
 
-def verify_hashes(store: Store, origin: Origin, names: Collection[str], threads: int) -> None:
-    hashes = hash_files(store, origin.pins.keys() & names, origin.pins, threads)
-    refuse_source(store, origin, changed_files(hashes, origin.pins))
+def hold_to_pins(store: Store, origin: Origin, names: Collection[str], threads: int) -> None:
+    def find_changed(names: Collection[str]) -> dict[str, str]:
+        return changed_files(hash_files(store, origin.pins.keys() & names, origin.pins, threads), origin.pins)
+
+    changed = find_changed(names)
+    if changed and all(map(store.refetch, sorted(changed))):
+        changed = find_changed(changed)
+    refuse_source(store, origin, changed)
 
 
-@contextlib.contextmanager
-def blaming_hashes(store: Store, origin: Origin, names: Collection[str], threads: int) -> Iterator[None]:
-    """A flipped byte may first show as a broken header or a NaN. Report it as the changed file that it is."""
-    try:
-        yield
-    except DamagedError:
-        verify_hashes(store, origin, names, threads)
-        raise
+def count_download(store: Store, names: Iterable[str]) -> int:
+    return sum(store.stamp(name).size for name in names if store.is_remote(name))
 
 
-def count_download(source: Source) -> dict[Path, int]:
-    if isinstance(source.store, HubModel):
-        return {hub_cache(): source.store.bytes_to_download(source.stamps)}
-    return {}
-
-
-def fetch_source(source: Source) -> Path:
-    """Have the source's files on this machine, and say where."""
-    store = source.store
+def fetch_files(store: Store, names: Collection[str]) -> Path:
+    """Have the files on this machine, with the model card, and say where."""
     if not isinstance(store, HubModel):
         return Path(str(store))
-    require_room(count_download(source))
-    for name in [*source.stamps, CARD]:
-        if not store.fault(name) and not store.cached(name):
+    require_room({hub_cache(): count_download(store, names)})
+    for name in [*names, CARD]:
+        if not store.fault(name) and store.is_remote(name):
             store.download(name)
     return hub_snapshot(store.repo, store.revision).path
 
@@ -2362,6 +2508,7 @@ class Plan:
     design: Design  # with each job's outputs in their places
     texts: Mapping[str, bytes]  # how output files begin: the small ones whole, and each shard's header
     sizes: Mapping[str, int]  # of every output file
+    watched: Sequence[Tensor]  # the source's tensors that jobs read out of turn
 
     @property
     def shards(self) -> list[str]:
@@ -2389,11 +2536,27 @@ class Plan:
         return hasher.hexdigest()
 
 
+def mirror_shards(jobs: Sequence[Job]) -> dict[str, list[Tensor]]:
+    """One output shard for each source shard, under its name."""
+    files: dict[Tensor, str] = {}
+    for job in jobs:
+        for tensor in job.outputs:
+            if files.setdefault(tensor, job.source.file) != job.source.file:
+                raise ConversionError(f"{tensor.name} is made from several shards, so --keep-shards cannot be used.")
+    shards = defaultdict(list)
+    for tensor, file in files.items():
+        shards[file if file.endswith(".safetensors") else f"{file}.safetensors"].append(tensor)
+    if LONE_SHARD in shards and len(shards) > 1:  # transformers would read that one alone
+        shards["model-main.safetensors"] = shards.pop(LONE_SHARD)
+    return shards
+
+
 def make_plan(source: Source, design: Design) -> Plan:
     outputs = [tensor for job in design.jobs for tensor in job.outputs]
     texts, sizes = dict(design.texts), {}
     placed: dict[str, Tensor] = {}
-    for file, tensors in fill_shards(outputs, design.options["max_shard_size"]).items():
+    keeps_shards, limit = design.options.get("keep_shards"), design.options["max_shard_size"]
+    for file, tensors in (mirror_shards(design.jobs) if keeps_shards else fill_shards(outputs, limit)).items():
         texts[file], tensors = lay_out_shard(file, tensors)
         sizes[file] = tensors[-1].offset + tensors[-1].size
         placed |= {tensor.name: tensor for tensor in tensors}
@@ -2414,13 +2577,74 @@ def make_plan(source: Source, design: Design) -> Plan:
     sizes = {name: len(text) for name, text in texts.items()} | sizes
     sizes |= {name: source.stamps[name].size for name in source.copied}
     jobs = [job._replace(outputs=tuple(placed[tensor.name] for tensor in job.outputs)) for job in design.jobs]
-    return Plan(source, replace(design, jobs=jobs), texts, sizes)
+    watched = list({tensor for job in jobs for tensor in (*job.side_inputs, *job.statistic.tensors)})
+    return Plan(source, replace(design, jobs=jobs), texts, sizes, watched)
+
+
+# ──── engine/aside.py ─────────────────────────────────────────────────────────────────────────────────────────────────
+# Reading out of turn. What a job needs ahead of the stream is checksummed, and again when the stream passes it.
+
+
+def changed_meanwhile(file: str) -> MismatchError:
+    return MismatchError(f"{file} changed during the run. Run again when it is at rest.")
+
+
+@dataclass
+class Aside:
+    """For the jobs of one source file."""
+
+    store: Store
+    surveyed: dict[Statistic, tuple[float, int]]  # for one tensor, with its checksum; shared by all files
+    used: dict[str, int] = field(default_factory=dict)
+    window: tuple[str, int, Array] | None = None  # a file, an offset, and the bytes from there
+
+    def gather(self, job: Job) -> Generator[Task, None, Sequence[Array]]:
+        """What the job's kernel gets as `sides`."""
+        sides = []
+        for tensor in job.side_inputs:
+            sides.append(self.read(tensor))
+            self.note_use(tensor, checksum(sides[-1]))
+        for tensor in job.statistic.tensors:
+            key = job.statistic._replace(tensors=(tensor,))
+            if key not in self.surveyed:
+                self.surveyed[key] = yield from self.survey(job.statistic, tensor)
+            largest, seen = self.surveyed[key]
+            self.note_use(tensor, seen)
+            sides.append(np.array(largest))
+        return sides
+
+    def note_use(self, tensor: Tensor, seen: int) -> None:
+        if self.used.setdefault(tensor.name, seen) != seen:
+            raise changed_meanwhile(tensor.file)
+
+    def read(self, tensor: Tensor) -> Array:
+        """Scales lie together, so over the network one request brings many."""
+        if self.window:
+            file, offset, data = self.window
+            if file == tensor.file and offset <= tensor.offset <= offset + data.size - tensor.size:
+                return data[tensor.offset - offset :][: tensor.size].copy()
+        if not self.store.is_remote(tensor.file):
+            return read_range(self.store, tensor.file, tensor.offset, tensor.size)
+        size = min(max(tensor.size, CHUNK_BYTES // 2), self.store.stamp(tensor.file).size - tensor.offset)
+        self.window = tensor.file, tensor.offset, read_range(self.store, tensor.file, tensor.offset, size)
+        return self.read(tensor)
+
+    def survey(self, statistic: Statistic, tensor: Tensor) -> Generator[Task, None, tuple[float, int]]:
+        largest, watcher, space = -math.inf, xxhash.xxh3_64(), Workspace()
+        with self.store.open(tensor.file, tensor.offset, tensor.size) as reader:
+            for _, size in chunks(tensor.size):
+                data = reader.fill(space.buffer("read", size))
+                watcher.update(data.data)
+                largest = max(largest, statistic.measure(tensor, data))
+                yield no_task
+        return largest, watcher.intdigest()
 
 
 # ──── engine/stream.py ────────────────────────────────────────────────────────────────────────────────────────────────
 # One read of each source file, from start to end: the bytes that are hashed are the bytes that are converted.
-#
-# Headers and side inputs are needed out of turn. They are checksummed then, and again when the stream passes them.
+
+REMOTE_FILES_AT_ONCE = 4
+MAX_ROUNDS = 3  # a file that is fetched again can make the output of another stale
 
 
 class Piece(NamedTuple):
@@ -2439,112 +2663,128 @@ class Record(NamedTuple):
     hashes: Hashes
     errors: dict[str, float]  # ‖restored − original‖ / ‖original‖ for each converted weight
     pieces: list[Piece]
-    used: dict[str, int]  # the checksum of each side input, of any file, that its jobs were given
-    passed: dict[str, int]  # that of each side input in this file, from the bytes that were hashed
+    used: dict[str, int]  # the checksum of each tensor, of any file, that its jobs read out of turn
+    passed: dict[str, int]  # that of each such tensor in this file, from the bytes that were hashed
 
 
 Sink: TypeAlias = Callable[[Part], Piece | None]
+kernels_compiled = threading.Event()
 
 
 @dataclass(frozen=True)
 class Passage:
-    """What the streams of one run share."""
+    """What the streams of one round share."""
 
     plan: Plan
     tuning: Tuning
     sink: Sink
-    done: Callable[[Record], None]
+    done: Callable[[Record, ConversionError | None], None]
     advance: Advance
-    spaces: Workspaces
+    once: bool  # the source need not stay in the page cache
+    spaces: Workspaces = field(default_factory=Workspaces)
+    surveyed: dict[Statistic, tuple[float, int]] = field(default_factory=dict)
+    compiling: threading.Lock = field(default_factory=threading.Lock)  # taken by the first step, and never released
 
 
 class FileStream:
     def __init__(self, passage: Passage, name: str, jobs: Sequence[Job], watched: Iterable[Tensor]) -> None:
         self.passage, self.source, self.name = passage, passage.plan.source, name
         self.jobs, self.watched = jobs, set(watched)
-        self.size, self.position = self.source.stamps[name].size, 0
-        self.hasher = Hasher(self.size, self.source.origin.pins.get(name))
+        self.aside = Aside(self.source.store, passage.surveyed)
         self.pieces: list[Piece] = []
         self.sums: dict[str, list[tuple[float, float]]] = {}
-        self.used: dict[str, int] = {}
         self.passed: dict[str, int] = {}
-        self.unfinished, self.lock = 1, threading.Lock()  # the stream, and each of its tasks
+        self.failure: ConversionError | None = None
+        # The kernels take seconds to compile. Meanwhile the hash goes on, and the steps are put off: each reads its
+        # bytes again later, from the page cache, and holds them against their checksum.
+        self.may_put_off = passage.tuning.threads > 1 and not passage.once and not self.source.store.is_remote(name)
+        self.put_off: deque[Task] = deque()
+        self.put_off_count, self.caught_up = 0, threading.Semaphore(0)
 
-    def stream(self, once: bool) -> Stream:
+    def stream(self) -> Stream:
+        passage, size = self.passage, self.source.stamps[self.name].size
+        hasher = Hasher(size, self.source.origin.pins.get(self.name))
+        with self.source.store.open(self.name, 0, size, once=passage.once) as opened:
+            reader = HashingReader(opened, hasher, passage.spaces, passage.advance)
+            try:
+                yield from self.walk(reader)
+            except (DamagedError, MismatchError) as error:
+                self.fail(error)
+            yield from reader.pass_to(size)
+        while self.put_off:
+            yield self.put_off.popleft()
+        yield from wait_for(self.caught_up, self.put_off_count)
+        hashes = yield from reader.finish()
+
+        errors = {}
+        for weight, strips in self.sums.items():
+            squared_error = math.fsum(error for error, _ in strips)  # exact, so the order does not matter
+            squared_norm = math.fsum(norm for _, norm in strips)
+            errors[weight] = math.sqrt(squared_error / squared_norm) if squared_norm else squared_error
+        passage.done(Record(self.name, hashes, errors, self.pieces, self.aside.used, self.passed), self.failure)
+
+    def fail(self, error: ConversionError) -> None:
+        """A flipped byte may first show as a NaN. Where there is a pin, the hash goes on, to tell which it is."""
+        if self.name not in self.source.origin.pins:
+            raise error
+        self.failure = self.failure or error
+
+    def walk(self, reader: HashingReader) -> Stream:
+        if self.name in self.source.beginnings:
+            size, planned = self.source.beginnings[self.name]
+            watcher = xxhash.xxh3_64()
+            yield from reader.pass_to(size, [watcher])
+            if watcher.intdigest() != planned:
+                raise changed_meanwhile(self.name)
         only_watched = self.watched.difference(job.source for job in self.jobs)
         jobs = [*self.jobs, *(Job(tensor, ()) for tensor in only_watched)]
-        with self.source.store.open(self.name, 0, self.size, once=once) as reader:
-            if self.name in self.source.beginnings:
-                size, planned = self.source.beginnings[self.name]
-                watcher = xxhash.xxh3_64()
-                yield from self.pass_to(size, reader, watcher)
-                if watcher.intdigest() != planned:
-                    raise MismatchError(f"{self.name} changed during the run. Run again when it is at rest.")
-            for job in sorted(jobs, key=lambda job: (job.source.offset, job.source.size)):
-                yield from self.pass_to(job.source.offset, reader)
-                yield from self.convert(job, reader)
-            yield from self.pass_to(self.size, reader)
-        self.count_down()
+        for job in sorted(jobs, key=lambda job: (job.source.offset, job.source.size)):
+            yield from reader.pass_to(job.source.offset)
+            yield from self.convert(job, reader)
 
-    def read(self, size: int, reader: Reader, space: Workspace, watcher: xxhash.xxh3_64 | None) -> Array:
-        data = reader.fill(space.buffer("read", size))
-        self.hasher.update(data)
-        if watcher:
-            watcher.update(data.data)
-        self.position += size
-        self.passage.advance(size)
-        return data
-
-    def pass_to(self, offset: int, reader: Reader, watcher: xxhash.xxh3_64 | None = None) -> Stream:
-        for _, size in chunks(offset - self.position):
-            space = self.passage.spaces.take()
-            self.read(size, reader, space, watcher)
-            self.passage.spaces.give_back(space)
-            yield no_task
-
-    def read_side_input(self, tensor: Tensor) -> Array:
-        data = read_range(self.source.store, tensor.file, tensor.offset, tensor.size)
-        if self.used.setdefault(tensor.name, checksum(data)) != checksum(data):
-            raise MismatchError(f"{tensor.file} changed during the run. Run again when it is at rest.")
-        return data
-
-    def convert(self, job: Job, reader: Reader) -> Stream:
-        watcher = xxhash.xxh3_64() if job.source in self.watched else None
+    def convert(self, job: Job, reader: HashingReader) -> Stream:
+        watchers = [xxhash.xxh3_64()] if job.source in self.watched else []
         steps = keeping_steps(job)
         if job.kernel:
-            sides = [self.read_side_input(tensor) for tensor in job.side_inputs]
+            sides = yield from self.aside.gather(job)
             steps = job.kernel.steps(job, sides, self.source.store, self.passage.tuning.strip_rows)
-            self.sums[job.source.name] = []
         for step in steps:
-            space = self.passage.spaces.take()
-            data = self.read(step.size, reader, space, watcher)
-            with self.lock:
-                self.unfinished += 1
-            yield partial(self.run_step, job, step, data, space)
-        if watcher:
-            self.passed[job.source.name] = watcher.intdigest()
+            if job.kernel and self.may_put_off and not kernels_compiled.is_set():
+                offset, seen = reader.position, xxhash.xxh3_64()
+                yield from reader.read(step.size, None, [*watchers, seen])
+                self.put_off.append(partial(self.catch_up, job, step, offset, seen.intdigest()))
+                self.put_off_count += 1
+                if job.converts and self.passage.compiling.acquire(blocking=False):
+                    yield self.put_off.pop()
+                continue
+            yield from reader.read(step.size, partial(self.run_step, job, step), watchers)
+            if self.put_off and kernels_compiled.is_set():
+                yield self.put_off.popleft()
+        if watchers:
+            self.passed[job.source.name] = watchers[0].intdigest()
+
+    def catch_up(self, job: Job, step: Step, offset: int, seen: int) -> None:
+        space = self.passage.spaces.take()
+        data = read_range(self.source.store, self.name, offset, step.size, space.buffer("read", step.size))
+        if checksum(data) != seen:
+            self.fail(changed_meanwhile(self.name))
+        self.run_step(job, step, data, space)
+        self.passage.spaces.give_back(space)
+        self.caught_up.release()
 
     def run_step(self, job: Job, step: Step, data: Array, space: Workspace) -> None:
-        converted = step.convert(data, space)
+        if self.failure:
+            return
+        try:
+            converted = step.convert(data, space)
+        except (DamagedError, MismatchError) as error:
+            return self.fail(error)
         for tensor, start, values in converted.parts:
             if piece := self.passage.sink(Part(tensor, start, values.reshape(-1).view(np.uint8))):
                 self.pieces.append(piece)
-        self.passage.spaces.give_back(space)
-        if job.kernel:
-            self.sums[job.source.name].append((converted.squared_error, converted.squared_norm))
-        self.count_down()
-
-    def count_down(self) -> None:
-        """The last to finish gives the record."""
-        with self.lock:
-            self.unfinished -= 1
-            if self.unfinished:
-                return
-        errors = {}
-        for weight, strips in self.sums.items():
-            squared_error, squared_norm = map(math.fsum, zip(*strips, strict=True))  # exact, so in any order
-            errors[weight] = math.sqrt(squared_error / squared_norm) if squared_norm else squared_error
-        self.passage.done(Record(self.name, self.hasher.finish(), errors, self.pieces, self.used, self.passed))
+        if job.converts:
+            self.sums.setdefault(job.source.name, []).append((converted.squared_error, converted.squared_norm))
+            kernels_compiled.set()
 
 
 def crowds_the_cache(plan: Plan) -> bool:
@@ -2553,54 +2793,79 @@ def crowds_the_cache(plan: Plan) -> bool:
     return traffic > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3
 
 
-def stream_files(plan: Plan, names: Iterable[str], tuning: Tuning, sink: Sink, done: Callable[[Record], None]) -> None:
-    source, jobs, once = plan.source, plan.jobs_by_source_file(), crowds_the_cache(plan)
-    watched: dict[str, list[Tensor]] = {name: [] for name in jobs}
-    for job in plan.design.jobs:
-        for tensor in job.side_inputs:
-            watched[tensor.file].append(tensor)
-    # Largest first, so that the threads run out of work together.
-    names = sorted(names, key=lambda name: (-source.stamps[name].size, name))
-    with (
-        blaming_hashes(source.store, source.origin, source.stamps, tuning.threads),
-        progress("Converting", sum(source.stamps[name].size for name in names)) as advance,
-    ):
-        passage = Passage(plan, tuning, sink, done, advance, Workspaces())
-        streams = [FileStream(passage, name, jobs[name], watched[name]).stream(once) for name in names]
-        run_streams(streams, tuning.threads)
+def stream_files(
+    plan: Plan,
+    names: Collection[str],
+    tuning: Tuning,
+    sink: Sink,
+    done: Callable[[Record, ConversionError | None], None],
+) -> None:
+    source, jobs = plan.source, plan.jobs_by_source_file()
+    watched = defaultdict(list)
+    for tensor in plan.watched:
+        watched[tensor.file].append(tensor)
+    threads = tuning.threads
+    if any(map(source.store.is_remote, names)):  # these threads mostly wait
+        threads = max(threads, REMOTE_FILES_AT_ONCE)
+    sizes = {name: source.stamps[name].size for name in sorted(names)}
+    with progress("Converting", sum(sizes.values())) as advance:
+        passage = Passage(plan, tuning, sink, done, advance, crowds_the_cache(plan))
+        streams = [(sizes[name], FileStream(passage, name, jobs[name], watched[name]).stream()) for name in sizes]
+        run_streams(streams, threads)
 
 
-def find_stale(records: Mapping[str, Record]) -> list[str]:
-    """The files whose output was made with a side input other than the one that was hashed."""
+def find_stale(plan: Plan, records: Mapping[str, Record]) -> set[str]:
+    """The files whose output was made with a tensor other than the one that was hashed."""
     passed = {tensor: value for record in records.values() for tensor, value in record.passed.items()}
-    return sorted(name for name, record in records.items() if not record.used.items() <= passed.items())
+    elsewhere = {tensor.name for tensor in plan.watched if tensor.file not in plan.source.stamps}  # in another part
+    return {
+        name
+        for name, record in records.items()
+        if any(passed.get(tensor) != value and tensor not in elsewhere for tensor, value in record.used.items())
+    }
 
 
 def stream_source(
     plan: Plan, tuning: Tuning, sink: Sink, earlier: Iterable[Record] = (), save: Callable[[Record], None] | None = None
 ) -> dict[str, Record]:
-    """Pass every output byte to `sink`, and return only if the source was what it should be."""
-    source, records = plan.source, {record.name: record for record in earlier}
+    """Pass every output byte to `sink`, and return only if the source was what it should be.
+
+    The output of a file is passed again if the file was fetched again, or depended on one that changed.
+    """
+    source, store = plan.source, plan.source.store
+    records = {record.name: record for record in earlier}
+    failures: dict[str, ConversionError] = {}
     if np.float32(1e-40) * np.float32(1) == 0:
         raise ConversionError("A library in this process makes the CPU flush tiny numbers to 0, which changes bytes.")
 
-    def done(record: Record) -> None:
+    def done(record: Record, failure: ConversionError | None) -> None:
         records[record.name] = record
-        if save and not changed_files({record.name: record.hashes}, source.origin.pins):
+        if changed_files({record.name: record.hashes}, source.origin.pins):
+            return
+        if failure and not record.used and not store.is_remote(record.name):
+            raise failure  # there is nothing else to blame
+        if failure:
+            failures[record.name] = failure
+        elif save:
             save(record)
 
-    def stream_and_check(names: Iterable[str]) -> None:
+    names, refetched = source.stamps.keys() - records.keys(), set[str]()
+    for _ in range(MAX_ROUNDS):
+        failures.clear()
         stream_files(plan, names, tuning, sink, done)
-        hashes = {name: record.hashes for name, record in records.items()}
-        refuse_source(source.store, source.origin, changed_files(hashes, source.origin.pins))
-
-    stream_and_check(source.stamps.keys() - records.keys())
-    if stale := find_stale(records):
-        log.info("Converting %s again: a tensor that it depends on has changed.", some_of(stale))
-        stream_and_check(stale)
-    moved = [name for name, stamp in source.stamps.items() if source.store.stamp(name) != stamp]
-    if moved := moved or find_stale(records):
-        raise MismatchError(f"{some_of(moved)} in {source.store} changed during the run. Run again when it is at rest.")
+        changed = changed_files({name: record.hashes for name, record in records.items()}, source.origin.pins)
+        if refetched & changed.keys() or not all(map(store.refetch, sorted(changed))):
+            refuse_source(store, source.origin, changed)
+        refetched.update(changed)
+        names = find_stale(plan, records).union(changed, failures)
+        if not names:
+            break
+        log.info("Converting %s again: bytes that it depends on were wrong.", some_of(sorted(names)))
+    if failures:
+        raise failures[min(failures)]
+    names |= {name for name, stamp in source.stamps.items() if store.stamp(name) != stamp}
+    if names:
+        raise changed_meanwhile(f"{some_of(sorted(names))} in {store}")
     require_sane_errors(plan, records)
     return records
 
@@ -2655,10 +2920,11 @@ def is_intact(folder: Folder, pieces: Iterable[Piece]) -> bool:
 
 def read_back(folder: Folder, sizes: Mapping[str, int], pieces: Iterable[Piece], threads: int) -> dict[str, str]:
     """Each output file's SHA-256, taken from the same read that proves it to be its pieces and nothing else."""
-    by_file: dict[str, list[Piece]] = {name: [] for name in sorted(sizes, key=sizes.__getitem__, reverse=True)}
+    by_file: dict[str, list[Piece]] = {name: [] for name in sizes}
     for piece in pieces:
         by_file[piece.file].append(piece)
-    hashes, spaces = {}, Workspaces()
+    hashes: dict[str, str] = {}
+    spaces = Workspaces()
 
     def require(holds: bool, name: str, offset: int) -> None:
         if not holds:
@@ -2666,24 +2932,18 @@ def read_back(folder: Folder, sizes: Mapping[str, int], pieces: Iterable[Piece],
 
     def check(piece: Piece, data: Array, space: Workspace) -> None:
         require(checksum(data) == piece.checksum, piece.file, piece.offset)
-        spaces.give_back(space)
-        advance(piece.size)
 
-    def stream(name: str) -> Stream:
-        hasher, position = hashlib.sha256(), 0
-        with folder.open(name, 0, sizes[name]) as reader:
+    def stream(name: str, size: int) -> Stream:
+        with folder.open(name, 0, size) as opened:
+            reader = HashingReader(opened, Hasher(size, None), spaces, advance)
             for piece in sorted(by_file[name]):
-                require(position == piece.offset, name, position)
-                space = spaces.take()
-                data = reader.fill(space.buffer("read", piece.size))
-                hasher.update(data.data)
-                position += piece.size
-                yield partial(check, piece, data, space)
-        require(position == sizes[name] == folder.stamp(name).size, name, position)
-        hashes[name] = hasher.hexdigest()
+                require(reader.position == piece.offset, name, reader.position)
+                yield from reader.read(piece.size, partial(check, piece))
+        require(reader.position == size == folder.stamp(name).size, name, reader.position)
+        hashes[name] = (yield from reader.finish()).sha256
 
     with progress("Checking", sum(sizes.values())) as advance:
-        run_streams([stream(name) for name in by_file], threads)
+        run_streams([(size, stream(name, size)) for name, size in sizes.items()], threads)
     return hashes
 
 
@@ -2748,8 +3008,7 @@ def check_destination(destination: Path, *, resume: bool) -> None:
 
 def require_same_run(destination: Path, before: Json, now: Json, other_files: Sequence[str] = ()) -> None:
     """`before` must have each of the keys of `now`, with the same value."""
-    labels = {"source": "source", "source_check": "source check", "scripts": "script", "engine": "engine"}
-    labels["rules"] = "edition of the rules"
+    labels = {"source": "source", "scripts": "script", "engine": "engine", "rules": "edition of the rules"}
     changes = [f"the {label}" for key, label in labels.items() if key in now and before.get(key) != now[key]]
     old, new = before.get("options") or {}, now["options"]
     changes += [f"the option {key}" for key in sorted({*old, *new}) if old.get(key) != new.get(key)]
@@ -2856,9 +3115,9 @@ class Work:
     def has_records(self) -> bool:
         return any(isinstance(entry, list) for entry in self.read_journal())
 
-    def recover(self, plan: Plan, run: Json, threads: int) -> list[Record]:
+    def recover(self, plan: Plan, run: Json, digest: str, threads: int) -> list[Record]:
         """The source files that an interrupted run finished. It starts the journal if there is none to go on from."""
-        entries, digest = self.read_journal(), plan.digest()
+        entries = self.read_journal()
         first = next(entries, None)
         if isinstance(first, dict):
             require_same_run(self.destination, first, run)
@@ -2884,15 +3143,15 @@ class Work:
     def refuse_foreign(self, names: Iterable[str]) -> None:
         if foreign := sorted(names):
             raise ConversionError(
-                f"{self.destination} holds {some_of(foreign)}, which the run did not write. Move it, then --resume."
+                f"{self.destination} holds {some_of(foreign)}, which the run did not write. Move that away."
             )
 
-    def publish(self, manifest: Json, card: str | None) -> None:
+    def publish(self, manifest: Json, card: bytes | None) -> None:
         self.refuse_foreign(list_destination(self.destination) - {PARTIAL})
         self.clear(sparing=[JOURNAL, *manifest["files"]])
         names = [*manifest["files"], MANIFEST]
         if card:
-            (self.path / CARD).write_bytes(card.encode(errors="backslashreplace"))
+            (self.path / CARD).write_bytes(card)
             names.append(CARD)
         (self.path / MANIFEST).write_bytes(encode_json(manifest))
         if not flush_file(self.path / MANIFEST):
@@ -3012,11 +3271,23 @@ class Findings:
             self.notes.append(f"{name} {note}")
 
 
+def hash_copy(copy: Store, names: Collection[str], threads: int) -> dict[str, str]:
+    """The Hub's own hashes answer for a published copy's large files. The small ones are read."""
+    pins = copy.pins if isinstance(copy, HubModel) else {}
+    listed = {name: sha256 for name in pins.keys() & names if (sha256 := pins[name].digest(SHA256_DIGITS))}
+    hashes = hash_files(copy, set(names) - listed.keys(), pins, threads)
+    if changed := sorted(changed_files(hashes, pins)):
+        raise ConversionError(
+            f"{some_of(changed)} of {copy} came otherwise than the Hub lists it. Check the Hub cache."
+        )
+    return listed | {name: found.sha256 for name, found in hashes.items()}
+
+
 def check_against_manifest(copy: Store, manifest: Manifest, threads: int) -> Findings:
     expected, findings = manifest.files, Findings()
     names = [name for name in copy.names() if name in expected or not HARMLESS.fullmatch(name)]
     wanted = [name for name in names if (name in expected or name in SCRIPTS) and not copy.fault(name)]
-    hashes = {name: hashes.sha256 for name, hashes in hash_files(copy, wanted, {}, threads).items()}
+    hashes = hash_copy(copy, wanted, threads)
     findings.compare(expected, {name: hashes.get(name) for name in names})
 
     for name in sorted(hashes.keys() - expected.keys()):  # scripts that were published beside the copy
@@ -3040,32 +3311,35 @@ def in_any_order(config: Json) -> bytes:
     return encode_json(config)
 
 
-def has_planned_config(plan: Plan, copy: Folder) -> bool:
+def has_planned_config(plan: Plan, copy: Store) -> bool:
     """But for the order of the ignore list, which no loader minds."""
+    checkpoint = Checkpoint(copy)
     try:
-        config = read_json(copy.path / CONFIG)
+        config = checkpoint.read_object(CONFIG)
     except DamagedError:
         return False
-    plainly_written = (copy.path / CONFIG).read_bytes() == encode_json(config)
+    plainly_written = checkpoint.beginnings[CONFIG] == encode_json(config)
     return plainly_written and in_any_order(config) == in_any_order(plan.design.config)
 
 
-def check_layout(plan: Plan, copy: Folder, findings: Findings, spared: Collection[str]) -> None:
+def check_layout(plan: Plan, copy: Store, findings: Findings, spared: Collection[str]) -> None:
     """The names and sizes of the files, and all of their bytes that the plan holds."""
     for name in copy.names():
         if name not in plan.sizes and name not in spared and not HARMLESS.fullmatch(name):
             findings.fail(name, "extra", "not from the source")
     for name, size in plan.sizes.items():
         text = plan.texts.get(name, b"")
-        if not (copy.path / name).is_file():
+        if copy.fault(name) == "missing":
             findings.fail(name, "missing", "the source gives it. If it was left out with --expect, pass that again")
+        elif copy.fault(name):
+            findings.fail(name, "differs", str(copy.fault(name)))
         elif copy.stamp(name).size == size and read_range(copy, name, 0, len(text)).tobytes() == text:
             continue
         elif name != CONFIG or not has_planned_config(plan, copy):
             findings.fail(name, "differs", "not what the source gives")
 
 
-def locate_tensors(plan: Plan, copy: Folder, findings: Findings) -> dict[str, Tensor]:
+def locate_tensors(plan: Plan, copy: Store, findings: Findings) -> dict[str, Tensor]:
     """The planned tensors that the copy holds with their dtype and shape. In a changed shard they may have moved."""
     planned = {tensor.name: tensor for job in plan.design.jobs for tensor in job.outputs}
     if not findings.differences.keys() & plan.shards:
@@ -3084,30 +3358,35 @@ def locate_tensors(plan: Plan, copy: Folder, findings: Findings) -> dict[str, Te
 
 
 def check_against_plan(
-    plan: Plan, copy: Folder, findings: Findings, tuning: Tuning, spared: Collection[str] = ()
+    plan: Plan, copy: Store, findings: Findings, tuning: Tuning, spared: Collection[str] = ()
 ) -> dict[str, Record]:
     """Convert again, and compare every byte of a copy that anything may have made."""
     check_layout(plan, copy, findings, spared)
     located = locate_tensors(plan, copy, findings)
     copied = {name for name in plan.source.copied if name not in findings.differences}
 
+    unequal: set[tuple[Tensor, int]] = set()
+
     def compare(part: Part) -> None:
-        tensor = part.tensor
-        stored = tensor if tensor.file in copied else located.get(tensor.name)
-        if stored and not np.array_equal(
-            read_range(copy, stored.file, stored.offset + part.start, part.data.size), part.data
-        ):
-            findings.differences[tensor.name] = "other values"
-            findings.files[stored.file] = "differs"
+        stored = part.tensor if part.tensor.file in copied else located.get(part.tensor.name)
+        if not stored:
+            return
+        if np.array_equal(read_range(copy, stored.file, stored.offset + part.start, part.data.size), part.data):
+            unequal.discard((stored, part.start))  # it may have come from a source file that was then fetched again
+        else:
+            unequal.add((stored, part.start))
 
     records = stream_source(plan, tuning, compare)
+    for tensor, _ in unequal:
+        findings.differences[tensor.name] = "other values"
+        findings.files[tensor.file] = "differs"
     # Files first: an added one may matter more than any number of tensors.
     in_order = sorted(findings.differences, key=lambda name: (name not in findings.files, natural_key(name)))
     findings.differences = {name: findings.differences[name] for name in in_order}
     return records
 
 
-def prove_copy(plan: Plan, copy: Folder, manifest: Manifest, tuning: Tuning) -> tuple[Findings, dict[str, Record]]:
+def prove_copy(plan: Plan, copy: Store, manifest: Manifest, tuning: Tuning) -> tuple[Findings, dict[str, Record]]:
     """Hold a copy against its manifest and, trusting that in nothing, against what the source gives."""
 
     def take_stamps() -> dict[str, object]:
@@ -3194,28 +3473,50 @@ def make_manifest(plan: Plan, engine: Engine, records: Mapping[str, Record], fil
     }
 
 
-def convert_plan(plan: Plan, work: Work, engine: Engine, tuning: Tuning, *, reuse: bool) -> tuple[Json, str]:
-    """Make the copy, prove it and publish it. Returns its manifest, and what was checked.
+def fill_work(
+    plan: Plan,
+    work: Work,
+    engine: Engine,
+    tuning: Tuning,
+    describe: Callable[[Mapping[str, Record], Mapping[str, str]], Json],
+    *,
+    identity: str,
+    card: bytes | None = None,
+    reuse: bool = True,
+) -> tuple[Json, bool]:
+    """Make the files, prove them, and publish them with the manifest that `describe` gives.
 
-    Without `reuse`, all that an interrupted run did is done again.
+    Returns that, and whether an interrupted run's work was used. `identity` must be the same as that run's.
     """
-    destination = work.destination
-    with work.claimed():
-        if (destination / MANIFEST).exists() and not (work.path / JOURNAL).exists():
-            return confirm_finished(plan, work, engine, tuning), "was finished already, and is what the source gives"
-        earlier = work.recover(plan, describe_run(plan, engine), tuning.threads)
-        try:
-            require_room({destination: sum(plan.sizes.values()) - work.bytes_written()})
-            manifest = make_manifest(plan, engine, *engine.run(plan, work, tuning, earlier if reuse else []))
-            work.publish(manifest, write_card(plan.source.card, plan.source.origin, plan.design, plan.texts[NOTICE]))
-        except ConversionError as error:
-            if isinstance(error, MismatchError | DamagedError) or not work.has_records():
-                work.clear()
+    earlier = work.recover(plan, describe_run(plan, engine), identity, tuning.threads)
+    earlier = earlier if reuse else []
+    try:
+        manifest = describe(*engine.run(plan, work, tuning, earlier))
+        work.publish(manifest, card)
+    except ConversionError as error:
+        # What came over the network is dear, so there a bad file costs only itself.
+        is_wrong = isinstance(error, MismatchError | DamagedError) and isinstance(plan.source.store, Folder)
+        if is_wrong or not work.has_records():
+            work.clear()
             raise
-        except OSError as error:
-            raise ConversionError(f"{describe_os_error(error)} Mend that, and add --resume to carry on.") from None
+        raise type(error)(f"{error}\nThe files that are done are kept: --resume carries on.") from None
+    except OSError as error:
+        raise ConversionError(f"{describe_os_error(error)} Mend that, and add --resume to carry on.") from None
+    return manifest, bool(earlier)
+
+
+def convert_plan(plan: Plan, work: Work, engine: Engine, tuning: Tuning, *, reuse: bool) -> tuple[Json, str]:
+    """Make the copy. Returns its manifest, and what was checked."""
+    with work.claimed():
+        if (work.destination / MANIFEST).exists() and not (work.path / JOURNAL).exists():
+            return confirm_finished(plan, work, engine, tuning), "was finished already, and is what the source gives"
+        card = write_card(plan.source.card, plan.source.origin, plan.design, plan.texts[NOTICE])
+        describe = partial(make_manifest, plan, engine)
+        manifest, resumed = fill_work(
+            plan, work, engine, tuning, describe, identity=plan.digest(), card=card, reuse=reuse
+        )
     checked = f"holds every tensor as planned, read back and hashed in {MANIFEST}"
-    if earlier and reuse:
+    if resumed:
         checked += "; what the interrupted run had made was checked against its journal"
     return manifest, checked
 
@@ -3251,6 +3552,8 @@ def confirm_finished(plan: Plan, work: Work, engine: Engine, tuning: Tuning) -> 
 def check_reference_engine(plan: Plan) -> None:
     if plan.design.recipe["scheme"] != RECIPE_SCHEME:
         raise ConversionError("There is no engine 'llmcompressor' for this scheme.")
+    if plan.design.options.get("keep_shards"):
+        raise ConversionError("llm-compressor cannot keep the source's shards. Use --engine stream.")
     for package, pinned in REFERENCE_VERSIONS.items():
         try:
             found = importlib.metadata.version(package)
@@ -3309,8 +3612,8 @@ def gather_files(plan: Plan, source: Path, saved: Path, work: Path) -> None:
 
 
 def run_reference_engine(plan: Plan, work: Work, tuning: Tuning, earlier: Sequence[Record]) -> Outcome:
-    source, saved = fetch_source(plan.source), work.path / ".llmcompressor"
-    verify_hashes(plan.source.store, plan.source.origin, plan.source.stamps, tuning.threads)
+    source, saved = fetch_files(plan.source.store, plan.source.stamps), work.path / ".llmcompressor"
+    hold_to_pins(plan.source.store, plan.source.origin, plan.source.stamps, tuning.threads)
     work.clear(sparing=[JOURNAL])
     try:
         with contextlib.redirect_stdout(sys.stderr):
@@ -3382,11 +3685,12 @@ class Order:
         store, origin = decide_origin(self.source, self.manifest, distrust=distrust)
         return open_source(store, origin, self.options.rules, self.tuning.threads)
 
-    def plan(self, *, distrust: bool = False) -> Plan:
+    def plan(self, *, distrust: bool = False, alone: bool = True) -> Plan:
         if self.destination:
             if self.source.src and Path(self.source.src).is_dir():
                 require_apart(self.destination, Path(self.source.src))
-            check_destination(self.destination, resume=self.resume)
+            if alone:
+                check_destination(self.destination, resume=self.resume)
         source = self.open_source(distrust=distrust)
         if self.destination and isinstance(source.store, HubModel):
             require_apart(self.destination, hub_snapshot(source.store.repo, source.store.revision).path)
@@ -3396,9 +3700,19 @@ class Order:
 
 
 def count_disk(plan: Plan, destination: Path) -> dict[Path, int]:
-    """The bytes that a conversion has yet to add to each folder."""
+    """The bytes that a conversion has yet to write."""
     output = 0 if (destination / MANIFEST).exists() else sum(plan.sizes.values()) - Work(destination).bytes_written()
-    return count_download(plan.source) | {destination: output}
+    return {destination: output}
+
+
+def fetch_if_room(order: Order, store: Store, names: Collection[str], other_needs: Mapping[Path, int]) -> None:
+    download = count_download(store, names)
+    if not download or order.source.no_cache:
+        return
+    if shortage := find_shortage({**other_needs, hub_cache(): download}):
+        log.warning("%s, so %s is read as it arrives and not stored, as with --no-cache.", shortage, store)
+    else:
+        fetch_files(store, names)
 
 
 def preview_plan(plan: Plan, destination: Path) -> Preview:
@@ -3424,7 +3738,7 @@ def preview_plan(plan: Plan, destination: Path) -> Preview:
         left_behind=dict(sorted(source.left_behind.items())),
         output_files=plan.sizes,
         source_bytes=sum(stamp.size for stamp in source.stamps.values()),
-        download_bytes=sum(count_download(source).values()),
+        download_bytes=count_download(source.store, source.stamps),
         output_bytes=sum(plan.sizes.values()),
         free_bytes=free_disk(destination),
         disk_shortage=find_shortage(count_disk(plan, destination)),
@@ -3438,23 +3752,34 @@ def preview_order(order: Order) -> Preview:
 
 
 def download_source(order: Order) -> Path:
-    return fetch_source(order.open_source())
+    source = order.open_source()
+    folder = fetch_files(source.store, source.stamps)
+    hold_to_pins(source.store, source.origin, source.stamps, order.tuning.threads)
+    if count_download(source.store, source.stamps):
+        raise ConversionError(f"The Hub cache holds a damaged file of {source.store}, and has no room to replace it.")
+    return folder
 
 
 def carry_out(order: Order, destination: Path, announce: Callable[[Preview], None]) -> tuple[Copy, Json, Plan]:
     engine = order.converter.engine(order.engine)
+    if engine is not STREAM_ENGINE and order.source.no_cache:
+        raise ConversionError(f"--engine {engine.name} reads its source from the disk. Drop --no-cache, or the engine.")
     plan = replace(order, destination=destination).plan()
     engine.check(plan)
     preview = preview_plan(plan, destination)
     announce(preview)
     require_room(count_disk(plan, destination))
-    fetch_source(plan.source)
+    fetch_if_room(order, plan.source.store, plan.source.stamps, count_disk(plan, destination))
     work = Work(destination)
     # A reproduction takes nothing on trust, not even a journal.
     manifest, checked = convert_plan(plan, work, engine, order.tuning, reuse=not order.manifest)
-    copy = Copy(
-        path=destination,
-        summary=f"{destination} {checked}",
+    return describe_made_copy(plan, work, preview, manifest, checked), manifest, plan
+
+
+def describe_made_copy(plan: Plan, work: Work, preview: Preview, manifest: Json, checked: str) -> Copy:
+    return Copy(
+        path=work.destination,
+        summary=f"{work.destination} {checked}",
         plan=preview,
         files=manifest["files"],
         converted_weights=manifest["converted_weights"],
@@ -3463,7 +3788,6 @@ def carry_out(order: Order, destination: Path, announce: Callable[[Preview], Non
         worst_weight=manifest["worst_weight"],
         warnings=[*plan.warnings, *work.warnings],
     )
-    return copy, manifest, plan
 
 
 def make_copy(order: Order, destination: Path, announce: Callable[[Preview], None]) -> Copy:
@@ -3510,42 +3834,59 @@ def reproduce_run(order: Order, path: Path, announce: Callable[[Preview], None])
     return conclude(findings, "the run", path, copy.warnings)
 
 
-def verify_copy(order: Order, folder: Path, manifest_path: Path | None) -> Verdict:
-    if not folder.is_dir():
-        raise ConversionError(f"--verify {folder} is not a folder.")
-    path = manifest_path or folder / MANIFEST
-    if not path.exists():
+def open_copy(location: str | Path, manifest_path: Path | None) -> tuple[Store, Manifest]:
+    """A Path is never a name on the Hub."""
+    copy: Store = Folder(local_path(location))
+    if isinstance(location, str) and HUB_NAME.fullmatch(location) and not Path(location).exists():
+        copy = list_hub_model(location)
+    elif not Path(location).is_dir():
+        raise ConversionError(f"--verify {location} is neither a folder nor a Hub model (org/name[@revision]).")
+    if manifest_path:
+        return copy, read_manifest(manifest_path)
+    path = Path(str(copy), MANIFEST)
+    if copy.fault(MANIFEST):
         raise ConversionError(f"There is no {path}, so the copy is unfinished or not ours. --manifest names another.")
-    manifest = read_manifest(path)
+    return copy, parse_manifest(Checkpoint(copy).read_object(MANIFEST), path)
+
+
+def verify_copy(order: Order, location: str | Path, manifest_path: Path | None) -> Verdict:
+    copy, manifest = open_copy(location, manifest_path)
     refuse_false_name(manifest)
     if not order.source.src:
-        findings = check_against_manifest(Folder(folder), manifest, order.tuning.threads)
+        findings = check_against_manifest(copy, manifest, order.tuning.threads)
         findings.notes.append(
             "Only the files' hashes were checked. The source, the recipe and the figures are the manifest's claims; "
             "--src ORIGINAL checks them."
         )
-        return conclude(findings, folder, path)
+        return conclude(findings, copy, manifest.path)
 
     plan = order.repeating(manifest).plan(distrust=True)
-    fetch_source(plan.source)
-    findings, records = prove_copy(plan, Folder(folder), manifest, order.tuning)
-    fresh = Manifest(path, make_manifest(plan, STREAM_ENGINE, records, manifest.files))
+    fetch_if_room(order, plan.source.store, plan.source.stamps, {})
+    if isinstance(copy, HubModel):
+        names = plan.sizes.keys() & copy.names()
+        fetch_if_room(order, copy, names, {})
+        cached = [name for name in names if copy.cached(name)]  # what is compared must be what is published
+        hold_to_pins(copy, Origin(Trust.HUB, copy.pins, str(copy)), cached, order.tuning.threads)
+    findings, records = prove_copy(plan, copy, manifest, order.tuning)
+    fresh = Manifest(manifest.path, make_manifest(plan, STREAM_ENGINE, records, manifest.files))
     findings.notes += [*note_differences(manifest, fresh, FINDINGS), *note_unchecked(plan.source)]
     source = plan.source.origin.name or plan.source.store
-    return conclude(findings, folder, f"{path}, and what {source} gives", plan.warnings)
+    return conclude(findings, copy, f"{manifest.path}, and what {source} gives", plan.warnings)
 
 
 # ──── engine/arguments.py ─────────────────────────────────────────────────────────────────────────────────────────────
 # The flags that both converters have.
 
-OPTION_FLAGS = ("block_size", "ignore", "max_shard_size", "scheme", "format", "scale_fmt")
-SOURCE_FLAGS = ("src", "expect", "unverified")
-RUN_FLAGS = ("dst", "resume", "engine", "dry_run", "download_only")
+OPTION_FLAGS = ("block_size", "ignore", "max_shard_size", "scheme", "format", "scale_fmt", "keep_shards")
+SOURCE_FLAGS = ("src", "expect", "unverified", "no_cache")
+RUN_FLAGS = ("dst", "resume", "engine", "dry_run", "download_only", "part", "merge")
 # The flags that a command would ignore. It refuses them, or the user would believe in a check that was not made.
 IGNORED_FLAGS = {
     "diff": (*SOURCE_FLAGS, *RUN_FLAGS),
     "verify": RUN_FLAGS,
-    "download_only": ("dry_run",),
+    "download_only": ("dry_run", "no_cache", "part", "merge"),
+    "reproduce": ("part", "merge"),
+    "merge": ("dry_run",),
 }
 
 
@@ -3591,14 +3932,14 @@ def make_parser(description: str, aliases: Mapping[str, Sequence[str]] | None = 
     add("--threads", f"one a core by default, up to {MAX_DEFAULT_THREADS}", type=parse_count, metavar="N")
     add("--dry-run", "print the plan from the headers, and write nothing", action="store_true")
     add("--download-only", "fetch a Hub source into the Hub cache, and print its folder", action="store_true")
+    add("--no-cache", "read a Hub source as it arrives, and store none of it", action="store_true")
     add("--resume", "carry on an interrupted run", action="store_true")
     add("--reproduce", "repeat a manifest's run and compare the files", mode, type=parse_path, metavar="MANIFEST")
     add(
         "--verify",
-        "check a copy against its manifest and, with --src, the source",
+        "check a folder or a Hub model against its manifest and, with --src, the source",
         mode,
-        type=parse_path,
-        metavar="DIR",
+        metavar="COPY",
     )
     add("--manifest", "the manifest for --verify (DIR/MANIFEST.json)", type=parse_path, metavar="FILE")
     add("--diff", "compare the files of two manifests", mode, nargs=2, type=parse_path, metavar=("A", "B"))
@@ -3730,7 +4071,7 @@ def read_order(args: argparse.Namespace, converter: Converter, *, clef_by_defaul
     options = {name: getattr(args, name) for name in OPTION_FLAGS if getattr(args, name) is not None}
     return Order(
         converter=converter,
-        source=SourceRequest(args.src, args.expect, args.unverified, clef_by_default),
+        source=SourceRequest(args.src, args.expect, args.unverified, args.no_cache, clef_by_default),
         options=Options(**options),
         destination=args.dst,
         resume=args.resume,
@@ -3739,15 +4080,23 @@ def read_order(args: argparse.Namespace, converter: Converter, *, clef_by_defaul
     )
 
 
+def announce_plan(args: argparse.Namespace, preview: Preview) -> None:
+    if args.quiet:
+        for warning in preview.known_limits:
+            log.warning("%s", warning)
+    else:
+        print_lines(*describe_preview(preview, in_full=args.dry_run))
+
+
+def report_copy(args: argparse.Namespace, copy: Copy) -> Json:
+    if not args.quiet:
+        print_lines(*describe_copy(copy))
+    return as_json(copy) if args.json else {"ok": True}
+
+
 def run_command(args: argparse.Namespace, order: Order) -> Json:
     """Run it and print its result. Returns what --json writes."""
-
-    def announce(preview: Preview) -> None:
-        if args.quiet:
-            for warning in preview.known_limits:
-                log.warning("%s", warning)
-        else:
-            print_lines(*describe_preview(preview, in_full=args.dry_run))
+    announce = partial(announce_plan, args)
 
     def report(verdict: Verdict) -> Json:
         if not (args.quiet and verdict.ok):
@@ -3770,10 +4119,7 @@ def run_command(args: argparse.Namespace, order: Order) -> Json:
         folder = download_source(order)
         print_lines(str(folder))
         return {"ok": True, "path": str(folder)}
-    copy = make_copy(order, args.dst, announce)
-    if not args.quiet:
-        print_lines(*describe_copy(copy))
-    return as_json(copy) if args.json else {"ok": True}
+    return report_copy(args, make_copy(order, args.dst, announce))
 
 
 @contextlib.contextmanager
@@ -3784,6 +4130,9 @@ def as_a_command(*, quiet: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        # While one thread compiles, the one that hashes would wait 5 ms for each of its turns.
+        stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(0.0002)
         console = Console()
         stack.callback(log.removeHandler, console)
         stack.callback(log.setLevel, log.level)
@@ -3794,7 +4143,13 @@ def as_a_command(*, quiet: bool) -> Iterator[None]:
         yield
 
 
-def run_cli(args: argparse.Namespace, converter: Converter, *, clef_by_default: bool = False) -> int:
+def run_cli(
+    args: argparse.Namespace,
+    converter: Converter,
+    run: Callable[[argparse.Namespace, Order], Json] = run_command,
+    *,
+    clef_by_default: bool = False,
+) -> int:
     json_file = None
     with as_a_command(quiet=args.quiet):
         try:
@@ -3803,7 +4158,7 @@ def run_cli(args: argparse.Namespace, converter: Converter, *, clef_by_default: 
                     check_json_file(args)
                     json_file = args.json.open("w")
                 check_arguments(args)
-                outcome = run_command(args, read_order(args, converter, clef_by_default=clef_by_default))
+                outcome = run(args, read_order(args, converter, clef_by_default=clef_by_default))
             status = 0 if outcome["ok"] else 1
         except KeyboardInterrupt:
             advice = " Run the same command with --resume to carry on." if args.dst else ""

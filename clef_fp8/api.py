@@ -26,7 +26,9 @@ def convert(
     max_shard_size: int = DEFAULT_SHARD_BYTES,
     format: str | None = None,
     scale_fmt: str | None = None,
+    keep_shards: bool = False,
     expect: Location | None = None,
+    no_cache: bool = False,
     resume: bool = False,
     threads: int | None = None,
 ) -> Copy:
@@ -36,9 +38,9 @@ def convert(
     """
     from clef_fp8.engine.commands import make_copy
 
-    options = Options(block_size, ignore, max_shard_size, scheme, format, scale_fmt)
+    options = Options(block_size, ignore, max_shard_size, scheme, format, scale_fmt, keep_shards=keep_shards)
     with explaining_system_errors():
-        return make_copy(make_order(src, dst, expect, options, threads, resume), as_path(dst), log_preview)
+        return make_copy(make_order(src, dst, expect, options, threads, no_cache, resume), as_path(dst), log_preview)
 
 
 def plan(
@@ -51,12 +53,13 @@ def plan(
     max_shard_size: int = DEFAULT_SHARD_BYTES,
     format: str | None = None,
     scale_fmt: str | None = None,
+    keep_shards: bool = False,
     expect: Location | None = None,
 ) -> Preview:
     """What `convert` would do, from the headers alone. It writes nothing, and downloads no weights."""
     from clef_fp8.engine.commands import preview_order
 
-    options = Options(block_size, ignore, max_shard_size, scheme, format, scale_fmt)
+    options = Options(block_size, ignore, max_shard_size, scheme, format, scale_fmt, keep_shards=keep_shards)
     with explaining_system_errors():
         preview = preview_order(make_order(src, dst, expect, options))
     log_preview(preview)
@@ -69,16 +72,19 @@ def verify(
     src: Location | None = None,
     manifest: Location | None = None,
     expect: Location | None = None,
+    no_cache: bool = False,
     threads: int | None = None,
 ) -> Verdict:
-    """Hold a copy against its manifest and, with `src`, every byte of it against what the source gives."""
+    """Hold a folder or a Hub model against its manifest and, with `src`, against what the source gives."""
     from clef_fp8.engine.commands import verify_copy
 
     if expect is not None and src is None:
         raise ConversionError("`expect` is about the source, so it needs `src`.")
     with explaining_system_errors():
-        order = make_order(src, None, expect, Options(), threads)
-        return verify_copy(order, as_path(copy), None if manifest is None else as_path(manifest))
+        order = make_order(src, None, expect, Options(), threads, no_cache)
+        return verify_copy(
+            order, copy if isinstance(copy, str) else Path(copy), None if manifest is None else as_path(manifest)
+        )
 
 
 def reproduce(
@@ -87,13 +93,14 @@ def reproduce(
     src: Location | None = None,
     dst: Location | None = None,
     expect: Location | None = None,
+    no_cache: bool = False,
     threads: int | None = None,
 ) -> Verdict:
     """Repeat a manifest's run, and compare the files. Without `dst`, the copy is made in a temporary folder."""
     from clef_fp8.engine.commands import reproduce_run
 
     with explaining_system_errors():
-        return reproduce_run(make_order(src, dst, expect, Options(), threads), as_path(manifest), log_preview)
+        return reproduce_run(make_order(src, dst, expect, Options(), threads, no_cache), as_path(manifest), log_preview)
 
 
 def as_path(location: Location) -> Path:
@@ -108,6 +115,7 @@ def make_order(
     expect: Location | None,
     options: Options,
     threads: int | None = None,
+    no_cache: bool = False,
     resume: bool = False,
 ) -> "Order":
     from clef_fp8.converter import CONVERTER
@@ -119,7 +127,7 @@ def make_order(
 
     return Order(
         converter=CONVERTER,
-        source=SourceRequest(name_or_path(src), name_or_path(expect)),
+        source=SourceRequest(name_or_path(src), name_or_path(expect), no_cache=no_cache),
         options=options,
         destination=None if dst is None else as_path(dst),
         resume=resume,

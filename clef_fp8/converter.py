@@ -1,18 +1,25 @@
 """The command convert-weights, which makes every scheme."""
 
+import argparse
+import re
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 
 from clef_fp8.designer import design_any
 from clef_fp8.engine.arguments import make_parser, parse_count
-from clef_fp8.engine.cli import as_a_command, run_cli
-from clef_fp8.engine.commands import Converter
+from clef_fp8.engine.cli import announce_plan, as_a_command, report_copy, run_cli, run_command
+from clef_fp8.engine.commands import Converter, Order, preview_plan
 from clef_fp8.engine.convert import STREAM_ENGINE
+from clef_fp8.engine.display import as_json, print_lines
+from clef_fp8.engine.jsonfile import Json
 from clef_fp8.engine.report import log
 from clef_fp8.formats.compressed_tensors import COMPRESSED
 from clef_fp8.formats.fp8 import FP8
 from clef_fp8.formats.recipe import RECIPE_SCHEME
 from clef_fp8.formats.table import SCHEMES
 from clef_fp8.models.files import CONVERTER_SCRIPT, QUANTIZER_SCRIPT
+from clef_fp8.parts import Share, make_part, merge_parts, plan_part
 from clef_fp8.reference import REFERENCE_ENGINE
 
 USAGE = f"""Convert a checkpoint to FP8 or INT8, or back to BF16, and prove the copy right.
@@ -29,6 +36,29 @@ CONVERTER = Converter(
 ALIASES = {"--src": ["--model-dir", "--source"], "--dst": ["--save-dir", "--output"], "--threads": ["--max-workers"]}
 
 
+def parse_share(text: str) -> Share:
+    match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 0 to N - 1, such as 0/8")
+    return Share(int(match[1]), int(match[2]))
+
+
+def run_with_parts(args: argparse.Namespace, order: Order) -> Json:
+    announce = partial(announce_plan, args)
+    if args.merge:
+        return report_copy(args, merge_parts(order, args.dst, announce))
+    if not args.part:
+        return run_command(args, order)
+    if args.dry_run:
+        preview = preview_plan(plan_part(order, args.part)[1], args.dst or Path())
+        announce(preview)
+        return as_json(preview)
+    summary = make_part(order, args.dst, args.part, announce)
+    if not args.quiet:
+        print_lines(f"Done: {summary}")
+    return {"ok": True, "summary": summary}
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser(USAGE, ALIASES)
     which = parser.add_mutually_exclusive_group()
@@ -37,6 +67,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--format", choices=[FP8, COMPRESSED], help="the layout of fp8-block (fp8)")
     parser.add_argument("--scale-fmt", choices=["ue8m0"], help="round fp8-block's scales up to powers of two")
     parser.add_argument("--chunk-rows", dest="strip_rows", type=parse_count, metavar="N", help="rows at a time")
+    cluster = parser.add_argument_group("on many machines")
+    cluster.add_argument(
+        "--keep-shards", action="store_true", default=None, help="an output shard for each source shard"
+    )
+    step = cluster.add_mutually_exclusive_group()
+    step.add_argument("--part", type=parse_share, metavar="I/N", help="convert one share of the shards; I is from 0")
+    step.add_argument("--merge", action="store_true", help="publish the parts; give the same source and options")
     args = parser.parse_args(argv)
     if args.strategy:
         args.scheme = f"fp8-{args.strategy}"
@@ -44,4 +81,4 @@ def main(argv: Sequence[str] | None = None) -> int:
             with as_a_command(quiet=args.quiet):
                 log.warning("--block-size and --scale-fmt have no effect with --strategy %s.", args.strategy)
             args.block_size = args.scale_fmt = None
-    return run_cli(args, CONVERTER)
+    return run_cli(args, CONVERTER, run_with_parts)

@@ -19,7 +19,7 @@ from clef_fp8.engine.options import Tuning
 from clef_fp8.engine.output import flushing
 from clef_fp8.engine.plan import Plan
 from clef_fp8.engine.report import some_of
-from clef_fp8.engine.source import fetch_source, verify_hashes
+from clef_fp8.engine.source import fetch_files, hold_to_pins
 from clef_fp8.engine.store import Folder
 from clef_fp8.engine.stream import Record
 from clef_fp8.engine.workdir import JOURNAL, Work
@@ -30,6 +30,8 @@ from clef_fp8.models.files import CONFIG, INDEX, LONE_SHARD, NOTICE, RECIPE
 def check_reference_engine(plan: Plan) -> None:
     if plan.design.recipe["scheme"] != RECIPE_SCHEME:
         raise ConversionError("There is no engine 'llmcompressor' for this scheme.")
+    if plan.design.options.get("keep_shards"):
+        raise ConversionError("llm-compressor cannot keep the source's shards. Use --engine stream.")
     for package, pinned in REFERENCE_VERSIONS.items():
         try:
             found = importlib.metadata.version(package)
@@ -88,8 +90,8 @@ def gather_files(plan: Plan, source: Path, saved: Path, work: Path) -> None:
 
 
 def run_reference_engine(plan: Plan, work: Work, tuning: Tuning, earlier: Sequence[Record]) -> Outcome:
-    source, saved = fetch_source(plan.source), work.path / ".llmcompressor"
-    verify_hashes(plan.source.store, plan.source.origin, plan.source.stamps, tuning.threads)
+    source, saved = fetch_files(plan.source.store, plan.source.stamps), work.path / ".llmcompressor"
+    hold_to_pins(plan.source.store, plan.source.origin, plan.source.stamps, tuning.threads)
     work.clear(sparing=[JOURNAL])
     try:
         with contextlib.redirect_stdout(sys.stderr):

@@ -1,8 +1,10 @@
 import os
 import shutil
 
+import huggingface_hub.constants
 import pytest
 from checkpoints import quantize, run_cli
+from hub_server import serve_hub
 from hypothesis import settings
 
 import convert_weights
@@ -40,3 +42,15 @@ def tiny_copy(tiny_clef):
 @pytest.fixture
 def own_clef(tiny_clef, tmp_path):
     return shutil.copytree(tiny_clef, tmp_path / "clef")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with serve_hub() as server:
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+        monkeypatch.setattr("clef_fp8.engine.hub.RETRY_PAUSES", (0,) * 6)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.5)
+        yield server

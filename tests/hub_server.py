@@ -39,7 +39,11 @@ class Handler(BaseHTTPRequestHandler):
         folder, commit = self.server.repos[repo]
         self.server.tokens.add(self.headers.get("Authorization"))
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
-        fault = self.server.fault(name or action, wanted and int(wanted[1])) if self.command == "GET" else None
+        fault = (
+            self.server.fault(name or action or "revision", wanted and int(wanted[1]))
+            if self.command == "GET"
+            else None
+        )
         if isinstance(fault, int):
             return self.reply(fault, b"{}", Retry_After=0)
         if revision not in (None, "main", commit):

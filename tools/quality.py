@@ -19,7 +19,7 @@ from clef_fp8 import quantizer
 from clef_fp8.engine.jsonfile import read_json
 from clef_fp8.engine.manifest import read_manifest
 from clef_fp8.engine.origin import SourceRequest, decide_origin
-from clef_fp8.engine.source import fetch_source, open_source
+from clef_fp8.engine.source import fetch_files, open_source
 from clef_fp8.models.files import CONFIG, LONE_SHARD
 
 ROOT = Path(__file__).parent.parent
@@ -39,7 +39,8 @@ SCHEMES: Sequence[tuple[str, Callable[[list[str]], int], Sequence[str]]] = (
 
 def fetch_model() -> Path:
     """The source of the top-level manifest."""
-    return fetch_source(open_source(*decide_origin(SourceRequest(), read_manifest(ROOT)), rules=1, threads=1))
+    source = open_source(*decide_origin(SourceRequest(), read_manifest(ROOT)), rules=1, threads=1)
+    return fetch_files(source.store, source.stamps)
 
 
 def read_tokens(model: Path, count: int) -> torch.Tensor:

@@ -11,14 +11,16 @@ from clef_fp8.engine.manifest import VERSION
 from clef_fp8.engine.options import MAX_DEFAULT_THREADS
 from clef_fp8.engine.store import local_path
 
-OPTION_FLAGS = ("block_size", "ignore", "max_shard_size", "scheme", "format", "scale_fmt")
-SOURCE_FLAGS = ("src", "expect", "unverified")
-RUN_FLAGS = ("dst", "resume", "engine", "dry_run", "download_only")
+OPTION_FLAGS = ("block_size", "ignore", "max_shard_size", "scheme", "format", "scale_fmt", "keep_shards")
+SOURCE_FLAGS = ("src", "expect", "unverified", "no_cache")
+RUN_FLAGS = ("dst", "resume", "engine", "dry_run", "download_only", "part", "merge")
 # The flags that a command would ignore. It refuses them, or the user would believe in a check that was not made.
 IGNORED_FLAGS = {
     "diff": (*SOURCE_FLAGS, *RUN_FLAGS),
     "verify": RUN_FLAGS,
-    "download_only": ("dry_run",),
+    "download_only": ("dry_run", "no_cache", "part", "merge"),
+    "reproduce": ("part", "merge"),
+    "merge": ("dry_run",),
 }
 
 
@@ -64,14 +66,14 @@ def make_parser(description: str, aliases: Mapping[str, Sequence[str]] | None = 
     add("--threads", f"one a core by default, up to {MAX_DEFAULT_THREADS}", type=parse_count, metavar="N")
     add("--dry-run", "print the plan from the headers, and write nothing", action="store_true")
     add("--download-only", "fetch a Hub source into the Hub cache, and print its folder", action="store_true")
+    add("--no-cache", "read a Hub source as it arrives, and store none of it", action="store_true")
     add("--resume", "carry on an interrupted run", action="store_true")
     add("--reproduce", "repeat a manifest's run and compare the files", mode, type=parse_path, metavar="MANIFEST")
     add(
         "--verify",
-        "check a copy against its manifest and, with --src, the source",
+        "check a folder or a Hub model against its manifest and, with --src, the source",
         mode,
-        type=parse_path,
-        metavar="DIR",
+        metavar="COPY",
     )
     add("--manifest", "the manifest for --verify (DIR/MANIFEST.json)", type=parse_path, metavar="FILE")
     add("--diff", "compare the files of two manifests", mode, nargs=2, type=parse_path, metavar=("A", "B"))

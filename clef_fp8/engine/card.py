@@ -38,7 +38,7 @@ def read_card(store: Store) -> Json:
     return card
 
 
-def write_card(source_card: Json, origin: Origin, design: Design, notice: bytes) -> str | None:
+def write_card(source_card: Json, origin: Origin, design: Design, notice: bytes) -> bytes | None:
     if design.rules == 1:
         return None
     from huggingface_hub import ModelCardData  # slow to import
@@ -55,4 +55,5 @@ def write_card(source_card: Json, origin: Origin, design: Design, notice: bytes)
         about = "The original was a folder with no checked name. Before you publish this, add its name as `base_model`."
     changes = notice.decode().partition("\n\n")[2]
     title = f"{repo.partition('/')[2] or 'A model'} in {design.recipe['scheme']}"
-    return f"---\n{ModelCardData(**metadata).to_yaml()}\n---\n\n# {title}\n\n{about}\n\n{changes}"
+    text = f"---\n{ModelCardData(**metadata).to_yaml()}\n---\n\n# {title}\n\n{about}\n\n{changes}"
+    return text.encode(errors="backslashreplace")

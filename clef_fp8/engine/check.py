@@ -6,15 +6,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from clef_fp8.engine.checkpoint import Checkpoint
 from clef_fp8.engine.errors import ConversionError, DamagedError
-from clef_fp8.engine.hashes import hash_files
+from clef_fp8.engine.hashes import SHA256_DIGITS, changed_files, hash_files
+from clef_fp8.engine.hub import HubModel
 from clef_fp8.engine.jobs import Part
-from clef_fp8.engine.jsonfile import Json, encode_json, read_json
+from clef_fp8.engine.jsonfile import Json, encode_json
 from clef_fp8.engine.manifest import Manifest, hash_own_scripts
 from clef_fp8.engine.options import Tuning
 from clef_fp8.engine.plan import Plan
+from clef_fp8.engine.report import some_of
 from clef_fp8.engine.results import Status
-from clef_fp8.engine.store import Folder, Store, read_range
+from clef_fp8.engine.store import Store, read_range
 from clef_fp8.engine.stream import Record, stream_source
 from clef_fp8.engine.tensors import Tensor, natural_key
 from clef_fp8.models.files import CONFIG, HARMLESS, NOTICE, SCRIPTS
@@ -47,11 +50,23 @@ class Findings:
             self.notes.append(f"{name} {note}")
 
 
+def hash_copy(copy: Store, names: Collection[str], threads: int) -> dict[str, str]:
+    """The Hub's own hashes answer for a published copy's large files. The small ones are read."""
+    pins = copy.pins if isinstance(copy, HubModel) else {}
+    listed = {name: sha256 for name in pins.keys() & names if (sha256 := pins[name].digest(SHA256_DIGITS))}
+    hashes = hash_files(copy, set(names) - listed.keys(), pins, threads)
+    if changed := sorted(changed_files(hashes, pins)):
+        raise ConversionError(
+            f"{some_of(changed)} of {copy} came otherwise than the Hub lists it. Check the Hub cache."
+        )
+    return listed | {name: found.sha256 for name, found in hashes.items()}
+
+
 def check_against_manifest(copy: Store, manifest: Manifest, threads: int) -> Findings:
     expected, findings = manifest.files, Findings()
     names = [name for name in copy.names() if name in expected or not HARMLESS.fullmatch(name)]
     wanted = [name for name in names if (name in expected or name in SCRIPTS) and not copy.fault(name)]
-    hashes = {name: hashes.sha256 for name, hashes in hash_files(copy, wanted, {}, threads).items()}
+    hashes = hash_copy(copy, wanted, threads)
     findings.compare(expected, {name: hashes.get(name) for name in names})
 
     for name in sorted(hashes.keys() - expected.keys()):  # scripts that were published beside the copy
@@ -75,32 +90,35 @@ def in_any_order(config: Json) -> bytes:
     return encode_json(config)
 
 
-def has_planned_config(plan: Plan, copy: Folder) -> bool:
+def has_planned_config(plan: Plan, copy: Store) -> bool:
     """But for the order of the ignore list, which no loader minds."""
+    checkpoint = Checkpoint(copy)
     try:
-        config = read_json(copy.path / CONFIG)
+        config = checkpoint.read_object(CONFIG)
     except DamagedError:
         return False
-    plainly_written = (copy.path / CONFIG).read_bytes() == encode_json(config)
+    plainly_written = checkpoint.beginnings[CONFIG] == encode_json(config)
     return plainly_written and in_any_order(config) == in_any_order(plan.design.config)
 
 
-def check_layout(plan: Plan, copy: Folder, findings: Findings, spared: Collection[str]) -> None:
+def check_layout(plan: Plan, copy: Store, findings: Findings, spared: Collection[str]) -> None:
     """The names and sizes of the files, and all of their bytes that the plan holds."""
     for name in copy.names():
         if name not in plan.sizes and name not in spared and not HARMLESS.fullmatch(name):
             findings.fail(name, "extra", "not from the source")
     for name, size in plan.sizes.items():
         text = plan.texts.get(name, b"")
-        if not (copy.path / name).is_file():
+        if copy.fault(name) == "missing":
             findings.fail(name, "missing", "the source gives it. If it was left out with --expect, pass that again")
+        elif copy.fault(name):
+            findings.fail(name, "differs", str(copy.fault(name)))
         elif copy.stamp(name).size == size and read_range(copy, name, 0, len(text)).tobytes() == text:
             continue
         elif name != CONFIG or not has_planned_config(plan, copy):
             findings.fail(name, "differs", "not what the source gives")
 
 
-def locate_tensors(plan: Plan, copy: Folder, findings: Findings) -> dict[str, Tensor]:
+def locate_tensors(plan: Plan, copy: Store, findings: Findings) -> dict[str, Tensor]:
     """The planned tensors that the copy holds with their dtype and shape. In a changed shard they may have moved."""
     planned = {tensor.name: tensor for job in plan.design.jobs for tensor in job.outputs}
     if not findings.differences.keys() & plan.shards:
@@ -119,30 +137,35 @@ def locate_tensors(plan: Plan, copy: Folder, findings: Findings) -> dict[str, Te
 
 
 def check_against_plan(
-    plan: Plan, copy: Folder, findings: Findings, tuning: Tuning, spared: Collection[str] = ()
+    plan: Plan, copy: Store, findings: Findings, tuning: Tuning, spared: Collection[str] = ()
 ) -> dict[str, Record]:
     """Convert again, and compare every byte of a copy that anything may have made."""
     check_layout(plan, copy, findings, spared)
     located = locate_tensors(plan, copy, findings)
     copied = {name for name in plan.source.copied if name not in findings.differences}
 
+    unequal: set[tuple[Tensor, int]] = set()
+
     def compare(part: Part) -> None:
-        tensor = part.tensor
-        stored = tensor if tensor.file in copied else located.get(tensor.name)
-        if stored and not np.array_equal(
-            read_range(copy, stored.file, stored.offset + part.start, part.data.size), part.data
-        ):
-            findings.differences[tensor.name] = "other values"
-            findings.files[stored.file] = "differs"
+        stored = part.tensor if part.tensor.file in copied else located.get(part.tensor.name)
+        if not stored:
+            return
+        if np.array_equal(read_range(copy, stored.file, stored.offset + part.start, part.data.size), part.data):
+            unequal.discard((stored, part.start))  # it may have come from a source file that was then fetched again
+        else:
+            unequal.add((stored, part.start))
 
     records = stream_source(plan, tuning, compare)
+    for tensor, _ in unequal:
+        findings.differences[tensor.name] = "other values"
+        findings.files[tensor.file] = "differs"
     # Files first: an added one may matter more than any number of tensors.
     in_order = sorted(findings.differences, key=lambda name: (name not in findings.files, natural_key(name)))
     findings.differences = {name: findings.differences[name] for name in in_order}
     return records
 
 
-def prove_copy(plan: Plan, copy: Folder, manifest: Manifest, tuning: Tuning) -> tuple[Findings, dict[str, Record]]:
+def prove_copy(plan: Plan, copy: Store, manifest: Manifest, tuning: Tuning) -> tuple[Findings, dict[str, Record]]:
     """Hold a copy against its manifest and, trusting that in nothing, against what the source gives."""
 
     def take_stamps() -> dict[str, object]:

@@ -9,7 +9,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from clef_fp8.engine.arguments import OPTION_FLAGS, check_arguments, check_json_file
 from clef_fp8.engine.commands import (
@@ -29,7 +30,7 @@ from clef_fp8.engine.manifest import read_manifest
 from clef_fp8.engine.options import Options, Tuning, default_threads
 from clef_fp8.engine.origin import SourceRequest
 from clef_fp8.engine.report import Console, log
-from clef_fp8.engine.results import Preview, Verdict
+from clef_fp8.engine.results import Copy, Preview, Verdict
 
 INTERRUPTED = 130
 
@@ -38,7 +39,7 @@ def read_order(args: argparse.Namespace, converter: Converter, *, clef_by_defaul
     options = {name: getattr(args, name) for name in OPTION_FLAGS if getattr(args, name) is not None}
     return Order(
         converter=converter,
-        source=SourceRequest(args.src, args.expect, args.unverified, clef_by_default),
+        source=SourceRequest(args.src, args.expect, args.unverified, args.no_cache, clef_by_default),
         options=Options(**options),
         destination=args.dst,
         resume=args.resume,
@@ -47,15 +48,23 @@ def read_order(args: argparse.Namespace, converter: Converter, *, clef_by_defaul
     )
 
 
+def announce_plan(args: argparse.Namespace, preview: Preview) -> None:
+    if args.quiet:
+        for warning in preview.known_limits:
+            log.warning("%s", warning)
+    else:
+        print_lines(*describe_preview(preview, in_full=args.dry_run))
+
+
+def report_copy(args: argparse.Namespace, copy: Copy) -> Json:
+    if not args.quiet:
+        print_lines(*describe_copy(copy))
+    return as_json(copy) if args.json else {"ok": True}
+
+
 def run_command(args: argparse.Namespace, order: Order) -> Json:
     """Run it and print its result. Returns what --json writes."""
-
-    def announce(preview: Preview) -> None:
-        if args.quiet:
-            for warning in preview.known_limits:
-                log.warning("%s", warning)
-        else:
-            print_lines(*describe_preview(preview, in_full=args.dry_run))
+    announce = partial(announce_plan, args)
 
     def report(verdict: Verdict) -> Json:
         if not (args.quiet and verdict.ok):
@@ -78,10 +87,7 @@ def run_command(args: argparse.Namespace, order: Order) -> Json:
         folder = download_source(order)
         print_lines(str(folder))
         return {"ok": True, "path": str(folder)}
-    copy = make_copy(order, args.dst, announce)
-    if not args.quiet:
-        print_lines(*describe_copy(copy))
-    return as_json(copy) if args.json else {"ok": True}
+    return report_copy(args, make_copy(order, args.dst, announce))
 
 
 @contextlib.contextmanager
@@ -92,6 +98,9 @@ def as_a_command(*, quiet: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        # While one thread compiles, the one that hashes would wait 5 ms for each of its turns.
+        stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(0.0002)
         console = Console()
         stack.callback(log.removeHandler, console)
         stack.callback(log.setLevel, log.level)
@@ -102,7 +111,13 @@ def as_a_command(*, quiet: bool) -> Iterator[None]:
         yield
 
 
-def run_cli(args: argparse.Namespace, converter: Converter, *, clef_by_default: bool = False) -> int:
+def run_cli(
+    args: argparse.Namespace,
+    converter: Converter,
+    run: Callable[[argparse.Namespace, Order], Json] = run_command,
+    *,
+    clef_by_default: bool = False,
+) -> int:
     json_file = None
     with as_a_command(quiet=args.quiet):
         try:
@@ -111,7 +126,7 @@ def run_cli(args: argparse.Namespace, converter: Converter, *, clef_by_default: 
                     check_json_file(args)
                     json_file = args.json.open("w")
                 check_arguments(args)
-                outcome = run_command(args, read_order(args, converter, clef_by_default=clef_by_default))
+                outcome = run(args, read_order(args, converter, clef_by_default=clef_by_default))
             status = 0 if outcome["ok"] else 1
         except KeyboardInterrupt:
             advice = " Run the same command with --resume to carry on." if args.dst else ""

@@ -3,26 +3,27 @@
 import contextlib
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from clef_fp8.engine.check import Findings, check_against_manifest, prove_copy
+from clef_fp8.engine.checkpoint import Checkpoint
 from clef_fp8.engine.convert import STREAM_ENGINE, Engine, convert_plan, make_manifest
 from clef_fp8.engine.design import Design
 from clef_fp8.engine.disk import find_shortage, free_disk, require_room
 from clef_fp8.engine.errors import ConversionError
-from clef_fp8.engine.hub import HubModel, hub_snapshot
+from clef_fp8.engine.hub import HUB_NAME, HubModel, hub_cache, hub_snapshot, list_hub_model
 from clef_fp8.engine.inventory import UNVOUCHED
 from clef_fp8.engine.jsonfile import Json
-from clef_fp8.engine.manifest import FINDINGS, Manifest, note_differences, read_manifest
+from clef_fp8.engine.manifest import FINDINGS, Manifest, note_differences, parse_manifest, read_manifest
 from clef_fp8.engine.options import Options, Tuning
-from clef_fp8.engine.origin import SourceRequest, decide_origin, refuse_false_name
+from clef_fp8.engine.origin import Origin, SourceRequest, Trust, decide_origin, refuse_false_name
 from clef_fp8.engine.plan import Plan, make_plan
 from clef_fp8.engine.report import log, some_of
 from clef_fp8.engine.results import Copy, Preview, TensorGroup, Verdict
-from clef_fp8.engine.source import Source, count_download, fetch_source, open_source
-from clef_fp8.engine.store import Folder
+from clef_fp8.engine.source import Source, count_download, fetch_files, hold_to_pins, open_source
+from clef_fp8.engine.store import Folder, Store, local_path
 from clef_fp8.engine.tensors import Tensor
 from clef_fp8.engine.workdir import Work, check_destination, require_apart
 from clef_fp8.models.files import MANIFEST, NOTICE
@@ -72,11 +73,12 @@ class Order:
         store, origin = decide_origin(self.source, self.manifest, distrust=distrust)
         return open_source(store, origin, self.options.rules, self.tuning.threads)
 
-    def plan(self, *, distrust: bool = False) -> Plan:
+    def plan(self, *, distrust: bool = False, alone: bool = True) -> Plan:
         if self.destination:
             if self.source.src and Path(self.source.src).is_dir():
                 require_apart(self.destination, Path(self.source.src))
-            check_destination(self.destination, resume=self.resume)
+            if alone:
+                check_destination(self.destination, resume=self.resume)
         source = self.open_source(distrust=distrust)
         if self.destination and isinstance(source.store, HubModel):
             require_apart(self.destination, hub_snapshot(source.store.repo, source.store.revision).path)
@@ -86,9 +88,19 @@ class Order:
 
 
 def count_disk(plan: Plan, destination: Path) -> dict[Path, int]:
-    """The bytes that a conversion has yet to add to each folder."""
+    """The bytes that a conversion has yet to write."""
     output = 0 if (destination / MANIFEST).exists() else sum(plan.sizes.values()) - Work(destination).bytes_written()
-    return count_download(plan.source) | {destination: output}
+    return {destination: output}
+
+
+def fetch_if_room(order: Order, store: Store, names: Collection[str], other_needs: Mapping[Path, int]) -> None:
+    download = count_download(store, names)
+    if not download or order.source.no_cache:
+        return
+    if shortage := find_shortage({**other_needs, hub_cache(): download}):
+        log.warning("%s, so %s is read as it arrives and not stored, as with --no-cache.", shortage, store)
+    else:
+        fetch_files(store, names)
 
 
 def preview_plan(plan: Plan, destination: Path) -> Preview:
@@ -114,7 +126,7 @@ def preview_plan(plan: Plan, destination: Path) -> Preview:
         left_behind=dict(sorted(source.left_behind.items())),
         output_files=plan.sizes,
         source_bytes=sum(stamp.size for stamp in source.stamps.values()),
-        download_bytes=sum(count_download(source).values()),
+        download_bytes=count_download(source.store, source.stamps),
         output_bytes=sum(plan.sizes.values()),
         free_bytes=free_disk(destination),
         disk_shortage=find_shortage(count_disk(plan, destination)),
@@ -128,23 +140,34 @@ def preview_order(order: Order) -> Preview:
 
 
 def download_source(order: Order) -> Path:
-    return fetch_source(order.open_source())
+    source = order.open_source()
+    folder = fetch_files(source.store, source.stamps)
+    hold_to_pins(source.store, source.origin, source.stamps, order.tuning.threads)
+    if count_download(source.store, source.stamps):
+        raise ConversionError(f"The Hub cache holds a damaged file of {source.store}, and has no room to replace it.")
+    return folder
 
 
 def carry_out(order: Order, destination: Path, announce: Callable[[Preview], None]) -> tuple[Copy, Json, Plan]:
     engine = order.converter.engine(order.engine)
+    if engine is not STREAM_ENGINE and order.source.no_cache:
+        raise ConversionError(f"--engine {engine.name} reads its source from the disk. Drop --no-cache, or the engine.")
     plan = replace(order, destination=destination).plan()
     engine.check(plan)
     preview = preview_plan(plan, destination)
     announce(preview)
     require_room(count_disk(plan, destination))
-    fetch_source(plan.source)
+    fetch_if_room(order, plan.source.store, plan.source.stamps, count_disk(plan, destination))
     work = Work(destination)
     # A reproduction takes nothing on trust, not even a journal.
     manifest, checked = convert_plan(plan, work, engine, order.tuning, reuse=not order.manifest)
-    copy = Copy(
-        path=destination,
-        summary=f"{destination} {checked}",
+    return describe_made_copy(plan, work, preview, manifest, checked), manifest, plan
+
+
+def describe_made_copy(plan: Plan, work: Work, preview: Preview, manifest: Json, checked: str) -> Copy:
+    return Copy(
+        path=work.destination,
+        summary=f"{work.destination} {checked}",
         plan=preview,
         files=manifest["files"],
         converted_weights=manifest["converted_weights"],
@@ -153,7 +176,6 @@ def carry_out(order: Order, destination: Path, announce: Callable[[Preview], Non
         worst_weight=manifest["worst_weight"],
         warnings=[*plan.warnings, *work.warnings],
     )
-    return copy, manifest, plan
 
 
 def make_copy(order: Order, destination: Path, announce: Callable[[Preview], None]) -> Copy:
@@ -200,26 +222,41 @@ def reproduce_run(order: Order, path: Path, announce: Callable[[Preview], None])
     return conclude(findings, "the run", path, copy.warnings)
 
 
-def verify_copy(order: Order, folder: Path, manifest_path: Path | None) -> Verdict:
-    if not folder.is_dir():
-        raise ConversionError(f"--verify {folder} is not a folder.")
-    path = manifest_path or folder / MANIFEST
-    if not path.exists():
+def open_copy(location: str | Path, manifest_path: Path | None) -> tuple[Store, Manifest]:
+    """A Path is never a name on the Hub."""
+    copy: Store = Folder(local_path(location))
+    if isinstance(location, str) and HUB_NAME.fullmatch(location) and not Path(location).exists():
+        copy = list_hub_model(location)
+    elif not Path(location).is_dir():
+        raise ConversionError(f"--verify {location} is neither a folder nor a Hub model (org/name[@revision]).")
+    if manifest_path:
+        return copy, read_manifest(manifest_path)
+    path = Path(str(copy), MANIFEST)
+    if copy.fault(MANIFEST):
         raise ConversionError(f"There is no {path}, so the copy is unfinished or not ours. --manifest names another.")
-    manifest = read_manifest(path)
+    return copy, parse_manifest(Checkpoint(copy).read_object(MANIFEST), path)
+
+
+def verify_copy(order: Order, location: str | Path, manifest_path: Path | None) -> Verdict:
+    copy, manifest = open_copy(location, manifest_path)
     refuse_false_name(manifest)
     if not order.source.src:
-        findings = check_against_manifest(Folder(folder), manifest, order.tuning.threads)
+        findings = check_against_manifest(copy, manifest, order.tuning.threads)
         findings.notes.append(
             "Only the files' hashes were checked. The source, the recipe and the figures are the manifest's claims; "
             "--src ORIGINAL checks them."
         )
-        return conclude(findings, folder, path)
+        return conclude(findings, copy, manifest.path)
 
     plan = order.repeating(manifest).plan(distrust=True)
-    fetch_source(plan.source)
-    findings, records = prove_copy(plan, Folder(folder), manifest, order.tuning)
-    fresh = Manifest(path, make_manifest(plan, STREAM_ENGINE, records, manifest.files))
+    fetch_if_room(order, plan.source.store, plan.source.stamps, {})
+    if isinstance(copy, HubModel):
+        names = plan.sizes.keys() & copy.names()
+        fetch_if_room(order, copy, names, {})
+        cached = [name for name in names if copy.cached(name)]  # what is compared must be what is published
+        hold_to_pins(copy, Origin(Trust.HUB, copy.pins, str(copy)), cached, order.tuning.threads)
+    findings, records = prove_copy(plan, copy, manifest, order.tuning)
+    fresh = Manifest(manifest.path, make_manifest(plan, STREAM_ENGINE, records, manifest.files))
     findings.notes += [*note_differences(manifest, fresh, FINDINGS), *note_unchecked(plan.source)]
     source = plan.source.origin.name or plan.source.store
-    return conclude(findings, folder, f"{path}, and what {source} gives", plan.warnings)
+    return conclude(findings, copy, f"{manifest.path}, and what {source} gives", plan.warnings)

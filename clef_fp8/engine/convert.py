@@ -8,7 +8,6 @@ from typing import NamedTuple, TypeAlias
 
 from clef_fp8.engine.card import write_card
 from clef_fp8.engine.check import prove_copy
-from clef_fp8.engine.disk import require_room
 from clef_fp8.engine.errors import ConversionError, DamagedError, MismatchError, describe_os_error
 from clef_fp8.engine.jsonfile import Json
 from clef_fp8.engine.manifest import (
@@ -94,28 +93,50 @@ def make_manifest(plan: Plan, engine: Engine, records: Mapping[str, Record], fil
     }
 
 
-def convert_plan(plan: Plan, work: Work, engine: Engine, tuning: Tuning, *, reuse: bool) -> tuple[Json, str]:
-    """Make the copy, prove it and publish it. Returns its manifest, and what was checked.
+def fill_work(
+    plan: Plan,
+    work: Work,
+    engine: Engine,
+    tuning: Tuning,
+    describe: Callable[[Mapping[str, Record], Mapping[str, str]], Json],
+    *,
+    identity: str,
+    card: bytes | None = None,
+    reuse: bool = True,
+) -> tuple[Json, bool]:
+    """Make the files, prove them, and publish them with the manifest that `describe` gives.
 
-    Without `reuse`, all that an interrupted run did is done again.
+    Returns that, and whether an interrupted run's work was used. `identity` must be the same as that run's.
     """
-    destination = work.destination
-    with work.claimed():
-        if (destination / MANIFEST).exists() and not (work.path / JOURNAL).exists():
-            return confirm_finished(plan, work, engine, tuning), "was finished already, and is what the source gives"
-        earlier = work.recover(plan, describe_run(plan, engine), tuning.threads)
-        try:
-            require_room({destination: sum(plan.sizes.values()) - work.bytes_written()})
-            manifest = make_manifest(plan, engine, *engine.run(plan, work, tuning, earlier if reuse else []))
-            work.publish(manifest, write_card(plan.source.card, plan.source.origin, plan.design, plan.texts[NOTICE]))
-        except ConversionError as error:
-            if isinstance(error, MismatchError | DamagedError) or not work.has_records():
-                work.clear()
+    earlier = work.recover(plan, describe_run(plan, engine), identity, tuning.threads)
+    earlier = earlier if reuse else []
+    try:
+        manifest = describe(*engine.run(plan, work, tuning, earlier))
+        work.publish(manifest, card)
+    except ConversionError as error:
+        # What came over the network is dear, so there a bad file costs only itself.
+        is_wrong = isinstance(error, MismatchError | DamagedError) and isinstance(plan.source.store, Folder)
+        if is_wrong or not work.has_records():
+            work.clear()
             raise
-        except OSError as error:
-            raise ConversionError(f"{describe_os_error(error)} Mend that, and add --resume to carry on.") from None
+        raise type(error)(f"{error}\nThe files that are done are kept: --resume carries on.") from None
+    except OSError as error:
+        raise ConversionError(f"{describe_os_error(error)} Mend that, and add --resume to carry on.") from None
+    return manifest, bool(earlier)
+
+
+def convert_plan(plan: Plan, work: Work, engine: Engine, tuning: Tuning, *, reuse: bool) -> tuple[Json, str]:
+    """Make the copy. Returns its manifest, and what was checked."""
+    with work.claimed():
+        if (work.destination / MANIFEST).exists() and not (work.path / JOURNAL).exists():
+            return confirm_finished(plan, work, engine, tuning), "was finished already, and is what the source gives"
+        card = write_card(plan.source.card, plan.source.origin, plan.design, plan.texts[NOTICE])
+        describe = partial(make_manifest, plan, engine)
+        manifest, resumed = fill_work(
+            plan, work, engine, tuning, describe, identity=plan.digest(), card=card, reuse=reuse
+        )
     checked = f"holds every tensor as planned, read back and hashed in {MANIFEST}"
-    if earlier and reuse:
+    if resumed:
         checked += "; what the interrupted run had made was checked against its journal"
     return manifest, checked
 

@@ -1,17 +1,19 @@
 """Hashes of files, and the pins that they are held against."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import xxhash
 
-from clef_fp8.engine.report import progress
-from clef_fp8.engine.store import Array, Store, chunks
-from clef_fp8.engine.threads import Stream, Workspace, run_streams
+from clef_fp8.engine.report import Advance, progress
+from clef_fp8.engine.store import Array, Reader, Store, chunks
+from clef_fp8.engine.threads import Stream, Task, Workspace, Workspaces, run_streams, wait_for
 
 SHA256_DIGITS, GIT_BLOB_DIGITS = 64, 40
+READ_AHEAD = 4  # chunks of one file that are in memory at once
 
 
 class Hashes(NamedTuple):
@@ -56,20 +58,77 @@ class Hasher:
         return Hashes(self.sha256.hexdigest(), self.git_blob.hexdigest() if self.git_blob else None)
 
 
+Use: TypeAlias = Callable[[Array, Workspace], None]
+
+
+class HashingReader:
+    """Reads a file from its start, and hashes it in order on whichever thread is free.
+
+    One file's hash cannot be shared out, so the others read ahead and use the bytes, and it never waits for them.
+    """
+
+    def __init__(self, reader: Reader, hasher: Hasher, spaces: Workspaces, advance: Advance) -> None:
+        self.reader, self.hasher, self.spaces, self.advance = reader, hasher, spaces, advance
+        self.position = self.reads = self.hashed = 0
+        self.waiting: dict[int, tuple[Array, Workspace]] = {}  # by the read's number: used, and not yet hashed
+        self.is_hashing, self.lock = False, threading.Lock()
+        self.room = threading.Semaphore(READ_AHEAD)
+
+    def read(self, size: int, use: Use | None = None, watchers: Sequence[xxhash.xxh3_64] = ()) -> Stream:
+        yield from wait_for(self.room)
+        space = self.spaces.take()
+        data = self.reader.fill(space.buffer("read", size))
+        for watcher in watchers:
+            watcher.update(data.data)
+        number, self.reads = self.reads, self.reads + 1
+        self.position += size
+        yield partial(self.use_and_hash, number, use, data, space)
+
+    def pass_to(self, offset: int, watchers: Sequence[xxhash.xxh3_64] = ()) -> Stream:
+        if offset < self.position:
+            raise ValueError("a stream cannot go back")
+        for _, size in chunks(offset - self.position):
+            yield from self.read(size, None, watchers)
+
+    def use_and_hash(self, number: int, use: Use | None, data: Array, space: Workspace) -> None:
+        if use:
+            use(data, space)
+        with self.lock:
+            self.waiting[number] = data, space
+            if self.is_hashing:
+                return
+            self.is_hashing = True
+        while True:
+            with self.lock:
+                if self.hashed not in self.waiting:
+                    self.is_hashing = False
+                    return
+                data, space = self.waiting.pop(self.hashed)
+                self.hashed += 1
+            self.hasher.update(data)
+            self.advance(data.size)
+            self.spaces.give_back(space)
+            self.room.release()
+
+    def finish(self) -> Generator[Task, None, Hashes]:
+        """Wait for every task."""
+        yield from wait_for(self.room, READ_AHEAD)
+        return self.hasher.finish()
+
+
 def hash_files(store: Store, names: Iterable[str], pins: Mapping[str, Pin], threads: int = 1) -> dict[str, Hashes]:
     sizes = {name: store.stamp(name).size for name in names}
     hashes: dict[str, Hashes] = {}
+    spaces = Workspaces()
 
-    def stream(name: str) -> Stream:
-        hasher, space = Hasher(sizes[name], pins.get(name)), Workspace()
-        with store.open(name, 0, sizes[name]) as reader:
-            for _, size in chunks(sizes[name]):
-                hasher.update(reader.fill(space.buffer("read", size)))
-                yield partial(advance, size)
-        hashes[name] = hasher.finish()
+    def stream(name: str, size: int) -> Stream:
+        with store.open(name, 0, size) as opened:
+            reader = HashingReader(opened, Hasher(size, pins.get(name)), spaces, advance)
+            yield from reader.pass_to(size)
+        hashes[name] = yield from reader.finish()
 
     with progress("Hashing", sum(sizes.values())) as advance:
-        run_streams([stream(name) for name in sizes], threads)
+        run_streams([(size, stream(name, size)) for name, size in sizes.items()], threads)
     return hashes
 
 

@@ -6,12 +6,13 @@ import re
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
+from clef_fp8.engine.disk import find_shortage
 from clef_fp8.engine.errors import ConversionError
 from clef_fp8.engine.hashes import Pin
 from clef_fp8.engine.jsonfile import MAX_JSON_BYTES
@@ -115,6 +116,7 @@ class HubModel:
     repo: str
     revision: str
     pins: Mapping[str, Pin]  # every file, as the Hub lists it
+    spoiled: set[str] = field(default_factory=set)  # files whose cached bytes are wrong
 
     def __str__(self) -> str:
         return f"{self.repo}@{self.revision}"
@@ -131,7 +133,18 @@ class HubModel:
     def cached(self, name: str) -> Folder | None:
         snapshot = hub_snapshot(self.repo, self.revision)
         whole = (snapshot.path / name).is_file() and snapshot.stamp(name).size == self.stamp(name).size
-        return snapshot if whole else None
+        return snapshot if whole and name not in self.spoiled else None
+
+    def is_remote(self, name: str) -> bool:
+        return not self.cached(name)
+
+    def refetch(self, name: str) -> bool:
+        log.warning("%s of %s is not what the Hub lists. Fetching it again.", name, self)
+        if self.cached(name):
+            self.spoiled.add(name)
+            if not find_shortage({hub_cache(): self.stamp(name).size}):
+                self.download(name)
+        return True
 
     def header(self, name: str) -> Header:
         if snapshot := self.cached(name):
@@ -155,9 +168,6 @@ class HubModel:
         else:
             yield RemoteReader(self, name, offset, size)
 
-    def bytes_to_download(self, names: Iterable[str]) -> int:
-        return sum(self.stamp(name).size for name in names if not self.cached(name))
-
     def download(self, name: str) -> None:
         """Into the Hub cache, in place of whatever is there."""
         from huggingface_hub import hf_hub_download, utils
@@ -171,6 +181,7 @@ class HubModel:
             ask_hub(
                 f"{self}/{name}", lambda: hf_hub_download(self.repo, name, revision=self.revision, force_download=again)
             )
+        self.spoiled.discard(name)
 
 
 def hub_cache() -> Path:

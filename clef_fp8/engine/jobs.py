@@ -41,16 +41,29 @@ class Step(NamedTuple):
     convert: Callable[[Array, Workspace], Converted]
 
 
+class Statistic(NamedTuple):
+    """A number that spans tensors of any size, wherever they are: the largest that `measure` finds in any chunk."""
+
+    tensors: tuple[Tensor, ...] = ()
+    measure: Callable[[Tensor, Array], float] = lambda tensor, data: 0
+
+
 class Job(NamedTuple):
     source: Tensor  # read in file order, and hashed on the way
     outputs: tuple[Tensor, ...]
     kernel: "Kernel | None" = None  # without one, the bytes are kept
     side_inputs: tuple[Tensor, ...] = ()  # small tensors that the kernel needs whole, wherever they are
+    statistic: Statistic = Statistic()
+
+    @property
+    def converts(self) -> bool:
+        """A kernel that keeps the dtype only moves values."""
+        return self.kernel is not None and self.outputs[0].dtype != self.source.dtype
 
 
 class Kernel(Protocol):
     def steps(self, job: Job, sides: Sequence[Array], store: Store, strip_rows: int | None) -> Iterator[Step]:
-        """`sides` holds the bytes of the job's side inputs."""
+        """`sides` holds the bytes of the job's side inputs, and then its statistic for each of that one's tensors."""
 
 
 class Decoder(Hashable, Protocol):

@@ -77,8 +77,10 @@ class Manifest:
 
 def read_manifest(path: Path) -> Manifest:
     path = path / MANIFEST if path.is_dir() else path
-    document = read_json(path)
+    return parse_manifest(read_json(path), path)
 
+
+def parse_manifest(document: Json, path: Path) -> Manifest:
     def require(holds: object, what: str) -> None:
         if not holds:
             raise ConversionError(f"{path} is not a manifest: {what}.")

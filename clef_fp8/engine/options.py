@@ -42,6 +42,7 @@ class Options:
     scheme: str | None = None
     format: str | None = None
     scale_fmt: str | None = None
+    keep_shards: bool = False
     rules: int = RULES
 
     def __post_init__(self) -> None:
@@ -55,6 +56,10 @@ class Options:
         for choice in (self.scheme, self.format, self.scale_fmt):
             if not isinstance(choice, str | None):
                 raise ConversionError(f"A scheme or a format must be a text, not {choice!r:.100}.")
+        if type(self.keep_shards) is not bool:
+            raise ConversionError(f"keep_shards must be true or false, not {self.keep_shards!r:.100}.")
+        if self.keep_shards and self.max_shard_size != DEFAULT_SHARD_BYTES:
+            raise ConversionError("--max-shard-size does not go with --keep-shards, --part or --merge.")
         require_patterns(self.ignore, "--ignore")
 
     @property
@@ -66,6 +71,8 @@ class Options:
         """As a manifest holds them: those that every scheme has, and `more`."""
         record = {"block_size": self.block, "ignore": self.ignore, "max_shard_size": self.max_shard_size}
         record |= {name: getattr(self, name) for name in more}
+        if self.keep_shards:
+            record["keep_shards"] = True
         return dict(json.loads(json.dumps(record)))
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from clef_fp8.engine.errors import ConversionError, MismatchError
 from clef_fp8.engine.hashes import SHA256_DIGITS, Pin, hash_files
-from clef_fp8.engine.hub import HUB_NAME, HubModel, list_hub_model
+from clef_fp8.engine.hub import COMMIT_HASH, HUB_NAME, HubError, HubModel, hub_snapshot, list_hub_model
 from clef_fp8.engine.manifest import Manifest, read_manifest
-from clef_fp8.engine.report import printable, some_of
+from clef_fp8.engine.report import log, printable, some_of
 from clef_fp8.engine.store import Folder, Store, local_path
 from clef_fp8.models.clef import CLEF_FLASH, CLEF_FLASH_EXTRAS, CLEF_FLASH_FILES, CLEF_FLASH_REPO, CLEF_FLASH_REVISION
 from clef_fp8.models.files import CONFIG, READ_BY_LOADERS
@@ -45,6 +45,7 @@ class SourceRequest:
     src: str | Path | None = None  # a Path is never a name on the Hub
     expect: str | Path | None = None
     unverified: bool = False
+    no_cache: bool = False
     clef_by_default: bool = False  # a folder must be Clef-Flash unless something else is said
 
     def __post_init__(self) -> None:
@@ -54,7 +55,13 @@ class SourceRequest:
 
 def decide_origin(request: SourceRequest, manifest: Manifest | None, *, distrust: bool = False) -> tuple[Store, Origin]:
     """Find the source, and what holds it. With `distrust`, a manifest cannot hide a source's file by omitting it."""
-    store = open_store(request.src, manifest)
+    try:
+        store = open_store(request.src, manifest)
+    except HubError:
+        if not (offline := find_in_cache(request.src, manifest)):
+            raise
+        log.warning("The Hub did not answer. Its cache has every file, and their hashes are known.")
+        store, request = offline, replace(request, unverified=False, clef_by_default=True)
     if request.expect:
         origin = expected_origin(request.expect, store)
     elif request.unverified:
@@ -88,6 +95,19 @@ def open_store(src: str | Path | None, manifest: Manifest | None) -> Store:
     if src:
         raise ConversionError(f"--src {src} is neither a folder nor a Hub model (org/name[@revision]).")
     raise ConversionError("The manifest names no source on the Hub. Give its folder with --src.")
+
+
+def find_in_cache(src: str | Path | None, manifest: Manifest | None) -> Folder | None:
+    """A commit's snapshot, if it holds all the files of which we or the manifest have hashes."""
+    name = str(src or (manifest and manifest.source))
+    needed = manifest.inputs.keys() if manifest else set[str]()
+    if names_clef_flash(name):
+        name, needed = CLEF_FLASH, needed | CLEF_FLASH_FILES.keys()
+    repo, _, revision = name.partition("@")
+    if not (needed and COMMIT_HASH.fullmatch(revision)):
+        return None
+    snapshot = hub_snapshot(repo, revision)
+    return None if any(map(snapshot.fault, needed)) else snapshot
 
 
 def names_clef_flash(name: str) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -12,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from clef_fp8.engine.errors import MismatchError
-from clef_fp8.engine.hashes import checksum
+from clef_fp8.engine.hashes import Hasher, HashingReader, checksum
 from clef_fp8.engine.jobs import Part
 from clef_fp8.engine.plan import Plan
 from clef_fp8.engine.report import progress
@@ -55,10 +54,11 @@ def is_intact(folder: Folder, pieces: Iterable[Piece]) -> bool:
 
 def read_back(folder: Folder, sizes: Mapping[str, int], pieces: Iterable[Piece], threads: int) -> dict[str, str]:
     """Each output file's SHA-256, taken from the same read that proves it to be its pieces and nothing else."""
-    by_file: dict[str, list[Piece]] = {name: [] for name in sorted(sizes, key=sizes.__getitem__, reverse=True)}
+    by_file: dict[str, list[Piece]] = {name: [] for name in sizes}
     for piece in pieces:
         by_file[piece.file].append(piece)
-    hashes, spaces = {}, Workspaces()
+    hashes: dict[str, str] = {}
+    spaces = Workspaces()
 
     def require(holds: bool, name: str, offset: int) -> None:
         if not holds:
@@ -66,24 +66,18 @@ def read_back(folder: Folder, sizes: Mapping[str, int], pieces: Iterable[Piece],
 
     def check(piece: Piece, data: Array, space: Workspace) -> None:
         require(checksum(data) == piece.checksum, piece.file, piece.offset)
-        spaces.give_back(space)
-        advance(piece.size)
 
-    def stream(name: str) -> Stream:
-        hasher, position = hashlib.sha256(), 0
-        with folder.open(name, 0, sizes[name]) as reader:
+    def stream(name: str, size: int) -> Stream:
+        with folder.open(name, 0, size) as opened:
+            reader = HashingReader(opened, Hasher(size, None), spaces, advance)
             for piece in sorted(by_file[name]):
-                require(position == piece.offset, name, position)
-                space = spaces.take()
-                data = reader.fill(space.buffer("read", piece.size))
-                hasher.update(data.data)
-                position += piece.size
-                yield partial(check, piece, data, space)
-        require(position == sizes[name] == folder.stamp(name).size, name, position)
-        hashes[name] = hasher.hexdigest()
+                require(reader.position == piece.offset, name, reader.position)
+                yield from reader.read(piece.size, partial(check, piece))
+        require(reader.position == size == folder.stamp(name).size, name, reader.position)
+        hashes[name] = (yield from reader.finish()).sha256
 
     with progress("Checking", sum(sizes.values())) as advance:
-        run_streams([stream(name) for name in by_file], threads)
+        run_streams([(size, stream(name, size)) for name, size in sizes.items()], threads)
     return hashes
 
 

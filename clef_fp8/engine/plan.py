@@ -1,8 +1,8 @@
 """The plan: every output byte's place, known from the headers alone."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from clef_fp8.engine.design import Design
@@ -21,6 +21,7 @@ class Plan:
     design: Design  # with each job's outputs in their places
     texts: Mapping[str, bytes]  # how output files begin: the small ones whole, and each shard's header
     sizes: Mapping[str, int]  # of every output file
+    watched: Sequence[Tensor]  # the source's tensors that jobs read out of turn
 
     @property
     def shards(self) -> list[str]:
@@ -48,11 +49,27 @@ class Plan:
         return hasher.hexdigest()
 
 
+def mirror_shards(jobs: Sequence[Job]) -> dict[str, list[Tensor]]:
+    """One output shard for each source shard, under its name."""
+    files: dict[Tensor, str] = {}
+    for job in jobs:
+        for tensor in job.outputs:
+            if files.setdefault(tensor, job.source.file) != job.source.file:
+                raise ConversionError(f"{tensor.name} is made from several shards, so --keep-shards cannot be used.")
+    shards = defaultdict(list)
+    for tensor, file in files.items():
+        shards[file if file.endswith(".safetensors") else f"{file}.safetensors"].append(tensor)
+    if LONE_SHARD in shards and len(shards) > 1:  # transformers would read that one alone
+        shards["model-main.safetensors"] = shards.pop(LONE_SHARD)
+    return shards
+
+
 def make_plan(source: Source, design: Design) -> Plan:
     outputs = [tensor for job in design.jobs for tensor in job.outputs]
     texts, sizes = dict(design.texts), {}
     placed: dict[str, Tensor] = {}
-    for file, tensors in fill_shards(outputs, design.options["max_shard_size"]).items():
+    keeps_shards, limit = design.options.get("keep_shards"), design.options["max_shard_size"]
+    for file, tensors in (mirror_shards(design.jobs) if keeps_shards else fill_shards(outputs, limit)).items():
         texts[file], tensors = lay_out_shard(file, tensors)
         sizes[file] = tensors[-1].offset + tensors[-1].size
         placed |= {tensor.name: tensor for tensor in tensors}
@@ -73,4 +90,5 @@ def make_plan(source: Source, design: Design) -> Plan:
     sizes = {name: len(text) for name, text in texts.items()} | sizes
     sizes |= {name: source.stamps[name].size for name in source.copied}
     jobs = [job._replace(outputs=tuple(placed[tensor.name] for tensor in job.outputs)) for job in design.jobs]
-    return Plan(source, replace(design, jobs=jobs), texts, sizes)
+    watched = list({tensor for job in jobs for tensor in (*job.side_inputs, *job.statistic.tensors)})
+    return Plan(source, replace(design, jobs=jobs), texts, sizes, watched)

@@ -1,7 +1,6 @@
 """A source: the files that a conversion reads, checked as far as can be done in a moment."""
 
-import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -39,21 +38,33 @@ class Source:
 
 
 def open_source(store: Store, origin: Origin, rules: int, threads: int) -> Source:
+    try:
+        return read_source(store, origin, rules, threads)
+    except (DamagedError, MismatchError):
+        if not isinstance(store, HubModel):
+            raise
+        # The cache may be to blame, or the network.
+        hold_to_pins(store, origin, [name for name in store.names() if store.cached(name)], threads)
+        return read_source(store, origin, rules, threads)
+
+
+def read_source(store: Store, origin: Origin, rules: int, threads: int) -> Source:
     names, left_behind = choose_inputs(store, origin, rules)
     require_plain_names(names, store)
     refuse_at_a_glance(store, origin, names)
     stamps = {name: store.stamp(name) for name in sorted(names)}
     warnings = []
     try:
-        with blaming_hashes(store, origin, names, threads):
-            checkpoint = read_checkpoint(store, names)
-            kinds = sort_unindexed(checkpoint, names) if rules > 1 and not origin.is_clef_flash else {}
+        checkpoint = read_checkpoint(store, names)
+        kinds = sort_unindexed(checkpoint, names) if rules > 1 and not origin.is_clef_flash else {}
     except DamagedError as error:
+        if isinstance(store, Folder):  # a flipped byte may first show as a broken header: report the changed file
+            hold_to_pins(store, origin, names, threads)
         raise DamagedError(f"{error} {advise_fetching(store, origin, ())}") from None
     for name, kind in kinds.items():
         if kind == SECOND_SET:
             if isinstance(store, Folder):  # or a head could be swapped for a file that is then never hashed
-                verify_hashes(store, origin, [name], threads)
+                hold_to_pins(store, origin, [name], threads)
             left_behind[name] = kind
             del stamps[name]
         else:
@@ -102,38 +113,32 @@ def refuse_at_a_glance(store: Store, origin: Origin, names: Collection[str]) -> 
     sizes = {name: store.stamp(name).size for name in names if name in origin.pins and name not in problems}
     problems |= changed_files(hash_files(store, sizes.keys() & {CONFIG, INDEX}, origin.pins), origin.pins)
     if problems:  # a refusal lists all that is quick to find
-        quick = [name for name, size in sizes.items() if size <= QUICK_HASH_BYTES / len(sizes)]
+        quick = [
+            name for name, size in sizes.items() if size <= QUICK_HASH_BYTES / len(sizes) and not store.is_remote(name)
+        ]
         refuse_source(store, origin, problems | changed_files(hash_files(store, quick, origin.pins), origin.pins))
 
 
-def verify_hashes(store: Store, origin: Origin, names: Collection[str], threads: int) -> None:
-    hashes = hash_files(store, origin.pins.keys() & names, origin.pins, threads)
-    refuse_source(store, origin, changed_files(hashes, origin.pins))
+def hold_to_pins(store: Store, origin: Origin, names: Collection[str], threads: int) -> None:
+    def find_changed(names: Collection[str]) -> dict[str, str]:
+        return changed_files(hash_files(store, origin.pins.keys() & names, origin.pins, threads), origin.pins)
+
+    changed = find_changed(names)
+    if changed and all(map(store.refetch, sorted(changed))):
+        changed = find_changed(changed)
+    refuse_source(store, origin, changed)
 
 
-@contextlib.contextmanager
-def blaming_hashes(store: Store, origin: Origin, names: Collection[str], threads: int) -> Iterator[None]:
-    """A flipped byte may first show as a broken header or a NaN. Report it as the changed file that it is."""
-    try:
-        yield
-    except DamagedError:
-        verify_hashes(store, origin, names, threads)
-        raise
+def count_download(store: Store, names: Iterable[str]) -> int:
+    return sum(store.stamp(name).size for name in names if store.is_remote(name))
 
 
-def count_download(source: Source) -> dict[Path, int]:
-    if isinstance(source.store, HubModel):
-        return {hub_cache(): source.store.bytes_to_download(source.stamps)}
-    return {}
-
-
-def fetch_source(source: Source) -> Path:
-    """Have the source's files on this machine, and say where."""
-    store = source.store
+def fetch_files(store: Store, names: Collection[str]) -> Path:
+    """Have the files on this machine, with the model card, and say where."""
     if not isinstance(store, HubModel):
         return Path(str(store))
-    require_room(count_download(source))
-    for name in [*source.stamps, CARD]:
-        if not store.fault(name) and not store.cached(name):
+    require_room({hub_cache(): count_download(store, names)})
+    for name in [*names, CARD]:
+        if not store.fault(name) and store.is_remote(name):
             store.download(name)
     return hub_snapshot(store.repo, store.revision).path

@@ -44,6 +44,11 @@ class Store(Protocol):
 
     def header(self, name: str) -> Header: ...
 
+    def is_remote(self, name: str) -> bool: ...
+
+    def refetch(self, name: str) -> bool:
+        """The file came out wrong. Returns whether another read may give other bytes."""
+
     def open(
         self, name: str, offset: int, size: int, *, once: bool = False
     ) -> contextlib.AbstractContextManager[Reader]:
@@ -131,6 +136,12 @@ class Folder:
 
     def header(self, name: str) -> Header:
         return parse_header(self.path / name, name, self.path / name)
+
+    def is_remote(self, name: str) -> bool:
+        return False
+
+    def refetch(self, name: str) -> bool:
+        return False
 
     @contextlib.contextmanager
     def open(self, name: str, offset: int, size: int, *, once: bool = False) -> Iterator[Reader]:

@@ -1,30 +1,31 @@
-"""One read of each source file, from start to end: the bytes that are hashed are the bytes that are converted.
-
-Headers and side inputs are needed out of turn. They are checksummed then, and again when the stream passes them.
-"""
+"""One read of each source file, from start to end: the bytes that are hashed are the bytes that are converted."""
 
 import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import xxhash
 
-from clef_fp8.engine.errors import ConversionError, MismatchError
-from clef_fp8.engine.hashes import Hasher, Hashes, changed_files, checksum
-from clef_fp8.engine.jobs import Job, Part, Step, keeping_steps
+from clef_fp8.engine.aside import Aside, changed_meanwhile
+from clef_fp8.engine.errors import ConversionError, DamagedError, MismatchError
+from clef_fp8.engine.hashes import Hasher, Hashes, HashingReader, changed_files, checksum
+from clef_fp8.engine.jobs import Job, Part, Statistic, Step, keeping_steps
 from clef_fp8.engine.options import Tuning
 from clef_fp8.engine.origin import refuse_source
 from clef_fp8.engine.plan import Plan
 from clef_fp8.engine.report import Advance, log, progress, some_of
-from clef_fp8.engine.source import blaming_hashes
-from clef_fp8.engine.store import Array, Reader, chunks, read_range
+from clef_fp8.engine.store import Array, read_range
 from clef_fp8.engine.tensors import Tensor
-from clef_fp8.engine.threads import Stream, Workspace, Workspaces, no_task, run_streams
+from clef_fp8.engine.threads import Stream, Task, Workspace, Workspaces, run_streams, wait_for
+
+REMOTE_FILES_AT_ONCE = 4
+MAX_ROUNDS = 3  # a file that is fetched again can make the output of another stale
 
 
 class Piece(NamedTuple):
@@ -43,112 +44,128 @@ class Record(NamedTuple):
     hashes: Hashes
     errors: dict[str, float]  # ‖restored − original‖ / ‖original‖ for each converted weight
     pieces: list[Piece]
-    used: dict[str, int]  # the checksum of each side input, of any file, that its jobs were given
-    passed: dict[str, int]  # that of each side input in this file, from the bytes that were hashed
+    used: dict[str, int]  # the checksum of each tensor, of any file, that its jobs read out of turn
+    passed: dict[str, int]  # that of each such tensor in this file, from the bytes that were hashed
 
 
 Sink: TypeAlias = Callable[[Part], Piece | None]
+kernels_compiled = threading.Event()
 
 
 @dataclass(frozen=True)
 class Passage:
-    """What the streams of one run share."""
+    """What the streams of one round share."""
 
     plan: Plan
     tuning: Tuning
     sink: Sink
-    done: Callable[[Record], None]
+    done: Callable[[Record, ConversionError | None], None]
     advance: Advance
-    spaces: Workspaces
+    once: bool  # the source need not stay in the page cache
+    spaces: Workspaces = field(default_factory=Workspaces)
+    surveyed: dict[Statistic, tuple[float, int]] = field(default_factory=dict)
+    compiling: threading.Lock = field(default_factory=threading.Lock)  # taken by the first step, and never released
 
 
 class FileStream:
     def __init__(self, passage: Passage, name: str, jobs: Sequence[Job], watched: Iterable[Tensor]) -> None:
         self.passage, self.source, self.name = passage, passage.plan.source, name
         self.jobs, self.watched = jobs, set(watched)
-        self.size, self.position = self.source.stamps[name].size, 0
-        self.hasher = Hasher(self.size, self.source.origin.pins.get(name))
+        self.aside = Aside(self.source.store, passage.surveyed)
         self.pieces: list[Piece] = []
         self.sums: dict[str, list[tuple[float, float]]] = {}
-        self.used: dict[str, int] = {}
         self.passed: dict[str, int] = {}
-        self.unfinished, self.lock = 1, threading.Lock()  # the stream, and each of its tasks
+        self.failure: ConversionError | None = None
+        # The kernels take seconds to compile. Meanwhile the hash goes on, and the steps are put off: each reads its
+        # bytes again later, from the page cache, and holds them against their checksum.
+        self.may_put_off = passage.tuning.threads > 1 and not passage.once and not self.source.store.is_remote(name)
+        self.put_off: deque[Task] = deque()
+        self.put_off_count, self.caught_up = 0, threading.Semaphore(0)
 
-    def stream(self, once: bool) -> Stream:
+    def stream(self) -> Stream:
+        passage, size = self.passage, self.source.stamps[self.name].size
+        hasher = Hasher(size, self.source.origin.pins.get(self.name))
+        with self.source.store.open(self.name, 0, size, once=passage.once) as opened:
+            reader = HashingReader(opened, hasher, passage.spaces, passage.advance)
+            try:
+                yield from self.walk(reader)
+            except (DamagedError, MismatchError) as error:
+                self.fail(error)
+            yield from reader.pass_to(size)
+        while self.put_off:
+            yield self.put_off.popleft()
+        yield from wait_for(self.caught_up, self.put_off_count)
+        hashes = yield from reader.finish()
+
+        errors = {}
+        for weight, strips in self.sums.items():
+            squared_error = math.fsum(error for error, _ in strips)  # exact, so the order does not matter
+            squared_norm = math.fsum(norm for _, norm in strips)
+            errors[weight] = math.sqrt(squared_error / squared_norm) if squared_norm else squared_error
+        passage.done(Record(self.name, hashes, errors, self.pieces, self.aside.used, self.passed), self.failure)
+
+    def fail(self, error: ConversionError) -> None:
+        """A flipped byte may first show as a NaN. Where there is a pin, the hash goes on, to tell which it is."""
+        if self.name not in self.source.origin.pins:
+            raise error
+        self.failure = self.failure or error
+
+    def walk(self, reader: HashingReader) -> Stream:
+        if self.name in self.source.beginnings:
+            size, planned = self.source.beginnings[self.name]
+            watcher = xxhash.xxh3_64()
+            yield from reader.pass_to(size, [watcher])
+            if watcher.intdigest() != planned:
+                raise changed_meanwhile(self.name)
         only_watched = self.watched.difference(job.source for job in self.jobs)
         jobs = [*self.jobs, *(Job(tensor, ()) for tensor in only_watched)]
-        with self.source.store.open(self.name, 0, self.size, once=once) as reader:
-            if self.name in self.source.beginnings:
-                size, planned = self.source.beginnings[self.name]
-                watcher = xxhash.xxh3_64()
-                yield from self.pass_to(size, reader, watcher)
-                if watcher.intdigest() != planned:
-                    raise MismatchError(f"{self.name} changed during the run. Run again when it is at rest.")
-            for job in sorted(jobs, key=lambda job: (job.source.offset, job.source.size)):
-                yield from self.pass_to(job.source.offset, reader)
-                yield from self.convert(job, reader)
-            yield from self.pass_to(self.size, reader)
-        self.count_down()
+        for job in sorted(jobs, key=lambda job: (job.source.offset, job.source.size)):
+            yield from reader.pass_to(job.source.offset)
+            yield from self.convert(job, reader)
 
-    def read(self, size: int, reader: Reader, space: Workspace, watcher: xxhash.xxh3_64 | None) -> Array:
-        data = reader.fill(space.buffer("read", size))
-        self.hasher.update(data)
-        if watcher:
-            watcher.update(data.data)
-        self.position += size
-        self.passage.advance(size)
-        return data
-
-    def pass_to(self, offset: int, reader: Reader, watcher: xxhash.xxh3_64 | None = None) -> Stream:
-        for _, size in chunks(offset - self.position):
-            space = self.passage.spaces.take()
-            self.read(size, reader, space, watcher)
-            self.passage.spaces.give_back(space)
-            yield no_task
-
-    def read_side_input(self, tensor: Tensor) -> Array:
-        data = read_range(self.source.store, tensor.file, tensor.offset, tensor.size)
-        if self.used.setdefault(tensor.name, checksum(data)) != checksum(data):
-            raise MismatchError(f"{tensor.file} changed during the run. Run again when it is at rest.")
-        return data
-
-    def convert(self, job: Job, reader: Reader) -> Stream:
-        watcher = xxhash.xxh3_64() if job.source in self.watched else None
+    def convert(self, job: Job, reader: HashingReader) -> Stream:
+        watchers = [xxhash.xxh3_64()] if job.source in self.watched else []
         steps = keeping_steps(job)
         if job.kernel:
-            sides = [self.read_side_input(tensor) for tensor in job.side_inputs]
+            sides = yield from self.aside.gather(job)
             steps = job.kernel.steps(job, sides, self.source.store, self.passage.tuning.strip_rows)
-            self.sums[job.source.name] = []
         for step in steps:
-            space = self.passage.spaces.take()
-            data = self.read(step.size, reader, space, watcher)
-            with self.lock:
-                self.unfinished += 1
-            yield partial(self.run_step, job, step, data, space)
-        if watcher:
-            self.passed[job.source.name] = watcher.intdigest()
+            if job.kernel and self.may_put_off and not kernels_compiled.is_set():
+                offset, seen = reader.position, xxhash.xxh3_64()
+                yield from reader.read(step.size, None, [*watchers, seen])
+                self.put_off.append(partial(self.catch_up, job, step, offset, seen.intdigest()))
+                self.put_off_count += 1
+                if job.converts and self.passage.compiling.acquire(blocking=False):
+                    yield self.put_off.pop()
+                continue
+            yield from reader.read(step.size, partial(self.run_step, job, step), watchers)
+            if self.put_off and kernels_compiled.is_set():
+                yield self.put_off.popleft()
+        if watchers:
+            self.passed[job.source.name] = watchers[0].intdigest()
+
+    def catch_up(self, job: Job, step: Step, offset: int, seen: int) -> None:
+        space = self.passage.spaces.take()
+        data = read_range(self.source.store, self.name, offset, step.size, space.buffer("read", step.size))
+        if checksum(data) != seen:
+            self.fail(changed_meanwhile(self.name))
+        self.run_step(job, step, data, space)
+        self.passage.spaces.give_back(space)
+        self.caught_up.release()
 
     def run_step(self, job: Job, step: Step, data: Array, space: Workspace) -> None:
-        converted = step.convert(data, space)
+        if self.failure:
+            return
+        try:
+            converted = step.convert(data, space)
+        except (DamagedError, MismatchError) as error:
+            return self.fail(error)
         for tensor, start, values in converted.parts:
             if piece := self.passage.sink(Part(tensor, start, values.reshape(-1).view(np.uint8))):
                 self.pieces.append(piece)
-        self.passage.spaces.give_back(space)
-        if job.kernel:
-            self.sums[job.source.name].append((converted.squared_error, converted.squared_norm))
-        self.count_down()
-
-    def count_down(self) -> None:
-        """The last to finish gives the record."""
-        with self.lock:
-            self.unfinished -= 1
-            if self.unfinished:
-                return
-        errors = {}
-        for weight, strips in self.sums.items():
-            squared_error, squared_norm = map(math.fsum, zip(*strips, strict=True))  # exact, so in any order
-            errors[weight] = math.sqrt(squared_error / squared_norm) if squared_norm else squared_error
-        self.passage.done(Record(self.name, self.hasher.finish(), errors, self.pieces, self.used, self.passed))
+        if job.converts:
+            self.sums.setdefault(job.source.name, []).append((converted.squared_error, converted.squared_norm))
+            kernels_compiled.set()
 
 
 def crowds_the_cache(plan: Plan) -> bool:
@@ -157,54 +174,79 @@ def crowds_the_cache(plan: Plan) -> bool:
     return traffic > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3
 
 
-def stream_files(plan: Plan, names: Iterable[str], tuning: Tuning, sink: Sink, done: Callable[[Record], None]) -> None:
-    source, jobs, once = plan.source, plan.jobs_by_source_file(), crowds_the_cache(plan)
-    watched: dict[str, list[Tensor]] = {name: [] for name in jobs}
-    for job in plan.design.jobs:
-        for tensor in job.side_inputs:
-            watched[tensor.file].append(tensor)
-    # Largest first, so that the threads run out of work together.
-    names = sorted(names, key=lambda name: (-source.stamps[name].size, name))
-    with (
-        blaming_hashes(source.store, source.origin, source.stamps, tuning.threads),
-        progress("Converting", sum(source.stamps[name].size for name in names)) as advance,
-    ):
-        passage = Passage(plan, tuning, sink, done, advance, Workspaces())
-        streams = [FileStream(passage, name, jobs[name], watched[name]).stream(once) for name in names]
-        run_streams(streams, tuning.threads)
+def stream_files(
+    plan: Plan,
+    names: Collection[str],
+    tuning: Tuning,
+    sink: Sink,
+    done: Callable[[Record, ConversionError | None], None],
+) -> None:
+    source, jobs = plan.source, plan.jobs_by_source_file()
+    watched = defaultdict(list)
+    for tensor in plan.watched:
+        watched[tensor.file].append(tensor)
+    threads = tuning.threads
+    if any(map(source.store.is_remote, names)):  # these threads mostly wait
+        threads = max(threads, REMOTE_FILES_AT_ONCE)
+    sizes = {name: source.stamps[name].size for name in sorted(names)}
+    with progress("Converting", sum(sizes.values())) as advance:
+        passage = Passage(plan, tuning, sink, done, advance, crowds_the_cache(plan))
+        streams = [(sizes[name], FileStream(passage, name, jobs[name], watched[name]).stream()) for name in sizes]
+        run_streams(streams, threads)
 
 
-def find_stale(records: Mapping[str, Record]) -> list[str]:
-    """The files whose output was made with a side input other than the one that was hashed."""
+def find_stale(plan: Plan, records: Mapping[str, Record]) -> set[str]:
+    """The files whose output was made with a tensor other than the one that was hashed."""
     passed = {tensor: value for record in records.values() for tensor, value in record.passed.items()}
-    return sorted(name for name, record in records.items() if not record.used.items() <= passed.items())
+    elsewhere = {tensor.name for tensor in plan.watched if tensor.file not in plan.source.stamps}  # in another part
+    return {
+        name
+        for name, record in records.items()
+        if any(passed.get(tensor) != value and tensor not in elsewhere for tensor, value in record.used.items())
+    }
 
 
 def stream_source(
     plan: Plan, tuning: Tuning, sink: Sink, earlier: Iterable[Record] = (), save: Callable[[Record], None] | None = None
 ) -> dict[str, Record]:
-    """Pass every output byte to `sink`, and return only if the source was what it should be."""
-    source, records = plan.source, {record.name: record for record in earlier}
+    """Pass every output byte to `sink`, and return only if the source was what it should be.
+
+    The output of a file is passed again if the file was fetched again, or depended on one that changed.
+    """
+    source, store = plan.source, plan.source.store
+    records = {record.name: record for record in earlier}
+    failures: dict[str, ConversionError] = {}
     if np.float32(1e-40) * np.float32(1) == 0:
         raise ConversionError("A library in this process makes the CPU flush tiny numbers to 0, which changes bytes.")
 
-    def done(record: Record) -> None:
+    def done(record: Record, failure: ConversionError | None) -> None:
         records[record.name] = record
-        if save and not changed_files({record.name: record.hashes}, source.origin.pins):
+        if changed_files({record.name: record.hashes}, source.origin.pins):
+            return
+        if failure and not record.used and not store.is_remote(record.name):
+            raise failure  # there is nothing else to blame
+        if failure:
+            failures[record.name] = failure
+        elif save:
             save(record)
 
-    def stream_and_check(names: Iterable[str]) -> None:
+    names, refetched = source.stamps.keys() - records.keys(), set[str]()
+    for _ in range(MAX_ROUNDS):
+        failures.clear()
         stream_files(plan, names, tuning, sink, done)
-        hashes = {name: record.hashes for name, record in records.items()}
-        refuse_source(source.store, source.origin, changed_files(hashes, source.origin.pins))
-
-    stream_and_check(source.stamps.keys() - records.keys())
-    if stale := find_stale(records):
-        log.info("Converting %s again: a tensor that it depends on has changed.", some_of(stale))
-        stream_and_check(stale)
-    moved = [name for name, stamp in source.stamps.items() if source.store.stamp(name) != stamp]
-    if moved := moved or find_stale(records):
-        raise MismatchError(f"{some_of(moved)} in {source.store} changed during the run. Run again when it is at rest.")
+        changed = changed_files({name: record.hashes for name, record in records.items()}, source.origin.pins)
+        if refetched & changed.keys() or not all(map(store.refetch, sorted(changed))):
+            refuse_source(store, source.origin, changed)
+        refetched.update(changed)
+        names = find_stale(plan, records).union(changed, failures)
+        if not names:
+            break
+        log.info("Converting %s again: bytes that it depends on were wrong.", some_of(sorted(names)))
+    if failures:
+        raise failures[min(failures)]
+    names |= {name for name, stamp in source.stamps.items() if store.stamp(name) != stamp}
+    if names:
+        raise changed_meanwhile(f"{some_of(sorted(names))} in {store}")
     require_sane_errors(plan, records)
     return records
 

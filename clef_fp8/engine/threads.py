@@ -33,7 +33,7 @@ class Workspace:
 
 
 class Workspaces:
-    """A stream takes one to read into, and the task that it yields gives it back."""
+    """A stream takes one to read into. It comes back when its bytes are used and hashed."""
 
     def __init__(self) -> None:
         self.idle: deque[Workspace] = deque()
@@ -48,6 +48,13 @@ class Workspaces:
         self.idle.append(space)
 
 
+def wait_for(semaphore: threading.Semaphore, count: int = 1) -> Stream:
+    """It yields now and then, so that the thread can serve another file, or stop."""
+    for _ in range(count):
+        while not semaphore.acquire(timeout=0.01):
+            yield no_task
+
+
 def start_thread(target: Task) -> threading.Thread:
     """As a daemon, which does not hold up Ctrl-C."""
     thread = threading.Thread(target=target, daemon=True)
@@ -58,8 +65,11 @@ def start_thread(target: Task) -> threading.Thread:
     return thread
 
 
-def run_streams(streams: Sequence[Stream], threads: int) -> None:
-    """Each thread advances a stream, hands it back, and runs the task itself, while the strip is still in its cache."""
+def run_streams(streams: Sequence[tuple[int, Stream]], threads: int) -> None:
+    """Run streams, each given with its size, the largest first.
+
+    Each thread advances a stream, hands it back, and runs the task itself, while the strip is still in its cache.
+    """
     ready: queue.SimpleQueue[Stream | None] = queue.SimpleQueue()
     outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
     stop = threading.Event()
@@ -75,21 +85,29 @@ def run_streams(streams: Sequence[Stream], threads: int) -> None:
         except BaseException as error:
             outcomes.put(error)
 
-    # One stream more than there are threads, so that the last files end together rather than on one core.
-    window = threads + 1 if threads > 1 else 1
-    waiting = deque(streams[window:])
+    waiting = deque(sorted(streams, key=lambda pair: -pair[0]))
+    waiting_bytes = sum(size for size, _ in streams)
     workers: list[threading.Thread] = []
-    patience = None
+    running, patience = 0, None
+
+    def has_room() -> bool:
+        # Few files at a time, so that an interrupted run has finished some. The last large ones go together, though,
+        # or one would be left to end alone, on one core.
+        is_near_the_end = waiting_bytes <= threads * waiting[0][0] + waiting[0][0] // 2
+        return running < (2 * threads if is_near_the_end and threads > 1 else threads)
+
     try:
         for _ in range(threads if streams else 0):
             workers.append(start_thread(work))
-        for stream in streams[:window]:
-            ready.put(stream)
         for _ in streams:
+            while waiting and has_room():
+                size, stream = waiting.popleft()
+                ready.put(stream)
+                waiting_bytes -= size
+                running += 1
             if error := outcomes.get():
                 raise error
-            if waiting:
-                ready.put(waiting.popleft())
+            running -= 1
     except KeyboardInterrupt:
         patience = 0.3 / threads  # enough for a strip; a thread that is compiling the kernels is not waited for
         raise

@@ -52,8 +52,7 @@ def check_destination(destination: Path, *, resume: bool) -> None:
 
 def require_same_run(destination: Path, before: Json, now: Json, other_files: Sequence[str] = ()) -> None:
     """`before` must have each of the keys of `now`, with the same value."""
-    labels = {"source": "source", "source_check": "source check", "scripts": "script", "engine": "engine"}
-    labels["rules"] = "edition of the rules"
+    labels = {"source": "source", "scripts": "script", "engine": "engine", "rules": "edition of the rules"}
     changes = [f"the {label}" for key, label in labels.items() if key in now and before.get(key) != now[key]]
     old, new = before.get("options") or {}, now["options"]
     changes += [f"the option {key}" for key in sorted({*old, *new}) if old.get(key) != new.get(key)]
@@ -160,9 +159,9 @@ class Work:
     def has_records(self) -> bool:
         return any(isinstance(entry, list) for entry in self.read_journal())
 
-    def recover(self, plan: Plan, run: Json, threads: int) -> list[Record]:
+    def recover(self, plan: Plan, run: Json, digest: str, threads: int) -> list[Record]:
         """The source files that an interrupted run finished. It starts the journal if there is none to go on from."""
-        entries, digest = self.read_journal(), plan.digest()
+        entries = self.read_journal()
         first = next(entries, None)
         if isinstance(first, dict):
             require_same_run(self.destination, first, run)
@@ -188,15 +187,15 @@ class Work:
     def refuse_foreign(self, names: Iterable[str]) -> None:
         if foreign := sorted(names):
             raise ConversionError(
-                f"{self.destination} holds {some_of(foreign)}, which the run did not write. Move it, then --resume."
+                f"{self.destination} holds {some_of(foreign)}, which the run did not write. Move that away."
             )
 
-    def publish(self, manifest: Json, card: str | None) -> None:
+    def publish(self, manifest: Json, card: bytes | None) -> None:
         self.refuse_foreign(list_destination(self.destination) - {PARTIAL})
         self.clear(sparing=[JOURNAL, *manifest["files"]])
         names = [*manifest["files"], MANIFEST]
         if card:
-            (self.path / CARD).write_bytes(card.encode(errors="backslashreplace"))
+            (self.path / CARD).write_bytes(card)
             names.append(CARD)
         (self.path / MANIFEST).write_bytes(encode_json(manifest))
         if not flush_file(self.path / MANIFEST):

@@ -1,7 +1,5 @@
-import huggingface_hub.constants
 import pytest
 from checkpoints import INDEX, bell, git_blob_hash, llama_tensors, save, sha256
-from hub_server import serve_hub
 from safetensors.torch import save_file
 
 from clef_fp8.formats import recipe
@@ -29,17 +27,6 @@ def release(tmp_path, monkeypatch):
         monkeypatch.setitem(CLEF_FLASH_EXTRAS, name, git_blob_hash(folder / name))
     monkeypatch.setattr(recipe, "CLEF_FLASH_FP8_WEIGHTS", 7)
     return folder
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with serve_hub() as server:
-        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
-        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
-        monkeypatch.setattr("clef_fp8.engine.hub.RETRY_PAUSES", (0,) * 6)
-        yield server
 
 
 @pytest.fixture

@@ -84,13 +84,6 @@ def test_a_hub_source_and_its_folder_give_the_same_files(cli, hub, published, tm
     assert (a["source"], a["files"], a["inputs"]) == (f"org/model@{COMMIT}", c["files"], c["inputs"])
 
 
-@pytest.mark.parametrize("name", ["tokenizer.json", "part-1.safetensors"])
-def test_a_damaged_hub_cache_is_caught(cli, published, tmp_path, name):
-    snapshot = cli("--src", "org/model", "--download-only").out.strip()
-    flip_byte(tmp_path / snapshot / name)
-    cli("--src", "org/model", "--dst", tmp_path / "copy").expect(1, err=f"{name}: changed")
-
-
 def test_the_pinned_name_means_the_pinned_revision_and_hashes(cli, hub, release, tmp_path):
     hub.publish("Cloudflare/clef-flash", release, commit=CLEF_FLASH.partition("@")[2])
     cli("--src", "Cloudflare/clef-flash", "--dst", tmp_path / "a").expect(0)

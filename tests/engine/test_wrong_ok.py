@@ -28,7 +28,7 @@ from checkpoints import (
 )
 from safetensors.torch import save_file
 
-from clef_fp8.engine import check, checkpoint, jobs, store, stream, workdir
+from clef_fp8.engine import aside, check, checkpoint, jobs, store, stream, workdir
 from clef_fp8.models.clef import CLEF_FLASH
 
 DOWN = "model.layers.0.mlp.down_proj.weight"
@@ -119,9 +119,9 @@ def lie_in_range_reads(monkeypatch, module, times):
 
 def test_a_scale_that_was_misread_is_never_published(converter, split_fp8, tmp_path, monkeypatch):
     right = manifest_of(convert(split_fp8, tmp_path / "right"))["files"]
-    lie_in_range_reads(monkeypatch, stream, times=1)
+    lie_in_range_reads(monkeypatch, aside, times=1)
     assert manifest_of(convert(split_fp8, tmp_path / "once"))["files"] == right
-    lie_in_range_reads(monkeypatch, stream, times=2)
+    lie_in_range_reads(monkeypatch, aside, times=9)
     converter("--src", split_fp8, "--dst", tmp_path / "always").expect(1, err="changed during the run")
 
 
@@ -129,6 +129,14 @@ def test_a_first_pass_that_was_misread_is_never_published(converter, source, tmp
     monkeypatch.setattr(jobs, "MAX_STRIP_VALUES", 1000)
     lie_in_range_reads(monkeypatch, jobs, times=1)
     converter("--src", source, "--dst", tmp_path / "x", "--scheme", "fp8-tensor").expect(1, err="changed during")
+
+
+def test_steps_put_off_while_the_kernels_compile_are_held_to_the_hashed_bytes(converter, source, tmp_path, monkeypatch):
+    right = manifest_of(convert(source, tmp_path / "right", "--threads", 1))
+    monkeypatch.setattr(stream, "kernels_compiled", Mock(is_set=lambda: False))
+    assert manifest_of(convert(source, tmp_path / "put-off", "--threads", 2)) == right
+    lie_in_range_reads(monkeypatch, stream, times=1)
+    converter("--src", source, "--dst", tmp_path / "x", "--threads", 2).expect(1, err="changed during the run")
 
 
 def test_a_config_that_was_misread_is_never_published(converter, source, tmp_path, monkeypatch):
@@ -147,7 +155,7 @@ def test_a_config_that_was_misread_is_never_published(converter, source, tmp_pat
         "parity-x.safetensors",
         ".hidden.safetensors",
         "__pycache__/joint_schema_model.cpython-311.pyc",
-        "README.md/chat_template.jinja",
+        "NOTICE/chat_template.jinja",
         "LICENSE.py",
     ],
 )
