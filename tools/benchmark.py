@@ -1,6 +1,6 @@
-"""Time and peak memory on stand-ins, side by side with the floor and with other converters. It needs Linux.
+"""Time and peak memory, side by side with the floor and with other converters. It needs Linux.
 
-python -m tools.benchmark [recipe] [schemes] [scaling] [--work FOLDER] [--slime convert_hf_to_fp8.py]
+python -m tools.benchmark [recipe] [real] [hub] [schemes] [scaling] [--work FOLDER] [--slime convert_hf_to_fp8.py]
 """
 
 # Only the standard library is imported: a child's peak memory starts from its parent's.
@@ -17,13 +17,17 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from tools.slow_hub import MODEL, serve_slowly
+
 ROOT = Path(__file__).parent.parent
 GIB = 2**30
-FLOOR, TUNED_FLOOR = "the floor", "the floor, with our cache hint"
+OURS, FLOOR, BASELINE = "`quantize_fp8.py`", "the floor", "the baseline"
+REAL_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct@31b70e2e869a7173562077fd711b654946d38674"
 MODEL_FREE_PTQ = """
 import sys, llmcompressor
 ignore = ["lm_head", "re:.*visual.*", "re:.*in_proj_[ab]$", "re:.*embed_tokens", "re:.*conv1d"]
@@ -54,12 +58,13 @@ class Bench(NamedTuple):
     work: Path
     rounds: int
     memory_cap: int
+    baseline: Path | None = None  # another checkout
 
     @property
     def output(self) -> Path:
         return self.work / "output"
 
-    def measure(self, command: Command, source: Path) -> Measurement:
+    def measure(self, command: Command, source: Path, **variables: str) -> Measurement:
         """Every run starts alike: no output, nothing waiting to be written, and the source just read."""
         shutil.rmtree(self.output, ignore_errors=True)
         os.sync()
@@ -69,7 +74,9 @@ class Bench(NamedTuple):
                     pass
         with tempfile.TemporaryFile() as log:
             started = time.monotonic()
-            process = subprocess.Popen([sys.executable, *map(str, command)], cwd=ROOT, stdout=log, stderr=log)
+            process = subprocess.Popen(
+                [sys.executable, *map(str, command)], cwd=ROOT, env=os.environ | variables, stdout=log, stderr=log
+            )
             ended, samples = threading.Event(), [0]
             threading.Thread(target=self.watch_memory, args=(process, ended, samples), daemon=True).start()
             _, status, usage = os.wait4(process.pid, 0)
@@ -94,16 +101,18 @@ class Bench(NamedTuple):
             if samples[-1] > self.memory_cap:
                 process.kill()
 
-    def against_floors(self, command: Command, source: Path, floors: Sequence[str]) -> dict[str, list[Measurement]]:
+    def against_floor(self, command: Command, source: Path) -> dict[str, list[Measurement]]:
         """Turn by turn, so that a slow spell of the machine strikes all alike."""
-        results: dict[str, list[Measurement]] = {name: [] for name in ("ours", *floors)}
+        script, *flags = [*command, "--src", source, "--dst", self.output]
+        results = defaultdict(list)
         for _ in range(self.rounds):
-            results["ours"].append(self.measure([*command, "--src", source, "--dst", self.output], source))
-            if failure := results["ours"][-1].failure:
+            results[OURS].append(self.measure([script, *flags], source))
+            if failure := results[OURS][-1].failure:
                 sys.exit(f"error: {failure}")
-            floor = ["-m", "tools.floor", source, self.output, *(path.stat().st_size for path in self.output.iterdir())]
-            for name in floors:
-                results[name].append(self.measure([*floor, "--tuned"] if name == TUNED_FLOOR else floor, source))
+            sizes = [path.stat().st_size for path in self.output.iterdir()]
+            results[FLOOR].append(self.measure(["-m", "tools.floor", source, self.output, *sizes], source))
+            if self.baseline:
+                results[BASELINE].append(self.measure([self.baseline / str(script), *flags], source))
         return results
 
 
@@ -134,40 +143,57 @@ def print_heading(*cells: str) -> None:
     print("|---|" + "--:|" * (len(cells) - 1))
 
 
-def bench_recipe(bench: Bench, size: str, slime: Path | None) -> None:
-    source, backbone = bench.work / "source", bench.work / "backbone"
-    prepare("-m", "tools.make_standin", source, "--size", size)
-    backbone.mkdir()  # the peers take Clef's head for a shard
-    for path in source.iterdir():
-        if path.name != "joint_head.safetensors":
-            os.link(path, backbone / path.name)
-
-    ours = ["quantize_fp8.py", "--unverified"]
-    results = bench.against_floors(ours, source, [FLOOR, TUNED_FLOOR])
-    peers: dict[str, Command] = {
-        "`--engine llmcompressor`": [*ours, "--engine", "llmcompressor", "--src", source, "--dst", bench.output],
-        "`model_free_ptq`": ["-c", MODEL_FREE_PTQ, backbone, bench.output],
-    }
-    if slime:
-        peers["slime"] = [
-            slime.resolve(),
-            "--model-dir",
-            backbone,
-            "--save-dir",
-            bench.output,
-            "--block-size",
-            128,
-            128,
-        ]
-    results |= {name: [bench.measure(command, source)] for name, command in peers.items()}
-
-    print_heading("", "Time", "Against ours", "Peak resident", "Of which not mapped files")
+def print_comparison(title: str, results: Mapping[str, Sequence[Measurement]], against: str) -> None:
+    print_heading(title, "Time", f"Against {against}", "Peak resident", "Of which not mapped files")
     for name, runs in results.items():
-        ratio = median_seconds(runs) / median_seconds(results["ours"])
+        ratio = median_seconds(runs) / median_seconds(results[against])
         anonymous = f"{max(run.anonymous for run in runs) / GIB:.2f} GiB"
         outcome = f"failed: {runs[0].failure}" if runs[0].failure else f"{ratio:.2f}×"
-        label = "`quantize_fp8.py`" if name == "ours" else name
-        print_row(label, format_seconds(runs), outcome, format_memory(runs), anonymous)
+        print_row(name, format_seconds(runs), outcome, format_memory(runs), anonymous)
+
+
+def bench_recipe(bench: Bench, title: str, source: Path, *, with_peers: bool, slime: Path | None) -> None:
+    ours = ["quantize_fp8.py", "--unverified"]
+    results = bench.against_floor(ours, source)
+    backbone = bench.work / "backbone"  # the peers take Clef's head for a shard
+    backbone.mkdir()
+    for path in source.iterdir():
+        if path.name != "joint_head.safetensors":
+            (backbone / path.name).symlink_to(path.resolve())
+    peers: dict[str, Command] = {}
+    if with_peers:
+        peers["`--engine llmcompressor`"] = [*ours, "--engine", "llmcompressor", "--src", source, "--dst", bench.output]
+        peers["`model_free_ptq`"] = ["-c", MODEL_FREE_PTQ, backbone, bench.output]
+    if slime:
+        folders = ["--model-dir", backbone, "--save-dir", bench.output]
+        peers["slime"] = [slime.resolve(), *folders, "--block-size", 128, 128]
+    results |= {name: [bench.measure(command, source)] for name, command in peers.items()}
+    print_comparison(title, results, FLOOR)
+
+
+def fetch_real_model() -> Path:
+    command = [sys.executable, "quantize_fp8.py", "--src", REAL_MODEL, "--download-only"]
+    return Path(subprocess.check_output(command, cwd=ROOT, text=True).strip())
+
+
+def bench_hub(bench: Bench, megabytes_per_second: float) -> None:
+    source, plain = fetch_real_model(), "a plain download"
+    results = defaultdict(list)
+    with serve_slowly(source, megabytes_per_second * 1e6) as url:
+        variables = {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(bench.work / "cache"), "no_proxy": "127.0.0.1"}
+        variables["HF_HUB_DISABLE_IMPLICIT_TOKEN"] = "1"
+        for _ in range(bench.rounds):
+            command = ["quantize_fp8.py", "--src", MODEL, "--dst", bench.output, "--no-cache"]
+            results["`--no-cache`"].append(bench.measure(command, source, **variables))
+            results[plain].append(bench.measure(["-m", "tools.slow_hub", url, bench.output], source))
+    print_comparison(f"SmolLM2-1.7B at {megabytes_per_second:g} MB/s", results, plain)
+
+
+def describe_cpu() -> str:
+    facts = Path("/proc/cpuinfo").read_text()
+    name = re.search(r"model name\s*: (.*)", facts)
+    has_sha = re.search(r"\b(sha_ni|sha2)\b", facts)
+    return f"{name[1] if name else 'an unnamed CPU'}, {'with' if has_sha else 'without'} SHA instructions"
 
 
 def bench_schemes(bench: Bench, size: str) -> None:
@@ -179,7 +205,7 @@ def bench_schemes(bench: Bench, size: str) -> None:
     print_heading("Scheme", "Time", "The floor", "Ratio", "Peak resident")
     for flags, source in [*((flags, plain) for flags in from_plain), ("int8", fp8), ("bf16", fp8)]:
         command = ["convert_weights.py", "--max-shard-size", "2GB", "--scheme", *flags.split()]
-        ours, floor = bench.against_floors(command, source, [FLOOR]).values()
+        ours, floor, *_ = bench.against_floor(command, source).values()
         ratio = f"{median_seconds(ours) / median_seconds(floor):.2f}×"
         label = f"`{flags}`" + (" from FP8" if source == fp8 else "")
         print_row(label, format_seconds(ours), format_seconds(floor), ratio, format_memory(ours))
@@ -206,7 +232,7 @@ def bench_scaling(bench: Bench) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    suites = ("recipe", "schemes", "scaling")
+    suites = ("recipe", "real", "hub", "schemes", "scaling")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(suites)} (all)")
     parser.add_argument("--work", type=Path, default=ROOT / "build", help="where the stand-ins are made and deleted")
@@ -214,6 +240,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--size", choices=["tiny", "medium", "full"], help="full for the recipe, medium for the schemes"
     )
     parser.add_argument("--rounds", type=int, default=3, help="runs of ours and of the floor; peers run once")
+    parser.add_argument("--no-peers", action="store_true", help="leave out llm-compressor, which takes many minutes")
+    parser.add_argument("--baseline", type=Path, metavar="CHECKOUT", help="also run that checkout's converters")
+    parser.add_argument("--rate", type=float, default=50, metavar="MB/S", help="of the loopback Hub (50)")
     parser.add_argument("--slime", type=Path, help="slime's convert_hf_to_fp8.py, with slime importable")
     parser.add_argument(
         "--memory-cap", type=float, metavar="GIB", help="kill a run beyond this (85%% of the machine's)"
@@ -222,13 +251,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     if unknown := set(args.suites).difference(suites):
         parser.error(f"there is no suite {unknown.pop()}")
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    print(f"{len(os.sched_getaffinity(0))} cores, {memory / GIB:.0f} GiB; median and range of {args.rounds} runs")
+    print(f"{describe_cpu()}; {len(os.sched_getaffinity(0))} cores, {memory / GIB:.0f} GiB")
+    print(f"Median and range of {args.rounds} runs")
     args.work.mkdir(parents=True, exist_ok=True)
     for suite in args.suites or suites:
         with tempfile.TemporaryDirectory(dir=args.work.resolve()) as folder:
-            bench = Bench(Path(folder), args.rounds, int(args.memory_cap * GIB if args.memory_cap else 0.85 * memory))
+            cap = int(args.memory_cap * GIB if args.memory_cap else 0.85 * memory)
+            bench = Bench(Path(folder), args.rounds, cap, args.baseline and args.baseline.resolve())
             if suite == "recipe":
-                bench_recipe(bench, args.size or "full", args.slime)
+                prepare("-m", "tools.make_standin", bench.work / "source", "--size", args.size or "full")
+                bench_recipe(
+                    bench, "Clef's stand-in", bench.work / "source", with_peers=not args.no_peers, slime=args.slime
+                )
+            elif suite == "real":
+                bench_recipe(bench, "SmolLM2-1.7B", fetch_real_model(), with_peers=not args.no_peers, slime=args.slime)
+            elif suite == "hub":
+                bench_hub(bench, args.rate)
             elif suite == "schemes":
                 bench_schemes(bench, args.size or "medium")
             else:

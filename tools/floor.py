@@ -1,4 +1,4 @@
-"""The least that a verified conversion must do: read and hash the input; write, read back and hash the output.
+"""The least that a verified conversion must do: read and hash the input; write, flush, read back and hash the output.
 
 python -m tools.floor SOURCE DESTINATION SIZE...
 
@@ -31,6 +31,11 @@ def write(path: Path, size: int) -> None:
         file.writelines(noise[: size - start] for start in range(0, size, CHUNK_BYTES))
 
 
+def flush(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
 def run_together(tasks: Sequence[Callable[[], None]]) -> None:
     with ThreadPoolExecutor(len(tasks)) as pool:
         for future in [pool.submit(task) for task in tasks]:
@@ -42,13 +47,16 @@ def main() -> None:
     parser.add_argument("source", type=Path)
     parser.add_argument("destination", type=Path)
     parser.add_argument("sizes", type=int, nargs="+")
-    parser.add_argument("--tuned", action="store_true", help="keep the output in the cache, as the converters do")
     args = parser.parse_args()
     args.destination.mkdir()
+    inputs = list(args.source.iterdir())
     outputs = {args.destination / str(number): size for number, size in enumerate(args.sizes)}
-    reads = [partial(read_and_hash, path, forget=args.tuned) for path in args.source.iterdir()]
+    # Where both would crowd the page cache, it is faster to forget the source, so that the output stays there.
+    traffic = sum(path.stat().st_size for path in inputs) + sum(args.sizes)
+    forget = traffic > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3
+    reads = [partial(read_and_hash, path, forget=forget) for path in inputs]
     run_together(reads + [partial(write, path, size) for path, size in outputs.items()])
-    run_together([partial(read_and_hash, path) for path in outputs])
+    run_together([partial(step, path) for path in outputs for step in (read_and_hash, flush)])
 
 
 if __name__ == "__main__":
