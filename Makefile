@@ -4,7 +4,7 @@ DEV := .venv/bin
 REAL_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac
 
 .DEFAULT_GOAL := manifest
-.PHONY: script demo test lint reproduce manifest benchmark quality portability pins core dev
+.PHONY: test-slurm script demo test lint reproduce manifest benchmark quality portability pins core dev
 
 demo:  ## the whole chain on a miniature Clef, on the CPU
 	./run_all.sh --demo
@@ -12,11 +12,14 @@ demo:  ## the whole chain on a miniature Clef, on the CPU
 test: dev
 	OMP_NUM_THREADS=1 $(DEV)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
+test-slurm: dev  ## examples/slurm.sh on a cluster of this machine; needs root, slurmctld, slurmd and slurm-client
+	CLEF_TEST_SLURM=1 $(DEV)/python -m pytest -q tests/test_examples.py -k slurm
+
 lint: dev
 	$(DEV)/ruff check .
 	$(DEV)/ruff format --check .
 	$(DEV)/mypy *.py clef_fp8 tools
-	$(DEV)/shellcheck run_all.sh tools/*.sh .ci/run
+	$(DEV)/shellcheck run_all.sh tools/*.sh examples/*.sh .ci/run
 
 reproduce: core  ## repeat the run that MANIFEST.json describes, on a real model
 	$(CORE)/python quantize_fp8.py --reproduce MANIFEST.json
