@@ -1080,6 +1080,7 @@ class Options:
     format: str | None = None
     scale_fmt: str | None = None
     keep_shards: bool = False
+    include: Sequence[str] = ()
     rules: int = RULES
 
     def __post_init__(self) -> None:
@@ -1098,6 +1099,7 @@ class Options:
         if self.keep_shards and self.max_shard_size != DEFAULT_SHARD_BYTES:
             raise ConversionError("--max-shard-size does not go with --keep-shards, --part or --merge.")
         require_patterns(self.ignore, "--ignore")
+        require_patterns(self.include, "--include")
 
     @property
     def block(self) -> tuple[int, int]:
@@ -1110,6 +1112,8 @@ class Options:
         record |= {name: getattr(self, name) for name in more}
         if self.keep_shards:
             record["keep_shards"] = True
+        if self.include:
+            record["include"] = self.include
         return dict(json.loads(json.dumps(record)))
 
 
@@ -1801,10 +1805,15 @@ class Design:
     largest_error: float = ABSURD_ERROR  # beyond this, a weight's values do not suit the format
     texts: Mapping[str, bytes] = field(default_factory=dict)  # more files
     warnings: Sequence[str] = ()  # these go into the notice too
+    unpacking: str | None = None  # the config with which transformers unpacks the weights while it loads them
+    parallelism: str | None = None  # over how many GPUs it can be split, where its blocks limit that
+    # For whoever converts, and not for the notice, which must be the same when a run is repeated with all decided.
+    choice: str | None = None  # why options that were left open are as they are
+    advice: Sequence[str] = ()
 
     @property
     def converting(self) -> list[Job]:
-        return [job for job in self.jobs if job.kernel]
+        return [job for job in self.jobs if job.converts]
 
 
 # ──── engine/card.py ──────────────────────────────────────────────────────────────────────────────────────────────────
@@ -2170,53 +2179,51 @@ MODULE_ORDER = (
 )
 
 
-# ──── engine/patterns.py ──────────────────────────────────────────────────────────────────────────────────────────────
-# Patterns that name modules. As in llm-compressor: a whole name, or `re:` and an expression that matches its start.
+# ──── models/names.py ─────────────────────────────────────────────────────────────────────────────────────────────────
+# The names under which each engine knows a checkpoint's modules, where they are not the checkpoint's own.
+#
+# An engine takes every Linear that the ignore list lacks as quantized, and seldom says that it found no scale.
 
-MATCH_SECONDS = 4
-MATCH_PROGRAM = """
-import json, re, sys
-expressions, names = json.load(sys.stdin)
-json.dump([list(filter(re.compile(expression).match, names)) for expression in expressions], sys.stdout)
-"""
+# For some model types, substitutions that are made one after another.
+Renamings: TypeAlias = Mapping[str, Mapping[str, str]]
+
+WITHOUT_PREFIX = {r"^layers\.": "model.layers."}  # a checkpoint of the inner model alone, of any type
+TRANSFORMERS_NAMES: Renamings = {
+    "audioflamingo3 aya_vision fuyu gemma3 glmasr got_ocr2 granite_speech granite_speech_plus internvl llava "
+    "llava_next llava_next_video llava_onevision mistral3 mllama musicflamingo paligemma pp_chart2table qwen2_audio "
+    "vibevoice_asr video_llava vipllava voxtral voxtral_realtime": {
+        r"^language_model\.model\.": "language_model.", r"(?<=_tower\.)vision_model\.": "",
+        r"^(?!model\.|lm_head)": "model.",
+    },
+    "qwen2_vl qwen2_5_vl": {r"^model\.(?=layers)": "model.language_model.", r"^visual\.": "model.visual."},
+    "qwen3_5 qwen3_5_moe": {r"^model\.language_model\.": "model."},  # when it is loaded as a text model
+    "nemotron_h": {r"^backbone\.": "model."},
+    "hy_v3 laguna": {r"\.shared_(mlp|expert)\.": ".shared_experts."},
+    "deepseek_v4": {
+        r"\.attn\.": ".self_attn.", r"\.ffn\.": ".mlp.",
+        r"attn\.indexer(\.compressor)?": "attn.compressor.indexer", r"indexer\.weights": "indexer.scorer.weights",
+        r"\.w([qo]_[ab]|kv|gate)$": r".\1_proj", r"\.w1$": ".gate_proj", r"\.w2$": ".down_proj", r"\.w3$": ".up_proj",
+    },
+}  # fmt: skip
+# transformers renames these too, in more ways than are worth a table.
+RENAMED_OTHERWISE = (
+    "cohere_asr cosmos3_omni deepseek_ocr2 ernie4_5_vl_moe hrm_text jina_embeddings_v3 minimax_m3_vl nomic_bert "
+    "paddleocr_vl pi0 qianfan_ocr shieldgemma2 t5gemma2"
+)
+# Only what the mapper of vLLM's own model class leaves undone.
+VLLM_NAMES: Renamings = {
+    "granitemoehybrid": {r"\.mamba\.": ".mixer."},
+    "gemma4 gemma4_text": {r"\.experts\b": ".moe.experts", r"\.k_proj$": ".v_proj"},  # some layers store no v_proj
+    "minimax_m2": {r"\.block_sparse_moe\.experts": ".mlp.experts"},
+    "deepseek_v4": {r"\.(wq_a|wkv)$": ".fused_wqa_wkv", r"(?<=shared_experts\.)w[13]$": "gate_up_proj"},
+}
 
 
-def match_apart(expressions: Sequence[str], names: Collection[str]) -> list[list[str]]:
-    """The names that each expression matches. `re` can backtrack for ever, and only a process can be stopped."""
-    if not expressions:
-        return []
-    command = [sys.executable, "-I", "-S", "-c", MATCH_PROGRAM]
-    given = json.dumps([expressions, list(names)]).encode()
-    patience = MATCH_SECONDS + len(expressions) * len(names) / 50_000
-    try:
-        done = subprocess.run(command, input=given, capture_output=True, timeout=patience, check=True)
-    except subprocess.SubprocessError:
-        raise ConversionError(
-            f"Matching re:{' re:'.join(expressions):.200} did not end in {patience:.0f} s, and would hold up "
-            "llm-compressor too. Avoid a repeat inside a repeat, such as (.*)*."
-        ) from None
-    return list(json.loads(done.stdout))
-
-
-def find_modules(modules: Iterable[str], patterns: Sequence[str], flag: str = "--ignore") -> set[str]:
-    """A pattern that matches nothing is refused, unless it is one of the recipe's own."""
-    names = {*modules, "lm_head"}
-    foreign = [pattern for pattern in patterns if pattern.startswith("re:") and pattern not in DEFAULT_IGNORE]
-    matches = dict(zip(foreign, match_apart([pattern[3:] for pattern in foreign], names), strict=True))
-    found: set[str] = set()
-    for pattern in patterns:
-        if pattern not in matches and pattern.startswith("re:"):
-            found.update(filter(re.compile(pattern[3:]).match, names))
-        elif pattern in names:
-            found.add(pattern)
-        elif matches.get(pattern):
-            found.update(matches[pattern])
-        else:
-            raise ConversionError(
-                f"{flag} {pattern!r} matches no module. Give a tensor's whole name without `.weight`, "
-                r"or a regular expression such as 're:.*layers\.0\.'."
-            )
-    return found
+def rename(modules: Iterable[str], table: Renamings, model_type: object) -> set[str]:
+    substitutions = next((found for types, found in table.items() if model_type in types.split()), {})
+    for pattern, replacement in {**WITHOUT_PREFIX, **substitutions}.items():
+        modules = [re.sub(pattern, replacement, module) for module in modules]
+    return set(modules)
 
 
 # ──── engine/selection.py ─────────────────────────────────────────────────────────────────────────────────────────────
@@ -2299,14 +2306,153 @@ def list_kept_linears(tensors: Iterable[Tensor], kept: Mapping[str, str]) -> set
     return {*linears, "lm_head", *(f"{expert}.{name}_proj" for expert in experts for name in ("gate", "up", "down"))}
 
 
+def list_for_engines(linears: set[str], kept: Iterable[Tensor], model_type: object) -> set[str]:
+    """The kept Linears and experts under every name by which an engine asks for them."""
+    layers = {module.partition(".experts.")[0] for module in linears if ".experts." in module}
+    layers |= {stack.module.rpartition(".")[0].removesuffix(".experts") for stack in filter(is_stacked_experts, kept)}
+    # transformers asks for a layer's experts as a whole, and vLLM for three matrices of the first.
+    members = ("", ".0.gate_proj", ".0.up_proj", ".0.down_proj")
+    names = linears | {f"{layer}.experts{member}" for layer in layers for member in members}
+    return names | rename(names, TRANSFORMERS_NAMES, model_type) | rename(names, VLLM_NAMES, model_type)
+
+
 def in_module_order(modules: Iterable[str]) -> list[str]:
     return sorted(modules, key=lambda module: (natural_key(module, MODULE_RANK), module))
+
+
+# ──── models/parallel.py ──────────────────────────────────────────────────────────────────────────────────────────────
+# How engines share a layer among GPUs. A block of weights cannot be cut in two.
+
+SIZES = (1, 2, 4, 8, 16)
+ON_EVERY_GPU = re.compile(r"\.(q_a_proj|kv_a_proj_with_mqa|wq_a|wkv|per_layer_\w+|indexer\.\w+)$")
+# Any other weight is cut between its rows.
+CUT_BETWEEN_COLUMNS = re.compile(
+    r"\.(o_proj|out_proj|down_proj|w2|[wW]?o|wo_b|output_linear|fc2|fc_out|c_proj|dense_4h_to_h|out_lin|lin2"
+    r"|(output|attention|attn)\.dense)$"
+)
+
+
+def allows_split(module: str, shape: Sequence[int], block: Sequence[int], config: Mapping[str, Any], size: int) -> bool:
+    rows, columns = shape
+    heads, key_heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
+    if size == 1 or ON_EVERY_GPU.search(module):
+        return True
+    if CUT_BETWEEN_COLUMNS.search(module):
+        return columns % (size * block[1]) == 0
+    if module.endswith(".in_proj"):  # Mamba's ends in one row a head, and each GPU takes a few of those
+        return False
+    if type(heads) is int and type(key_heads) is int and min(heads, key_heads) > 0:
+        if module.endswith(".qkv_proj"):  # its keys are its narrowest part
+            rows = rows * key_heads // (heads + 2 * key_heads)
+        if module.endswith((".k_proj", ".v_proj", ".qkv_proj")):  # beyond this, each GPU repeats one head
+            size = min(size, key_heads)
+    return rows % (size * block[0]) == 0
+
+
+# ──── engine/advice.py ────────────────────────────────────────────────────────────────────────────────────────────────
+# What people should know of a design: why much of it stays plain, and over how many GPUs it can be split.
+
+MUCH = 0.05  # of the bytes that could be quantized
+NARROWEST_BLOCK = 32  # that GPU kernels take
+
+
+def share_of(some: Sequence[Tensor], whole: Sequence[Tensor]) -> float:
+    return sum(tensor.size for tensor in some) / sum(tensor.size for tensor in whole)
+
+
+def advise_on_plain(
+    tensors: Sequence[Tensor], kept: Mapping[str, str], block: Sequence[int], *, can_include: bool
+) -> Iterator[str]:
+    quantized = [tensor for tensor in tensors if tensor.name not in kept]
+    groups = {fused_group(tensor.module) for tensor in tensors if kept.get(tensor.name, "").startswith(MISFIT)}
+    misfits = [
+        tensor
+        for tensor in tensors
+        if kept.get(tensor.name, "").startswith((MISFIT, FUSED_WITH_KEPT)) and fused_group(tensor.module) in groups
+    ]
+    if (share := share_of(misfits, quantized + misfits)) > MUCH:
+        side = math.gcd(128, *(length for tensor in quantized + misfits for length in tensor.shape))
+        blocks = f", and so would --block-size {side} {side}" if side >= NARROWEST_BLOCK else ""
+        yield (
+            f"{share:.0%} of the Linears' bytes stay plain: {misfits[0].name} {misfit_reason(block)}, or is fused with "
+            f"one that does not. convert-weights --scheme fp8-channel would convert them{blocks}."
+        )
+    in_layers = (tensor for tensor in tensors if tensor.is_weight and re.search(r"\.\d+\.", tensor.name))
+    unknown = [tensor for tensor in in_layers if kept.get(tensor.name) == UNKNOWN]
+    if (share := share_of(unknown, quantized + unknown)) > MUCH:
+        names = "|".join(sorted({re.escape(leaf(tensor.module)) for tensor in unknown}))
+        pattern = shlex.quote(rf"re:.*\.\d+\.(.*\.)?({names})$")
+        way_on = f"If they are, --include {pattern} converts them." if can_include else "convert-weights knows more."
+        yield f"{share:.0%} of the layers' bytes stay plain, as they are not known to be Linears. {way_on}"
+
+
+def describe_parallelism(weights: Sequence[Tensor], block: Sequence[int], config: Json) -> str:
+    text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    kinds = {(re.sub(r"\.\d+\.", ".0.", weight.module), weight.shape) for weight in weights}
+
+    def list_sizes(kinds: set[tuple[str, tuple[int, ...]]]) -> str:
+        sizes = (size for size in SIZES if all(allows_split(*kind, block, text_config, size) for kind in kinds))
+        return ", ".join(map(str, sizes))
+
+    sizes, without_experts = list_sizes(kinds), list_sizes({kind for kind in kinds if ".experts." not in kind[0]})
+    more = f" ({without_experts} with expert parallelism)" if without_experts != sizes else ""
+    return f"Tensor-parallel sizes that the blocks allow, of the powers of two up to {SIZES[-1]}: {sizes}{more}."
+
+
+# ──── engine/patterns.py ──────────────────────────────────────────────────────────────────────────────────────────────
+# Patterns that name modules. As in llm-compressor: a whole name, or `re:` and an expression that matches its start.
+
+MATCH_SECONDS = 4
+MATCH_PROGRAM = """
+import json, re, sys
+expressions, names = json.load(sys.stdin)
+json.dump([list(filter(re.compile(expression).match, names)) for expression in expressions], sys.stdout)
+"""
+
+
+def match_apart(expressions: Sequence[str], names: Collection[str]) -> list[list[str]]:
+    """The names that each expression matches. `re` can backtrack for ever, and only a process can be stopped."""
+    if not expressions:
+        return []
+    command = [sys.executable, "-I", "-S", "-c", MATCH_PROGRAM]
+    given = json.dumps([expressions, list(names)]).encode()
+    patience = MATCH_SECONDS + len(expressions) * len(names) / 50_000
+    try:
+        done = subprocess.run(command, input=given, capture_output=True, timeout=patience, check=True)
+    except subprocess.SubprocessError:
+        raise ConversionError(
+            f"Matching re:{' re:'.join(expressions):.200} did not end in {patience:.0f} s, and would hold up "
+            "llm-compressor too. Avoid a repeat inside a repeat, such as (.*)*."
+        ) from None
+    return list(json.loads(done.stdout))
+
+
+def find_modules(modules: Iterable[str], patterns: Sequence[str], flag: str = "--ignore") -> set[str]:
+    """A pattern that matches nothing is refused, unless it is one of the recipe's own."""
+    names = {*modules, "lm_head"}
+    foreign = [pattern for pattern in patterns if pattern.startswith("re:") and pattern not in DEFAULT_IGNORE]
+    matches = dict(zip(foreign, match_apart([pattern[3:] for pattern in foreign], names), strict=True))
+    found: set[str] = set()
+    for pattern in patterns:
+        if pattern not in matches and pattern.startswith("re:"):
+            found.update(filter(re.compile(pattern[3:]).match, names))
+        elif pattern in names:
+            found.add(pattern)
+        elif matches.get(pattern):
+            found.update(matches[pattern])
+        else:
+            raise ConversionError(
+                f"{flag} {pattern!r} matches no module. Give a tensor's whole name without `.weight`, "
+                r"or a regular expression such as 're:.*layers\.0\.'."
+            )
+    return found
 
 
 # ──── formats/compressed_tensors.py ───────────────────────────────────────────────────────────────────────────────────
 # The compressed-tensors config, which llm-compressor writes and vLLM reads.
 
 COMPRESSED = "compressed-tensors"
+UNPACK_COMPRESSED = "CompressedTensorsConfig(run_compressed=False)"
 
 
 def quantization_args(kind: str, strategy: str, **changes: Any) -> Json:
@@ -2328,13 +2474,21 @@ def block_config_group(rows: int, columns: int) -> Json:
     }
 
 
-def compressed_tensors_limits(jobs: Sequence[Job]) -> Iterator[str]:
+def compressed_tensors_limits(jobs: Sequence[Job], *, reads_experts: bool = False) -> Iterator[str]:
     """What the pinned transformers gets wrong in this format, whoever wrote it."""
     scaled = [job.outputs for job in jobs if len(job.outputs) == 2]
-    if any(".experts." in weight.name for weight, _ in scaled):
+    if not reads_experts and any(".experts." in weight.name for weight, _ in scaled):
         yield "transformers 5.12 drops the scales of experts in this format and loads wrong weights. Use vLLM."
     if any(scale.shape[1] == 1 and 1 < scale.shape[0] < weight.shape[0] for weight, scale in scaled):
         yield "transformers 5.12 cannot unpack a weight that is only one block wide. Use vLLM, or narrower blocks."
+
+
+def renaming_limits(model_type: object) -> Iterator[str]:
+    if model_type in RENAMED_OTHERWISE.split():
+        yield (
+            "transformers 5.12 renames this architecture's modules, and in this format may take kept ones as "
+            "quantized. It reads convert-weights' fp8 format."
+        )
 
 
 # ──── formats/recipe.py ───────────────────────────────────────────────────────────────────────────────────────────────
@@ -2344,6 +2498,15 @@ RECIPE_SCHEME = "FP8_BLOCK"
 REFERENCE_VERSIONS = {
     "llmcompressor": "0.13.0", "compressed_tensors": "0.18.0", "transformers": "5.12.1", "torch": "2.10.0"
 }  # fmt: skip
+OLD_READERS = "Readers with compressed-tensors 0.12 or older refuse llm-compressor's keys scale_dtype and zp_dtype."
+# What is wrong with the recipe's copy of some model types.
+RECIPE_LIMITS = {
+    "qwen3_5": "The ignore list is llm-compressor's. Loaded as a text model (AutoModelForCausalLM), this copy gets "
+    "wrong in_proj_a and in_proj_b, with no error. Load the whole model, or use convert-weights.",
+    "llama4": "transformers 5.12 loads random experts from this copy.\nvLLM 0.22 refuses its q_proj and k_proj. "
+    "Use convert-weights.",
+    "deepseek_v4": "vLLM 0.22 needs a scale_fmt for DeepSeek-V4. Use convert-weights.",
+}
 USE_CONVERTER = "convert_weights.py converts such a source."
 
 
@@ -2374,8 +2537,8 @@ def why_not_recipe(block: tuple[int, int], weight: Tensor) -> str | None:
 
 
 def design_recipe(source: Source, options: Options) -> Design:
-    if options.scheme not in (None, RECIPE_SCHEME) or options.format or options.scale_fmt:
-        raise ConversionError(f"The {RECIPE_SCHEME} recipe takes no other scheme, --format or --scale-fmt.")
+    if options.scheme not in (None, RECIPE_SCHEME) or options.format or options.scale_fmt or options.include:
+        raise ConversionError(f"The {RECIPE_SCHEME} recipe takes no other scheme, --format, --scale-fmt or --include.")
     if quantization_of(source.config):
         raise ConversionError(f"{source.store} is already quantized (see its quantization_config). {USE_CONVERTER}")
     tensors, block = list(source.tensors.values()), options.block
@@ -2401,6 +2564,13 @@ def design_recipe(source: Source, options: Options) -> Design:
     patterns += in_module_order(linears - ignored - find_modules(linears, DEFAULT_IGNORE))
     # llm-compressor takes any class with "Gate" in its name for a router, and so lists these two as well.
     norms = {tensor.module for tensor in tensors if tensor.name.endswith(".linear_attn.norm.weight")}
+    warnings, parallelism = list(compressed_tensors_limits(jobs)), None
+    if options.rules > 1:
+        model_type = str(source.config.get("model_type"))
+        if model_type != "qwen3_5":  # Clef's config stays llm-compressor's
+            linears = list_for_engines(linears, (source.tensors[name] for name in kept), model_type)
+        warnings += [*renaming_limits(model_type), *RECIPE_LIMITS.get(model_type, "").splitlines(), OLD_READERS]
+        parallelism = describe_parallelism([job.source for job in jobs if job.kernel], block, source.config)
     listed = in_module_order(linears | norms | {module.removesuffix(".norm") for module in norms})
     return Design(
         script=QUANTIZER_SCRIPT,
@@ -2412,7 +2582,10 @@ def design_recipe(source: Source, options: Options) -> Design:
         config=source.config | {"quantization_config": recipe_quantization_config(block, listed)},
         recipe={"targets": "Linear", "scheme": RECIPE_SCHEME, "ignore": patterns},
         texts={RECIPE: recipe_yaml(recipe_modifier(block, patterns))},
-        warnings=list(compressed_tensors_limits(jobs)),
+        warnings=warnings,
+        unpacking=UNPACK_COMPRESSED,
+        parallelism=parallelism,
+        advice=list(advise_on_plain(tensors, kept, block, can_include=False)),
     )
 
 
@@ -2469,13 +2642,59 @@ weights. Have them unpacked while loading, or every request fails. This saves no
 from joint_schema_model import load_release_model
 from transformers import {config}
 
-model, processor = load_release_model(".", quantization_config={config}({option}))
+model, processor = load_release_model(".", quantization_config={unpacking})
 ```
 """
+LOADING = """
+## Loading with {library}
+
+```python
+{imports}
+
+model = {call}
+```
+"""
+SAVES_NO_MEMORY = "\nThis unpacks the weights while it loads them, and so saves no memory. vLLM does.\n"
+NOT_LOADING = """
+## Loading with transformers
+
+It cannot use this copy; see the known limits. It reads what
+`convert-weights --src FOLDER --dst PLAIN --scheme bf16` makes of it.
+"""
+UNUSABLE = "transformers 5.12 "  # begins each warning that means so
 
 
 def command_of(script: str) -> str:
     return script.removesuffix(".py").replace("_", "-")
+
+
+def name_loader(config: Json) -> str:
+    """The model's class, or for a model that brings its own code, the Auto class that finds it."""
+    classes, own_code = config.get("architectures"), config.get("auto_map")
+    name = classes[0] if isinstance(classes, list) and classes else "AutoModel"
+    if isinstance(own_code, dict):
+        name = next((auto for auto, path in own_code.items() if str(path).endswith(f".{name}")), name)
+    return name if isinstance(name, str) and name.isascii() and name.isidentifier() else "AutoModel"
+
+
+def describe_loading(source: Source, design: Design) -> str:
+    unpacking, config = design.unpacking, str(design.unpacking).partition("(")[0]
+    if design.rules > 1 and any(warning.startswith(UNUSABLE) for warning in design.warnings):
+        return NOT_LOADING
+    if unpacking and CLEF_CODE in source.copied:
+        return LOADING_CLEF.format(config=config, unpacking=unpacking)
+    if design.rules == 1:
+        return ""
+    library, loader = "transformers", name_loader(source.config)
+    call, option = f"{loader}.from_pretrained", f"quantization_config={unpacking}"
+    if "modules.json" in source.copied:
+        library, loader = "sentence_transformers", "SentenceTransformer"
+        call, option = loader, f'model_kwargs={{"quantization_config": {unpacking}}}'
+    imports = f"from {library} import {loader}"
+    if not unpacking:
+        return LOADING.format(library=library, imports=imports, call=f'{call}(".")')
+    imports += f"\nfrom transformers import {config}"
+    return LOADING.format(library=library, imports=imports, call=f'{call}(".", {option})') + SAVES_NO_MEMORY
 
 
 def write_notice(source: Source, design: Design) -> bytes:
@@ -2488,11 +2707,9 @@ def write_notice(source: Source, design: Design) -> bytes:
         f"`{MANIFEST}` names the source and gives the options, the measured error and each file's SHA-256.\n"
     )
     text += HOW_TO_CHECK[design.rules].format(script=design.script, command=command_of(design.script))
-    method = design.config.get("quantization_config", {}).get("quant_method")
-    if method == "fp8" and CLEF_CODE in source.copied:
-        text += LOADING_CLEF.format(config="FineGrainedFP8Config", option="dequantize=True")
-    elif method and CLEF_CODE in source.copied:
-        text += LOADING_CLEF.format(config="CompressedTensorsConfig", option="run_compressed=False")
+    text += describe_loading(source, design)
+    if design.parallelism:
+        text += f"\n## Several GPUs\n\n{design.parallelism}\n"
     if design.warnings:
         text += "\n## Known limits\n\n" + "".join(f"- {warning}\n" for warning in design.warnings)
     return text.encode(errors="backslashreplace")
@@ -2516,7 +2733,7 @@ class Plan:
 
     @property
     def warnings(self) -> list[str]:
-        return [*self.source.warnings, *self.design.warnings]
+        return [*self.source.warnings, *self.design.advice, *self.design.warnings]
 
     def jobs_by_source_file(self) -> dict[str, list[Job]]:
         """A file that is copied is one job."""
@@ -2552,7 +2769,7 @@ def mirror_shards(jobs: Sequence[Job]) -> dict[str, list[Tensor]]:
 
 
 def make_plan(source: Source, design: Design) -> Plan:
-    outputs = [tensor for job in design.jobs for tensor in job.outputs]
+    outputs = list(dict.fromkeys(tensor for job in design.jobs for tensor in job.outputs))  # jobs may share one
     texts, sizes = dict(design.texts), {}
     placed: dict[str, Tensor] = {}
     keeps_shards, limit = design.options.get("keep_shards"), design.options["max_shard_size"]
@@ -3206,8 +3423,10 @@ class Preview:
     output_bytes: int
     free_bytes: int
     disk_shortage: str | None
+    notes: Sequence[str]  # why the scheme was chosen, and over how many GPUs the copy can be split
+    advice: Sequence[str]  # what would convert weights that stay plain
     known_limits: Sequence[str]  # who refuses or misreads the result
-    warnings: Sequence[str]  # those, and the warnings about the source
+    warnings: Sequence[str]  # those two, and the warnings about the source
 
 
 @dataclass(frozen=True)
@@ -3464,7 +3683,7 @@ def make_manifest(plan: Plan, engine: Engine, records: Mapping[str, Record], fil
         "versions": {"clef-fp8": VERSION} | {package: importlib.metadata.version(package) for package in packages},
         "recipe": plan.design.recipe,
         "converted_weights": len(errors),
-        "fp8_weights": sum(job.outputs[0].dtype == "F8_E4M3" for job in plan.design.converting),
+        "fp8_weights": sum(tensor.dtype == "F8_E4M3" for job in plan.design.converting for tensor in job.outputs),
         "relative_error_mean": round(math.fsum(errors.values()) / len(errors), 6),
         "relative_error_max": round(errors[worst], 6),
         "worst_weight": worst,
@@ -3742,6 +3961,8 @@ def preview_plan(plan: Plan, destination: Path) -> Preview:
         output_bytes=sum(plan.sizes.values()),
         free_bytes=free_disk(destination),
         disk_shortage=find_shortage(count_disk(plan, destination)),
+        notes=[note for note in (design.choice, design.parallelism) if note],
+        advice=design.advice,
         known_limits=design.warnings,
         warnings=plan.warnings,
     )
@@ -3877,7 +4098,7 @@ def verify_copy(order: Order, location: str | Path, manifest_path: Path | None) 
 # ──── engine/arguments.py ─────────────────────────────────────────────────────────────────────────────────────────────
 # The flags that both converters have.
 
-OPTION_FLAGS = ("block_size", "ignore", "max_shard_size", "scheme", "format", "scale_fmt", "keep_shards")
+OPTION_FLAGS = ("block_size", "ignore", "max_shard_size", "scheme", "format", "scale_fmt", "keep_shards", "include")
 SOURCE_FLAGS = ("src", "expect", "unverified", "no_cache")
 RUN_FLAGS = ("dst", "resume", "engine", "dry_run", "download_only", "part", "merge")
 # The flags that a command would ignore. It refuses them, or the user would believe in a check that was not made.
@@ -4010,7 +4231,8 @@ def describe_preview(preview: Preview, *, in_full: bool) -> Iterator[str]:
     if preview.download_bytes:
         yield f"Download: {format_size(preview.download_bytes)}"
     yield f"Output: {format_size(preview.output_bytes)} in {len(preview.output_files):,} files"
-    for warning in preview.known_limits:
+    yield from preview.notes
+    for warning in (*preview.advice, *preview.known_limits):
         yield f"Warning: {warning}"
     if in_full:
         shortage = f", which is not enough: {preview.disk_shortage}" if preview.disk_shortage else ""

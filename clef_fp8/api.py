@@ -23,6 +23,7 @@ def convert(
     scheme: str | None = None,
     block_size: tuple[int, int] | None = None,
     ignore: Sequence[str] = (),
+    include: Sequence[str] = (),
     max_shard_size: int = DEFAULT_SHARD_BYTES,
     format: str | None = None,
     scale_fmt: str | None = None,
@@ -38,7 +39,7 @@ def convert(
     """
     from clef_fp8.engine.commands import make_copy
 
-    options = Options(block_size, ignore, max_shard_size, scheme, format, scale_fmt, keep_shards=keep_shards)
+    options = Options(block_size, ignore, max_shard_size, scheme, format, scale_fmt, keep_shards, include)
     with explaining_system_errors():
         return make_copy(make_order(src, dst, expect, options, threads, no_cache, resume), as_path(dst), log_preview)
 
@@ -50,6 +51,7 @@ def plan(
     scheme: str | None = None,
     block_size: tuple[int, int] | None = None,
     ignore: Sequence[str] = (),
+    include: Sequence[str] = (),
     max_shard_size: int = DEFAULT_SHARD_BYTES,
     format: str | None = None,
     scale_fmt: str | None = None,
@@ -59,7 +61,7 @@ def plan(
     """What `convert` would do, from the headers alone. It writes nothing, and downloads no weights."""
     from clef_fp8.engine.commands import preview_order
 
-    options = Options(block_size, ignore, max_shard_size, scheme, format, scale_fmt, keep_shards=keep_shards)
+    options = Options(block_size, ignore, max_shard_size, scheme, format, scale_fmt, keep_shards, include)
     with explaining_system_errors():
         preview = preview_order(make_order(src, dst, expect, options))
     log_preview(preview)
@@ -138,5 +140,7 @@ def make_order(
 def log_preview(preview: Preview) -> None:
     log = logging.getLogger("clef_fp8")
     log.info("%s: %s", preview.source, preview.summary)
-    for limit in preview.known_limits:
-        log.warning("%s", limit)
+    for note in preview.notes:
+        log.info("%s", note)
+    for warning in (*preview.advice, *preview.known_limits):
+        log.warning("%s", warning)

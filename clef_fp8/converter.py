@@ -26,7 +26,8 @@ USAGE = f"""Convert a checkpoint to FP8 or INT8, or back to BF16, and prove the 
 
     convert-weights --src FOLDER|ORG/NAME --dst FOLDER [--scheme SCHEME]
 
-With no scheme, an FP8 source becomes int8 and a plain one fp8-block. {RECIPE_SCHEME} is what quantize-fp8 makes.
+With no scheme, an FP8 source becomes int8, and a plain one fp8-block or, where blocks do not fit it, fp8-channel.
+{RECIPE_SCHEME} is what quantize-fp8 makes.
 Exit status: 0 done or the same, 1 something differs, 2 the job could not be done.
 """
 CONVERTER = Converter(
@@ -66,6 +67,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     which.add_argument("--strategy", choices=["block", "channel", "tensor"], help="short for --scheme fp8-STRATEGY")
     parser.add_argument("--format", choices=[FP8, COMPRESSED], help="the layout of fp8-block (fp8)")
     parser.add_argument("--scale-fmt", choices=["ue8m0"], help="round fp8-block's scales up to powers of two")
+    parser.add_argument(
+        "--include", nargs="+", action="extend", metavar="PATTERN", help="take these unknown modules for Linears"
+    )
     parser.add_argument("--chunk-rows", dest="strip_rows", type=parse_count, metavar="N", help="rows at a time")
     cluster = parser.add_argument_group("on many machines")
     cluster.add_argument(

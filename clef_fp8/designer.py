@@ -2,40 +2,44 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
+from clef_fp8.defaults import choose_options
+from clef_fp8.engine.advice import advise_on_plain, describe_parallelism
 from clef_fp8.engine.checkpoint import quantization_of
 from clef_fp8.engine.design import Design
 from clef_fp8.engine.errors import ConversionError
 from clef_fp8.engine.jobs import Job, keep
 from clef_fp8.engine.jsonfile import Json
-from clef_fp8.engine.options import Options
-from clef_fp8.engine.patterns import find_modules
+from clef_fp8.engine.options import DEFAULT_BLOCK, Options
 from clef_fp8.engine.report import some_of
 from clef_fp8.engine.selection import (
     IGNORED,
     MISFIT,
-    UNKNOWN,
     fused_group,
     in_module_order,
-    is_stacked_experts,
     leaf,
+    list_for_engines,
     list_kept_linears,
     require_something_to_quantize,
-    select_weights,
 )
 from clef_fp8.engine.source import Source
-from clef_fp8.engine.tensors import Tensor
-from clef_fp8.experts import check_minimax_count, split_experts
+from clef_fp8.experts import check_minimax_count
 from clef_fp8.formats.base import Format, Stored
+from clef_fp8.formats.bf16 import CASTERS
+from clef_fp8.formats.compressed_tensors import COMPRESSED, renaming_limits
 from clef_fp8.formats.floats import PLAIN_DECODERS
 from clef_fp8.formats.recipe import RECIPE_SCHEME, design_recipe
 from clef_fp8.formats.table import SCHEMES
+from clef_fp8.models.architectures import ARCHITECTURES, ORDINARY, Architecture, Layout
 from clef_fp8.models.files import CONVERTER_SCRIPT
 from clef_fp8.models.layers import EMBEDDING
-from clef_fp8.models.linears import TASK_HEAD, TIED_HEADS, is_linear
+from clef_fp8.models.linears import TIED_HEADS
+from clef_fp8.models.names import TRANSFORMERS_NAMES, rename
+from clef_fp8.selecting import find_ignored, select
+from clef_fp8.stacking import EXPERT, restack
 
 # Calibrated scales of activations and of the KV cache. They belong to the source's quantization, and go with it.
 ACTIVATION_SCALE = re.compile(r"\.(input|activation|q|k|v|kv)_scale$")
@@ -44,60 +48,69 @@ ACTIVATION_SCALE = re.compile(r"\.(input|activation|q|k|v|kv)_scale$")
 def design_any(source: Source, options: Options) -> Design:
     if options.scheme == RECIPE_SCHEME:
         return design_recipe(source, options)
-    is_quantized = bool(quantization_of(source.config))
-    scheme = options.scheme or ("int8" if is_quantized else "fp8-block")
-    if scheme not in SCHEMES:
+    if options.scheme not in (None, *SCHEMES):
         raise ConversionError(
-            f"There is no scheme {scheme!r:.50}. Choose one of {', '.join([*SCHEMES, RECIPE_SCHEME])}."
+            f"There is no scheme {options.scheme!r:.50}. Choose one of {', '.join([*SCHEMES, RECIPE_SCHEME])}."
         )
-    format = SCHEMES[scheme].write(replace(options, scheme=scheme))
+    model, is_quantized = architecture_of(source, options.rules), bool(quantization_of(source.config))
+    if options.include and (is_quantized or options.scheme == "bf16"):
+        raise ConversionError("--include goes only with quantizing a plain source.")
     if is_quantized:
-        return requantize(source, format)
+        scheme = options.scheme or "int8"
+        return requantize(source, SCHEMES[scheme].write(replace(options, scheme=scheme), model), model)
     if coded := [name for name, tensor in source.tensors.items() if tensor.dtype.startswith("F8")]:
         raise ConversionError(f"{coded[0]} is FP8, but config.json has no quantization_config to read it by.")
-    return quantize(source, format) if format.config else cast(source, format)
+    options, choice = choose_options(source, options, model)
+    format = SCHEMES[str(options.scheme)].write(options, model)
+    return replace(quantize(source, format, model), choice=choice) if format.config else cast(source, format)
 
 
-def quantize(source: Source, format: Format) -> Design:
+def architecture_of(source: Source, rules: int) -> Architecture:
+    model_type = source.config.get("model_type")
+    model = ARCHITECTURES[rules].get(str(model_type), ORDINARY)
+    plain = [tensor for tensor in source.tensors.values() if tensor.dtype in PLAIN_DECODERS]
+    first_layer = {tensor.module for tensor in source.tensors.values() if ".0." in tensor.name}
+    # transformers casts a scale to the model's dtype only if it keeps its name, and then fails on a mixture.
+    if rules > 1 and plain and rename(first_layer, TRANSFORMERS_NAMES, model_type) != first_layer:
+        return replace(model, scale_dtype=max(plain, key=lambda tensor: math.prod(tensor.shape)).dtype)
+    return model
+
+
+def quantize(source: Source, format: Format, model: Architecture) -> Design:
     """From plain weights."""
-
-    def why_not(weight: Tensor) -> str | None:
-        if not is_linear(leaf(weight.module), source.config.get("model_type")):
-            return UNKNOWN
-        if TASK_HEAD.search(weight.module):
-            return "output head"
-        if weight.dtype not in PLAIN_DECODERS:
-            raise ConversionError(f"{weight.name} is {weight.dtype}. Only BF16, F16 and F32 weights can be quantized.")
-        return format.misfit(weight)
-
-    stored = list(source.tensors.values())
-    stacks = {tensor.name: split_experts(tensor, source.tensors) for tensor in filter(is_stacked_experts, stored)}
-    tensors = [part for tensor in stored for part in stacks.get(tensor.name) or [tensor]]
-    ignored = find_modules((tensor.module for tensor in stored + tensors), format.options.ignore)
-    ignored_layers = set(map(fused_group, ignored))
-    for name, experts in stacks.items():
-        if fused_group(source.tensors[name].module) in ignored_layers:
-            ignored.update(expert.module for expert in experts)
-        elif not experts:
-            raise ConversionError(
-                f"{name} stacks its experts as {list(source.tensors[name].shape)}. Only experts.gate_up_proj and "
-                "experts.down_proj as [experts, out, in] can be split; --ignore keeps it at full size."
-            )
-    kept = select_weights(tensors, ignored, why_not)
-    require_something_to_quantize(tensors, kept, format.options.block)
-    weights = [tensor for tensor in tensors if tensor.name not in kept]
-    listed = list_kept_linears(tensors, kept)
-
-    for name, experts in stacks.items():
-        if experts and experts[0].name in kept:  # experts that stay plain stay stacked
-            reasons = [kept.pop(expert.name) for expert in experts]
-            if misfits := [reason for reason in reasons if reason.startswith(MISFIT)]:
-                raise ConversionError(f"{name} {misfits[0]}. Choose another --block-size, or --ignore it.")
-            kept[name] = reasons[0]
-
+    selection, options = select(source, format, model), format.options
+    tensors, kept = selection.tensors, dict(selection.kept)
+    require_something_to_quantize(tensors, kept, options.block)
     kernel_for = cache(format.kernel)
-    jobs = [Job(w, format.outputs(w), kernel_for(PLAIN_DECODERS[w.dtype], w.dtype)) for w in weights]
-    return assemble(source, format, jobs, kept, listed)
+    converting = {
+        weight.name: Job(weight, format.outputs(weight), kernel_for(PLAIN_DECODERS[weight.dtype], weight.dtype))
+        for weight in selection.weights
+    }
+    # vLLM reads all of a model's experts in the way that it read the first, so they are all split, or none.
+    any_split = any(split.matrices[0].name in converting for split in selection.splits)
+    all_split = options.rules > 1 and (any_split or (model.unstacks_compressed and options.format == COMPRESSED))
+    jobs = converting | {name: keep(source.tensors[name]) for name in kept if name in source.tensors}
+    reading: list[Job] = []
+    for split in selection.splits:
+        stack, reasons = split.stack, [kept.pop(matrix.name) for matrix in split.matrices if matrix.name in kept]
+        if misfits := [reason for reason in reasons if reason.startswith(MISFIT)]:
+            raise ConversionError(f"{stack.name} {misfits[0]}. Choose --scheme fp8-channel, or another --block-size.")
+        if reasons:
+            kept[stack.name] = reasons[0]
+        if reasons and not (all_split and "mtp." not in stack.name):
+            reading.append(keep(stack))
+        else:
+            reading += split.reading([jobs.pop(matrix.name, keep(matrix)) for matrix in split.matrices])
+
+    warnings = list(format.warnings(list(converting.values())))
+    if selection.included:
+        warnings.append(f"Taken for Linears on the word of --include, and not checked: {some_of(selection.included)}.")
+    listed = list_kept_linears(tensors, selection.kept)
+    design = assemble(source, format, model, [*jobs.values(), *reading], kept, listed, warnings)
+    advice = advise_on_plain(tensors, selection.kept, options.block, can_include=True)
+    if format.block and options.rules > 1:
+        design = replace(design, parallelism=describe_parallelism(selection.weights, format.block, source.config))
+    return replace(design, advice=list(advice))
 
 
 def read_quantized(source: Source) -> Mapping[str, Stored]:
@@ -110,7 +123,7 @@ def read_quantized(source: Source) -> Mapping[str, Stored]:
     )
 
 
-def requantize(source: Source, format: Format) -> Design:
+def requantize(source: Source, format: Format, model: Architecture) -> Design:
     """From quantized weights. Those that the user ignores become plain."""
     stored, options = read_quantized(source), format.options
     check_minimax_count(source, len(stored))
@@ -124,9 +137,9 @@ def requantize(source: Source, format: Format) -> Design:
     used = {*stored, *dropped, *(side.name for each in stored.values() for side in each.side_inputs)}
     kept = {name: "not quantized in the source" for name in source.tensors if name not in used}
 
-    ignored = find_modules((tensor.module for tensor in source.tensors.values()), options.ignore)
+    ignored = find_ignored((tensor.module for tensor in source.tensors.values()), options.ignore, model)
     plain_groups = set(map(fused_group, ignored))
-    plain = SCHEMES["bf16"].write(Options(scheme="bf16"))
+    plain = SCHEMES["bf16"].write(Options(scheme="bf16"), model)
     plain_kernel_for, kernel_for = cache(plain.kernel), cache(format.kernel)
     jobs, restored = [], {}
     for name, (_, decoder, side_inputs) in stored.items():
@@ -149,21 +162,29 @@ def requantize(source: Source, format: Format) -> Design:
     if dropped:
         warnings.append(f"The source's activation scales are left out: {some_of(dropped)}.")
     listed = list_kept_linears(source.tensors.values(), kept | restored)
-    return assemble(source, format, jobs, kept, listed, warnings)
+    warnings += format.warnings(jobs)
+    jobs += [keep(source.tensors[name]) for name in kept]
+    if model.reads_only_stacks and not format.config:
+        for name in filter(EXPERT.fullmatch, kept):
+            if source.tensors[name].dtype != "BF16":
+                raise ConversionError(f"{name} is {source.tensors[name].dtype}, and only BF16 experts can be stacked.")
+        jobs = list(restack(jobs, model.stacks))
+    return assemble(source, format, model, jobs, kept, listed, warnings)
 
 
 def cast(source: Source, format: Format) -> Design:
     """From F16 or F32 to BF16."""
     jobs, kept = [], {}
     for tensor in source.tensors.values():
-        if tensor.dtype in {"F16", "F32"} and tensor.size:
+        if tensor.dtype in CASTERS and tensor.size:
             matrix = tensor._replace(shape=(math.prod(tensor.shape[:-1]), math.prod(tensor.shape[-1:])))
-            jobs.append(Job(matrix, format.outputs(tensor), format.kernel(PLAIN_DECODERS[tensor.dtype], tensor.dtype)))
+            jobs.append(Job(matrix, format.outputs(tensor), CASTERS[tensor.dtype]))
         else:
             kept[tensor.name] = "not F16 or F32"
     if not any(len(job.outputs[0].shape) > 1 for job in jobs):
         raise ConversionError(f"{source.store} is BF16 already: there is nothing to convert.")
-    return assemble(replace(source, config=declaring_bf16(source.config)), format, jobs, kept, set())
+    jobs += [keep(source.tensors[name]) for name in kept]
+    return assemble(replace(source, config=declaring_bf16(source.config)), format, ORDINARY, jobs, kept, set())
 
 
 def declaring_bf16(config: Json) -> Json:
@@ -188,27 +209,47 @@ def list_tied_heads(source: Source) -> set[str]:
     return heads
 
 
+def architecture_limits(source: Source, format: Format, model: Architecture, jobs: Sequence[Job]) -> Iterator[str]:
+    """Who refuses or misreads this architecture in this format."""
+    options = format.options
+    experts = [job for job in jobs if EXPERT.fullmatch(job.outputs[0].name)]
+    if options.format == COMPRESSED:
+        yield from renaming_limits(source.config.get("model_type"))
+    elif experts and model.reads_only_stacks:
+        yield "transformers 5.12 reads these experts only in stacks, and loads random ones, with no error. Use vLLM."
+    if format.block not in (None, DEFAULT_BLOCK) and any(job.converts for job in experts):
+        yield "vLLM chooses its kernels for experts as if blocks were 128×128 (read in its code, not run)."
+    layout = Layout(options.scheme, options.format, options.scale_fmt)
+    yield from (limit.warning for limit in model.limits if limit.applies(layout))
+
+
 def assemble(
     source: Source,
     format: Format,
-    jobs: list[Job],
+    model: Architecture,
+    jobs: Sequence[Job],
     kept: Mapping[str, str],
     listed: set[str],
     warnings: Sequence[str] = (),
 ) -> Design:
     config, ignore = without_quantization(source.config), []
     if format.config:
-        ignore = in_module_order(listed | list_tied_heads(source))
-        config["quantization_config"] = format.config(ignore)
+        listed |= list_tied_heads(source)
+        if format.options.rules > 1:
+            listed = list_for_engines(listed, (source.tensors[name] for name in kept), config.get("model_type"))
+            warnings = [*warnings, *architecture_limits(source, format, model, jobs)]
+        ignore = in_module_order(listed)
+        config |= {**model.more_config, "quantization_config": format.config(ignore)}
     return Design(
         script=CONVERTER_SCRIPT,
         options=format.options.record("scheme", "format", "scale_fmt"),
         rules=format.options.rules,
         summary=format.summary,
-        jobs=jobs + [keep(source.tensors[name]) for name in kept],
+        jobs=jobs,
         kept=kept,
         config=config,
         recipe={"targets": "Linear", "scheme": format.options.scheme, "ignore": ignore},
         largest_error=format.largest_error,
-        warnings=[*warnings, *format.warnings(jobs)],
+        warnings=warnings,
+        unpacking=format.unpacking,
     )

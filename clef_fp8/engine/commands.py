@@ -130,6 +130,8 @@ def preview_plan(plan: Plan, destination: Path) -> Preview:
         output_bytes=sum(plan.sizes.values()),
         free_bytes=free_disk(destination),
         disk_shortage=find_shortage(count_disk(plan, destination)),
+        notes=[note for note in (design.choice, design.parallelism) if note],
+        advice=design.advice,
         known_limits=design.warnings,
         warnings=plan.warnings,
     )

@@ -84,7 +84,7 @@ def make_manifest(plan: Plan, engine: Engine, records: Mapping[str, Record], fil
         "versions": {"clef-fp8": VERSION} | {package: importlib.metadata.version(package) for package in packages},
         "recipe": plan.design.recipe,
         "converted_weights": len(errors),
-        "fp8_weights": sum(job.outputs[0].dtype == "F8_E4M3" for job in plan.design.converting),
+        "fp8_weights": sum(tensor.dtype == "F8_E4M3" for job in plan.design.converting for tensor in job.outputs),
         "relative_error_mean": round(math.fsum(errors.values()) / len(errors), 6),
         "relative_error_max": round(errors[worst], 6),
         "worst_weight": worst,

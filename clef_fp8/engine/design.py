@@ -22,7 +22,12 @@ class Design:
     largest_error: float = ABSURD_ERROR  # beyond this, a weight's values do not suit the format
     texts: Mapping[str, bytes] = field(default_factory=dict)  # more files
     warnings: Sequence[str] = ()  # these go into the notice too
+    unpacking: str | None = None  # the config with which transformers unpacks the weights while it loads them
+    parallelism: str | None = None  # over how many GPUs it can be split, where its blocks limit that
+    # For whoever converts, and not for the notice, which must be the same when a run is repeated with all decided.
+    choice: str | None = None  # why options that were left open are as they are
+    advice: Sequence[str] = ()
 
     @property
     def converting(self) -> list[Job]:
-        return [job for job in self.jobs if job.kernel]
+        return [job for job in self.jobs if job.converts]

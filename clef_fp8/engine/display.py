@@ -43,7 +43,8 @@ def describe_preview(preview: Preview, *, in_full: bool) -> Iterator[str]:
     if preview.download_bytes:
         yield f"Download: {format_size(preview.download_bytes)}"
     yield f"Output: {format_size(preview.output_bytes)} in {len(preview.output_files):,} files"
-    for warning in preview.known_limits:
+    yield from preview.notes
+    for warning in (*preview.advice, *preview.known_limits):
         yield f"Warning: {warning}"
     if in_full:
         shortage = f", which is not enough: {preview.disk_shortage}" if preview.disk_shortage else ""

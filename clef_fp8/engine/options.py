@@ -43,6 +43,7 @@ class Options:
     format: str | None = None
     scale_fmt: str | None = None
     keep_shards: bool = False
+    include: Sequence[str] = ()
     rules: int = RULES
 
     def __post_init__(self) -> None:
@@ -61,6 +62,7 @@ class Options:
         if self.keep_shards and self.max_shard_size != DEFAULT_SHARD_BYTES:
             raise ConversionError("--max-shard-size does not go with --keep-shards, --part or --merge.")
         require_patterns(self.ignore, "--ignore")
+        require_patterns(self.include, "--include")
 
     @property
     def block(self) -> tuple[int, int]:
@@ -73,6 +75,8 @@ class Options:
         record |= {name: getattr(self, name) for name in more}
         if self.keep_shards:
             record["keep_shards"] = True
+        if self.include:
+            record["include"] = self.include
         return dict(json.loads(json.dumps(record)))
 
 

@@ -29,7 +29,7 @@ class Plan:
 
     @property
     def warnings(self) -> list[str]:
-        return [*self.source.warnings, *self.design.warnings]
+        return [*self.source.warnings, *self.design.advice, *self.design.warnings]
 
     def jobs_by_source_file(self) -> dict[str, list[Job]]:
         """A file that is copied is one job."""
@@ -65,7 +65,7 @@ def mirror_shards(jobs: Sequence[Job]) -> dict[str, list[Tensor]]:
 
 
 def make_plan(source: Source, design: Design) -> Plan:
-    outputs = [tensor for job in design.jobs for tensor in job.outputs]
+    outputs = list(dict.fromkeys(tensor for job in design.jobs for tensor in job.outputs))  # jobs may share one
     texts, sizes = dict(design.texts), {}
     placed: dict[str, Tensor] = {}
     keeps_shards, limit = design.options.get("keep_shards"), design.options["max_shard_size"]

@@ -2,20 +2,34 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cache
+from typing import NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
 
 from clef_fp8.engine.design import ABSURD_ERROR
 from clef_fp8.engine.errors import ConversionError
-from clef_fp8.engine.jobs import Decoder, Job, Kernel, count_blocks
+from clef_fp8.engine.jobs import Converted, Decoder, Job, Kernel, count_blocks
 from clef_fp8.engine.jsonfile import Json
-from clef_fp8.engine.kernels import Codec
+from clef_fp8.engine.kernels import Codec, narrow, widen
 from clef_fp8.engine.options import DEFAULT_BLOCK, Options
 from clef_fp8.engine.source import Source
+from clef_fp8.engine.store import Array
 from clef_fp8.engine.tensors import Tensor
+from clef_fp8.engine.threads import Workspace
 from clef_fp8.formats.compressed_tensors import COMPRESSED, quantization_args
+from clef_fp8.models.architectures import Architecture
 
 WHOLE = 2**40  # a block's side that no weight exceeds
 ROW, TENSOR = (1, WHOLE), (WHOLE, WHOLE)
+
+
+@runtime_checkable
+class MatrixKernel(Kernel, Protocol):
+    def convert(
+        self, job: Job, sides: Sequence[Array], first_row: int, earlier: None, data: Array, space: Workspace
+    ) -> Converted:
+        """Given all of a matrix's rows at once, this converts all of it."""
 
 
 @dataclass(frozen=True)
@@ -25,11 +39,13 @@ class Format:
     options: Options
     summary: str  # completes "200 weights ..."
     outputs: Callable[[Tensor], tuple[Tensor, ...]]  # the tensors that a weight becomes
-    kernel: Callable[[Decoder, str], Kernel]  # for weights that this decoder reads, of this dtype
+    kernel: Callable[[Decoder, str], MatrixKernel]  # for weights that this decoder reads, of this dtype
     config: Callable[[Sequence[str]], Json] | None  # the quantization_config for these kept modules; None if plain
     misfit: Callable[[Tensor], str | None] = lambda weight: None  # why engines could not load a weight so
     warnings: Callable[[Sequence[Job]], Iterable[str]] = lambda jobs: ()  # who refuses or misreads the result
     made_from: frozenset[str] = frozenset()  # the kinds of quantized weight that it may also be made from
+    unpacking: str | None = None  # the config with which transformers unpacks it while loading
+    block: tuple[int, int] | None = None  # weights that share a scale, where one GPU must hold them all
     largest_error: float = ABSURD_ERROR
 
 
@@ -44,7 +60,7 @@ class Stored(NamedTuple):
 class Scheme(NamedTuple):
     """A row of the table of schemes."""
 
-    write: Callable[[Options], Format]
+    write: Callable[[Options, Architecture], Format]
     # A source's weights that are stored so, by name. None if its quantization_config describes something else.
     read: Callable[[Source], Mapping[str, Stored] | None] | None = None
 
@@ -68,6 +84,18 @@ def codes_and_scales(
 ) -> tuple[Tensor, ...]:
     grid = (1,) if block == TENSOR else count_blocks(weight.shape, block)
     return Tensor(weight.name, codec.dtype, weight.shape), Tensor(weight.name + suffix, codec.scale_dtype, grid)
+
+
+@cache
+def storing_scales_as(dtype: str, codec: Codec) -> Codec:
+    """The codec with its F32 scales rounded up to 16 bits before it encodes, so that no value is cut off."""
+
+    def round_up(peaks: Array) -> Array:
+        scales = codec.choose_scales(peaks)
+        stored = narrow(scales) if dtype == "BF16" else scales.astype(np.float16)
+        return np.asarray(stored.view(np.uint16) + (widen(stored) < scales)).view(stored.dtype)
+
+    return codec if dtype == codec.scale_dtype else codec._replace(scale_dtype=dtype, choose_scales=round_up)
 
 
 def lean_compressed_config(weights: Json, activations: Json, ignore: Sequence[str]) -> Json:

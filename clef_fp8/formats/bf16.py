@@ -1,17 +1,25 @@
 """Plain BF16, with no quantization config."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy import float32 as f32
 
 from clef_fp8.engine.errors import ConversionError
-from clef_fp8.engine.jobs import Quantizer
-from clef_fp8.engine.kernels import Codec, from_bf16, scalar
+from clef_fp8.engine.jobs import Converted, FirstPass, Job, PlainDecoder, Quantizer
+from clef_fp8.engine.kernels import STORAGE, Codec, from_bf16, scalar
 from clef_fp8.engine.options import Options
+from clef_fp8.engine.store import Array
 from clef_fp8.engine.tensors import Tensor
+from clef_fp8.engine.threads import Workspace
 from clef_fp8.formats.base import ROW, Format, choose_layout, refuse_block_options
-from clef_fp8.formats.floats import to_bf16
+from clef_fp8.formats.floats import PLAIN_DECODERS, to_bf16
+from clef_fp8.models.architectures import Architecture
+
+MINUS_INFINITY = 0xFF80
+# The bits of the first and the last value that become −∞ in BF16.
+MASKED = {"F16": ("u2", 0xFC00, 0xFC00), "F32": ("u4", 0xFF7F8000, 0xFF800000)}
 
 
 @scalar
@@ -22,7 +30,37 @@ def encode_bf16(weight: f32, scale: f32) -> np.uint16:
 CODEC = Codec("BF16", "F32", np.ones_like, encode_bf16, from_bf16)  # its scale is 1, and is not stored
 
 
-def plain(options: Options) -> Format:
+def find_masked(data: Array, dtype: str) -> Array | None:
+    unsigned, first, last = MASKED[dtype]
+    bits = data.view(unsigned)
+    return (bits >= first) & (bits <= last) if bits.max() >= first else None
+
+
+@dataclass(frozen=True)
+class UnmaskingDecoder(PlainDecoder):
+    def rows(self, job: Job, sides: Sequence[Array], first_row: int, data: Array, space: Workspace) -> Array:
+        if (masked := find_masked(data, job.source.dtype)) is not None:
+            data = np.where(masked, 0, data.view(STORAGE[job.source.dtype]))
+        return super().rows(job, sides, first_row, data, space)
+
+
+@dataclass(frozen=True)
+class Caster(Quantizer):
+    """An attention mask holds −∞, or F32's lowest value. Those pass as zeros, so that all else is still checked."""
+
+    def convert(
+        self, job: Job, sides: Sequence[Array], first_row: int, earlier: FirstPass | None, data: Array, space: Workspace
+    ) -> Converted:
+        converted = super().convert(job, sides, first_row, earlier, data, space)
+        if (masked := find_masked(data, job.source.dtype)) is not None:
+            converted.parts[0].data.reshape(-1)[masked] = MINUS_INFINITY
+        return converted
+
+
+CASTERS = {dtype: Caster(UnmaskingDecoder(PLAIN_DECODERS[dtype].load), CODEC, ROW) for dtype in MASKED}
+
+
+def plain(options: Options, model: Architecture) -> Format:
     refuse_block_options(options)
     if options.ignore:
         raise ConversionError("--ignore does not go with bf16, which leaves no weight quantized.")

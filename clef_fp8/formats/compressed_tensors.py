@@ -5,8 +5,10 @@ from typing import Any
 
 from clef_fp8.engine.jobs import Job
 from clef_fp8.engine.jsonfile import Json
+from clef_fp8.models.names import RENAMED_OTHERWISE
 
 COMPRESSED = "compressed-tensors"
+UNPACK_COMPRESSED = "CompressedTensorsConfig(run_compressed=False)"
 
 
 def quantization_args(kind: str, strategy: str, **changes: Any) -> Json:
@@ -28,10 +30,18 @@ def block_config_group(rows: int, columns: int) -> Json:
     }
 
 
-def compressed_tensors_limits(jobs: Sequence[Job]) -> Iterator[str]:
+def compressed_tensors_limits(jobs: Sequence[Job], *, reads_experts: bool = False) -> Iterator[str]:
     """What the pinned transformers gets wrong in this format, whoever wrote it."""
     scaled = [job.outputs for job in jobs if len(job.outputs) == 2]
-    if any(".experts." in weight.name for weight, _ in scaled):
+    if not reads_experts and any(".experts." in weight.name for weight, _ in scaled):
         yield "transformers 5.12 drops the scales of experts in this format and loads wrong weights. Use vLLM."
     if any(scale.shape[1] == 1 and 1 < scale.shape[0] < weight.shape[0] for weight, scale in scaled):
         yield "transformers 5.12 cannot unpack a weight that is only one block wide. Use vLLM, or narrower blocks."
+
+
+def renaming_limits(model_type: object) -> Iterator[str]:
+    if model_type in RENAMED_OTHERWISE.split():
+        yield (
+            "transformers 5.12 renames this architecture's modules, and in this format may take kept ones as "
+            "quantized. It reads convert-weights' fp8 format."
+        )

@@ -26,12 +26,20 @@ from clef_fp8.formats.base import (
     lean_compressed_config,
     refuse_block_options,
     row_config,
+    storing_scales_as,
 )
-from clef_fp8.formats.compressed_tensors import COMPRESSED, block_config_group, compressed_tensors_limits
+from clef_fp8.formats.compressed_tensors import (
+    COMPRESSED,
+    UNPACK_COMPRESSED,
+    block_config_group,
+    compressed_tensors_limits,
+)
 from clef_fp8.formats.floats import ROUND_THROUGH
 from clef_fp8.formats.recipe import RECIPE_CODEC
+from clef_fp8.models.architectures import Architecture
 
 FP8 = "fp8"  # the layout that DeepSeek and Qwen publish
+UNPACK_FP8 = "FineGrainedFP8Config(dequantize=True)"
 # 1e-12 in the weight's dtype. In F16 that is 0, which would make a zero block NaN, so F32's value stands in.
 SMALLEST_PEAK = {"BF16": widen(narrow(np.array([1e-12], f32)))[0], "F16": f32(1e-12), "F32": f32(1e-12)}
 CRASHES_MI210 = "vLLM crashes on this scheme on an AMD MI210 (gfx90a). int8 and fp8-block run there."
@@ -104,11 +112,11 @@ def fp8_config(ignore: Sequence[str], **more: object) -> Json:
 def may_be_ragged(weight: Tensor, block_rows: int) -> bool:
     """Engines allow a partial last block of rows in a layer that is alone, or ends DeepSeek's fused pair."""
     name = leaf(weight.module)
-    alone = fused_group(weight.module) == weight.module and name not in {"qkv_proj", "gate_up_proj"}
+    alone = fused_group(weight.module) == weight.module and name not in {"qkv_proj", "gate_up_proj", "input_linear"}
     return (alone or name == "kv_a_proj_with_mqa") and weight.shape[0] > block_rows
 
 
-def by_block(options: Options) -> Format:
+def by_block(options: Options, model: Architecture) -> Format:
     layout, block = choose_layout(options, FP8, COMPRESSED), options.block
     if options.scale_fmt not in (None, "ue8m0"):
         raise ConversionError(f"There is no scale format {options.scale_fmt!r:.50}.")
@@ -127,13 +135,15 @@ def by_block(options: Options) -> Format:
         return fp8_config(ignore, weight_block_size=list(block), **scale_fmt)
 
     def misfit(weight: Tensor) -> str | None:
+        if leaf(weight.module) in model.reordered_rows:
+            return "vLLM reorders its rows, and not its blocks"
         rows, columns = weight.shape
         rows_fit = rows % block[0] == 0 or (layout == FP8 and may_be_ragged(weight, block[0]))
         return None if rows_fit and columns % block[1] == 0 else misfit_reason(block)
 
     def warnings(jobs: Sequence[Job]) -> Iterator[str]:
         if layout == COMPRESSED:
-            yield from compressed_tensors_limits(jobs)
+            yield from compressed_tensors_limits(jobs, reads_experts=model.unstacks_compressed)
         yield "vLLM's CPU build refuses block FP8 without Intel AMX."
         if ragged := sorted(job.source.name for job in jobs if job.source.shape[0] % block[0]):
             example = some_of(ragged, 1)
@@ -148,22 +158,32 @@ def by_block(options: Options) -> Format:
         config=config,
         misfit=misfit,
         warnings=warnings,
+        unpacking=UNPACK_FP8 if layout == FP8 else UNPACK_COMPRESSED,
+        block=block,
     )
 
 
-def by_row(options: Options) -> Format:
+def by_row(options: Options, model: Architecture) -> Format:
     refuse_block_options(options)
+
+    def codec(dtype: str) -> Codec:
+        return storing_scales_as(model.scale_dtype, plain_codec(dtype))
+
     return Format(
         options=replace(options, format=choose_layout(options, COMPRESSED)),
         summary=f"become FP8 (E4M3), with one scale for each row, in the {COMPRESSED} format",
-        outputs=lambda weight: codes_and_scales(weight, plain_codec(weight.dtype), ROW),
-        kernel=lambda decoder, dtype: Quantizer(decoder, plain_codec(dtype), ROW),
+        outputs=lambda weight: codes_and_scales(weight, codec(weight.dtype), ROW),
+        kernel=lambda decoder, dtype: Quantizer(decoder, codec(dtype), ROW),
         config=partial(row_config, "float"),
-        warnings=lambda jobs: [*compressed_tensors_limits(jobs), CRASHES_MI210],
+        warnings=lambda jobs: [
+            *compressed_tensors_limits(jobs, reads_experts=model.unstacks_compressed),
+            CRASHES_MI210,
+        ],
+        unpacking=UNPACK_COMPRESSED,
     )
 
 
-def by_tensor(options: Options) -> Format:
+def by_tensor(options: Options, model: Architecture) -> Format:
     refuse_block_options(options)
     misread = "transformers 5.12 ignores these scales and loads wrong weights, with no error. Use vLLM or SGLang."
     return Format(
@@ -173,4 +193,5 @@ def by_tensor(options: Options) -> Format:
         kernel=lambda decoder, dtype: Quantizer(decoder, slime_codec(dtype), TENSOR),
         config=fp8_config,
         warnings=lambda jobs: [CRASHES_MI210, misread],
+        unpacking=UNPACK_FP8,
     )

@@ -10,9 +10,18 @@ from clef_fp8.engine.jobs import Quantizer
 from clef_fp8.engine.kernels import Codec, scalar
 from clef_fp8.engine.options import Options
 from clef_fp8.engine.store import Array
-from clef_fp8.formats.base import ROW, Format, choose_layout, codes_and_scales, refuse_block_options, row_config
-from clef_fp8.formats.compressed_tensors import COMPRESSED, compressed_tensors_limits
+from clef_fp8.formats.base import (
+    ROW,
+    Format,
+    choose_layout,
+    codes_and_scales,
+    refuse_block_options,
+    row_config,
+    storing_scales_as,
+)
+from clef_fp8.formats.compressed_tensors import COMPRESSED, UNPACK_COMPRESSED, compressed_tensors_limits
 from clef_fp8.formats.floats import from_f32
+from clef_fp8.models.architectures import Architecture
 
 
 def choose_scales(peaks: Array) -> Array:
@@ -29,14 +38,16 @@ def encode_int8(weight: f32, scale: f32) -> np.int8:
 CODEC = Codec("I8", "F32", choose_scales, encode_int8, from_f32)
 
 
-def by_row(options: Options) -> Format:
+def by_row(options: Options, model: Architecture) -> Format:
     refuse_block_options(options)
+    codec = storing_scales_as(model.scale_dtype, CODEC)
     return Format(
         options=replace(options, format=choose_layout(options, COMPRESSED)),
         summary=f"become INT8, with one scale for each row, in the {COMPRESSED} format",
-        outputs=lambda weight: codes_and_scales(weight, CODEC, ROW),
-        kernel=lambda decoder, dtype: Quantizer(decoder, CODEC, ROW),
+        outputs=lambda weight: codes_and_scales(weight, codec, ROW),
+        kernel=lambda decoder, dtype: Quantizer(decoder, codec, ROW),
         config=partial(row_config, "int"),
-        warnings=compressed_tensors_limits,
+        warnings=partial(compressed_tensors_limits, reads_experts=model.unstacks_compressed),
+        unpacking=UNPACK_COMPRESSED,
         made_from=frozenset({"FP8"}),
     )

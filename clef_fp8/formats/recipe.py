@@ -9,6 +9,7 @@ import numpy as np
 import yaml
 from numpy import float32 as f32, uint32 as u32
 
+from clef_fp8.engine.advice import advise_on_plain, describe_parallelism
 from clef_fp8.engine.checkpoint import quantization_of
 from clef_fp8.engine.design import Design
 from clef_fp8.engine.errors import ConversionError, MismatchError
@@ -22,6 +23,7 @@ from clef_fp8.engine.selection import (
     in_module_order,
     is_stacked_experts,
     leaf,
+    list_for_engines,
     list_kept_linears,
     misfit_reason,
     require_something_to_quantize,
@@ -30,7 +32,13 @@ from clef_fp8.engine.selection import (
 from clef_fp8.engine.source import Source
 from clef_fp8.engine.store import Array
 from clef_fp8.engine.tensors import Tensor
-from clef_fp8.formats.compressed_tensors import COMPRESSED, block_config_group, compressed_tensors_limits
+from clef_fp8.formats.compressed_tensors import (
+    COMPRESSED,
+    UNPACK_COMPRESSED,
+    block_config_group,
+    compressed_tensors_limits,
+    renaming_limits,
+)
 from clef_fp8.models.clef import CLEF_FLASH_FP8_WEIGHTS
 from clef_fp8.models.files import QUANTIZER_SCRIPT, RECIPE
 from clef_fp8.models.layers import DEFAULT_IGNORE, PROJECTIONS
@@ -39,6 +47,15 @@ RECIPE_SCHEME = "FP8_BLOCK"
 REFERENCE_VERSIONS = {
     "llmcompressor": "0.13.0", "compressed_tensors": "0.18.0", "transformers": "5.12.1", "torch": "2.10.0"
 }  # fmt: skip
+OLD_READERS = "Readers with compressed-tensors 0.12 or older refuse llm-compressor's keys scale_dtype and zp_dtype."
+# What is wrong with the recipe's copy of some model types.
+RECIPE_LIMITS = {
+    "qwen3_5": "The ignore list is llm-compressor's. Loaded as a text model (AutoModelForCausalLM), this copy gets "
+    "wrong in_proj_a and in_proj_b, with no error. Load the whole model, or use convert-weights.",
+    "llama4": "transformers 5.12 loads random experts from this copy.\nvLLM 0.22 refuses its q_proj and k_proj. "
+    "Use convert-weights.",
+    "deepseek_v4": "vLLM 0.22 needs a scale_fmt for DeepSeek-V4. Use convert-weights.",
+}
 USE_CONVERTER = "convert_weights.py converts such a source."
 
 
@@ -69,8 +86,8 @@ def why_not_recipe(block: tuple[int, int], weight: Tensor) -> str | None:
 
 
 def design_recipe(source: Source, options: Options) -> Design:
-    if options.scheme not in (None, RECIPE_SCHEME) or options.format or options.scale_fmt:
-        raise ConversionError(f"The {RECIPE_SCHEME} recipe takes no other scheme, --format or --scale-fmt.")
+    if options.scheme not in (None, RECIPE_SCHEME) or options.format or options.scale_fmt or options.include:
+        raise ConversionError(f"The {RECIPE_SCHEME} recipe takes no other scheme, --format, --scale-fmt or --include.")
     if quantization_of(source.config):
         raise ConversionError(f"{source.store} is already quantized (see its quantization_config). {USE_CONVERTER}")
     tensors, block = list(source.tensors.values()), options.block
@@ -96,6 +113,13 @@ def design_recipe(source: Source, options: Options) -> Design:
     patterns += in_module_order(linears - ignored - find_modules(linears, DEFAULT_IGNORE))
     # llm-compressor takes any class with "Gate" in its name for a router, and so lists these two as well.
     norms = {tensor.module for tensor in tensors if tensor.name.endswith(".linear_attn.norm.weight")}
+    warnings, parallelism = list(compressed_tensors_limits(jobs)), None
+    if options.rules > 1:
+        model_type = str(source.config.get("model_type"))
+        if model_type != "qwen3_5":  # Clef's config stays llm-compressor's
+            linears = list_for_engines(linears, (source.tensors[name] for name in kept), model_type)
+        warnings += [*renaming_limits(model_type), *RECIPE_LIMITS.get(model_type, "").splitlines(), OLD_READERS]
+        parallelism = describe_parallelism([job.source for job in jobs if job.kernel], block, source.config)
     listed = in_module_order(linears | norms | {module.removesuffix(".norm") for module in norms})
     return Design(
         script=QUANTIZER_SCRIPT,
@@ -107,7 +131,10 @@ def design_recipe(source: Source, options: Options) -> Design:
         config=source.config | {"quantization_config": recipe_quantization_config(block, listed)},
         recipe={"targets": "Linear", "scheme": RECIPE_SCHEME, "ignore": patterns},
         texts={RECIPE: recipe_yaml(recipe_modifier(block, patterns))},
-        warnings=list(compressed_tensors_limits(jobs)),
+        warnings=warnings,
+        unpacking=UNPACK_COMPRESSED,
+        parallelism=parallelism,
+        advice=list(advise_on_plain(tensors, kept, block, can_include=False)),
     )
 
 

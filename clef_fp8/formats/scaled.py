@@ -114,6 +114,8 @@ def read_scaled(source: Source) -> Mapping[str, Stored] | None:
                 f"{weight.name} is {weight.dtype} {list(weight.shape)}. Only 2-D E4M3 or INT8 weights can be read."
             )
         names = [f"{weight.module}.{suffix}" for suffix in WEIGHT_SCALES if f"{weight.module}.{suffix}" in unclaimed]
+        if not names and f"{weight.module}.scale" in source.tensors:
+            raise ConversionError(f"{weight.module}.scale is a scale in DeepSeek-V4's layout, which is not read here.")
         if not names:
             raise DamagedError(f"{weight.name} is {weight.dtype}, but no shard holds its {' or '.join(WEIGHT_SCALES)}.")
         scale = unclaimed.pop(names[0])

@@ -228,13 +228,15 @@ def test_the_minimax_converters_command_line(converter, tmp_path):
         (["--strategy", "tensor", "--block-size", 64, 64], "tensor"),
     ],
 )
-def test_slimes_command_line_without_its_faults(converter, tiny_clef, tmp_path, flags, scheme):
-    converter("--model-dir", tiny_clef, "--save-dir", tmp_path, "--max-workers", 4, *flags).expect(0)
-    tensors, name = load(tmp_path), "model.language_model.layers.0.mlp.up_proj.weight"
-    assert same_bits(tensors[name], SCHEMES[scheme][2](load(tiny_clef)[name], (128, 128))[0])
-    assert read(tmp_path / INDEX)["metadata"]["total_size"] == sum(tensor.nbytes for tensor in tensors.values())
+def test_slimes_command_line_without_its_faults(converter, own_clef, tmp_path, flags, scheme):
+    edit_json(own_clef / "config.json", model_type="qwen3_vl")  # one that transformers never renames
+    copy = tmp_path / "copy"
+    converter("--model-dir", own_clef, "--save-dir", copy, "--max-workers", 4, *flags).expect(0)
+    tensors, name = load(copy), "model.language_model.layers.0.mlp.up_proj.weight"
+    assert same_bits(tensors[name], SCHEMES[scheme][2](load(own_clef)[name], (128, 128))[0])
+    assert read(copy / INDEX)["metadata"]["total_size"] == sum(tensor.nbytes for tensor in tensors.values())
     assert not any("visual" in name and tensor.dtype == FP8 for name, tensor in tensors.items())
-    assert quantization_config(tmp_path).get("scale_fmt") == ("ue8m0" if scheme == "ue8m0" else None)
+    assert quantization_config(copy).get("scale_fmt") == ("ue8m0" if scheme == "ue8m0" else None)
 
 
 @pytest.mark.parametrize(

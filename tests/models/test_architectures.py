@@ -24,6 +24,7 @@ ARCHITECTURES = {
     AutoModelForImageTextToText: "gemma3 llava mistral3 qwen2_5_vl qwen3_5 qwen3_5_moe qwen3_vl",
     transformers.AutoModelForSpeechSeq2Seq: "whisper",
 }
+BLOCKS = ("--scheme", "fp8-block")
 LAYER = "model.layers.0"
 
 
@@ -88,7 +89,7 @@ def test_fused_experts_are_split_as_llmcompressor_splits_them(tmp_path):
 
 def test_fused_experts_are_never_silently_left(converter, tmp_path):
     ragged = save(tmp_path / "ragged", stacked_experts(inner=96))
-    assert "does not fit 128×128 blocks. Choose another" in converter("--src", ragged, "--dry-run").err
+    converter("--src", ragged, *BLOCKS, "--dry-run").expect(2, "does not fit 128×128 blocks. Choose")
     swapped = {name: t.transpose(1, 2).contiguous() if t.ndim == 3 else t for name, t in stacked_experts().items()}
     assert "stacks its experts as" in converter("--src", save(tmp_path / "swapped", swapped), "--dry-run").err
 
@@ -102,7 +103,7 @@ def test_the_experts_of_a_layer_are_kept_together(tmp_path):
     source = save(tmp_path / "source", {f"{name}.weight": bell(8, 8) for name in names})
     copy = convert(source, tmp_path / "copy", "--scheme", "int8", "--ignore", names[1])
     as_vllm_asks = [f"model.layers.0.moe.experts.0.{x}_proj" for x in ("gate", "up", "down")]
-    assert quantization_config(copy)["ignore"] == [*as_vllm_asks, *names[:6], "lm_head"]
+    assert quantization_config(copy)["ignore"] == ["model.layers.0.moe.experts", *as_vllm_asks, *names[:6], "lm_head"]
 
 
 @pytest.mark.parametrize(
@@ -118,6 +119,6 @@ def test_the_experts_of_a_layer_are_kept_together(tmp_path):
 def test_only_a_lone_layer_may_have_ragged_rows(converter, tmp_path, module, shape, in_fp8_format):
     name = f"{LAYER}.{module}.weight"
     source = save(tmp_path / "source", llama_tensors() | {name: bell(*shape)})
-    assert (load(convert(source, tmp_path / "fp8"))[name].dtype == FP8) == in_fp8_format
-    assert ("transformers 5.12 refuses" in converter("--src", source, "--dry-run").out) == in_fp8_format
-    assert load(convert(source, tmp_path / "compressed", "--format", "compressed-tensors"))[name].dtype != FP8
+    assert (load(convert(source, tmp_path / "fp8", *BLOCKS))[name].dtype == FP8) == in_fp8_format
+    assert ("transformers 5.12 refuses" in converter("--src", source, *BLOCKS, "--dry-run").out) == in_fp8_format
+    assert load(convert(source, tmp_path / "compressed", *BLOCKS, "--format", "compressed-tensors"))[name].dtype != FP8

@@ -1,0 +1,57 @@
+"""What people should know of a design: why much of it stays plain, and over how many GPUs it can be split."""
+
+import math
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+
+from clef_fp8.engine.jsonfile import Json
+from clef_fp8.engine.selection import FUSED_WITH_KEPT, MISFIT, UNKNOWN, fused_group, leaf, misfit_reason
+from clef_fp8.engine.tensors import Tensor
+from clef_fp8.models.parallel import SIZES, allows_split
+
+MUCH = 0.05  # of the bytes that could be quantized
+NARROWEST_BLOCK = 32  # that GPU kernels take
+
+
+def share_of(some: Sequence[Tensor], whole: Sequence[Tensor]) -> float:
+    return sum(tensor.size for tensor in some) / sum(tensor.size for tensor in whole)
+
+
+def advise_on_plain(
+    tensors: Sequence[Tensor], kept: Mapping[str, str], block: Sequence[int], *, can_include: bool
+) -> Iterator[str]:
+    quantized = [tensor for tensor in tensors if tensor.name not in kept]
+    groups = {fused_group(tensor.module) for tensor in tensors if kept.get(tensor.name, "").startswith(MISFIT)}
+    misfits = [
+        tensor
+        for tensor in tensors
+        if kept.get(tensor.name, "").startswith((MISFIT, FUSED_WITH_KEPT)) and fused_group(tensor.module) in groups
+    ]
+    if (share := share_of(misfits, quantized + misfits)) > MUCH:
+        side = math.gcd(128, *(length for tensor in quantized + misfits for length in tensor.shape))
+        blocks = f", and so would --block-size {side} {side}" if side >= NARROWEST_BLOCK else ""
+        yield (
+            f"{share:.0%} of the Linears' bytes stay plain: {misfits[0].name} {misfit_reason(block)}, or is fused with "
+            f"one that does not. convert-weights --scheme fp8-channel would convert them{blocks}."
+        )
+    in_layers = (tensor for tensor in tensors if tensor.is_weight and re.search(r"\.\d+\.", tensor.name))
+    unknown = [tensor for tensor in in_layers if kept.get(tensor.name) == UNKNOWN]
+    if (share := share_of(unknown, quantized + unknown)) > MUCH:
+        names = "|".join(sorted({re.escape(leaf(tensor.module)) for tensor in unknown}))
+        pattern = shlex.quote(rf"re:.*\.\d+\.(.*\.)?({names})$")
+        way_on = f"If they are, --include {pattern} converts them." if can_include else "convert-weights knows more."
+        yield f"{share:.0%} of the layers' bytes stay plain, as they are not known to be Linears. {way_on}"
+
+
+def describe_parallelism(weights: Sequence[Tensor], block: Sequence[int], config: Json) -> str:
+    text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    kinds = {(re.sub(r"\.\d+\.", ".0.", weight.module), weight.shape) for weight in weights}
+
+    def list_sizes(kinds: set[tuple[str, tuple[int, ...]]]) -> str:
+        sizes = (size for size in SIZES if all(allows_split(*kind, block, text_config, size) for kind in kinds))
+        return ", ".join(map(str, sizes))
+
+    sizes, without_experts = list_sizes(kinds), list_sizes({kind for kind in kinds if ".experts." not in kind[0]})
+    more = f" ({without_experts} with expert parallelism)" if without_experts != sizes else ""
+    return f"Tensor-parallel sizes that the blocks allow, of the powers of two up to {SIZES[-1]}: {sizes}{more}."
