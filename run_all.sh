@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# From Cloudflare's files to the parity report: check, download, quantize, serve and ask BF16 twice, then the copy.
+# From Cloudflare's files to the parity report. This is the outline; clef_fp8/chain/ starts, logs and stops each step.
 set -eo pipefail
 
 usage() {
@@ -12,13 +12,14 @@ Exit status: 0 PASS, 1 FAIL, 2 the comparison could not be made.
   --demo                rehearse on a miniature with random weights; exit 0 once there is a report
   --dry-run             print the commands and run none
   --out DIR             the report, runs, manifest, logs and versions (runs/SCHEME, or runs/demo)
-  --python FILE         runs the converter and parity.py (default: set up from requirements/)
+  --python FILE         runs the converter and parity.py (default: set up from requirements/, or python3)
 
 The copy:
   --src SOURCE          a folder or org/name[@revision] (Cloudflare/clef-flash)
   --dst DIR             where the copy goes (the --out folder's name, plus -weights)
-  --scheme fp8|int8     block FP8 (the default), or INT8 W8A8
-  --engine ENGINE       stream (the default) or llmcompressor; FP8 only
+  --scheme SCHEME       fp8 (the recipe, and the default), int8, fp8-block, fp8-channel or fp8-tensor
+  --ignore PATTERN...   also keep these modules in BF16: whole names, or re:EXPRESSION; repeatable
+  --engine ENGINE       stream (the default) or llmcompressor; for --scheme fp8
   --expect WHAT         hold the source against org/name@revision or a MANIFEST.json
   --unverified          accept any source folder
 
@@ -27,8 +28,9 @@ The server:
   --port N              on 127.0.0.1 (8080); 0 picks a free one
   --gpu N               which GPU (the first)
   --start-timeout S     seconds a server may take to load (1800)
-  --image IMAGE         docker: the vLLM image to add KServe to (vllm/vllm-openai-rocm:v0.22.1)
-  --device PATH         docker: a device to pass in; repeatable (/dev/kfd and /dev/dri)
+  --platform PLATFORM   docker: rocm or cuda (as the host's devices suggest, or else rocm)
+  --image IMAGE         docker: the vLLM image to add KServe to (vLLM's own v0.22.1 for the platform)
+  --device PATH         docker: a device to pass in; repeatable (on rocm, /dev/kfd and /dev/dri)
   --docker-arg ARG      docker: one more argument for `docker run`; repeatable
   --server-python FILE  local: runs the server (default: as --python)
 
@@ -43,52 +45,106 @@ The comparison:
 END
 }
 
-root=$(CDPATH='' cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
-readonly root
-readonly MODEL_NAME=clef-flash
-readonly PROXY_VARIABLES=(HTTP_PROXY HTTPS_PROXY ALL_PROXY NO_PROXY http_proxy https_proxy all_proxy no_proxy)
-readonly SERVER_FILES=("$root/serve_clef.py" "$root"/clef_fp8/serve/*.py)
-readonly STOP_SECONDS=30
-
 main() {
   parse_options "$@"
-  trap clean_up EXIT
-  trap 'exit 129' HUP
-  trap 'exit 130' INT
-  trap 'exit 143' TERM
-
+  fill_defaults
+  find_project
   preflight
-  prepare_runtime
   download
   quantize
+  ask "$scheme" copy "$dst" # first, as its kernels are the likeliest to fail
   ask bf16 source "$model"
   ask bf16-again source "$model"
-  ask "$scheme" copy "$dst"
   report
+}
+
+# ---- Steps ----
+
+# Whatever can be known before the download is checked here, the cheapest first.
+preflight() {
+  say "Preflight"
+  if [[ -z $dry_run ]]; then
+    [[ -d $state || -z $(ls -A "$out" 2>/dev/null) ]] || die "$out holds files that are not ours. Name another --out."
+    mkdir -p "$state" "$out/logs" || die "cannot write to $out. Name another --out."
+    exec 9>>"$state/holder"
+    chain claim 9 $$ # locks the folder; checks Docker, the devices and the port
+  fi
+  capture versions-host "${check[@]}" packages "${extras[@]}"
+  ((${#limits[@]} == 0)) || capture limits "${parity[@]}" compare "${limits[@]}" --help # it parses them first
+  [[ -z $demo ]] || prepare_demo
+  capture requests "${check[@]}" requests "$state/bodies" "${selection[@]}" --image-dir "$image_dir"
+  capture plan "${converter[@]}" "${recipe[@]}" --dst "$dst" --resume --dry-run --json "$state/plan.json"
+  step source "${check[@]}" plan "$state/plan.json" "$src" "$dst"
+  chain prepare-server
+  step card "${check[@]}" card "$state/plan.json" "$state/server" "$scheme"
+}
+
+prepare_demo() {
+  if [[ -n $draw_images$CI ]] ||
+    ! chain attempt --seconds 20 commons "${parity[@]}" prepare "${selection[@]}" --image-dir "$image_dir"; then
+    image_dir=$out/drawn-images # not the cache, where a later run would take them for the real ones
+    say "Drawing images in place of those on Commons"
+    step draw-images "$python" "$code/tools/draw_images.py" "$image_dir"
+  fi
+  chain once --input "$code/tools/make_miniature.py" --input "$code/tools/make_standin.py" --input "$code/parity.py" \
+    miniature "$src" "$python" "$code/tools/make_miniature.py" "$src"
+}
+
+download() {
+  model=$src
+  if [[ -z $demo && ! -d $src ]]; then
+    say "Downloading $src"
+    capture source "${check[@]}" plan "$state/plan.json" "$src" "$dst" # again: the image may have taken the room
+    capture download "${converter[@]}" --download-only
+    if [[ -n $dry_run ]]; then model=SNAPSHOT; else model=$(<"$state/download"); fi
+  fi
+  chain check-release "$model" "$state/bodies"
+}
+
+# Run the converter with the recipe's options, or check the copy that is there; and write versions.txt.
+quantize() { chain quantize "${recipe[@]/#/--recipe=}" "$dst" "${converter[@]}"; }
+
+# ask LABEL source|copy FOLDER: start a server of its own, confirm its weights, ask it everything, and stop it.
+# The first prompt of a new length can wait minutes for a GPU's kernels to compile.
+ask() { chain ask "$@" "${parity[@]}" run --timeout 600 "${selection[@]}" --image-dir "$image_dir"; }
+
+report() {
+  say "Comparing"
+  local status=0
+  chain attempt compare "${parity[@]}" compare "$out/bf16.json" "$out/$scheme.json" "${limits[@]}" \
+    --noise "$out/bf16-again.json" --report "$out/parity-report.md" --json "$out/parity-report.json" || status=$?
+  [[ -z $dry_run ]] || return 0
+  [[ $status -le 1 && -s $out/parity-report.md ]] || die "the runs could not be compared. See $out/logs/compare.log."
+  printf '%s\n' "$out/parity-report.md"
+  if [[ -n $demo ]]; then verdict=0; else verdict=$status; fi
+  exit "$verdict"
 }
 
 # ---- Options ----
 
 parse_options() {
-  demo='' dry_run='' out='' python='' src='' dst='' scheme=fp8 engine='' runtime='' port='' gpu='' start_timeout=1800
-  base_image=vllm/vllm-openai-rocm:v0.22.1 server_python='' image_dir='' draw_images=''
-  source_check=() devices=() docker_args=() server_args=() limits=() selection=() request_files=()
+  demo='' dry_run='' out='' python='' src='' dst='' scheme=fp8 engine='' runtime='' image_dir='' draw_images=''
+  server_python='' verdict='' extras=() source_check=() ignore=() settings=() limits=() selection=()
   while (($#)); do
     case $1 in
       -h | --help) usage && exit ;;
-      --) server_args=("${@:2}") && break ;;
+      --) for word in "${@:2}"; do settings+=("--server-arg=$word"); done && break ;;
       --demo) demo=1 ;;
-      --dry-run) dry_run=1 ;;
+      --dry-run) dry_run=1 && settings+=("$1") ;;
       --draw-images) draw_images=1 ;;
-      --unverified) source_check=(--unverified) ;;
+      --unverified) source_check=("$1") ;;
       --no-built-in | --text-only) selection+=("$1") ;;
+      --ignore) set_option "$1" "$2" && shift && while [[ $2 == [!-]* ]]; do ignore+=("$2") && shift; done ;;
       --*=*) set_option "${1%%=*}" "${1#*=}" ;;
       *) set_option "$1" "$2" && shift ;;
     esac
     shift
   done
-  check_options
-  fill_defaults
+  [[ $scheme =~ ^(fp8|int8|fp8-block|fp8-channel|fp8-tensor)$ ]] || die "--scheme must be one in --help, not $scheme."
+  [[ $engine =~ ^(stream|llmcompressor)?$ ]] || die "--engine must be stream or llmcompressor, not $engine."
+  [[ $scheme == fp8 || $engine != llmcompressor ]] || die "--engine llmcompressor makes FP8 only, as --scheme fp8."
+  [[ -z $demo || -z $src ]] || die "--demo makes its own model, so it takes no --src."
+  [[ -n $demo || -z $draw_images ]] || die "--draw-images goes with --demo. With no network, use --text-only."
 }
 
 set_option() {
@@ -96,59 +152,37 @@ set_option() {
     --out) out=$(absolute "$2") ;;
     --dst) dst=$(absolute "$2") ;;
     --image-dir) image_dir=$(absolute "$2") ;;
-    --requests) request_files+=("$(absolute "$2")") && selection+=(--requests "$(absolute "$2")") ;;
+    --requests) selection+=(--requests "$(absolute "$2")") ;;
     --src) if [[ -e $2 ]]; then src=$(absolute "$2"); else src=$2; fi ;;
     --expect) source_check=("--expect=$2") ;;
+    --ignore) ignore+=("$2") ;;
     --max-change | --min-agreement) limits+=("$1=$2") ;;
     --python) python=$2 ;;
-    --server-python) server_python=$2 ;;
+    --server-python) server_python=$2 && settings+=("$1=$2") ;;
     --scheme) scheme=$2 ;;
     --engine) engine=$2 ;;
     --runtime) runtime=$2 ;;
-    --port) port=$2 ;;
-    --gpu) gpu=$2 ;;
-    --start-timeout) start_timeout=$2 ;;
-    --image) base_image=$2 ;;
-    --device) devices+=("$2") ;;
-    --docker-arg) docker_args+=("$2") ;;
+    --port | --gpu | --start-timeout | --platform | --image | --device | --docker-arg) settings+=("$1=$2") ;;
     *) die "unknown option $1. See --help." ;;
   esac
   [[ -n $2 && ($2 != --* || $1 == --docker-arg) ]] || die "$1 needs a value."
 }
 
-check_options() {
-  local number='^(0|[1-9][0-9]{0,8})$'
-  [[ $scheme =~ ^(fp8|int8)$ ]] || die "--scheme must be fp8 or int8, not $scheme."
-  [[ $engine =~ ^(stream|llmcompressor)?$ ]] || die "--engine must be stream or llmcompressor, not $engine."
-  [[ $runtime =~ ^(docker|local)?$ ]] || die "--runtime must be docker or local, not $runtime."
-  [[ ${port:-0} =~ $number && ${port:-0} -le 65535 ]] || die "--port must be from 0 to 65535, not $port."
-  [[ ${gpu:-0} =~ $number ]] || die "--gpu must be a GPU's number, not $gpu."
-  [[ $start_timeout =~ $number ]] || die "--start-timeout must be whole seconds, not $start_timeout."
-  [[ $scheme == fp8 || $engine != llmcompressor ]] || die "--engine llmcompressor makes FP8 only."
-  [[ -z $demo || -z $src ]] || die "--demo makes its own model, so it takes no --src."
-  [[ -n $demo || -z $draw_images ]] || die "--draw-images goes with --demo. With no network, use --text-only."
-}
-
 fill_defaults() {
+  code=$(CDPATH='' cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+  if [[ -f $code/tools/setup_env.sh && -d $code/clef_fp8 ]]; then clone=$code; else clone=''; fi
+  local runs=${clone:-$PWD}/runs
+  [[ $engine != llmcompressor ]] || extras+=(llmcompressor)
   if [[ -n $demo ]]; then
-    if [[ $scheme == fp8 ]]; then : "${out:=$root/runs/demo}"; else : "${out:=$root/runs/demo-$scheme}"; fi
-    : "${runtime:=local}" "${port:=0}"
-    src=$out/miniature source_check=(--unverified)
-    [[ $runtime == docker ]] || server_args=(--device cpu "${server_args[@]}")
+    [[ -n $clone ]] || die "--demo makes its model with tools/, so it runs only in a clone of the project."
+    if [[ $scheme == fp8 ]]; then : "${out:=$runs/demo}"; else : "${out:=$runs/demo-$scheme}"; fi
+    src=$out/miniature source_check=(--unverified) extras+=(torch clef_finetune) runtime=${runtime:-local}
+    settings=(--port=0 --prefer-cpu "${settings[@]}")
   fi
-  : "${out:=$root/runs/$scheme}" "${src:=Cloudflare/clef-flash}" "${runtime:=docker}" "${port:=8080}"
+  : "${out:=$runs/$scheme}" "${src:=Cloudflare/clef-flash}" "${runtime:=docker}"
   : "${dst:=$out-weights}" "${image_dir:=$out/images}"
-  ((${#devices[@]})) || devices=(/dev/kfd /dev/dri)
   state=$out/.state
-
-  if [[ $scheme == fp8 ]]; then
-    converter=("$root/quantize_fp8.py" --engine "${engine:-stream}")
-  else
-    converter=("$root/convert_weights.py" --scheme "$scheme")
-    # Unlike quantize_fp8.py, this one takes any folder unless it is told what to expect.
-    [[ ${#source_check[@]} != 0 || ! -d $src ]] || source_check=(--expect Cloudflare/clef-flash)
-  fi
-  converter+=("--src=$src" "${source_check[@]}")
+  [[ ${#source_check[@]} != 0 || ! -d $src ]] || source_check=(--expect=Cloudflare/clef-flash)
 }
 
 absolute() {
@@ -158,385 +192,61 @@ absolute() {
   printf '%s' "$path"
 }
 
-# ---- Steps ----
+# ---- Calling the project ----
 
-preflight() {
-  say "Preflight"
-  [[ $runtime == local || -n $dry_run ]] || check_docker
-  choose_python
-  claim_folder
-  local needed=(numba safetensors xxhash requests matplotlib)
-  [[ $engine != llmcompressor ]] || needed+=(llmcompressor)
-  [[ -z $demo ]] || needed+=(torch clef_finetune)
-  capture versions-host "$python" "$root/tools/print_versions.py" "${needed[@]}"
-  capture port "${checks[@]}" port "$port"
-  [[ -n $dry_run ]] || port=$(<"$state/port")
-  # argparse checks the limits before it reaches --help.
-  capture limits "$python" "$root/parity.py" compare "${limits[@]}" --help
-  prepare_requests
-  [[ -z $demo ]] || make_miniature
-  step disk "${checks[@]}" disk "$src" "$dst"
-  capture plan "$python" "${converter[@]}" --dst "$dst" --resume --dry-run
+find_project() {
+  export PYTHONSAFEPATH=1 # a clef_fp8 or parity.py in the working folder is not ours
+  [[ -z $python ]] || command -v "$python" >/dev/null || die "there is no Python at $python."
+  if [[ -n $clone ]]; then use_clone; else use_installation; fi
+  check=("$python" -m clef_fp8.chain.checks) parity=("$python" "$code/parity.py")
+  local script=quantize_fp8.py
+  recipe=(--engine "${engine:-stream}")
+  [[ $scheme == fp8 ]] || script=convert_weights.py recipe=(--scheme "$scheme")
+  ((${#ignore[@]} == 0)) || recipe+=(--ignore "${ignore[@]}")
+  converter=("$python" "$code/$script" "--src=$src" "${source_check[@]}")
 }
 
-check_docker() {
-  command -v docker >/dev/null || die "docker is not installed. Install it, or use --runtime local."
-  local complaint device
-  complaint=$(docker info 2>&1 >/dev/null) || die "Docker does not answer: $complaint"
-  for device in "${devices[@]}"; do
-    [[ -e $device ]] || die "$device does not exist. Is the amdgpu driver loaded? --device names other devices."
-  done
-}
-
-choose_python() {
-  if [[ -z $python ]]; then
-    local packages=core
-    [[ -z $demo && $engine != llmcompressor && ($runtime == docker || -n $server_python) ]] || packages=dev
-    if [[ -n $dry_run ]]; then
-      show "$root/tools/setup_env.sh" "$packages" && python=PYTHON
-    else
-      python=$("$root/tools/setup_env.sh" "$packages") || die "the Python environment could not be set up."
-    fi
-  fi
-  : "${server_python:=$python}"
-  local interpreter
-  for interpreter in "$python" "$server_python"; do
-    [[ -n $dry_run ]] || command -v "$interpreter" >/dev/null || die "there is no Python at $interpreter."
-  done
-  # The helpers import the project's modules, and the user's relative paths must keep their meaning.
-  export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
-  checks=("$python" "$root/tools/run_checks.py")
-}
-
-claim_folder() {
-  [[ -z $dry_run ]] || return 0
-  [[ -d $state || -z $(ls -A "$out" 2>/dev/null) ]] || die "$out holds files that are not ours. Name another --out."
-  mkdir -p "$state" "$out/logs" || die "cannot write to $out. Name another --out."
-  local holder
-  if ! ln -s "$$" "$state/lock" 2>/dev/null; then
-    holder=$(readlink "$state/lock")
-    if [[ $holder != "$$" ]] && kill -0 "$holder" 2>/dev/null; then
-      die "process $holder is using $out. If that is not run_all.sh, remove $state/lock."
-    fi
-    ln -sf "$$" "$state/lock"
-  fi
-  locked=1
-}
-
-prepare_requests() {
-  local prepare=("$python" "$root/parity.py" prepare "${selection[@]}")
-  if [[ -n $demo ]]; then
-    if [[ -n $draw_images$CI ]] || ! time_limit=20 try_step commons "${prepare[@]}" --image-dir "$image_dir"; then
-      # Not into the cache, where a later run would take them for the real ones.
-      image_dir=$out/drawn-images
-      say "Drawing images in place of those on Commons"
-      step draw-images "$python" "$root/tools/draw_images.py" "$image_dir"
-    fi
-  fi
-  step requests "${prepare[@]}" --image-dir "$image_dir"
-}
-
-make_miniature() {
-  local inputs
-  inputs=$(digest_files "$root"/tools/make_{miniature,standin}.py "$root/parity.py")
-  if ! is_done miniature "$inputs" "$src"/*; then
-    say "Making a miniature Clef with random weights"
-    quietly rm -rf "$src"
-    step miniature "$python" "$root/tools/make_miniature.py" "$src"
-    mark_done miniature "$inputs" "$src"/*
+use_clone() {
+  export PYTHONPATH=$clone${PYTHONPATH:+:$PYTHONPATH}
+  local setup=("$clone/tools/setup_env.sh" dev)
+  [[ ${#extras[@]} != 0 || ($runtime == local && -z $server_python) ]] || setup[1]=core
+  if [[ -z $python && -n $dry_run ]]; then
+    printf '%q %s\n' "${setup[@]}" && python=$("${setup[0]}" base)
+  elif [[ -z $python ]]; then
+    python=$("${setup[@]}") || die "the Python environment could not be set up."
   fi
 }
 
-prepare_runtime() {
-  if [[ $runtime == local ]]; then
-    capture versions-server "$server_python" "$root/tools/print_versions.py" kserve torch torchvision transformers
-  else
-    build_image
-    docker_run_command
-    capture versions-server "${docker_run[@]}" --entrypoint python3 "$image" /opt/clef/print_versions.py --gpu vllm
-  fi
+use_installation() {
+  local install='python3 -m venv .venv-clef && .venv-clef/bin/python'
+  [[ -z $python ]] || install=$(printf %q "$python")
+  if [[ -x .venv-clef/bin/python ]]; then : "${python:=$PWD/.venv-clef/bin/python}"; else : "${python:=python3}"; fi
+  code=$("$python" -c 'import clef_fp8.chain as c, pathlib; print(pathlib.Path(c.__file__).parents[2])' 2>/dev/null) ||
+    die "clef-fp8 is not installed for $python. With Python 3.11+, and the project's folder or git+URL for PROJECT:
+  $install -m pip install PROJECT"
 }
 
-build_image() {
-  local files=("$root/docker/Dockerfile" "${SERVER_FILES[@]}" "$root/tools/print_versions.py") variable
-  local build=(docker build --build-arg "BASE_IMAGE=$base_image")
-  # The tag follows what goes into the image, so an image that has it is current.
-  image=clef-fp8-server:$(digest "$base_image" "$(digest_files "${files[@]}")")
-  if [[ -z $dry_run ]] && docker image inspect "$image" >/dev/null 2>&1; then
-    say "Image $image: already built"
-    return
-  fi
-  say "Building $image from $base_image"
-  for variable in "${PROXY_VARIABLES[@]}"; do
-    [[ -z ${!variable} ]] || build+=(--build-arg "$variable")
-  done
-  # A context of its own: the checkout may hold gigabytes of environments and weights.
-  quietly rm -rf "$state/image"
-  quietly mkdir "$state/image"
-  quietly cp -R "$root"/{docker/Dockerfile,serve_clef.py,clef_fp8,tools/print_versions.py} "$state/image"
-  step image "${build[@]}" --tag "$image" "$state/image"
+# In the background, as bash acts on a signal during `wait`, and not during a command.
+chain() {
+  "$python" -m clef_fp8.chain "--out=$out" "--runtime=$runtime" "${settings[@]}" "$@" &
+  wait $!
 }
 
-download() {
-  model=$src
-  if [[ -z $demo && ! -d $src ]]; then
-    say "Downloading $src"
-    capture download "$python" "${converter[@]}" --download-only
-    if [[ -n $dry_run ]]; then model=SNAPSHOT; else model=$(<"$state/download"); fi
-  fi
-  # This also checks the server's options, and that the source is a whole Clef release.
-  capture describe "$server_python" "$root/serve_clef.py" "$model" "${server_args[@]}" --describe
-}
-
-quantize() {
-  say "Making the $scheme copy in $dst"
-  # With --resume, a finished copy is only checked: against its source, its options and its manifest.
-  local convert=("$python" "${converter[@]}" --dst "$dst" --resume)
-  if [[ -e $dst && $dst == "$out-weights" && -e $state/made-weights ]]; then
-    if ! try_step quantize "${convert[@]}"; then
-      say "The copy from an earlier run does not match this one: making it again"
-      rm -rf "$dst"
-      step quantize "${convert[@]}"
-    fi
-  else
-    [[ -n $dry_run || -e $dst || $dst != "$out-weights" ]] || touch "$state/made-weights"
-    step quantize "${convert[@]}"
-  fi
-  [[ -z $dry_run ]] || return 0
-  # From here on the folder changes, and an earlier verdict must not pass for this run's.
-  rm -f "$out"/parity-report.*
-  cp "$dst/MANIFEST.json" "$out/MANIFEST.json"
-  write_versions >"$out/versions.txt"
-}
-
-write_versions() {
-  printf '# clef-fp8\n%s\n' "$(git -C "$root" describe --always --dirty 2>/dev/null || echo 'not a git checkout')"
-  printf '\n# converter and parity.py\n%s\n' "$(<"$state/versions-host")"
-  printf '\n# server (%s)\n%s\n' "$runtime" "$(<"$state/versions-server")"
-  if [[ $runtime == docker ]]; then
-    docker --version
-    printf 'image %s from %s, %s\n' "$image" "$base_image" "$(docker image inspect --format '{{.Id}}' "$image")"
-  fi
-  printf '\n# source\n%s\n' "$(<"$state/describe")"
-}
-
-# ask LABEL source|copy FOLDER: start a server of its own, confirm its weights, ask it everything, and stop it.
-ask() {
-  local label=$1 side=$2 folder=$3 run=$out/$1.json inputs=''
-  local url=http://127.0.0.1:$port/v1/models/$MODEL_NAME:predict
-  [[ -n $dry_run ]] || inputs=$(digest_ask_inputs "$side")
-  if is_done "$label" "$inputs" "$run"; then
-    say "Asking $label: already done"
-    return
-  fi
-  say "Serving $label from $folder"
-  start_server "$label" "$folder"
-  time_limit=$start_timeout step "confirm-$label" "${checks[@]}" confirm "$out/MANIFEST.json" "$side" "$folder" "$url"
-  say "Asking $label"
-  step "ask-$label" "$python" "$root/parity.py" run --label "$label" --out "$run" --url "$url" \
-    "${selection[@]}" --image-dir "$image_dir"
-  stop_server
-  mark_done "$label" "$inputs" "$run"
-}
-
-# Everything that can change an answer: the model's files, the server and its settings, and the requests.
-digest_ask_inputs() {
-  digest "$("${checks[@]}" hashes "$out/MANIFEST.json" "$1")" \
-    "$runtime" "$image" "$gpu" "${devices[@]}" "${docker_args[@]}" "${server_args[@]}" "${selection[@]}" \
-    "$(digest_files "$state/versions-server" "${SERVER_FILES[@]}" "$root/parity.py")" \
-    "$(digest_files "${request_files[@]}" "$image_dir"/*)"
-}
-
-report() {
-  say "Comparing"
-  local status=0
-  try_step compare "$python" "$root/parity.py" compare "$out/bf16.json" "$out/$scheme.json" "${limits[@]}" \
-    --noise "$out/bf16-again.json" --report "$out/parity-report.md" --json "$out/parity-report.json" || status=$?
-  [[ -z $dry_run ]] || return 0
-  [[ $status -le 1 && -s $out/parity-report.md ]] || die "the runs could not be compared. See $out/logs/compare.log."
-  printf '%s\n' "$out/parity-report.md"
-  if [[ -n $demo ]]; then verdict=0; else verdict=$status; fi
-  exit "$verdict"
-}
-
-# ---- The server ----
-
-start_server() {
-  local folder=$2 command
-  if [[ $runtime == local ]]; then
-    command=("$server_python" "$root/serve_clef.py" "$folder" "${server_args[@]}" --host 127.0.0.1 --port "$port")
-    [[ -z $gpu ]] || command=(env "HIP_VISIBLE_DEVICES=$gpu" "CUDA_VISIBLE_DEVICES=$gpu" "${command[@]}")
-  else
-    docker_run_command
-    mount_model "$folder"
-    command=("${docker_run[@]}" --publish "127.0.0.1:$port:8080" "$image" /model "${server_args[@]}" --port 8080)
-  fi
-  command+=(--name "$MODEL_NAME")
-  if [[ -n $dry_run ]]; then
-    show "${command[@]}"
-    return
-  fi
-  server_log=$out/logs/serve-$1.log
-  start_job "${command[@]}" >"$server_log" 2>&1
-  server=$!
-}
-
-docker_run_command() {
-  local device variable
-  container=clef-fp8-$$-$RANDOM$RANDOM
-  docker_run=(docker run --rm --init --name "$container" --group-add video --ipc=host)
-  for device in "${devices[@]}"; do docker_run+=(--device "$device"); done
-  docker_run+=(--env "HIP_VISIBLE_DEVICES=${gpu:-0}")
-  # A name with no value makes Docker read the value itself, so a proxy's password is on no command line.
-  for variable in "${PROXY_VARIABLES[@]}"; do
-    [[ -z ${!variable} ]] || docker_run+=(--env "$variable")
-  done
-  docker_run+=("${docker_args[@]}")
-}
-
-# A Hub snapshot's files are links out of its folder, so there each link's target is mounted in its place.
-mount_model() {
-  local file
-  if [[ -z $(find "$1/" -maxdepth 1 -type l 2>/dev/null) ]]; then
-    mount_read_only "$1" /model
-  else
-    for file in "$1"/*; do
-      [[ ! -f $file ]] || mount_read_only "$(realpath "$file")" "/model/${file##*/}"
-    done
-  fi
-}
-
-# Docker reads --mount as a line of CSV, so quoted fields can hold commas and quotes.
-mount_read_only() {
-  docker_run+=(--mount "type=bind,\"source=${1//\"/\"\"}\",\"target=${2//\"/\"\"}\",readonly")
-}
-
-stop_server() {
-  [[ -z $dry_run ]] || return 0
-  [[ -z $container ]] || docker stop -t "$STOP_SECONDS" "$container" >/dev/null 2>&1 || true
-  stop_job "$server"
-  # Again, in case the client was still creating the container when we asked it to stop.
-  [[ -z $container ]] || docker rm --force "$container" >/dev/null 2>&1 || true
-  server='' container=''
-}
-
-show_server_log() {
-  printf 'The end of %s:\n' "$server_log" >&2
-  tail -n 30 "$server_log" | sed 's/^/  | /' >&2
-}
-
-# ---- Running commands ----
-
-job='' server='' container='' image='' locked='' verdict='' time_limit='' output=''
-
+step() { chain run "$@"; }              # step NAME COMMAND...: its output goes to standard error and logs/NAME.log
+capture() { chain run --capture "$@"; } # the same, but its standard output goes to $state/NAME
 say() { printf '== %s\n' "$*" >&2; }
+die() { printf 'error: %s\n' "$*" >&2 && exit 2; }
 
-die() {
-  printf 'error: %s\n' "$*" >&2
-  exit 2
-}
-
-show() { printf '%q' "$1" && printf ' %q' "${@:2}" && echo; }
-
-quietly() { if [[ -n $dry_run ]]; then show "$@"; else "$@"; fi; }
-
-# step NAME COMMAND...: run it, with its output on standard error and in logs/NAME.log, and stop if it fails.
-step() {
-  try_step "$@" && return
-  [[ -z $server ]] || show_server_log
-  die "the step $1 failed. See $out/logs/$1.log. Once that is mended, the same command carries on."
-}
-
-# capture NAME COMMAND...: a step whose standard output goes to a file in $state.
-capture() { output=$state/$1 step "$@"; }
-
-# The command runs as a job, so that a signal, a dead server or the time limit is acted on at once.
-try_step() {
-  local name=$1 started=$SECONDS status=0
-  shift
-  if [[ -n $dry_run ]]; then
-    show "$@"
-    return
-  fi
-  start_job run_logged "$out/logs/$name.log" "$@"
-  job=$!
-  while kill -0 "$job" 2>/dev/null; do
-    if [[ -n $server ]] && ! kill -0 "$server" 2>/dev/null; then
-      wait "$server" || status=$?
-      show_server_log
-      die "the server ended with status $status during $name."
-    fi
-    if [[ -n $time_limit ]] && ((SECONDS - started > time_limit)); then
-      printf 'The step %s took more than %s seconds.\n' "$name" "$time_limit" >&2
-      stop_job "$job"
-      job=''
-      return 2
-    fi
-    sleep 0.05
-  done
-  wait "$job" || status=$?
-  job=''
-  return "$status"
-}
-
-run_logged() {
-  local log=$1
-  shift
-  trap : TERM # like tee, outlive the command: waiting for this job then waits for it and its last words
-  { printf '$ ' && show "$@"; } >>"$log"
-  if [[ -n $output ]]; then "$@" 2>&1 >"$output"; else "$@" 2>&1; fi | (trap '' TERM && tee -a "$log" >&2)
-}
-
-# Each job gets a process group of its own: stopping it stops its children, and nothing else.
-start_job() {
-  set -m
-  "$@" </dev/null &
-  set +m
-}
-
-stop_job() {
-  [[ -n $1 ]] || return 0
-  local started=$SECONDS
-  {
-    kill -TERM -- "-$1" || true
-    while kill -0 "$1" && ((SECONDS - started < STOP_SECONDS)); do sleep 0.05; done
-    kill -KILL -- "-$1" || true
-    wait "$1" || true
-  } 2>/dev/null
-}
-
-clean_up() {
-  local status=$? pid
+finish() {
+  local status=$?
   trap '' HUP INT TERM
-  set +e
-  stop_job "$job"
-  stop_server
-  for pid in $(jobs -pr); do stop_job "$pid"; done # one that a signal caught before its id was noted
-  [[ -z $locked ]] || rm -f "$state/lock"
-  ((status <= 128)) || echo "Stopped. Run the same command again to carry on." >&2
-  # Only a verdict may end the run with 1.
-  [[ $status != 1 || -n $verdict ]] || status=2
+  for pid in $(jobs -pr); do kill "$pid" 2>/dev/null || true; done
+  wait
+  ((status <= 128)) || echo "Stopped. Run the same command again to carry on." >&2 || true
+  [[ $status != 1 || -n $verdict ]] || status=2 # only a verdict may end the run with 1
   exit "$status"
 }
 
-# ---- Finished steps ----
-
-sha256() { if command -v sha256sum >/dev/null; then sha256sum; else shasum -a 256; fi | cut -c 1-16; }
-
-digest() { printf '%s\0' "$@" | sha256; }
-
-digest_files() {
-  local file
-  for file; do
-    [[ ! -f $file ]] || { printf '%s ' "${file##*/}" && sha256 <"$file"; }
-  done | sha256
-}
-
-# mark_done NAME INPUTS OUTPUT...: a step counts as done while its inputs and its output files stay as they were.
-mark_done() { [[ -n $dry_run ]] || digest "$2" "$(digest_files "${@:3}")" >"$state/$1.done"; }
-
-is_done() {
-  [[ -z $dry_run && -f $state/$1.done && $(<"$state/$1.done") == "$(digest "$2" "$(digest_files "${@:3}")")" ]]
-}
-
+trap finish EXIT
+trap 'exit 129' HUP && trap 'exit 130' INT && trap 'exit 143' TERM
 main "$@"

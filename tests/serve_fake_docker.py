@@ -1,19 +1,21 @@
 """A `docker` that records its arguments. Its `run` serves made-up answers for whatever was mounted at /model.
 
-FAKE_DOCKER_STATE names its folder. FAKE_DOCKER_FAULT makes it misbehave. It doubles as the Python of a local server.
+FAKE_DOCKER_STATE names its folder, FAKE_DOCKER_CARD describes its GPU, and FAKE_DOCKER_FAULT makes it misbehave.
+It doubles as the Python of a local server.
 """
 
 import csv
 import hashlib
 import json
 import os
-import signal
+import shutil
 import sys
 import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 STATE, FAULT = Path(os.environ["FAKE_DOCKER_STATE"]), os.environ.get("FAKE_DOCKER_FAULT")
+CARD = {"name": "AMD Instinct MI210", "architecture": "gfx90a", "free_bytes": 63 << 30, "total_bytes": 64 << 30}
 arguments = sys.argv[1:]
 
 
@@ -58,12 +60,22 @@ def serve(files, port):
             self.end_headers()
             self.wfile.write(body)
 
-    (STATE / "server.pid").write_text(str(os.getpid()))
+    (STATE / f"{os.getpid()}.pid").touch()
     if FAULT == "no start":
         sys.exit("out of memory while loading")
     if FAULT == "slow start":
         time.sleep(600)
     HTTPServer(("127.0.0.1", port), Handler).serve_forever()
+
+
+def probe(question):
+    if question == "release":
+        (STATE / "counted requests").write_bytes(sys.stdin.buffer.read())
+        print("release    made up")
+        return
+    card = None if FAULT == "no card" else CARD | json.loads(os.environ.get("FAKE_DOCKER_CARD", "{}"))
+    host = {"versions": ["vllm 0.0.fake"], "backend": "vllm", "device": None, "card": card, "sizes_own_memory": False}
+    print("INFO vLLM logs to standard output", json.dumps(host), "INFO and again as it ends", sep="\n")
 
 
 with (STATE / "calls.jsonl").open("a") as calls:
@@ -73,15 +85,12 @@ match arguments:
     case ["info"] if FAULT == "no daemon":
         sys.exit("Cannot connect to the Docker daemon")
     case ["build", *_, context]:
-        (STATE / values_of("--tag")[0]).write_text(" ".join(sorted(path.name for path in Path(context).iterdir())))
+        shutil.copytree(context, STATE / values_of("--tag")[0])
     case ["image", "inspect", *_, image]:
         sys.exit(not (STATE / image).exists())
-    case ["run", *_] if "--publish" in arguments:
-        (STATE / values_of("--name")[0]).write_text(str(os.getpid()))
-        serve(mounted_files(), int(values_of("--publish")[0].split(":")[1]))
+    case _ if "clef_fp8.chain.probe" in arguments:
+        probe(*values_of("clef_fp8.chain.probe"))
     case ["run", *_]:
-        print("vllm 0.0.fake")
-    case ["stop", *_, name] if (STATE / name).exists():
-        os.kill(int((STATE / name).read_text()), signal.SIGTERM)
-    case [script, folder, *_] if script.endswith("serve_clef.py") and "--describe" not in arguments:
+        serve(mounted_files(), int(values_of("--publish")[0].split(":")[1]))
+    case [script, folder, *_] if script.endswith("serve_clef.py"):
         serve({path.name: path for path in Path(folder).iterdir()}, int(values_of("--port")[0]))

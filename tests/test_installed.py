@@ -59,6 +59,7 @@ def test_each_installed_command_works(repository, work, way):
     run(commands / "clef-parity", "prepare", "--text-only", cwd=work)
     without_extra = ("--src", "source", "--dst", "x", "--unverified", "--engine", "llmcompressor")
     assert "extra `reference`" in run(commands / "quantize-fp8", *without_extra, cwd=work, status=2).stderr
+    assert list(work.glob("venv/lib/*/site-packages/clef_fp8/serve/Dockerfile"))
     assert "--backend" in run(commands / "serve-clef", "--help", cwd=work).stdout
 
 
