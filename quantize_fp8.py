@@ -1051,6 +1051,8 @@ def list_hub_model(name: str) -> HubModel:
 RULES = 2
 DEFAULT_BLOCK = (128, 128)
 DEFAULT_SHARD_BYTES = 5_000_000_000
+# A manifest has these only if they are set, so that older versions read all the others.
+RECORDED_IF_SET = ("keep_shards", "include", "group_size", "search_scales")
 MAX_DEFAULT_THREADS = 8  # hashing a file cannot be shared out, so more threads add memory and no speed
 
 
@@ -1081,6 +1083,8 @@ class Options:
     scale_fmt: str | None = None
     keep_shards: bool = False
     include: Sequence[str] = ()
+    group_size: int | None = None
+    search_scales: bool = False
     rules: int = RULES
 
     def __post_init__(self) -> None:
@@ -1089,6 +1093,10 @@ class Options:
             raise ConversionError(f"The block size must be two positive whole numbers, not {block!r:.100}.")
         if not is_count(self.max_shard_size, 2**63):
             raise ConversionError(f"The shard size must be a positive whole number, not {self.max_shard_size!r:.100}.")
+        if not (self.group_size is None or is_count(self.group_size, 2**31)):
+            raise ConversionError(f"The group size must be a positive whole number, not {self.group_size!r:.100}.")
+        if not isinstance(self.search_scales, bool):
+            raise ConversionError(f"search_scales must be true or false, not {self.search_scales!r:.100}.")
         if not is_count(self.rules, RULES + 1):
             raise ConversionError(f"This version knows the rules 1 to {RULES}, not {self.rules!r:.50}. Update it.")
         for choice in (self.scheme, self.format, self.scale_fmt):
@@ -1110,10 +1118,7 @@ class Options:
         """As a manifest holds them: those that every scheme has, and `more`."""
         record = {"block_size": self.block, "ignore": self.ignore, "max_shard_size": self.max_shard_size}
         record |= {name: getattr(self, name) for name in more}
-        if self.keep_shards:
-            record["keep_shards"] = True
-        if self.include:
-            record["include"] = self.include
+        record |= {name: value for name in RECORDED_IF_SET if (value := getattr(self, name))}
         return dict(json.loads(json.dumps(record)))
 
 
@@ -2476,7 +2481,7 @@ def block_config_group(rows: int, columns: int) -> Json:
 
 def compressed_tensors_limits(jobs: Sequence[Job], *, reads_experts: bool = False) -> Iterator[str]:
     """What the pinned transformers gets wrong in this format, whoever wrote it."""
-    scaled = [job.outputs for job in jobs if len(job.outputs) == 2]
+    scaled = [job.outputs[:2] for job in jobs if len(job.outputs) > 1]
     if not reads_experts and any(".experts." in weight.name for weight, _ in scaled):
         yield "transformers 5.12 drops the scales of experts in this format and loads wrong weights. Use vLLM."
     if any(scale.shape[1] == 1 and 1 < scale.shape[0] < weight.shape[0] for weight, scale in scaled):
@@ -2590,9 +2595,13 @@ def design_recipe(source: Source, options: Options) -> Design:
 
 
 def recipe_quantization_config(block: Sequence[int], ignore: Sequence[str]) -> Json:
+    return oneshot_config("float-quantized", block_config_group(*block), ignore)
+
+
+def oneshot_config(layout: str, group: Json, ignore: Sequence[str]) -> Json:
     config = {
-        "config_groups": {"group_0": block_config_group(*block) | {"format": "float-quantized"}},
-        "format": "float-quantized",
+        "config_groups": {"group_0": group | {"format": layout}},
+        "format": layout,
         "global_compression_ratio": None,
         "ignore": ignore,
         "kv_cache_scheme": None,
@@ -4098,7 +4107,7 @@ def verify_copy(order: Order, location: str | Path, manifest_path: Path | None) 
 # ──── engine/arguments.py ─────────────────────────────────────────────────────────────────────────────────────────────
 # The flags that both converters have.
 
-OPTION_FLAGS = ("block_size", "ignore", "max_shard_size", "scheme", "format", "scale_fmt", "keep_shards", "include")
+OPTION_FLAGS = ("block_size", "ignore", "max_shard_size", "scheme", "format", "scale_fmt", *RECORDED_IF_SET)
 SOURCE_FLAGS = ("src", "expect", "unverified", "no_cache")
 RUN_FLAGS = ("dst", "resume", "engine", "dry_run", "download_only", "part", "merge")
 # The flags that a command would ignore. It refuses them, or the user would believe in a check that was not made.

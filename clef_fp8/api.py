@@ -27,6 +27,8 @@ def convert(
     max_shard_size: int = DEFAULT_SHARD_BYTES,
     format: str | None = None,
     scale_fmt: str | None = None,
+    group_size: int | None = None,
+    search_scales: bool = False,
     keep_shards: bool = False,
     expect: Location | None = None,
     no_cache: bool = False,
@@ -39,7 +41,9 @@ def convert(
     """
     from clef_fp8.engine.commands import make_copy
 
-    options = Options(block_size, ignore, max_shard_size, scheme, format, scale_fmt, keep_shards, include)
+    options = Options(
+        block_size, ignore, max_shard_size, scheme, format, scale_fmt, keep_shards, include, group_size, search_scales
+    )
     with explaining_system_errors():
         return make_copy(make_order(src, dst, expect, options, threads, no_cache, resume), as_path(dst), log_preview)
 
@@ -55,13 +59,17 @@ def plan(
     max_shard_size: int = DEFAULT_SHARD_BYTES,
     format: str | None = None,
     scale_fmt: str | None = None,
+    group_size: int | None = None,
+    search_scales: bool = False,
     keep_shards: bool = False,
     expect: Location | None = None,
 ) -> Preview:
     """What `convert` would do, from the headers alone. It writes nothing, and downloads no weights."""
     from clef_fp8.engine.commands import preview_order
 
-    options = Options(block_size, ignore, max_shard_size, scheme, format, scale_fmt, keep_shards, include)
+    options = Options(
+        block_size, ignore, max_shard_size, scheme, format, scale_fmt, keep_shards, include, group_size, search_scales
+    )
     with explaining_system_errors():
         preview = preview_order(make_order(src, dst, expect, options))
     log_preview(preview)

@@ -17,17 +17,17 @@ from clef_fp8.engine.report import log
 from clef_fp8.formats.compressed_tensors import COMPRESSED
 from clef_fp8.formats.fp8 import FP8
 from clef_fp8.formats.recipe import RECIPE_SCHEME
-from clef_fp8.formats.table import SCHEMES
+from clef_fp8.formats.table import NAMES
 from clef_fp8.models.files import CONVERTER_SCRIPT, QUANTIZER_SCRIPT
 from clef_fp8.parts import Share, make_part, merge_parts, plan_part
 from clef_fp8.reference import REFERENCE_ENGINE
 
-USAGE = f"""Convert a checkpoint to FP8 or INT8, or back to BF16, and prove the copy right.
+USAGE = f"""Convert a checkpoint to 8 or 4 bits, or back to BF16, and prove the copy right.
 
     convert-weights --src FOLDER|ORG/NAME --dst FOLDER [--scheme SCHEME]
 
 With no scheme, an FP8 source becomes int8, and a plain one fp8-block or, where blocks do not fit it, fp8-channel.
-{RECIPE_SCHEME} is what quantize-fp8 makes.
+The schemes in capitals are llm-compressor's presets, byte for byte. {RECIPE_SCHEME} is what quantize-fp8 makes.
 Exit status: 0 done or the same, 1 something differs, 2 the job could not be done.
 """
 CONVERTER = Converter(
@@ -63,10 +63,16 @@ def run_with_parts(args: argparse.Namespace, order: Order) -> Json:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser(USAGE, ALIASES)
     which = parser.add_mutually_exclusive_group()
-    which.add_argument("--scheme", choices=[*SCHEMES, RECIPE_SCHEME], help="what to make")
+    which.add_argument("--scheme", help=f"what to make: {', '.join(NAMES)}")
     which.add_argument("--strategy", choices=["block", "channel", "tensor"], help="short for --scheme fp8-STRATEGY")
     parser.add_argument("--format", choices=[FP8, COMPRESSED], help="the layout of fp8-block (fp8)")
     parser.add_argument("--scale-fmt", choices=["ue8m0"], help="round fp8-block's scales up to powers of two")
+    parser.add_argument(
+        "--group-size", type=parse_count, metavar="N", help="columns that share a scale in W4A16 and W8A16 (128)"
+    )
+    parser.add_argument(
+        "--search-scales", action="store_true", default=None, help="choose each of NVFP4A16's scales by least error"
+    )
     parser.add_argument(
         "--include", nargs="+", action="extend", metavar="PATTERN", help="take these unknown modules for Linears"
     )

@@ -32,7 +32,7 @@ from clef_fp8.formats.bf16 import CASTERS
 from clef_fp8.formats.compressed_tensors import COMPRESSED, renaming_limits
 from clef_fp8.formats.floats import PLAIN_DECODERS
 from clef_fp8.formats.recipe import RECIPE_SCHEME, design_recipe
-from clef_fp8.formats.table import SCHEMES
+from clef_fp8.formats.table import SCHEMES, require_known
 from clef_fp8.models.architectures import ARCHITECTURES, ORDINARY, Architecture, Layout
 from clef_fp8.models.files import CONVERTER_SCRIPT
 from clef_fp8.models.layers import EMBEDDING
@@ -46,12 +46,9 @@ ACTIVATION_SCALE = re.compile(r"\.(input|activation|q|k|v|kv)_scale$")
 
 
 def design_any(source: Source, options: Options) -> Design:
+    require_known(options)
     if options.scheme == RECIPE_SCHEME:
         return design_recipe(source, options)
-    if options.scheme not in (None, *SCHEMES):
-        raise ConversionError(
-            f"There is no scheme {options.scheme!r:.50}. Choose one of {', '.join([*SCHEMES, RECIPE_SCHEME])}."
-        )
     model, is_quantized = architecture_of(source, options.rules), bool(quantization_of(source.config))
     if options.include and (is_quantized or options.scheme == "bf16"):
         raise ConversionError("--include goes only with quantizing a plain source.")
@@ -86,6 +83,8 @@ def quantize(source: Source, format: Format, model: Architecture) -> Design:
         weight.name: Job(weight, format.outputs(weight), kernel_for(PLAIN_DECODERS[weight.dtype], weight.dtype))
         for weight in selection.weights
     }
+    for name, statistic in format.statistics(selection.weights).items():
+        converting[name] = converting[name]._replace(statistic=statistic)
     # vLLM reads all of a model's experts in the way that it read the first, so they are all split, or none.
     any_split = any(split.matrices[0].name in converting for split in selection.splits)
     all_split = options.rules > 1 and (any_split or (model.unstacks_compressed and options.format == COMPRESSED))

@@ -32,7 +32,10 @@ class Split(NamedTuple):
             expert = jobs[first : first + members]
             name = expert[0].source.name.replace(".gate_proj.", ".gate_up_proj.")
             source = expert[0].source._replace(name=name, shape=self.stack.shape[1:])
-            yield Job(source, tuple(output for job in expert for output in job.outputs), Unstacker(expert))
+            statistic = expert[0].statistic  # it spans the expert's members, which are all of `source`
+            statistic = statistic._replace(tensors=(source,) if statistic.tensors else ())
+            outputs = tuple(output for job in expert for output in job.outputs)
+            yield Job(source, outputs, Unstacker(expert), statistic=statistic)
 
 
 def split_stack(stack: Tensor, tensors: Mapping[str, Tensor], layout: Stacks) -> Split | None:

@@ -8,10 +8,10 @@ from typing import Any
 
 from clef_fp8.engine.errors import ConversionError
 from clef_fp8.engine.manifest import VERSION
-from clef_fp8.engine.options import MAX_DEFAULT_THREADS
+from clef_fp8.engine.options import MAX_DEFAULT_THREADS, RECORDED_IF_SET
 from clef_fp8.engine.store import local_path
 
-OPTION_FLAGS = ("block_size", "ignore", "max_shard_size", "scheme", "format", "scale_fmt", "keep_shards", "include")
+OPTION_FLAGS = ("block_size", "ignore", "max_shard_size", "scheme", "format", "scale_fmt", *RECORDED_IF_SET)
 SOURCE_FLAGS = ("src", "expect", "unverified", "no_cache")
 RUN_FLAGS = ("dst", "resume", "engine", "dry_run", "download_only", "part", "merge")
 # The flags that a command would ignore. It refuses them, or the user would believe in a check that was not made.

@@ -14,6 +14,8 @@ from clef_fp8.engine.errors import ConversionError
 RULES = 2
 DEFAULT_BLOCK = (128, 128)
 DEFAULT_SHARD_BYTES = 5_000_000_000
+# A manifest has these only if they are set, so that older versions read all the others.
+RECORDED_IF_SET = ("keep_shards", "include", "group_size", "search_scales")
 MAX_DEFAULT_THREADS = 8  # hashing a file cannot be shared out, so more threads add memory and no speed
 
 
@@ -44,6 +46,8 @@ class Options:
     scale_fmt: str | None = None
     keep_shards: bool = False
     include: Sequence[str] = ()
+    group_size: int | None = None
+    search_scales: bool = False
     rules: int = RULES
 
     def __post_init__(self) -> None:
@@ -52,6 +56,10 @@ class Options:
             raise ConversionError(f"The block size must be two positive whole numbers, not {block!r:.100}.")
         if not is_count(self.max_shard_size, 2**63):
             raise ConversionError(f"The shard size must be a positive whole number, not {self.max_shard_size!r:.100}.")
+        if not (self.group_size is None or is_count(self.group_size, 2**31)):
+            raise ConversionError(f"The group size must be a positive whole number, not {self.group_size!r:.100}.")
+        if not isinstance(self.search_scales, bool):
+            raise ConversionError(f"search_scales must be true or false, not {self.search_scales!r:.100}.")
         if not is_count(self.rules, RULES + 1):
             raise ConversionError(f"This version knows the rules 1 to {RULES}, not {self.rules!r:.50}. Update it.")
         for choice in (self.scheme, self.format, self.scale_fmt):
@@ -73,10 +81,7 @@ class Options:
         """As a manifest holds them: those that every scheme has, and `more`."""
         record = {"block_size": self.block, "ignore": self.ignore, "max_shard_size": self.max_shard_size}
         record |= {name: getattr(self, name) for name in more}
-        if self.keep_shards:
-            record["keep_shards"] = True
-        if self.include:
-            record["include"] = self.include
+        record |= {name: value for name in RECORDED_IF_SET if (value := getattr(self, name))}
         return dict(json.loads(json.dumps(record)))
 
 

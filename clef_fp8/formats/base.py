@@ -9,7 +9,7 @@ import numpy as np
 
 from clef_fp8.engine.design import ABSURD_ERROR
 from clef_fp8.engine.errors import ConversionError
-from clef_fp8.engine.jobs import Converted, Decoder, Job, Kernel, count_blocks
+from clef_fp8.engine.jobs import Converted, Decoder, Job, Kernel, Statistic, count_blocks
 from clef_fp8.engine.jsonfile import Json
 from clef_fp8.engine.kernels import Codec, narrow, widen
 from clef_fp8.engine.options import DEFAULT_BLOCK, Options
@@ -47,6 +47,8 @@ class Format:
     unpacking: str | None = None  # the config with which transformers unpacks it while loading
     block: tuple[int, int] | None = None  # weights that share a scale, where one GPU must hold them all
     largest_error: float = ABSURD_ERROR
+    # From all the weights that it will convert to what each needs to know of others, by name.
+    statistics: Callable[[Sequence[Tensor]], Mapping[str, Statistic]] = lambda weights: {}
 
 
 class Stored(NamedTuple):
@@ -63,6 +65,7 @@ class Scheme(NamedTuple):
     write: Callable[[Options, Architecture], Format]
     # A source's weights that are stored so, by name. None if its quantization_config describes something else.
     read: Callable[[Source], Mapping[str, Stored] | None] | None = None
+    own_options: tuple[str, ...] = ()  # those that most schemes have no use for
 
 
 def choose_layout(options: Options, *layouts: str | None) -> str | None:

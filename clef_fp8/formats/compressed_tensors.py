@@ -32,7 +32,7 @@ def block_config_group(rows: int, columns: int) -> Json:
 
 def compressed_tensors_limits(jobs: Sequence[Job], *, reads_experts: bool = False) -> Iterator[str]:
     """What the pinned transformers gets wrong in this format, whoever wrote it."""
-    scaled = [job.outputs for job in jobs if len(job.outputs) == 2]
+    scaled = [job.outputs[:2] for job in jobs if len(job.outputs) > 1]
     if not reads_experts and any(".experts." in weight.name for weight, _ in scaled):
         yield "transformers 5.12 drops the scales of experts in this format and loads wrong weights. Use vLLM."
     if any(scale.shape[1] == 1 and 1 < scale.shape[0] < weight.shape[0] for weight, scale in scaled):

@@ -139,9 +139,13 @@ def design_recipe(source: Source, options: Options) -> Design:
 
 
 def recipe_quantization_config(block: Sequence[int], ignore: Sequence[str]) -> Json:
+    return oneshot_config("float-quantized", block_config_group(*block), ignore)
+
+
+def oneshot_config(layout: str, group: Json, ignore: Sequence[str]) -> Json:
     config = {
-        "config_groups": {"group_0": block_config_group(*block) | {"format": "float-quantized"}},
-        "format": "float-quantized",
+        "config_groups": {"group_0": group | {"format": layout}},
+        "format": layout,
         "global_compression_ratio": None,
         "ignore": ignore,
         "kv_cache_scheme": None,

@@ -40,15 +40,15 @@ class Unstacker:
     members: Sequence[Job]  # as they would be for matrices that were stored as [out, in]
 
     def steps(self, job: Job, sides: Sequence[Array], store: Store, strip_rows: int | None) -> Iterator[Step]:
-        yield Step(job.source.size, partial(self.unstack, job))
+        yield Step(job.source.size, partial(self.unstack, job, sides))
 
-    def unstack(self, job: Job, data: Array, space: Workspace) -> Converted:
+    def unstack(self, job: Job, sides: Sequence[Array], data: Array, space: Workspace) -> Converted:
         expert = data.view(f"u{DTYPE_BITS[job.source.dtype] // 8}").reshape(job.source.shape)
         outputs, results = iter(job.outputs), []
         for member, half in zip(self.members, np.hsplit(expert, len(self.members)), strict=True):
             matrix = transpose(half, np.empty(member.source.shape, expert.dtype))
             placed = member._replace(outputs=tuple(islice(outputs, len(member.outputs))))
-            results.append(convert_whole(placed, (), matrix.reshape(-1).view(np.uint8)))
+            results.append(convert_whole(placed, sides, matrix.reshape(-1).view(np.uint8)))
         return joined([part for result in results for part in result.parts], results)
 
 

@@ -1,0 +1,97 @@
+"""MXFP4 and MXFP8: for each 32 columns a power of two, stored as its exponent plus 127 in a byte (E8M0)."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy import float32 as f32, int32 as i32
+
+from clef_fp8.engine.design import ABSURD_ERROR
+from clef_fp8.engine.errors import ConversionError
+from clef_fp8.engine.kernels import Encode, scalar, to_e4m3
+from clef_fp8.engine.options import Options
+from clef_fp8.engine.store import Array
+from clef_fp8.engine.tensors import Tensor
+from clef_fp8.formats.base import Format
+from clef_fp8.formats.compressed_tensors import quantization_args
+from clef_fp8.formats.elements import E2M1, E4M3, Element, to_e2m1
+from clef_fp8.formats.floats import ROUND_THROUGH
+from clef_fp8.formats.grouped import GroupQuantizer, Scales, Strip
+from clef_fp8.formats.preset import packed_tensor, preset, scale_tensor
+from clef_fp8.models.architectures import Architecture
+
+GROUP = 32
+
+
+class Variant(NamedTuple):
+    layout: str
+    element: Element
+    to_code: Callable[[f32], np.uint8]
+    top_exponent: int  # that of the element's largest value
+    largest_error: float
+    cards: str
+
+
+MXFP4 = Variant(
+    "mxfp4-pack-quantized", E2M1, to_e2m1, 2, 0.4,  # rounding costs bell-shaped weights 11%, and at the worst 39%
+    "On NVIDIA cards vLLM needs Ampere or later, and on Blackwell it rounds the activations to 4 bits even for "
+    "MXFP4A16. On an AMD MI210, vLLM 0.22 refuses this, and 0.35 emulates it; W4A16 runs there.",
+)  # fmt: skip
+MXFP8 = Variant(
+    "mxfp8-quantized", E4M3, to_e4m3, 8, ABSURD_ERROR,
+    "On NVIDIA cards vLLM needs Turing or later, and before Blackwell it leaves the activations in 16 bits. "
+    "On an AMD MI210 it emulates this.",
+)  # fmt: skip
+
+
+def from_e8m0(exponents: Array) -> Array:
+    """0 is 2⁻¹²⁷, a subnormal. 255, which stands for NaN, becomes infinity."""
+    return np.asarray(np.maximum(exponents.astype(i32) << 23, 1 << 22)).view(f32)
+
+
+def choose_scales(top_exponent: int, strip: Strip) -> Scales:
+    weight, peaks = strip.weight, strip.peaks
+    is_f16 = weight.dtype == "F16"
+    if (peak := peaks.max()) >= 1.75 * 2.0 ** (15 if is_f16 else 127):
+        raise ConversionError(f"{weight.name} holds {peak:g}, whose MX scale would overflow. Keep it with --ignore.")
+    exponents = (peaks.view(i32) + (1 << 21)) >> 23  # a significand of 1.75 or more rounds up
+    if is_f16:  # llm-compressor rounds in F16's own bits, where a subnormal becomes 2⁻¹⁴, or 0 and so a scale of 1
+        exponents = np.where(peaks < 0.75 * 2.0**-14, 127 + top_exponent, np.maximum(exponents, 127 - 14))
+    stored = np.maximum(exponents - top_exponent, 0).astype(np.uint8)
+    return Scales(stored, from_e8m0(stored))
+
+
+@cache
+def encoder(dtype: str, to_code: Callable[[f32], np.uint8]) -> Encode:
+    rounded = ROUND_THROUGH[dtype]
+
+    def encode(weight: f32, scale: f32) -> np.uint8:
+        return to_code(rounded(weight / scale) + f32(0))  # a zero point of 0 turns −0 into +0
+
+    return scalar(encode)
+
+
+def write(variant: Variant, options: Options, model: Architecture) -> Format:
+    bits = variant.element.bits
+
+    def outputs(weight: Tensor) -> tuple[Tensor, ...]:
+        codes = packed_tensor(weight, "U8", 4) if bits == 4 else Tensor(weight.name, "F8_E4M3", weight.shape)
+        return codes, scale_tensor(weight, "U8", GROUP)
+
+    return preset(
+        options,
+        model,
+        layout=variant.layout,
+        weights=quantization_args("float", "group", num_bits=bits, group_size=GROUP, scale_dtype="torch.uint8"),
+        limits=lambda jobs: [variant.cards],
+        summary=f"become MXFP{bits}, with one power-of-two scale for each {GROUP} columns of a row",
+        outputs=outputs,
+        kernel=lambda decoder, dtype: GroupQuantizer(
+            variant.element, GROUP, partial(choose_scales, variant.top_exponent), encoder(dtype, variant.to_code)
+        ),
+        largest_error=variant.largest_error,
+    )
+
+
+mxfp4, mxfp8 = partial(write, MXFP4), partial(write, MXFP8)

@@ -1,0 +1,163 @@
+"""NVFP4: E2M1 codes, an E4M3 scale for each 16 columns, and one global scale for all the layers that engines fuse."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+
+import numpy as np
+from numpy import float32 as f32, int32 as i32, uint64 as u64
+
+from clef_fp8.engine.jobs import Job, Statistic
+from clef_fp8.engine.kernels import E4M3_MAX, Load, compiling, from_e4m3, loop, scalar, to_e4m3
+from clef_fp8.engine.options import Options
+from clef_fp8.engine.selection import GROUP_OF, leaf
+from clef_fp8.engine.store import Array
+from clef_fp8.engine.tensors import Tensor
+from clef_fp8.formats.base import Format
+from clef_fp8.formats.compressed_tensors import quantization_args
+from clef_fp8.formats.elements import E2M1, E2M1_MAX, rounder_for_e2m1, to_e2m1
+from clef_fp8.formats.floats import PLAIN_DECODERS
+from clef_fp8.formats.grouped import GroupQuantizer, Scales, Strip, largest_magnitude
+from clef_fp8.formats.preset import packed_tensor, preset, round_to, scale_tensor
+from clef_fp8.models.architectures import Architecture
+
+LAYOUT = "nvfp4-pack-quantized"
+GROUP = 16
+CODE_OF_AN_EIGHTH, LARGEST_CODE = 0x20, 0x7E
+CANDIDATES = (0, -1, 1, -2, 2, 3, 4, 5, 6)  # steps from the usual scale's code; of equals, the earlier wins
+SEARCH_TOP = f32(256)  # six codes below 448, which leaves the largest group all of its candidates
+TILE = 256  # groups that are searched at a time, within the CPU's first cache
+LLMCOMPRESSOR_FUSES = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "w1", "w3"}
+LLMCOMPRESSOR_FUSES |= {"q_a_proj", "kv_a_proj_with_mqa"}
+CARDS = "On NVIDIA cards vLLM needs Turing or later. It refuses this on an AMD MI210, where W4A16 runs."
+
+
+def fused_peaks(model: Architecture, weights: Sequence[Tensor]) -> dict[str, Statistic]:
+    """vLLM keeps one global scale for a fused layer: a member that was encoded with another comes out too small."""
+    layers: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
+    for weight in weights:
+        parent, _, name = weight.module.rpartition(".")
+        layers[parent, "" if name in model.fused else GROUP_OF.get(name, name)].append(weight)
+    statistics = [Statistic(tuple(members), largest_magnitude) for members in layers.values()]
+    return {weight.name: statistic for statistic in statistics for weight in statistic.tensors}
+
+
+def choose_global_scale(strip: Strip, top: f32) -> f32:
+    """It takes the largest group's scale to `top`. torch multiplies by the reciprocal, and so rounds twice."""
+    dtype, peak = strip.weight.dtype, np.array([np.max(strip.sides)], f32)
+    with np.errstate(divide="ignore", over="ignore"):
+        scale = round_to(dtype, round_to(dtype, f32(1) / peak) * (top * E2M1_MAX))[0]
+    return f32(scale if np.isfinite(scale) else 1)
+
+
+@loop
+def encode_scales(values: Array, factor: f32, codes: Array) -> None:
+    for number in range(len(values)):
+        codes[number] = to_e4m3(values[number] * factor)
+
+
+@loop
+def decode_scales(codes: Array, values: Array) -> None:
+    for number in range(len(codes)):
+        values[number] = from_e4m3(codes[number])
+
+
+def widen_scales(codes: Array) -> Array:
+    values = np.empty(codes.shape, f32)
+    decode_scales(codes.reshape(-1), values.reshape(-1))
+    return values
+
+
+def usual_codes(strip: Strip, global_scale: f32) -> Array:
+    codes = np.empty(len(strip.peaks), np.uint8)
+    encode_scales(round_to(strip.weight.dtype, strip.peaks / E2M1_MAX), global_scale, codes)
+    return codes
+
+
+def scales_of(codes: Array, global_scale: f32) -> Scales:
+    return Scales(codes, widen_scales(codes) / global_scale, [np.array([global_scale])])
+
+
+def choose_scales(strip: Strip) -> Scales:
+    global_scale = choose_global_scale(strip, E4M3_MAX)
+    codes = usual_codes(strip, global_scale)
+    codes[codes == 0] = CODE_OF_AN_EIGHTH
+    return scales_of(codes, global_scale)
+
+
+@cache
+def compile_search(load: Load) -> Callable[..., None]:
+    def search(values: Array, global_scale: f32, usual: Array, best: Array, tile: Array, least: Array) -> None:
+        # A tile has a column for each group. So a vector holds several groups, each of which adds its errors in
+        # one fixed order, and every CPU chooses alike.
+        for start in range(0, len(usual), TILE):
+            first, count = u64(start), u64(min(TILE, len(usual) - start))
+            for group in range(count):
+                least[group] = np.inf
+                for member in range(u64(GROUP)):
+                    value = load(values[(first + u64(group)) * u64(GROUP) + member])
+                    tile[member * u64(TILE) + group] = abs(value) * global_scale
+            for step in CANDIDATES:
+                for group in range(count):
+                    code = min(max(i32(usual[first + group] + step), i32(1)), i32(LARGEST_CODE))
+                    scale, total = from_e4m3(code), f32(0)
+                    inverse = f32(1) / scale
+                    for member in range(u64(GROUP)):
+                        wanted = tile[member * u64(TILE) + group] * inverse
+                        clamped = min(wanted, E2M1_MAX)
+                        rounder = rounder_for_e2m1(clamped)
+                        error = clamped + rounder - rounder - wanted
+                        total += error * error
+                    total *= scale * scale
+                    best[first + group] = code if total < least[group] else best[first + group]
+                    least[group] = min(total, least[group])
+
+    return loop(search)
+
+
+def search_scales(strip: Strip) -> Scales:
+    """For each group, the candidate of least squared error."""
+    global_scale = choose_global_scale(strip, SEARCH_TOP)
+    usual = usual_codes(strip, global_scale)
+    best = np.maximum(usual, 1)
+    with compiling:
+        search = compile_search(PLAIN_DECODERS[strip.weight.dtype].load)
+    search(strip.values, global_scale, usual, best, np.empty(GROUP * TILE, f32), np.empty(TILE, f32))
+    return scales_of(best, global_scale)
+
+
+@scalar
+def encode_nvfp4(weight: f32, scale: f32) -> np.uint8:
+    return to_e2m1(weight / scale + f32(0))  # a zero point of 0 turns −0 into +0
+
+
+def limits(jobs: Sequence[Job]) -> Iterator[str]:
+    yield CARDS
+    fused = {leaf(job.source.module) for job in jobs if len(job.statistic.tensors) > 1}
+    if missed := sorted(fused - LLMCOMPRESSOR_FUSES):
+        yield (
+            f"Here {', '.join(missed)} share the global scale of their fused layer, as vLLM needs. llm-compressor "
+            "gives each its own, so its copy differs in those weights, and vLLM would make some of them too small."
+        )
+
+
+def write(options: Options, model: Architecture) -> Format:
+    kernel = GroupQuantizer(E2M1, GROUP, search_scales if options.search_scales else choose_scales, encode_nvfp4)
+    chosen = ", chosen by least error," if options.search_scales else ""
+    return preset(
+        options,
+        model,
+        layout=LAYOUT,
+        weights=quantization_args(
+            "float", "tensor_group", num_bits=4, group_size=GROUP, scale_dtype="torch.float8_e4m3fn"
+        ),
+        limits=limits,
+        summary=f"become NVFP4, with one FP8 scale{chosen} for each {GROUP} columns of a row",
+        outputs=lambda weight: (
+            packed_tensor(weight, "U8", 4),
+            scale_tensor(weight, "F8_E4M3", GROUP),
+            Tensor(f"{weight.name}_global_scale", "F32", (1,)),
+        ),
+        kernel=lambda decoder, dtype: kernel,
+        statistics=partial(fused_peaks, model),
+    )

@@ -1,0 +1,86 @@
+"""Integers of 4 or 8 bits packed into I32, with a scale for each group of columns: W4A16 and W8A16."""
+
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from numpy import float32 as f32, int32 as i32
+
+from clef_fp8.engine.design import ABSURD_ERROR
+from clef_fp8.engine.errors import ConversionError
+from clef_fp8.engine.kernels import Encode, scalar, widen
+from clef_fp8.engine.options import Options
+from clef_fp8.engine.tensors import Tensor
+from clef_fp8.formats.base import Format
+from clef_fp8.formats.compressed_tensors import quantization_args
+from clef_fp8.formats.elements import Element
+from clef_fp8.formats.floats import ROUND_THROUGH
+from clef_fp8.formats.grouped import GroupQuantizer, Scales, Strip
+from clef_fp8.formats.preset import minmax_scales, packed_tensor, preset, scale_tensor
+from clef_fp8.models.architectures import Architecture
+
+LAYOUT = "pack-quantized"
+DEFAULT_GROUP = 128
+VLLM_GROUPS = (32, 64, 128)
+# Bell-shaped weights lose 12% at 4 bits. An outlier in every group coarsens all the rest, so real ones may lose more.
+LARGEST_ERROR = {4: 0.4, 8: ABSURD_ERROR}
+
+
+@cache
+def integer_encoder(dtype: str, bits: int, offset: int) -> Encode:
+    rounded, lowest, highest = ROUND_THROUGH[dtype], f32(-(2 ** (bits - 1))), f32(2 ** (bits - 1) - 1)
+    # Adding 1.5 × 2²³ rounds half to even, and leaves the integer in the lowest bits.
+    rounder = f32(1.5 * 2**23 + offset)
+
+    def encode(weight: f32, scale: f32) -> np.uint8:
+        return np.uint8(f32(min(max(rounded(weight / scale), lowest), highest) + rounder).view(i32))
+
+    return scalar(encode)
+
+
+@cache
+def offset_integer(bits: int) -> Element:
+    """The code 0 is the lowest integer."""
+    offset = f32(2 ** (bits - 1))
+
+    def decode(code: Any) -> f32:
+        return f32(f32(code) - offset)
+
+    return Element(bits, scalar(decode))
+
+
+def choose_scales(bits: int, strip: Strip) -> Scales:
+    stored = minmax_scales(strip.weight.dtype, (2**bits - 1) / 2, strip.peaks)
+    return Scales(stored, widen(stored), [np.array(strip.weight.shape, np.int64)])
+
+
+def write(bits: int, options: Options, model: Architecture) -> Format:
+    group = options.group_size or DEFAULT_GROUP
+    if group % 8:
+        raise ConversionError(f"--group-size must be a multiple of 8, not {group}.")
+    limits = ["On NVIDIA cards vLLM needs Turing or later."]
+    if group not in VLLM_GROUPS:
+        limits.append(f"vLLM's GPU kernels take groups of 32, 64 or 128, not {group}.")
+    if bits == 8:
+        limits.append("On an AMD MI210, vLLM 0.22 runs this only in F16, or with Conch. 0.35 runs it.")
+    return preset(
+        replace(options, group_size=group),
+        model,
+        layout=LAYOUT,
+        weights=quantization_args("int", "group", num_bits=bits, group_size=group),
+        limits=lambda jobs: limits,
+        summary=f"become packed INT{bits}, with one scale for each {group} columns of a row",
+        outputs=lambda weight: (
+            packed_tensor(weight, "I32", bits),
+            scale_tensor(weight, weight.dtype, group),
+            Tensor(f"{weight.name}_shape", "I64", (2,)),
+        ),
+        kernel=lambda decoder, dtype: GroupQuantizer(
+            offset_integer(bits), group, partial(choose_scales, bits), integer_encoder(dtype, bits, 2 ** (bits - 1))
+        ),
+        largest_error=LARGEST_ERROR[bits],
+    )
+
+
+w4a16, w8a16 = partial(write, 4), partial(write, 8)
