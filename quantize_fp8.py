@@ -18,7 +18,7 @@
 """Make the block-FP8 copy of a BF16 checkpoint with llm-compressor's exact bytes, and prove the copy right.
 
 The data goes:  store -> origin -> plan -> stream -> read back -> publish.  Each part below needs only those above it.
-For the outline, start at `main`, at the end, and at engine/commands.py.
+For the outline, start at `main`, at the end, and at engine/commands.py and engine/verdicts.py.
 """
 
 import argparse
@@ -2325,6 +2325,39 @@ def in_module_order(modules: Iterable[str]) -> list[str]:
     return sorted(modules, key=lambda module: (natural_key(module, MODULE_RANK), module))
 
 
+# ──── models/linears.py ───────────────────────────────────────────────────────────────────────────────────────────────
+# The Linears of the architectures that only convert_weights.py takes.
+
+# Names that are a Linear in every architecture of transformers that uses them.
+LINEARS = PROJECTIONS | {
+    "query", "key", "value", "dense", "query_proj", "key_proj", "value_proj", "q_lin", "k_lin", "v_lin", "out_lin",
+    "q", "k", "v", "o", "wi", "wi_0", "wi_1", "wo", "wq", "wk", "wv", "wq_b", "wqkv", "Wqkv", "Wi", "Wo", "W_pack",
+    "query_key_value", "dense_h_to_4h", "dense_4h_to_h", "kv_proj", "fc1", "fc2", "fc_in", "fc_out", "lin1", "lin2",
+}  # fmt: skip
+# In GPT-2 these are Conv1D, whose weight is transposed. Elsewhere they may be Linears.
+CONV1D_NAMES = {"c_attn", "c_proj", "c_fc"}
+CONV1D_NAMES_ARE_LINEAR = ("gpt_bigcode", "gpt_neo", "starcoder2")
+CONV1D_NAMES_ARE_CONV1D = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+TASK_HEAD = re.compile(r"(^|\.)(cls|pooler|classifier|predictions|\w+_head)\.")
+# Tied heads that leave no trace in a checkpoint, and are not called lm_head.
+TIED_HEADS = {
+    "biogpt": "output_projection", "trocr": "output_projection", "whisper": "proj_out", "moonshine": "proj_out",
+    "gpt_neox": "embed_out", "gpt_neox_japanese": "embed_out", "t5gemma": "lm_head.out_proj",
+    "t5gemma2": "lm_head.out_proj",
+}  # fmt: skip
+
+
+def is_linear(name: str, model_type: object) -> bool | None:
+    """By the last part of a module's name. None if that is not known."""
+    if name in CONV1D_NAMES and model_type in CONV1D_NAMES_ARE_LINEAR:
+        return True
+    if name in CONV1D_NAMES:
+        return False if model_type in CONV1D_NAMES_ARE_CONV1D else None
+    if name in LINEARS:
+        return model_type != "ibert"  # I-BERT gives BERT's names to modules of its own
+    return None
+
+
 # ──── models/parallel.py ──────────────────────────────────────────────────────────────────────────────────────────────
 # How engines share a layer among GPUs. A block of weights cannot be cut in two.
 
@@ -2357,6 +2390,8 @@ def allows_split(module: str, shape: Sequence[int], block: Sequence[int], config
 # ──── engine/advice.py ────────────────────────────────────────────────────────────────────────────────────────────────
 # What people should know of a design: why much of it stays plain, and over how many GPUs it can be split.
 
+READABLE_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors")
+KNOWN_STACKS = ("gate_up_proj", "down_proj", "input_linear", "output_linear")
 MUCH = 0.05  # of the bytes that could be quantized
 NARROWEST_BLOCK = 32  # that GPU kernels take
 
@@ -2389,6 +2424,27 @@ def advise_on_plain(
         pattern = shlex.quote(rf"re:.*\.\d+\.(.*\.)?({names})$")
         way_on = f"If they are, --include {pattern} converts them." if can_include else "convert-weights knows more."
         yield f"{share:.0%} of the layers' bytes stay plain, as they are not known to be Linears. {way_on}"
+
+
+def converter_takes(source: Source) -> bool:
+    """As far as names and dtypes tell. quantize_fp8.py does not hold the code that would know."""
+    tensors, model_type = source.tensors.values(), source.config.get("model_type")
+    if quantization := quantization_of(source.config):
+        return isinstance(quantization, dict) and quantization.get("quant_method") in READABLE_METHODS
+    if any(tensor.dtype.startswith("F8") for tensor in tensors):
+        return False
+    if stacks := list(filter(is_stacked_experts, tensors)):
+        return model_type != "gpt_oss" and all(leaf(stack.module) in KNOWN_STACKS for stack in stacks)
+    matrices = (tensor for tensor in tensors if len(tensor.shape) == 2 and tensor.dtype in ("BF16", "F16", "F32"))
+    return any(is_linear(leaf(each.module), model_type) and not ALWAYS_KEPT.search(each.module) for each in matrices)
+
+
+def point_to_converter(source: Source) -> str:
+    if not converter_takes(source):
+        return ""
+    scheme = ["--scheme", "bf16"] if quantization_of(source.config) else []
+    command = shlex.join(["convert-weights", "--src", str(source.store), "--dst", "FOLDER", *scheme])
+    return f" convert_weights.py {'unpacks' if scheme else 'converts'} it: {command}"
 
 
 def describe_parallelism(weights: Sequence[Tensor], block: Sequence[int], config: Json) -> str:
@@ -2512,7 +2568,6 @@ RECIPE_LIMITS = {
     "Use convert-weights.",
     "deepseek_v4": "vLLM 0.22 needs a scale_fmt for DeepSeek-V4. Use convert-weights.",
 }
-USE_CONVERTER = "convert_weights.py converts such a source."
 
 
 def choose_recipe_scales(peaks: Array) -> Array:
@@ -2536,23 +2591,32 @@ def why_not_recipe(block: tuple[int, int], weight: Tensor) -> str | None:
     if leaf(weight.module) not in PROJECTIONS:
         return UNKNOWN
     if weight.dtype != "BF16":
-        raise ConversionError(f"{weight.name} is {weight.dtype}, and this recipe is for BF16. {USE_CONVERTER}")
+        raise ConversionError(f"{weight.name} is {weight.dtype}, and this recipe is for BF16.")
     fits = all(length % side == 0 for length, side in zip(weight.shape, block, strict=True))
     return None if fits else misfit_reason(block)
+
+
+def select_for_recipe(source: Source, ignored: set[str], block: tuple[int, int]) -> dict[str, str]:
+    tensors = list(source.tensors.values())
+    if quantization_of(source.config):
+        raise ConversionError(f"{source.store} is already quantized (see its quantization_config).")
+    for tensor in filter(is_stacked_experts, tensors):
+        if tensor.module not in ignored:
+            raise ConversionError(f"{tensor.name} holds fused 3-D experts.")
+    kept = select_weights(tensors, ignored, partial(why_not_recipe, block))
+    require_something_to_quantize(tensors, kept, block)
+    return kept
 
 
 def design_recipe(source: Source, options: Options) -> Design:
     if options.scheme not in (None, RECIPE_SCHEME) or options.format or options.scale_fmt or options.include:
         raise ConversionError(f"The {RECIPE_SCHEME} recipe takes no other scheme, --format, --scale-fmt or --include.")
-    if quantization_of(source.config):
-        raise ConversionError(f"{source.store} is already quantized (see its quantization_config). {USE_CONVERTER}")
     tensors, block = list(source.tensors.values()), options.block
     ignored = find_modules((tensor.module for tensor in tensors), options.ignore)
-    for tensor in filter(is_stacked_experts, tensors):
-        if tensor.module not in ignored:
-            raise ConversionError(f"{tensor.name} holds fused 3-D experts. {USE_CONVERTER}")
-    kept = select_weights(tensors, ignored, partial(why_not_recipe, block))
-    require_something_to_quantize(tensors, kept, block)
+    try:
+        kept = select_for_recipe(source, ignored, block)
+    except ConversionError as error:
+        raise ConversionError(f"{error}{point_to_converter(source)}") from None
     count = len(tensors) - len(kept)
     if source.origin.is_clef_flash and not options.ignore and count != CLEF_FLASH_FP8_WEIGHTS:
         raise MismatchError(f"Clef-Flash must get {CLEF_FLASH_FP8_WEIGHTS} FP8 weights, and would get {count}.")
@@ -3866,9 +3930,7 @@ REFERENCE_ENGINE = Engine("llmcompressor", run_reference_engine, check_reference
 
 
 # ──── engine/commands.py ──────────────────────────────────────────────────────────────────────────────────────────────
-# The commands, as typed functions. They log and return; the command line prints.
-
-HOW_IT_WAS_MADE = ("script_sha256", "versions", "rules", "options")
+# The commands that make a copy, as typed functions. They log and return; the command line prints.
 
 
 @dataclass(frozen=True)
@@ -3978,7 +4040,9 @@ def preview_plan(plan: Plan, destination: Path) -> Preview:
 
 
 def preview_order(order: Order) -> Preview:
-    return preview_plan(order.plan(), order.destination or Path())
+    plan = order.plan()
+    order.converter.engine(order.engine).check(plan)
+    return preview_plan(plan, order.destination or Path())
 
 
 def download_source(order: Order) -> Path:
@@ -4024,6 +4088,51 @@ def make_copy(order: Order, destination: Path, announce: Callable[[Preview], Non
     return carry_out(order, destination, announce)[0]
 
 
+# ──── engine/editions.py ──────────────────────────────────────────────────────────────────────────────────────────────
+# What is now known to be wrong with a copy that was made under an earlier edition of the rules.
+
+
+def faults_in_files(names: Iterable[str]) -> Iterator[str]:
+    for name in names:
+        if name.startswith("consolidated") and name.endswith(".safetensors"):
+            yield f"vLLM loads {name}, which is not quantized, in place of its weights."
+        elif name.endswith(".safetensors") and "mtp" in name:
+            yield f"{name} was copied as it is, and the config does not describe it."
+        elif name == "modules.json":
+            yield "It lacks the subfolders that modules.json names, so it fails to load or pools otherwise."
+
+
+def faults_in_names(config: Json, tensors: Iterable[Tensor]) -> Iterator[str]:
+    quantization = quantization_of(config)
+    if not isinstance(quantization, dict):
+        return
+    listed = quantization.get("ignore") or quantization.get("modules_to_not_convert")
+    if isinstance(listed, list):
+        names = set(map(str, listed))
+        if unlisted := sorted(list_for_engines(names, tensors, config.get("model_type")) - names):
+            yield f"An engine may take kept layers for quantized, as its ignore list lacks {some_of(unlisted, 3)}."
+
+
+def faults_in_design(old: tuple[Source, Design], new: tuple[Source, Design]) -> Iterator[str]:
+    """From what today's rules make of the same source and options."""
+    (old_source, old_design), (new_source, new_design) = old, new
+    if lacking := sorted(new_source.stamps.keys() - old_source.stamps.keys()):
+        yield f"It lacks {some_of(lacking)}."
+
+    def outputs_of(design: Design) -> set[tuple[str, str]]:
+        return {(tensor.name, tensor.dtype) for job in design.jobs for tensor in job.outputs}
+
+    if others := sorted(name for name, _ in outputs_of(new_design) - outputs_of(old_design)):
+        yield f"Today's rules give other tensors, such as {others[0]}."
+    yield from (warning for warning in (*new_design.advice, *new_design.warnings) if warning not in old_design.warnings)
+
+
+# ──── engine/verdicts.py ──────────────────────────────────────────────────────────────────────────────────────────────
+# The commands that prove: --verify, --reproduce and --diff.
+
+HOW_IT_WAS_MADE = ("script_sha256", "versions", "rules", "options")
+
+
 def conclude(findings: Findings, subject: object, reference: object, warnings: Sequence[str] = ()) -> Verdict:
     summary = f"{subject} {'matches' if findings.ok else 'does not match'} {reference}"
     files = dict(sorted(findings.files.items()))
@@ -4035,6 +4144,37 @@ def note_unchecked(source: Source) -> Iterable[str]:
         yield f"That the source is {source.origin.claim} is the manifest's claim. --expect with that name checks it."
     if unvouched := sorted(name for name, reason in source.left_behind.items() if reason == UNVOUCHED):
         yield f"The source has files that the manifest does not name, and the copy lacks: {some_of(unvouched)}"
+
+
+def warn_of_old_rules(manifest: Manifest, faults: Iterable[str]) -> list[str]:
+    """`faults` is not looked at for a manifest of today's rules."""
+    if manifest.rules == RULES:
+        return []
+    warnings = [
+        f"This copy was made under older rules. {fault}" for fault in (*faults_in_files(manifest.files), *faults)
+    ]
+    for warning in warnings:
+        log.warning("%s", warning)
+    return warnings
+
+
+def faults_of_copy(copy: Store) -> Iterator[str]:
+    with contextlib.suppress(ConversionError):  # the verdict says what is damaged
+        checkpoint = read_checkpoint(copy, [name for name in copy.names() if not copy.fault(name)])
+        yield from faults_in_names(checkpoint.config, checkpoint.tensors.values())
+
+
+def faults_of_plan(order: Order, plan: Plan) -> Iterator[str]:
+    old, store = plan.design, plan.source.store
+    yield from faults_in_names(old.config, (tensor for job in old.jobs for tensor in job.outputs))
+    try:
+        origin = plan.source.origin if plan.source.origin.is_clef_flash else Origin(Trust.UNVERIFIED)
+        source = open_source(store, origin, RULES, order.tuning.threads)
+        design = order.converter.design(source, replace(order.options, rules=RULES))
+    except ConversionError as error:
+        yield f"Today it would be refused: {error}"
+    else:
+        yield from faults_in_design((plan.source, old), (source, design))
 
 
 def compare_manifests(expected: Manifest, found: Manifest) -> Findings:
@@ -4056,12 +4196,15 @@ def diff_manifests(first: Path, second: Path) -> Verdict:
 def reproduce_run(order: Order, path: Path, announce: Callable[[Preview], None]) -> Verdict:
     manifest = read_manifest(path)
     refuse_false_name(manifest)
+    order = order.repeating(manifest)
     with contextlib.ExitStack() as stack:
         destination = order.destination or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="clef-fp8-")))
-        copy, repeated, plan = carry_out(order.repeating(manifest), destination, announce)
+        copy, repeated, plan = carry_out(order, destination, announce)
     findings = compare_manifests(manifest, Manifest(destination, repeated))
     findings.notes += note_unchecked(plan.source)
-    return conclude(findings, "the run", path, copy.warnings)
+    return conclude(
+        findings, "the run", path, [*copy.warnings, *warn_of_old_rules(manifest, faults_of_plan(order, plan))]
+    )
 
 
 def open_copy(location: str | Path, manifest_path: Path | None) -> tuple[Store, Manifest]:
@@ -4088,9 +4231,12 @@ def verify_copy(order: Order, location: str | Path, manifest_path: Path | None) 
             "Only the files' hashes were checked. The source, the recipe and the figures are the manifest's claims; "
             "--src ORIGINAL checks them."
         )
-        return conclude(findings, copy, manifest.path)
+        if manifest.rules != RULES:
+            findings.notes.append("It was made under older rules. --src also finds all that is now known against it.")
+        return conclude(findings, copy, manifest.path, warn_of_old_rules(manifest, faults_of_copy(copy)))
 
-    plan = order.repeating(manifest).plan(distrust=True)
+    order = order.repeating(manifest)
+    plan = order.plan(distrust=True)
     fetch_if_room(order, plan.source.store, plan.source.stamps, {})
     if isinstance(copy, HubModel):
         names = plan.sizes.keys() & copy.names()
@@ -4101,7 +4247,8 @@ def verify_copy(order: Order, location: str | Path, manifest_path: Path | None) 
     fresh = Manifest(manifest.path, make_manifest(plan, STREAM_ENGINE, records, manifest.files))
     findings.notes += [*note_differences(manifest, fresh, FINDINGS), *note_unchecked(plan.source)]
     source = plan.source.origin.name or plan.source.store
-    return conclude(findings, copy, f"{manifest.path}, and what {source} gives", plan.warnings)
+    warnings = [*plan.warnings, *warn_of_old_rules(manifest, faults_of_plan(order, plan))]
+    return conclude(findings, copy, f"{manifest.path}, and what {source} gives", warnings)
 
 
 # ──── engine/arguments.py ─────────────────────────────────────────────────────────────────────────────────────────────
@@ -4425,6 +4572,16 @@ USAGE = """Make the block-FP8 copy of a BF16 checkpoint with llm-compressor's ex
 
 Exit status: 0 done or the same, 1 something differs, 2 the job could not be done.
 """
+CONVERTER_FLAGS = (
+    "--scheme",
+    "--strategy",
+    "--format",
+    "--scale-fmt",
+    "--include",
+    "--keep-shards",
+    "--part",
+    "--merge",
+)
 QUANTIZER = Converter(design_recipe, {QUANTIZER_SCRIPT: RECIPE_SCHEME}, (STREAM_ENGINE, REFERENCE_ENGINE))
 
 
@@ -4432,7 +4589,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser(USAGE)
     engines = [engine.name for engine in QUANTIZER.engines]
     parser.add_argument("--engine", choices=engines, help="stream (the default), or the original route")
-    return run_cli(parser.parse_args(argv), QUANTIZER, clef_by_default=True)
+    args, unknown = parser.parse_known_args(argv)
+    for word in unknown:
+        if word.partition("=")[0] in CONVERTER_FLAGS:
+            parser.error(f"{word} is a flag of convert-weights (convert_weights.py), which makes the other schemes")
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    return run_cli(args, QUANTIZER, clef_by_default=True)
 
 
 if __name__ == "__main__":

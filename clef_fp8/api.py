@@ -86,7 +86,7 @@ def verify(
     threads: int | None = None,
 ) -> Verdict:
     """Hold a folder or a Hub model against its manifest and, with `src`, against what the source gives."""
-    from clef_fp8.engine.commands import verify_copy
+    from clef_fp8.engine.verdicts import verify_copy
 
     if expect is not None and src is None:
         raise ConversionError("`expect` is about the source, so it needs `src`.")
@@ -107,7 +107,7 @@ def reproduce(
     threads: int | None = None,
 ) -> Verdict:
     """Repeat a manifest's run, and compare the files. Without `dst`, the copy is made in a temporary folder."""
-    from clef_fp8.engine.commands import reproduce_run
+    from clef_fp8.engine.verdicts import reproduce_run
 
     with explaining_system_errors():
         return reproduce_run(make_order(src, dst, expect, Options(), threads, no_cache), as_path(manifest), log_preview)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from clef_fp8.designer import design_any
+from clef_fp8.designer import RECIPE_ALIAS, design_any
 from clef_fp8.engine.arguments import make_parser, parse_count
 from clef_fp8.engine.cli import announce_plan, as_a_command, report_copy, run_cli, run_command
 from clef_fp8.engine.commands import Converter, Order, preview_plan
@@ -27,7 +27,8 @@ USAGE = f"""Convert a checkpoint to 8 or 4 bits, or back to BF16, and prove the 
     convert-weights --src FOLDER|ORG/NAME --dst FOLDER [--scheme SCHEME]
 
 With no scheme, an FP8 source becomes int8, and a plain one fp8-block or, where blocks do not fit it, fp8-channel.
-The schemes in capitals are llm-compressor's presets, byte for byte. {RECIPE_SCHEME} is what quantize-fp8 makes.
+The schemes in capitals are llm-compressor's presets, byte for byte.
+{RECIPE_SCHEME}, or {RECIPE_ALIAS} for short, is what quantize-fp8 makes.
 Exit status: 0 done or the same, 1 something differs, 2 the job could not be done.
 """
 CONVERTER = Converter(

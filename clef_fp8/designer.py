@@ -41,11 +41,14 @@ from clef_fp8.models.names import TRANSFORMERS_NAMES, rename
 from clef_fp8.selecting import find_ignored, select
 from clef_fp8.stacking import EXPERT, restack
 
+RECIPE_ALIAS = "fp8"  # as run_all.sh calls it
 # Calibrated scales of activations and of the KV cache. They belong to the source's quantization, and go with it.
 ACTIVATION_SCALE = re.compile(r"\.(input|activation|q|k|v|kv)_scale$")
 
 
 def design_any(source: Source, options: Options) -> Design:
+    if options.scheme == RECIPE_ALIAS:
+        options = replace(options, scheme=RECIPE_SCHEME)
     require_known(options)
     if options.scheme == RECIPE_SCHEME:
         return design_recipe(source, options)

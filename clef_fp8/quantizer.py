@@ -19,6 +19,16 @@ USAGE = """Make the block-FP8 copy of a BF16 checkpoint with llm-compressor's ex
 
 Exit status: 0 done or the same, 1 something differs, 2 the job could not be done.
 """
+CONVERTER_FLAGS = (
+    "--scheme",
+    "--strategy",
+    "--format",
+    "--scale-fmt",
+    "--include",
+    "--keep-shards",
+    "--part",
+    "--merge",
+)
 QUANTIZER = Converter(design_recipe, {QUANTIZER_SCRIPT: RECIPE_SCHEME}, (STREAM_ENGINE, REFERENCE_ENGINE))
 
 
@@ -26,4 +36,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser(USAGE)
     engines = [engine.name for engine in QUANTIZER.engines]
     parser.add_argument("--engine", choices=engines, help="stream (the default), or the original route")
-    return run_cli(parser.parse_args(argv), QUANTIZER, clef_by_default=True)
+    args, unknown = parser.parse_known_args(argv)
+    for word in unknown:
+        if word.partition("=")[0] in CONVERTER_FLAGS:
+            parser.error(f"{word} is a flag of convert-weights (convert_weights.py), which makes the other schemes")
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    return run_cli(args, QUANTIZER, clef_by_default=True)

@@ -18,7 +18,8 @@ PACKAGE = "clef_fp8"
 # The path of the data, which is the order to read in. Whatever else these modules import is put ahead of them.
 OUTLINE = (
     "engine.store", "engine.origin", "engine.source", "formats.recipe", "engine.plan", "engine.stream",
-    "engine.output", "engine.workdir", "engine.check", "engine.convert", "reference", "engine.commands", "quantizer",
+    "engine.output", "engine.workdir", "engine.check", "engine.convert", "reference", "engine.commands",
+    "engine.verdicts", "quantizer",
 )  # fmt: skip
 SCRIPT = ROOT / "quantize_fp8.py"
 DEPENDENCIES = ("filelock", "huggingface-hub", "numba", "numpy", "pyyaml", "requests", "safetensors", "tqdm", "xxhash")
@@ -37,7 +38,7 @@ HEAD = '''\
 """Make the block-FP8 copy of a BF16 checkpoint with llm-compressor's exact bytes, and prove the copy right.
 
 The data goes:  store -> origin -> plan -> stream -> read back -> publish.  Each part below needs only those above it.
-For the outline, start at `main`, at the end, and at engine/commands.py.
+For the outline, start at `main`, at the end, and at engine/commands.py and engine/verdicts.py.
 """
 
 {standard_imports}

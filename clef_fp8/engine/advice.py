@@ -5,11 +5,25 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
+from clef_fp8.engine.checkpoint import quantization_of
 from clef_fp8.engine.jsonfile import Json
-from clef_fp8.engine.selection import FUSED_WITH_KEPT, MISFIT, UNKNOWN, fused_group, leaf, misfit_reason
+from clef_fp8.engine.selection import (
+    FUSED_WITH_KEPT,
+    MISFIT,
+    UNKNOWN,
+    fused_group,
+    is_stacked_experts,
+    leaf,
+    misfit_reason,
+)
+from clef_fp8.engine.source import Source
 from clef_fp8.engine.tensors import Tensor
+from clef_fp8.models.layers import ALWAYS_KEPT
+from clef_fp8.models.linears import is_linear
 from clef_fp8.models.parallel import SIZES, allows_split
 
+READABLE_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors")
+KNOWN_STACKS = ("gate_up_proj", "down_proj", "input_linear", "output_linear")
 MUCH = 0.05  # of the bytes that could be quantized
 NARROWEST_BLOCK = 32  # that GPU kernels take
 
@@ -42,6 +56,27 @@ def advise_on_plain(
         pattern = shlex.quote(rf"re:.*\.\d+\.(.*\.)?({names})$")
         way_on = f"If they are, --include {pattern} converts them." if can_include else "convert-weights knows more."
         yield f"{share:.0%} of the layers' bytes stay plain, as they are not known to be Linears. {way_on}"
+
+
+def converter_takes(source: Source) -> bool:
+    """As far as names and dtypes tell. quantize_fp8.py does not hold the code that would know."""
+    tensors, model_type = source.tensors.values(), source.config.get("model_type")
+    if quantization := quantization_of(source.config):
+        return isinstance(quantization, dict) and quantization.get("quant_method") in READABLE_METHODS
+    if any(tensor.dtype.startswith("F8") for tensor in tensors):
+        return False
+    if stacks := list(filter(is_stacked_experts, tensors)):
+        return model_type != "gpt_oss" and all(leaf(stack.module) in KNOWN_STACKS for stack in stacks)
+    matrices = (tensor for tensor in tensors if len(tensor.shape) == 2 and tensor.dtype in ("BF16", "F16", "F32"))
+    return any(is_linear(leaf(each.module), model_type) and not ALWAYS_KEPT.search(each.module) for each in matrices)
+
+
+def point_to_converter(source: Source) -> str:
+    if not converter_takes(source):
+        return ""
+    scheme = ["--scheme", "bf16"] if quantization_of(source.config) else []
+    command = shlex.join(["convert-weights", "--src", str(source.store), "--dst", "FOLDER", *scheme])
+    return f" convert_weights.py {'unpacks' if scheme else 'converts'} it: {command}"
 
 
 def describe_parallelism(weights: Sequence[Tensor], block: Sequence[int], config: Json) -> str:

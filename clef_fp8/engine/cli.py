@@ -16,12 +16,9 @@ from clef_fp8.engine.arguments import OPTION_FLAGS, check_arguments, check_json_
 from clef_fp8.engine.commands import (
     Converter,
     Order,
-    diff_manifests,
     download_source,
     make_copy,
     preview_order,
-    reproduce_run,
-    verify_copy,
 )
 from clef_fp8.engine.display import as_json, describe_copy, describe_preview, describe_verdict, print_lines
 from clef_fp8.engine.errors import ConversionError, explaining_system_errors
@@ -31,6 +28,7 @@ from clef_fp8.engine.options import Options, Tuning, default_threads
 from clef_fp8.engine.origin import SourceRequest
 from clef_fp8.engine.report import Console, log
 from clef_fp8.engine.results import Copy, Preview, Verdict
+from clef_fp8.engine.verdicts import diff_manifests, reproduce_run, verify_copy
 
 INTERRUPTED = 130
 

@@ -1,34 +1,27 @@
-"""The commands, as typed functions. They log and return; the command line prints."""
+"""The commands that make a copy, as typed functions. They log and return; the command line prints."""
 
-import contextlib
-import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from clef_fp8.engine.check import Findings, check_against_manifest, prove_copy
-from clef_fp8.engine.checkpoint import Checkpoint
-from clef_fp8.engine.convert import STREAM_ENGINE, Engine, convert_plan, make_manifest
+from clef_fp8.engine.convert import STREAM_ENGINE, Engine, convert_plan
 from clef_fp8.engine.design import Design
 from clef_fp8.engine.disk import find_shortage, free_disk, require_room
 from clef_fp8.engine.errors import ConversionError
-from clef_fp8.engine.hub import HUB_NAME, HubModel, hub_cache, hub_snapshot, list_hub_model
-from clef_fp8.engine.inventory import UNVOUCHED
+from clef_fp8.engine.hub import HubModel, hub_cache, hub_snapshot
 from clef_fp8.engine.jsonfile import Json
-from clef_fp8.engine.manifest import FINDINGS, Manifest, note_differences, parse_manifest, read_manifest
+from clef_fp8.engine.manifest import Manifest
 from clef_fp8.engine.options import Options, Tuning
-from clef_fp8.engine.origin import Origin, SourceRequest, Trust, decide_origin, refuse_false_name
+from clef_fp8.engine.origin import SourceRequest, decide_origin
 from clef_fp8.engine.plan import Plan, make_plan
-from clef_fp8.engine.report import log, some_of
-from clef_fp8.engine.results import Copy, Preview, TensorGroup, Verdict
+from clef_fp8.engine.report import log
+from clef_fp8.engine.results import Copy, Preview, TensorGroup
 from clef_fp8.engine.source import Source, count_download, fetch_files, hold_to_pins, open_source
-from clef_fp8.engine.store import Folder, Store, local_path
+from clef_fp8.engine.store import Store
 from clef_fp8.engine.tensors import Tensor
 from clef_fp8.engine.workdir import Work, check_destination, require_apart
-from clef_fp8.models.files import MANIFEST, NOTICE
-
-HOW_IT_WAS_MADE = ("script_sha256", "versions", "rules", "options")
+from clef_fp8.models.files import MANIFEST
 
 
 @dataclass(frozen=True)
@@ -138,7 +131,9 @@ def preview_plan(plan: Plan, destination: Path) -> Preview:
 
 
 def preview_order(order: Order) -> Preview:
-    return preview_plan(order.plan(), order.destination or Path())
+    plan = order.plan()
+    order.converter.engine(order.engine).check(plan)
+    return preview_plan(plan, order.destination or Path())
 
 
 def download_source(order: Order) -> Path:
@@ -182,83 +177,3 @@ def describe_made_copy(plan: Plan, work: Work, preview: Preview, manifest: Json,
 
 def make_copy(order: Order, destination: Path, announce: Callable[[Preview], None]) -> Copy:
     return carry_out(order, destination, announce)[0]
-
-
-def conclude(findings: Findings, subject: object, reference: object, warnings: Sequence[str] = ()) -> Verdict:
-    summary = f"{subject} {'matches' if findings.ok else 'does not match'} {reference}"
-    files = dict(sorted(findings.files.items()))
-    return Verdict(findings.ok, summary, files, findings.differences, findings.notes, warnings)
-
-
-def note_unchecked(source: Source) -> Iterable[str]:
-    if source.origin.claim:
-        yield f"That the source is {source.origin.claim} is the manifest's claim. --expect with that name checks it."
-    if unvouched := sorted(name for name, reason in source.left_behind.items() if reason == UNVOUCHED):
-        yield f"The source has files that the manifest does not name, and the copy lacks: {some_of(unvouched)}"
-
-
-def compare_manifests(expected: Manifest, found: Manifest) -> Findings:
-    findings = Findings()
-    findings.compare(expected.files, found.files)
-    if findings.files.get(NOTICE) != "same":
-        findings.excuse(NOTICE, "differs, and holds no part of the model")
-    findings.notes += note_differences(expected, found, (*HOW_IT_WAS_MADE, *FINDINGS))
-    return findings
-
-
-def diff_manifests(first: Path, second: Path) -> Verdict:
-    manifests = read_manifest(first), read_manifest(second)
-    for manifest in manifests:
-        refuse_false_name(manifest)
-    return conclude(compare_manifests(*manifests), second, first)
-
-
-def reproduce_run(order: Order, path: Path, announce: Callable[[Preview], None]) -> Verdict:
-    manifest = read_manifest(path)
-    refuse_false_name(manifest)
-    with contextlib.ExitStack() as stack:
-        destination = order.destination or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="clef-fp8-")))
-        copy, repeated, plan = carry_out(order.repeating(manifest), destination, announce)
-    findings = compare_manifests(manifest, Manifest(destination, repeated))
-    findings.notes += note_unchecked(plan.source)
-    return conclude(findings, "the run", path, copy.warnings)
-
-
-def open_copy(location: str | Path, manifest_path: Path | None) -> tuple[Store, Manifest]:
-    """A Path is never a name on the Hub."""
-    copy: Store = Folder(local_path(location))
-    if isinstance(location, str) and HUB_NAME.fullmatch(location) and not Path(location).exists():
-        copy = list_hub_model(location)
-    elif not Path(location).is_dir():
-        raise ConversionError(f"--verify {location} is neither a folder nor a Hub model (org/name[@revision]).")
-    if manifest_path:
-        return copy, read_manifest(manifest_path)
-    path = Path(str(copy), MANIFEST)
-    if copy.fault(MANIFEST):
-        raise ConversionError(f"There is no {path}, so the copy is unfinished or not ours. --manifest names another.")
-    return copy, parse_manifest(Checkpoint(copy).read_object(MANIFEST), path)
-
-
-def verify_copy(order: Order, location: str | Path, manifest_path: Path | None) -> Verdict:
-    copy, manifest = open_copy(location, manifest_path)
-    refuse_false_name(manifest)
-    if not order.source.src:
-        findings = check_against_manifest(copy, manifest, order.tuning.threads)
-        findings.notes.append(
-            "Only the files' hashes were checked. The source, the recipe and the figures are the manifest's claims; "
-            "--src ORIGINAL checks them."
-        )
-        return conclude(findings, copy, manifest.path)
-
-    plan = order.repeating(manifest).plan(distrust=True)
-    fetch_if_room(order, plan.source.store, plan.source.stamps, {})
-    if isinstance(copy, HubModel):
-        names = plan.sizes.keys() & copy.names()
-        fetch_if_room(order, copy, names, {})
-        cached = [name for name in names if copy.cached(name)]  # what is compared must be what is published
-        hold_to_pins(copy, Origin(Trust.HUB, copy.pins, str(copy)), cached, order.tuning.threads)
-    findings, records = prove_copy(plan, copy, manifest, order.tuning)
-    fresh = Manifest(manifest.path, make_manifest(plan, STREAM_ENGINE, records, manifest.files))
-    findings.notes += [*note_differences(manifest, fresh, FINDINGS), *note_unchecked(plan.source)]
-    source = plan.source.origin.name or plan.source.store
-    return conclude(findings, copy, f"{manifest.path}, and what {source} gives", plan.warnings)

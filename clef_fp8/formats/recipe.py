@@ -9,7 +9,7 @@ import numpy as np
 import yaml
 from numpy import float32 as f32, uint32 as u32
 
-from clef_fp8.engine.advice import advise_on_plain, describe_parallelism
+from clef_fp8.engine.advice import advise_on_plain, describe_parallelism, point_to_converter
 from clef_fp8.engine.checkpoint import quantization_of
 from clef_fp8.engine.design import Design
 from clef_fp8.engine.errors import ConversionError, MismatchError
@@ -56,7 +56,6 @@ RECIPE_LIMITS = {
     "Use convert-weights.",
     "deepseek_v4": "vLLM 0.22 needs a scale_fmt for DeepSeek-V4. Use convert-weights.",
 }
-USE_CONVERTER = "convert_weights.py converts such a source."
 
 
 def choose_recipe_scales(peaks: Array) -> Array:
@@ -80,23 +79,32 @@ def why_not_recipe(block: tuple[int, int], weight: Tensor) -> str | None:
     if leaf(weight.module) not in PROJECTIONS:
         return UNKNOWN
     if weight.dtype != "BF16":
-        raise ConversionError(f"{weight.name} is {weight.dtype}, and this recipe is for BF16. {USE_CONVERTER}")
+        raise ConversionError(f"{weight.name} is {weight.dtype}, and this recipe is for BF16.")
     fits = all(length % side == 0 for length, side in zip(weight.shape, block, strict=True))
     return None if fits else misfit_reason(block)
+
+
+def select_for_recipe(source: Source, ignored: set[str], block: tuple[int, int]) -> dict[str, str]:
+    tensors = list(source.tensors.values())
+    if quantization_of(source.config):
+        raise ConversionError(f"{source.store} is already quantized (see its quantization_config).")
+    for tensor in filter(is_stacked_experts, tensors):
+        if tensor.module not in ignored:
+            raise ConversionError(f"{tensor.name} holds fused 3-D experts.")
+    kept = select_weights(tensors, ignored, partial(why_not_recipe, block))
+    require_something_to_quantize(tensors, kept, block)
+    return kept
 
 
 def design_recipe(source: Source, options: Options) -> Design:
     if options.scheme not in (None, RECIPE_SCHEME) or options.format or options.scale_fmt or options.include:
         raise ConversionError(f"The {RECIPE_SCHEME} recipe takes no other scheme, --format, --scale-fmt or --include.")
-    if quantization_of(source.config):
-        raise ConversionError(f"{source.store} is already quantized (see its quantization_config). {USE_CONVERTER}")
     tensors, block = list(source.tensors.values()), options.block
     ignored = find_modules((tensor.module for tensor in tensors), options.ignore)
-    for tensor in filter(is_stacked_experts, tensors):
-        if tensor.module not in ignored:
-            raise ConversionError(f"{tensor.name} holds fused 3-D experts. {USE_CONVERTER}")
-    kept = select_weights(tensors, ignored, partial(why_not_recipe, block))
-    require_something_to_quantize(tensors, kept, block)
+    try:
+        kept = select_for_recipe(source, ignored, block)
+    except ConversionError as error:
+        raise ConversionError(f"{error}{point_to_converter(source)}") from None
     count = len(tensors) - len(kept)
     if source.origin.is_clef_flash and not options.ignore and count != CLEF_FLASH_FP8_WEIGHTS:
         raise MismatchError(f"Clef-Flash must get {CLEF_FLASH_FP8_WEIGHTS} FP8 weights, and would get {count}.")

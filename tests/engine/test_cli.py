@@ -12,7 +12,7 @@ import threading
 import pytest
 from checkpoints import ROOT, flip_byte, llama_tensors, manifest_of, quantize, read, run_script, save
 
-from clef_fp8.engine import commands, patterns
+from clef_fp8.engine import patterns, verdicts
 
 SCRIPTS = ["quantize_fp8.py", "convert_weights.py"]
 
@@ -107,7 +107,7 @@ def test_output_that_nobody_reads_changes_nothing(source, copy, redirection, sta
 
 def test_an_unforeseen_error_is_not_taken_for_a_difference(cli, copy, monkeypatch):
     monkeypatch.delenv("CLEF_TRACEBACK")
-    monkeypatch.setattr(commands, "read_manifest", lambda path: 1 / 0)
+    monkeypatch.setattr(verdicts, "read_manifest", lambda path: 1 / 0)
     cli("--verify", copy).expect(2, err="Unforeseen ZeroDivisionError")
 
 

@@ -107,9 +107,7 @@ def test_what_is_no_projection_is_kept_reported_and_listed_if_it_may_be_a_linear
     ],
 )
 def test_other_jobs_are_refused_by_name(refusal, tmp_path, changes, config, words):
-    message = refusal(save(tmp_path / "source", llama_tensors() | changes, config))
-    assert words in message
-    assert "convert_weights.py" in message
+    assert words in refusal(save(tmp_path / "source", llama_tensors() | changes, config))
 
 
 def test_a_scale_without_a_config_is_refused(refusal, tmp_path):
