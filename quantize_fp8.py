@@ -302,6 +302,7 @@ DTYPE_BITS = {
     "F8_E4M3FNUZ": 8, "F8_E5M2FNUZ": 8, "I16": 16, "U16": 16, "F16": 16, "BF16": 16, "I32": 32, "U32": 32, "F32": 32,
     "C64": 64, "F64": 64, "I64": 64, "U64": 64,
 }  # fmt: skip
+DTYPE_BITS["U4"] = 4  # no file has it, but packed integers are read as that
 DTYPE_RANK = {dtype: rank for rank, dtype in enumerate(DTYPE_BITS)}
 
 
@@ -3748,6 +3749,7 @@ def describe_run(plan: Plan, engine: Engine) -> Json:
 
 def make_manifest(plan: Plan, engine: Engine, records: Mapping[str, Record], files: Mapping[str, str]) -> Json:
     errors, stamps = weight_errors(records), plan.source.stamps
+    outputs = (tensor for job in plan.design.converting for tensor in job.outputs)
     worst = max(sorted(errors), key=errors.__getitem__)
     packages = ["numba", "numpy", "safetensors", *engine.packages]
     return {
@@ -3756,7 +3758,7 @@ def make_manifest(plan: Plan, engine: Engine, records: Mapping[str, Record], fil
         "versions": {"clef-fp8": VERSION} | {package: importlib.metadata.version(package) for package in packages},
         "recipe": plan.design.recipe,
         "converted_weights": len(errors),
-        "fp8_weights": sum(tensor.dtype == "F8_E4M3" for job in plan.design.converting for tensor in job.outputs),
+        "fp8_weights": sum(tensor.dtype == "F8_E4M3" and tensor.is_weight for tensor in outputs),
         "relative_error_mean": round(math.fsum(errors.values()) / len(errors), 6),
         "relative_error_max": round(errors[worst], 6),
         "worst_weight": worst,

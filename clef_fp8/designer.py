@@ -1,14 +1,12 @@
 """From a source and any format to a design: quantize plain weights, convert quantized ones, or cast."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
 from clef_fp8.defaults import choose_options
 from clef_fp8.engine.advice import advise_on_plain, describe_parallelism
-from clef_fp8.engine.checkpoint import quantization_of
 from clef_fp8.engine.design import Design
 from clef_fp8.engine.errors import ConversionError
 from clef_fp8.engine.jobs import Job, keep
@@ -27,9 +25,10 @@ from clef_fp8.engine.selection import (
 )
 from clef_fp8.engine.source import Source
 from clef_fp8.experts import check_minimax_count
-from clef_fp8.formats.base import Format, Stored
+from clef_fp8.formats.base import Format
 from clef_fp8.formats.bf16 import CASTERS
 from clef_fp8.formats.compressed_tensors import COMPRESSED, renaming_limits
+from clef_fp8.formats.declared import find_quantization
 from clef_fp8.formats.floats import PLAIN_DECODERS
 from clef_fp8.formats.recipe import RECIPE_SCHEME, design_recipe
 from clef_fp8.formats.table import SCHEMES, require_known
@@ -38,12 +37,11 @@ from clef_fp8.models.files import CONVERTER_SCRIPT
 from clef_fp8.models.layers import EMBEDDING
 from clef_fp8.models.linears import TIED_HEADS
 from clef_fp8.models.names import TRANSFORMERS_NAMES, rename
+from clef_fp8.reading import ACTIVATION_SCALE, read_quantized, requantize_stack, restore_stack
 from clef_fp8.selecting import find_ignored, select
 from clef_fp8.stacking import EXPERT, restack
 
 RECIPE_ALIAS = "fp8"  # as run_all.sh calls it
-# Calibrated scales of activations and of the KV cache. They belong to the source's quantization, and go with it.
-ACTIVATION_SCALE = re.compile(r"\.(input|activation|q|k|v|kv)_scale$")
 
 
 def design_any(source: Source, options: Options) -> Design:
@@ -52,7 +50,7 @@ def design_any(source: Source, options: Options) -> Design:
     require_known(options)
     if options.scheme == RECIPE_SCHEME:
         return design_recipe(source, options)
-    model, is_quantized = architecture_of(source, options.rules), bool(quantization_of(source.config))
+    model, is_quantized = architecture_of(source, options.rules), bool(find_quantization(source))
     if options.include and (is_quantized or options.scheme == "bf16"):
         raise ConversionError("--include goes only with quantizing a plain source.")
     if is_quantized:
@@ -115,40 +113,37 @@ def quantize(source: Source, format: Format, model: Architecture) -> Design:
     return replace(design, advice=list(advice))
 
 
-def read_quantized(source: Source) -> Mapping[str, Stored]:
-    for read in dict.fromkeys(scheme.read for scheme in SCHEMES.values()):
-        if read and (stored := read(source)):
-            return stored
-    raise ConversionError(
-        f"The source's quantization is not one that can be read here: {str(quantization_of(source.config))[:200]}. "
-        "Sources may be symmetric FP8 (E4M3) or INT8, in the fp8 or compressed-tensors format."
-    )
-
-
 def requantize(source: Source, format: Format, model: Architecture) -> Design:
     """From quantized weights. Those that the user ignores become plain."""
     stored, options = read_quantized(source), format.options
     check_minimax_count(source, len(stored))
     kinds = {each.kind for each in stored.values()}
-    if format.config and not kinds <= format.made_from:
+    if format.config and not all(map(format.made_from, kinds)):
         raise ConversionError(
             f"{source.store} is already quantized, and {options.scheme} cannot be made from it. "
-            "Start from the original weights; FP8 can also become int8, and either can become bf16."
+            "Start from the original weights; a quantized model can become bf16, and int8 unless it is that already."
         )
     dropped = sorted(filter(ACTIVATION_SCALE.search, source.tensors))
     used = {*stored, *dropped, *(side.name for each in stored.values() for side in each.side_inputs)}
     kept = {name: "not quantized in the source" for name in source.tensors if name not in used}
+    weights = {each.weight.name: each.weight for each in stored.values()}
+    tensors = [*weights.values(), *(source.tensors[name] for name in kept)]
 
-    ignored = find_ignored((tensor.module for tensor in source.tensors.values()), options.ignore, model)
+    ignored = find_ignored((tensor.module for tensor in tensors), options.ignore, model)
     plain_groups = set(map(fused_group, ignored))
     plain = SCHEMES["bf16"].write(Options(scheme="bf16"), model)
     plain_kernel_for, kernel_for = cache(plain.kernel), cache(format.kernel)
-    jobs, restored = [], {}
-    for name, (_, decoder, side_inputs) in stored.items():
-        weight = source.tensors[name]
+    jobs: list[Job] = []
+    restored = {}
+    for each in stored.values():
+        _, weight, decoder, side_inputs, _ = each
         is_ignored = bool(plain_groups) and fused_group(weight.module) in plain_groups
-        if format.config and (is_ignored or EMBEDDING.search(weight.module)):
-            restored[name] = IGNORED
+        if len(weight.shape) == 3 and is_ignored:
+            raise ConversionError(f"{weight.name} is a stack of quantized experts, which --ignore cannot keep apart.")
+        if len(weight.shape) == 3:
+            jobs += requantize_stack(each, weights, format, model) if format.config else restore_stack(each, plain)
+        elif format.config and (is_ignored or EMBEDDING.search(weight.module)):
+            restored[weight.name] = IGNORED
             jobs.append(Job(weight, plain.outputs(weight), plain_kernel_for(decoder, "F32"), side_inputs))
         else:
             jobs.append(Job(weight, format.outputs(weight), kernel_for(decoder, "F32"), side_inputs))
@@ -163,7 +158,7 @@ def requantize(source: Source, format: Format, model: Architecture) -> Design:
         warnings.append(f"Ignored, and so restored to BF16 instead: {some_of(sorted(restored))}.")
     if dropped:
         warnings.append(f"The source's activation scales are left out: {some_of(dropped)}.")
-    listed = list_kept_linears(source.tensors.values(), kept | restored)
+    listed = list_kept_linears(tensors, kept | restored)
     warnings += format.warnings(jobs)
     jobs += [keep(source.tensors[name]) for name in kept]
     if model.reads_only_stacks and not format.config:
@@ -196,6 +191,8 @@ def declaring_bf16(config: Json) -> Json:
 
 def without_quantization(config: Json) -> Json:
     plain = {key: value for key, value in config.items() if key not in {"quantization_config", "compression_config"}}
+    if plain.get("expert_dtype") == "fp4":  # DeepSeek-V4 says this outside its quantization_config
+        del plain["expert_dtype"]
     if isinstance(plain.get("text_config"), dict):
         plain["text_config"] = without_quantization(plain["text_config"])
     return plain

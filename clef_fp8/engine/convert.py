@@ -76,6 +76,7 @@ def describe_run(plan: Plan, engine: Engine) -> Json:
 
 def make_manifest(plan: Plan, engine: Engine, records: Mapping[str, Record], files: Mapping[str, str]) -> Json:
     errors, stamps = weight_errors(records), plan.source.stamps
+    outputs = (tensor for job in plan.design.converting for tensor in job.outputs)
     worst = max(sorted(errors), key=errors.__getitem__)
     packages = ["numba", "numpy", "safetensors", *engine.packages]
     return {
@@ -84,7 +85,7 @@ def make_manifest(plan: Plan, engine: Engine, records: Mapping[str, Record], fil
         "versions": {"clef-fp8": VERSION} | {package: importlib.metadata.version(package) for package in packages},
         "recipe": plan.design.recipe,
         "converted_weights": len(errors),
-        "fp8_weights": sum(tensor.dtype == "F8_E4M3" for job in plan.design.converting for tensor in job.outputs),
+        "fp8_weights": sum(tensor.dtype == "F8_E4M3" and tensor.is_weight for tensor in outputs),
         "relative_error_mean": round(math.fsum(errors.values()) / len(errors), 6),
         "relative_error_max": round(errors[worst], 6),
         "worst_weight": worst,

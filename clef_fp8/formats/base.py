@@ -13,7 +13,6 @@ from clef_fp8.engine.jobs import Converted, Decoder, Job, Kernel, Statistic, cou
 from clef_fp8.engine.jsonfile import Json
 from clef_fp8.engine.kernels import Codec, narrow, widen
 from clef_fp8.engine.options import DEFAULT_BLOCK, Options
-from clef_fp8.engine.source import Source
 from clef_fp8.engine.store import Array
 from clef_fp8.engine.tensors import Tensor
 from clef_fp8.engine.threads import Workspace
@@ -43,7 +42,7 @@ class Format:
     config: Callable[[Sequence[str]], Json] | None  # the quantization_config for these kept modules; None if plain
     misfit: Callable[[Tensor], str | None] = lambda weight: None  # why engines could not load a weight so
     warnings: Callable[[Sequence[Job]], Iterable[str]] = lambda jobs: ()  # who refuses or misreads the result
-    made_from: frozenset[str] = frozenset()  # the kinds of quantized weight that it may also be made from
+    made_from: Callable[[str], bool] = lambda kind: False  # whether it may be made from that kind of quantized weight
     unpacking: str | None = None  # the config with which transformers unpacks it while loading
     block: tuple[int, int] | None = None  # weights that share a scale, where one GPU must hold them all
     largest_error: float = ABSURD_ERROR
@@ -51,20 +50,38 @@ class Format:
     statistics: Callable[[Sequence[Tensor]], Mapping[str, Statistic]] = lambda weights: {}
 
 
+class Way(NamedTuple):
+    """Codes of one kind, with a scale for each block."""
+
+    type: str  # "int" or "float"
+    bits: int
+    block: tuple[int, int]
+
+
+class Declared(NamedTuple):
+    """A quantized source, with the ways in which its config allows a weight to be stored."""
+
+    ways: Sequence[Way]
+    tensors: Mapping[str, Tensor]
+    model_type: object
+
+
 class Stored(NamedTuple):
-    """How a source holds one quantized weight."""
+    """How a source holds one quantized weight, or one stack of them."""
 
     kind: str  # such as "FP8"
+    weight: Tensor  # the bytes of its codes, under the plain weight's name and shape
     decoder: Decoder
     side_inputs: tuple[Tensor, ...]
+    transposes: bool = False  # a plain stack is the other way round
 
 
 class Scheme(NamedTuple):
     """A row of the table of schemes."""
 
     write: Callable[[Options, Architecture], Format]
-    # A source's weights that are stored so, by name. None if its quantization_config describes something else.
-    read: Callable[[Source], Mapping[str, Stored] | None] | None = None
+    # From a tensor that holds codes. None if they are not this format's.
+    read: Callable[[Declared, Tensor], Stored | None] | None = None
     own_options: tuple[str, ...] = ()  # those that most schemes have no use for
 
 

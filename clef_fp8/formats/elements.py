@@ -42,7 +42,12 @@ def from_e2m1(code: Any) -> f32:
     return i32(magnitude | i32((code & 8) << 28)).view(f32)
 
 
-E2M1, E4M3 = Element(4, from_e2m1), Element(8, from_e4m3)
+@scalar
+def from_int8(code: Any) -> f32:
+    return f32(np.int8(code))
+
+
+E2M1, E4M3, INT8 = Element(4, from_e2m1), Element(8, from_e4m3), Element(8, from_int8)
 
 
 def pack(codes: Array, bits: int, space: Workspace) -> Array:

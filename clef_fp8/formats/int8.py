@@ -49,5 +49,5 @@ def by_row(options: Options, model: Architecture) -> Format:
         config=partial(row_config, "int"),
         warnings=partial(compressed_tensors_limits, reads_experts=model.unstacks_compressed),
         unpacking=UNPACK_COMPRESSED,
-        made_from=frozenset({"FP8"}),
+        made_from=lambda kind: kind != "INT8",
     )

@@ -11,14 +11,14 @@ from clef_fp8.engine.design import ABSURD_ERROR
 from clef_fp8.engine.errors import ConversionError
 from clef_fp8.engine.kernels import Encode, scalar, to_e4m3
 from clef_fp8.engine.options import Options
-from clef_fp8.engine.store import Array
 from clef_fp8.engine.tensors import Tensor
-from clef_fp8.formats.base import Format
+from clef_fp8.formats.base import Declared, Format, Stored, Way
 from clef_fp8.formats.compressed_tensors import quantization_args
 from clef_fp8.formats.elements import E2M1, E4M3, Element, to_e2m1
 from clef_fp8.formats.floats import ROUND_THROUGH
 from clef_fp8.formats.grouped import GroupQuantizer, Scales, Strip
 from clef_fp8.formats.preset import packed_tensor, preset, scale_tensor
+from clef_fp8.formats.scaled import EXPONENT_DTYPES, ScaledDecoder, as_weight, find_scale, fits, from_e8m0
 from clef_fp8.models.architectures import Architecture
 
 GROUP = 32
@@ -43,11 +43,6 @@ MXFP8 = Variant(
     "On NVIDIA cards vLLM needs Turing or later, and before Blackwell it leaves the activations in 16 bits. "
     "On an AMD MI210 it emulates this.",
 )  # fmt: skip
-
-
-def from_e8m0(exponents: Array) -> Array:
-    """0 is 2⁻¹²⁷, a subnormal. 255, which stands for NaN, becomes infinity."""
-    return np.asarray(np.maximum(exponents.astype(i32) << 23, 1 << 22)).view(f32)
 
 
 def choose_scales(top_exponent: int, strip: Strip) -> Scales:
@@ -95,3 +90,24 @@ def write(variant: Variant, options: Options, model: Architecture) -> Format:
 
 
 mxfp4, mxfp8 = partial(write, MXFP4), partial(write, MXFP8)
+
+
+def read(declared: Declared, codes: Tensor) -> Stored | None:
+    """MXFP4 as compressed-tensors, DeepSeek-V4 and gpt-oss store it. MXFP8 is read as any other FP8 is."""
+    if Way("float", 4, (1, GROUP)) not in declared.ways or codes.dtype not in {"U8", "I8"}:
+        return None
+    stack = codes.name.removesuffix("_blocks")
+    is_stack = declared.model_type == "gpt_oss" and stack != codes.name and codes.shape[3:] == (GROUP // 2,)
+    if is_stack:
+        experts, rows, groups, _ = codes.shape
+        weight = codes._replace(name=stack, dtype="F4", shape=(experts, rows, groups * GROUP))
+        scale = declared.tensors.get(f"{stack}_scales")
+    elif len(codes.shape) == 2:
+        weight, scale = as_weight(codes, "F4"), find_scale(declared, codes)
+    else:
+        return None
+    if not (scale and scale.dtype in (*EXPONENT_DTYPES, "F32") and fits(weight, scale, (1, GROUP))):
+        return None
+    if any(way.bits == 8 and fits(codes, scale, way.block) for way in declared.ways if codes.dtype == "I8"):
+        return None  # the config allows these bytes to be INT8
+    return Stored("MXFP4", weight, ScaledDecoder(E2M1, (1, GROUP)), (scale,), transposes=is_stack)

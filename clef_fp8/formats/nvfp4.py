@@ -7,18 +7,20 @@ from functools import cache, partial
 import numpy as np
 from numpy import float32 as f32, int32 as i32, uint64 as u64
 
+from clef_fp8.engine.errors import DamagedError
 from clef_fp8.engine.jobs import Job, Statistic
 from clef_fp8.engine.kernels import E4M3_MAX, Load, compiling, from_e4m3, loop, scalar, to_e4m3
 from clef_fp8.engine.options import Options
 from clef_fp8.engine.selection import GROUP_OF, leaf
 from clef_fp8.engine.store import Array
 from clef_fp8.engine.tensors import Tensor
-from clef_fp8.formats.base import Format
+from clef_fp8.formats.base import Declared, Format, Stored, Way
 from clef_fp8.formats.compressed_tensors import quantization_args
 from clef_fp8.formats.elements import E2M1, E2M1_MAX, rounder_for_e2m1, to_e2m1
 from clef_fp8.formats.floats import PLAIN_DECODERS
 from clef_fp8.formats.grouped import GroupQuantizer, Scales, Strip, largest_magnitude
 from clef_fp8.formats.preset import packed_tensor, preset, round_to, scale_tensor
+from clef_fp8.formats.scaled import ScaledDecoder, as_weight, find_scale, fits
 from clef_fp8.models.architectures import Architecture
 
 LAYOUT = "nvfp4-pack-quantized"
@@ -161,3 +163,26 @@ def write(options: Options, model: Architecture) -> Format:
         kernel=lambda decoder, dtype: kernel,
         statistics=partial(fused_peaks, model),
     )
+
+
+def read_scales(job: Job, sides: Sequence[Array], codes: Array) -> Array:
+    """compressed-tensors divides by its global scale, and ModelOpt multiplies by its own."""
+    tensor, global_scale = job.side_inputs[1], sides[1].view(f32)
+    divides = tensor.name.endswith("_global_scale")
+    if not 0 <= global_scale[0] < np.inf or (divides and global_scale[0] == 0):
+        raise DamagedError(f"{tensor.name} in {tensor.file} is {global_scale[0]}, which is no usable scale.")
+    scales = widen_scales(codes)
+    scales[codes > LARGEST_CODE] = np.nan  # that, or negative
+    return np.asarray(scales / global_scale if divides else scales * global_scale)
+
+
+def read(declared: Declared, codes: Tensor) -> Stored | None:
+    if Way("float", 4, (1, GROUP)) not in declared.ways or codes.dtype != "U8" or len(codes.shape) != 2:
+        return None
+    weight, scale = as_weight(codes, "F4"), find_scale(declared, codes)
+    global_scale = declared.tensors.get(weight.name + ("_scale_2" if codes.is_weight else "_global_scale"))
+    if not (scale and scale.dtype == "F8_E4M3" and fits(weight, scale, (1, GROUP))):
+        return None
+    if not (global_scale and global_scale.dtype == "F32" and global_scale.shape in {(), (1,)}):
+        return None
+    return Stored("NVFP4", weight, ScaledDecoder(E2M1, (1, GROUP), read_scales), (scale, global_scale))

@@ -1,5 +1,6 @@
 """Integers of 4 or 8 bits packed into I32, with a scale for each group of columns: W4A16 and W8A16."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -9,15 +10,18 @@ from numpy import float32 as f32, int32 as i32
 
 from clef_fp8.engine.design import ABSURD_ERROR
 from clef_fp8.engine.errors import ConversionError
+from clef_fp8.engine.jobs import Job
 from clef_fp8.engine.kernels import Encode, scalar, widen
 from clef_fp8.engine.options import Options
+from clef_fp8.engine.store import Array
 from clef_fp8.engine.tensors import Tensor
-from clef_fp8.formats.base import Format
+from clef_fp8.formats.base import Declared, Format, Stored
 from clef_fp8.formats.compressed_tensors import quantization_args
 from clef_fp8.formats.elements import Element
-from clef_fp8.formats.floats import ROUND_THROUGH
+from clef_fp8.formats.floats import PLAIN_DECODERS, ROUND_THROUGH
 from clef_fp8.formats.grouped import GroupQuantizer, Scales, Strip
 from clef_fp8.formats.preset import minmax_scales, packed_tensor, preset, scale_tensor
+from clef_fp8.formats.scaled import ScaledDecoder, as_weight, find_scale, fits, read_scales
 from clef_fp8.models.architectures import Architecture
 
 LAYOUT = "pack-quantized"
@@ -84,3 +88,31 @@ def write(bits: int, options: Options, model: Architecture) -> Format:
 
 
 w4a16, w8a16 = partial(write, 4), partial(write, 8)
+
+
+def read_scales_of_whole_words(job: Job, sides: Sequence[Array], data: Array) -> Array:
+    """The plan is made from headers, which do not show whether a row's last word is only partly used."""
+    stated, planned = sides[1].view(f"i{sides[1].size // 2}").tolist(), list(job.source.shape)
+    if stated != planned:
+        raise ConversionError(f"{job.side_inputs[1].name} is {stated}. Codes that fill {planned} are not read as that.")
+    return read_scales(job, sides, data)
+
+
+def read(declared: Declared, codes: Tensor) -> Stored | None:
+    if not (codes.name.endswith(".weight_packed") and codes.dtype == "I32" and len(codes.shape) == 2):
+        return None
+    stem = codes.name.removesuffix("_packed")
+    scale, shape = find_scale(declared, codes), declared.tensors.get(f"{stem}_shape")
+    if not (scale and scale.dtype in PLAIN_DECODERS) or f"{stem}_zero_point" in declared.tensors:
+        return None
+    if not (shape and shape.dtype in {"I32", "I64"} and shape.shape == (2,)):
+        return None
+    ways = {
+        way for way in declared.ways if way.type == "int" and fits(as_weight(codes, f"U{way.bits}"), scale, way.block)
+    }
+    if len(ways) != 1:
+        return None
+    [(_, bits, block)] = ways
+    # AutoRound gives a scale the sign that lets its group's peak take the lowest code.
+    decoder = ScaledDecoder(offset_integer(bits), block, read_scales_of_whole_words, signed_scales=True)
+    return Stored(f"packed INT{bits}", as_weight(codes, f"U{bits}"), decoder, (scale, shape))

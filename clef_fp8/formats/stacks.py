@@ -7,7 +7,7 @@ from itertools import islice
 
 import numpy as np
 
-from clef_fp8.engine.jobs import Converted, Job, Part, Step
+from clef_fp8.engine.jobs import Converted, Decoder, Job, Part, Step
 from clef_fp8.engine.store import Array, Store, chunks
 from clef_fp8.engine.tensors import DTYPE_BITS
 from clef_fp8.engine.threads import Workspace
@@ -33,6 +33,17 @@ def joined(parts: Sequence[Part], results: Sequence[Converted]) -> Converted:
     return Converted(parts, sum(each.squared_error for each in results), sum(each.squared_norm for each in results))
 
 
+def convert_members(
+    job: Job, members: Sequence[Job], sides: Sequence[Array], expert: Array, *, transposed: bool
+) -> Converted:
+    outputs, results = iter(job.outputs), []
+    for member, half in zip(members, np.split(expert, len(members), axis=1 if transposed else 0), strict=True):
+        matrix = transpose(half, np.empty(member.source.shape, expert.dtype)) if transposed else half
+        placed = member._replace(outputs=tuple(islice(outputs, len(member.outputs))))
+        results.append(convert_whole(placed, sides, matrix.reshape(-1).view(np.uint8)))
+    return joined([part for result in results for part in result.parts], results)
+
+
 @dataclass(frozen=True)
 class Unstacker:
     """The source is one expert as [in, out], its members side by side. The outputs are all of theirs."""
@@ -44,12 +55,23 @@ class Unstacker:
 
     def unstack(self, job: Job, sides: Sequence[Array], data: Array, space: Workspace) -> Converted:
         expert = data.view(f"u{DTYPE_BITS[job.source.dtype] // 8}").reshape(job.source.shape)
-        outputs, results = iter(job.outputs), []
-        for member, half in zip(self.members, np.hsplit(expert, len(self.members)), strict=True):
-            matrix = transpose(half, np.empty(member.source.shape, expert.dtype))
-            placed = member._replace(outputs=tuple(islice(outputs, len(member.outputs))))
-            results.append(convert_whole(placed, sides, matrix.reshape(-1).view(np.uint8)))
-        return joined([part for result in results for part in result.parts], results)
+        return convert_members(job, self.members, sides, expert, transposed=True)
+
+
+@dataclass(frozen=True)
+class Unscaler:
+    """The source is one quantized expert of a stack. The outputs are all of its members'."""
+
+    decoder: Decoder
+    members: Sequence[Job]  # as they would be for F32 matrices of their own
+    transposed: bool
+
+    def steps(self, job: Job, sides: Sequence[Array], store: Store, strip_rows: int | None) -> Iterator[Step]:
+        yield Step(job.source.size, partial(self.unscale, job, sides))
+
+    def unscale(self, job: Job, sides: Sequence[Array], data: Array, space: Workspace) -> Converted:
+        expert = self.decoder.rows(job, sides, 0, data, Workspace())
+        return convert_members(job, self.members, (), expert, transposed=self.transposed)
 
 
 @dataclass(frozen=True)

@@ -7,24 +7,28 @@ from clef_fp8.engine.options import Options
 from clef_fp8.formats import bf16, channel, fp8, int8, mx, nvfp4, packed_int
 from clef_fp8.formats.base import Scheme
 from clef_fp8.formats.recipe import RECIPE_SCHEME
-from clef_fp8.formats.scaled import read_scaled
+from clef_fp8.formats.scaled import read_bytes
 
 SCHEMES = {
-    "fp8-block": Scheme(fp8.by_block, read_scaled),
-    "fp8-channel": Scheme(fp8.by_row, read_scaled),
-    "fp8-tensor": Scheme(fp8.by_tensor, read_scaled),
-    "int8": Scheme(int8.by_row, read_scaled),
+    "fp8-block": Scheme(fp8.by_block, read_bytes),
+    "fp8-channel": Scheme(fp8.by_row, read_bytes),
+    "fp8-tensor": Scheme(fp8.by_tensor, read_bytes),
+    "int8": Scheme(int8.by_row, read_bytes),
     "bf16": Scheme(bf16.plain),
-    "FP8_DYNAMIC": Scheme(channel.fp8_dynamic),
-    "W8A8": Scheme(channel.w8a8),
-    "W8A16": Scheme(packed_int.w8a16, own_options=("group_size",)),
-    "W4A16": Scheme(packed_int.w4a16, own_options=("group_size",)),
-    "NVFP4A16": Scheme(nvfp4.write, own_options=("search_scales",)),
-    "MXFP4": Scheme(mx.mxfp4),
-    "MXFP4A16": Scheme(mx.mxfp4),
-    "MXFP8": Scheme(mx.mxfp8),
-    "MXFP8A16": Scheme(mx.mxfp8),
+    "FP8_DYNAMIC": Scheme(channel.fp8_dynamic, read_bytes),
+    "W8A8": Scheme(channel.w8a8, read_bytes),
+    "W8A16": Scheme(packed_int.w8a16, packed_int.read, own_options=("group_size",)),
+    "W4A16": Scheme(packed_int.w4a16, packed_int.read, own_options=("group_size",)),
+    "NVFP4A16": Scheme(nvfp4.write, nvfp4.read, own_options=("search_scales",)),
+    "MXFP4": Scheme(mx.mxfp4, mx.read),
+    "MXFP4A16": Scheme(mx.mxfp4, mx.read),
+    "MXFP8": Scheme(mx.mxfp8, read_bytes),
+    "MXFP8A16": Scheme(mx.mxfp8, read_bytes),
 }
+# Bytes come last: DeepSeek-V4 stores FP4 as I8.
+READERS = sorted(
+    dict.fromkeys(scheme.read for scheme in SCHEMES.values() if scheme.read), key=lambda read: read is read_bytes
+)
 NAMES = (*SCHEMES, RECIPE_SCHEME)
 CALIBRATED = {"NVFP4": "NVFP4A16", "FP8": "FP8_DYNAMIC"}  # each with the nearest preset that needs no data
 OTHER_PRESET = re.compile(r"W\dA(\d+|FP8)(_ASYM)?")

@@ -160,7 +160,7 @@ SCALE = f"{DOWN}_scale_inv"
         ({SCALE: torch.ones(2, 3)}, True, f"{SCALE} is F32 [2, 3]"),
         ({SCALE: torch.ones(2, 2, dtype=torch.int32)}, True, f"{SCALE} is I32"),
         ({"x.weight_scale": torch.ones(1)}, True, "No quantized weight belongs to the scale x.weight_scale"),
-        ({DOWN: CODES.float().to(torch.float8_e5m2)}, True, "Only 2-D E4M3 or INT8"),
+        ({DOWN: CODES.float().to(torch.float8_e5m2)}, True, f"This layout is not read here: {DOWN} (F8_E5M2"),
         ({SCALE: -SCALES}, False, f"{SCALE} in model.safetensors holds a negative or non-finite scale"),
         ({SCALE: SCALES / 0}, False, "negative or non-finite scale"),
         ({SCALE: SCALES * float("nan")}, False, "negative or non-finite scale"),

@@ -1,0 +1,89 @@
+"""What a source says of its quantization. Its tensors then tell which weight is stored in which of these ways."""
+
+from typing import Any
+
+from clef_fp8.engine.checkpoint import quantization_of
+from clef_fp8.engine.errors import ConversionError
+from clef_fp8.engine.jsonfile import parse_json_object, require_json_size
+from clef_fp8.engine.source import Source
+from clef_fp8.engine.store import read_range
+from clef_fp8.formats.base import ROW, TENSOR, WHOLE, Declared, Way
+from clef_fp8.formats.compressed_tensors import COMPRESSED
+
+MODELOPT, MODELOPT_CONFIG = "modelopt", "hf_quant_config.json"
+READABLE = (
+    "Sources may be symmetric FP8 (E4M3), INT8, packed INT4 or INT8, NVFP4, MXFP4 or MXFP8, in the fp8, mxfp8, mxfp4, "
+    "compressed-tensors or ModelOpt format."
+)
+
+
+MODELOPT_WAYS = {
+    "FP8": Way("float", 8, TENSOR),
+    "FP8_PER_CHANNEL_PER_TOKEN": Way("float", 8, ROW),
+    "MXFP8": Way("float", 8, (1, 32)),
+    "NVFP4": Way("float", 4, (1, 16)),
+    "W4A16_NVFP4": Way("float", 4, (1, 16)),
+}
+MXFP4_WAY = Way("float", 4, (1, 32))
+
+
+def find_quantization(source: Source) -> Any:
+    """ModelOpt used to describe a copy in a file of its own, which is no input of the run, and so is not hashed.
+
+    That file can only get a source refused: how a weight is read follows from its tensors' dtypes and shapes.
+    """
+    if quantization := quantization_of(source.config):
+        return quantization
+    if MODELOPT_CONFIG not in source.left_behind or not any(name.endswith("weight_scale") for name in source.tensors):
+        return None
+    size, where = source.store.stamp(MODELOPT_CONFIG).size, f"{source.store}/{MODELOPT_CONFIG}"
+    require_json_size(size, where)
+    data = read_range(source.store, MODELOPT_CONFIG, 0, size)
+    return parse_json_object(data.tobytes(), where) | {"quant_method": MODELOPT}
+
+
+def modelopt_ways(quantization: Any) -> list[Way]:
+    settings = quantization.get("quantization", quantization)
+    layers = settings["quantized_layers"].values() if settings["quant_algo"] == "MIXED_PRECISION" else [settings]
+    algorithms = sorted({layer["quant_algo"].upper() for layer in layers})
+    if unknown := [name for name in algorithms if name not in MODELOPT_WAYS]:
+        raise ConversionError(f"ModelOpt's {unknown[0]:.50} is not read here, only its {', '.join(MODELOPT_WAYS)}.")
+    return [MODELOPT_WAYS[name] for name in algorithms]
+
+
+def compressed_way(weights: Any) -> Way:
+    if not weights.get("symmetric", True):
+        raise ConversionError(f"The source's weights are asymmetric, which is not read here. {READABLE}")
+    group = (1, weights.get("group_size"))
+    blocks = {"tensor": TENSOR, "channel": ROW, "group": group, "tensor_group": group}
+    rows, columns = (blocks | {"block": weights.get("block_structure")})[weights["strategy"]]
+    return Way(weights.get("type", "int"), weights.get("num_bits", 8), (rows, columns))
+
+
+def list_ways(quantization: Any) -> list[Way]:
+    method = quantization.get("quant_method") or quantization["producer"]["name"]
+    if method in {"fp8", "fbgemm_fp8", "mxfp8"}:
+        block = quantization.get("weight_block_size") or ((1, 32) if method == "mxfp8" else None)
+        ways = [Way("float", 8, (rows, columns)) for rows, columns in ([block] if block else [TENSOR, ROW])]
+        return [*ways, MXFP4_WAY]  # as DeepSeek-V4's experts may be, whatever its config says of them
+    if method == "mxfp4":
+        return [MXFP4_WAY]
+    if method.startswith(MODELOPT):
+        return modelopt_ways(quantization)
+    if method == COMPRESSED and not quantization.get("transform_config"):
+        return [compressed_way(group["weights"]) for group in quantization["config_groups"].values()]
+    return []
+
+
+def read_declared(source: Source) -> Declared:
+    quantization = find_quantization(source)
+    try:
+        ways = list_ways(quantization)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        ways = []
+    sides = (side for way in ways for side in way.block)
+    if ways and all(way.bits in (4, 8) for way in ways) and all(type(n) is int and 0 < n <= WHOLE for n in sides):
+        return Declared(ways, source.tensors, source.config.get("model_type"))
+    raise ConversionError(
+        f"The source's quantization is not one that can be read here: {str(quantization)[:200]}. {READABLE}"
+    )
