@@ -50,16 +50,6 @@ def from_int8(code: Any) -> f32:
 E2M1, E4M3, INT8 = Element(4, from_e2m1), Element(8, from_e4m3), Element(8, from_int8)
 
 
-def pack(codes: Array, bits: int, space: Workspace) -> Array:
-    if bits == 8:
-        return codes
-    pairs = codes.view(np.uint16)
-    high = np.right_shift(pairs, 4, out=space.buffer("high bits", codes.size).view(np.uint16))
-    packed = space.buffer("packed", pairs.size)
-    np.copyto(packed, np.bitwise_or(pairs, high, out=high), casting="unsafe")
-    return packed
-
-
 def unpack(packed: Array, bits: int, space: Workspace) -> Array:
     """A byte for each code."""
     if bits == 8:

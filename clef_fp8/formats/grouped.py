@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
-from numpy import float32 as f32, uint64 as u64
+from numpy import float32 as f32, uint8 as u8, uint32 as u32, uint64 as u64
 
 from clef_fp8.engine.errors import DamagedError
 from clef_fp8.engine.jobs import MAX_STRIP_VALUES, STRIP_VALUES, Converted, Job, Part, Step
@@ -15,8 +15,11 @@ from clef_fp8.engine.kernels import STORAGE, Encode, Load, compiling, loop, wide
 from clef_fp8.engine.store import Array, Store, chunks
 from clef_fp8.engine.tensors import DTYPE_BITS, Tensor
 from clef_fp8.engine.threads import Workspace
-from clef_fp8.formats.elements import Element, pack, unpack
+from clef_fp8.formats.elements import Element
 from clef_fp8.formats.floats import PLAIN_DECODERS
+
+FOLD = 4  # divides every group
+TILE_BYTES = 1024  # of codes, encoded at a time, so that their scales and sums stay in the CPU's first cache
 
 
 class Strip(NamedTuple):
@@ -50,46 +53,60 @@ def largest_magnitude(weight: Tensor, data: Array) -> float:
 
 
 @loop
-def halve(bits: Array, mask: int, larger: Array) -> None:
-    for pair in range(len(larger)):
-        larger[pair] = max(bits[2 * pair] & mask, bits[2 * pair + 1] & mask)
+def fold(bits: Array, mask: int, largest: Array) -> None:
+    for number in range(u64(len(largest))):
+        first, peak = number * u64(FOLD), bits[number * u64(FOLD)] & mask
+        for member in range(u64(FOLD)):
+            peak = max(peak, bits[first + member] & mask)
+        largest[number] = peak
 
 
 def find_peaks(weight: Tensor, values: Array, group: int, space: Workspace) -> Array:
-    """By halving, which is vector code however small the group is."""
+    """A few neighbours at a time, which is vector code however small the group is."""
     bits = values.view(f"u{values.itemsize}")
     mask = bits.dtype.type(np.iinfo(bits.dtype).max >> 1)
-    while group % 2 == 0:
-        larger = space.buffer(f"peaks {group}", bits.nbytes // 2).view(bits.dtype)
-        halve(bits, mask, larger)
-        bits, group = larger, group // 2
-    return magnitudes_to_f32(weight, bits.reshape(-1, group).max(axis=1) if group > 1 else bits)
+    while group % FOLD == 0:
+        largest = space.buffer(f"peaks {group}", bits.nbytes // FOLD).view(bits.dtype)
+        fold(bits, mask, largest)
+        bits, group = largest, group // FOLD
+    return magnitudes_to_f32(weight, reduce(np.maximum, bits.reshape(-1, group).T))
 
 
 @cache
-def compile_group_loops(load: Load, encode: Encode, decode: Load, group: int) -> tuple[Callable[..., None], ...]:
-    """The group's size is a constant here, so that a group becomes a vector or two, with no loop around it."""
-    size = u64(group)
+def compile_encoding(load: Load, encode: Encode, element: Element, group: int) -> Callable[..., None]:
+    """Encode, pack, and add up the error of what was packed, a tile at a time. Its sizes are constants of the loop."""
+    decode, bits, mask = element.decode, u32(element.bits), u32(2**element.bits - 1)
+    per_byte, group_bytes = u64(8 // element.bits), u64(group * element.bits // 8)
+    tile_groups = max(1, TILE_BYTES // int(group_bytes))
 
-    def encode_groups(values: Array, scales: Array, codes: Array) -> None:
-        for number in range(u64(len(scales))):
-            scale, first = scales[number], u64(number) * size
-            for member in range(size):
-                codes[first + member] = encode(load(values[first + member]), scale)
+    def encode_groups(values: Array, scales: Array, packed: Array, unit: f32, spread: Array, sums: Array) -> None:
+        errors, norms = sums[0], sums[1]
+        for first_group in range(0, len(scales), tile_groups):
+            first, count = u64(first_group), u64(min(tile_groups, len(scales) - first_group))
+            # With a scale for each byte, the loop below is vector code however small a group is.
+            for number in range(count):
+                scale = scales[first + number]
+                for member in range(group_bytes):
+                    spread[number * group_bytes + member] = scale
+            start, size = first * group_bytes, count * group_bytes
+            for place in range(size):
+                byte = u32(0)
+                for member in range(per_byte):
+                    code = encode(load(values[(start + place) * per_byte + member]), spread[place])
+                    byte = u32(byte | (u32(code) << u32(bits * member)))
+                packed[start + place] = byte
+            # One sum a place needs no reordering to be vectorized, so the figures too are the same on every CPU.
+            for place in range(size):
+                byte, scale = u32(packed[start + place]), spread[place] * unit
+                squared_error, squared_norm = errors[place], norms[place]
+                for member in range(per_byte):
+                    original = load(values[(start + place) * per_byte + member]) * unit
+                    error = decode(u8((byte >> u32(bits * member)) & mask)) * scale - original
+                    squared_error += error * error
+                    squared_norm += original * original
+                errors[place], norms[place] = squared_error, squared_norm
 
-    def measure_groups(values: Array, scales: Array, codes: Array, unit: f32, errors: Array, norms: Array) -> None:
-        # One sum a column needs no reordering to be vectorized, so the figures too are the same on every CPU.
-        column = u64(0)
-        for number in range(u64(len(scales))):
-            scale, first = scales[number] * unit, u64(number) * size
-            for member in range(size):
-                original = load(values[first + member]) * unit
-                error = decode(codes[first + member]) * scale - original
-                errors[column + member] += error * error
-                norms[column + member] += original * original
-            column = column + size if column + size < len(errors) else u64(0)
-
-    return loop(encode_groups), loop(measure_groups)
+    return loop(encode_groups)
 
 
 @dataclass(frozen=True)
@@ -110,25 +127,23 @@ class GroupQuantizer:
     def convert(
         self, job: Job, sides: Sequence[Array], first_row: int, earlier: None, data: Array, space: Workspace
     ) -> Converted:
-        weight, (rows, columns) = job.source, job.source.shape
+        weight, rows = job.source, job.source.shape[0]
         with compiling:
-            load = PLAIN_DECODERS[weight.dtype].load
-            encode, measure = compile_group_loops(load, self.encode, self.element.decode, self.group)
+            encode = compile_encoding(PLAIN_DECODERS[weight.dtype].load, self.encode, self.element, self.group)
         values = data.view(STORAGE[weight.dtype])
         peaks = find_peaks(weight, values, self.group, space)
         scales = self.choose_scales(Strip(weight, values, peaks, sides))
-        codes = space.buffer("codes", values.size)
-        encode(values, scales.values, codes)
-        packed = pack(codes, self.element.bits, space)
+
+        # In units of the strip's largest value, squares neither overflow nor vanish.
+        unit = 2.0 ** -min(max(math.frexp(peaks.max())[1], -126), 126)
+        packed = space.buffer("packed", values.size * self.element.bits // 8)
+        tile = max(TILE_BYTES, self.group)
+        sums = np.zeros((2, tile), f32)
+        encode(values, scales.values, packed, f32(unit), np.empty(tile, f32), sums)
+        squared_error, squared_norm = sums.sum(axis=1, dtype=np.float64) / unit**2
 
         by_row = zip(job.outputs, (packed, scales.stored), strict=False)
         parts = [Part(tensor, first_row * tensor.size // rows, part) for tensor, part in by_row]
         if first_row == 0:
             parts += [Part(tensor, 0, part) for tensor, part in zip(job.outputs[2:], scales.constants, strict=True)]
-
-        # In units of the strip's largest value, squares neither overflow nor vanish.
-        unit = 2.0 ** -min(max(math.frexp(peaks.max())[1], -126), 126)
-        sums = np.zeros((2, columns), f32)
-        measure(values, scales.values, unpack(packed, self.element.bits, space), f32(unit), *sums)
-        squared_error, squared_norm = sums.sum(axis=1, dtype=np.float64) / unit**2
         return Converted(parts, float(squared_error), float(squared_norm))

@@ -17,7 +17,7 @@ from clef_fp8.engine.tensors import Tensor
 from clef_fp8.formats.base import Declared, Format, Stored, Way
 from clef_fp8.formats.compressed_tensors import quantization_args
 from clef_fp8.formats.elements import E2M1, E2M1_MAX, rounder_for_e2m1, to_e2m1
-from clef_fp8.formats.floats import PLAIN_DECODERS
+from clef_fp8.formats.floats import PLAIN_DECODERS, ROUND_THROUGH
 from clef_fp8.formats.grouped import GroupQuantizer, Scales, Strip, largest_magnitude
 from clef_fp8.formats.preset import packed_tensor, preset, round_to, scale_tensor
 from clef_fp8.formats.scaled import ScaledDecoder, as_weight, find_scale, fits
@@ -52,10 +52,13 @@ def choose_global_scale(strip: Strip, top: f32) -> f32:
     return f32(scale if np.isfinite(scale) else 1)
 
 
-@loop
-def encode_scales(values: Array, factor: f32, codes: Array) -> None:
-    for number in range(len(values)):
-        codes[number] = to_e4m3(values[number] * factor)
+@cache
+def compile_usual_codes(rounded: Load) -> Callable[..., None]:
+    def encode_peaks(peaks: Array, global_scale: f32, codes: Array) -> None:
+        for number in range(len(peaks)):
+            codes[number] = to_e4m3(rounded(peaks[number] / E2M1_MAX) * global_scale)
+
+    return loop(encode_peaks)
 
 
 @loop
@@ -71,8 +74,10 @@ def widen_scales(codes: Array) -> Array:
 
 
 def usual_codes(strip: Strip, global_scale: f32) -> Array:
+    with compiling:
+        encode_peaks = compile_usual_codes(ROUND_THROUGH[strip.weight.dtype])
     codes = np.empty(len(strip.peaks), np.uint8)
-    encode_scales(round_to(strip.weight.dtype, strip.peaks / E2M1_MAX), global_scale, codes)
+    encode_peaks(strip.peaks, global_scale, codes)
     return codes
 
 
