@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from clef_fp8.engine.advice import MODELOPT_CONFIG, has_modelopt_file
 from clef_fp8.engine.checkpoint import quantization_of
 from clef_fp8.engine.errors import ConversionError
 from clef_fp8.engine.jsonfile import parse_json_object, require_json_size
@@ -10,7 +11,7 @@ from clef_fp8.engine.store import read_range
 from clef_fp8.formats.base import ROW, TENSOR, WHOLE, Declared, Way
 from clef_fp8.formats.compressed_tensors import COMPRESSED
 
-MODELOPT, MODELOPT_CONFIG = "modelopt", "hf_quant_config.json"
+MODELOPT = "modelopt"
 READABLE = (
     "Sources may be symmetric FP8 (E4M3), INT8, packed INT4 or INT8, NVFP4, MXFP4 or MXFP8, in the fp8, mxfp8, mxfp4, "
     "compressed-tensors or ModelOpt format."
@@ -28,13 +29,13 @@ MXFP4_WAY = Way("float", 4, (1, 32))
 
 
 def find_quantization(source: Source) -> Any:
-    """ModelOpt used to describe a copy in a file of its own, which is no input of the run, and so is not hashed.
+    """From config.json, or else from ModelOpt's own file, which is no input of the run, and so is not hashed.
 
     That file can only get a source refused: how a weight is read follows from its tensors' dtypes and shapes.
     """
     if quantization := quantization_of(source.config):
         return quantization
-    if MODELOPT_CONFIG not in source.left_behind or not any(name.endswith("weight_scale") for name in source.tensors):
+    if not has_modelopt_file(source):
         return None
     size, where = source.store.stamp(MODELOPT_CONFIG).size, f"{source.store}/{MODELOPT_CONFIG}"
     require_json_size(size, where)

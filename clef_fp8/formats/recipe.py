@@ -9,8 +9,7 @@ import numpy as np
 import yaml
 from numpy import float32 as f32, uint32 as u32
 
-from clef_fp8.engine.advice import advise_on_plain, describe_parallelism, point_to_converter
-from clef_fp8.engine.checkpoint import quantization_of
+from clef_fp8.engine.advice import advise_on_plain, describe_parallelism, is_quantized, point_to_converter
 from clef_fp8.engine.design import Design
 from clef_fp8.engine.errors import ConversionError, MismatchError
 from clef_fp8.engine.jobs import Job, PlainDecoder, Quantizer, count_blocks, keep
@@ -86,8 +85,8 @@ def why_not_recipe(block: tuple[int, int], weight: Tensor) -> str | None:
 
 def select_for_recipe(source: Source, ignored: set[str], block: tuple[int, int]) -> dict[str, str]:
     tensors = list(source.tensors.values())
-    if quantization_of(source.config):
-        raise ConversionError(f"{source.store} is already quantized (see its quantization_config).")
+    if is_quantized(source):
+        raise ConversionError(f"{source.store} is already quantized (see its quantization config).")
     for tensor in filter(is_stacked_experts, tensors):
         if tensor.module not in ignored:
             raise ConversionError(f"{tensor.name} holds fused 3-D experts.")
