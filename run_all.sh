@@ -17,7 +17,10 @@ Exit status: 0 PASS, 1 FAIL, 2 the comparison could not be made.
 The copy:
   --src SOURCE          a folder or org/name[@revision] (Cloudflare/clef-flash)
   --dst DIR             where the copy goes (the --out folder's name, plus -weights)
-  --scheme SCHEME       fp8 (the recipe, and the default), int8, fp8-block, fp8-channel or fp8-tensor
+  --scheme SCHEME       fp8 (the recipe, and the default), int8, fp8-block, fp8-channel or fp8-tensor;
+                        or a preset: W4A16, W8A16, W8A8, NVFP4A16, MXFP4[A16], MXFP8[A16], FP8_DYNAMIC, FP8_BLOCK
+  --group-size N        for W4A16 and W8A16 (128)
+  --search-scales       for NVFP4A16: choose each scale by least error
   --ignore PATTERN...   also keep these modules in BF16: whole names, or re:EXPRESSION; repeatable
   --engine ENGINE       stream (the default) or llmcompressor; for --scheme fp8
   --expect WHAT         hold the source against org/name@revision or a MANIFEST.json
@@ -124,7 +127,7 @@ report() {
 
 parse_options() {
   demo='' dry_run='' out='' python='' src='' dst='' scheme=fp8 engine='' runtime='' image_dir='' draw_images=''
-  server_python='' verdict='' extras=() source_check=() ignore=() settings=() limits=() selection=()
+  server_python='' verdict='' extras=() source_check=() ignore=() shaping=() settings=() limits=() selection=()
   while (($#)); do
     case $1 in
       -h | --help) usage && exit ;;
@@ -133,6 +136,7 @@ parse_options() {
       --dry-run) dry_run=1 && settings+=("$1") ;;
       --draw-images) draw_images=1 ;;
       --unverified) source_check=("$1") ;;
+      --search-scales) shaping+=("$1") ;;
       --no-built-in | --text-only) selection+=("$1") ;;
       --ignore) set_option "$1" "$2" && shift && while [[ $2 == [!-]* ]]; do ignore+=("$2") && shift; done ;;
       --*=*) set_option "${1%%=*}" "${1#*=}" ;;
@@ -140,7 +144,9 @@ parse_options() {
     esac
     shift
   done
-  [[ $scheme =~ ^(fp8|int8|fp8-block|fp8-channel|fp8-tensor)$ ]] || die "--scheme must be one in --help, not $scheme."
+  local schemes='fp8(-block|-channel|-tensor)?|int8|W[48]A16|W8A8|NVFP4A16|MXFP[48](A16)?|FP8_(DYNAMIC|BLOCK)'
+  [[ $scheme =~ ^($schemes)$ ]] || die "--scheme must be one in --help, not $scheme."
+  [[ $scheme != fp8 || ${#shaping[@]} == 0 ]] || die "${shaping[0]} does not go with --scheme fp8. See --help."
   [[ $engine =~ ^(stream|llmcompressor)?$ ]] || die "--engine must be stream or llmcompressor, not $engine."
   [[ $scheme == fp8 || $engine != llmcompressor ]] || die "--engine llmcompressor makes FP8 only, as --scheme fp8."
   [[ -z $demo || -z $src ]] || die "--demo makes its own model, so it takes no --src."
@@ -156,6 +162,7 @@ set_option() {
     --src) if [[ -e $2 ]]; then src=$(absolute "$2"); else src=$2; fi ;;
     --expect) source_check=("--expect=$2") ;;
     --ignore) ignore+=("$2") ;;
+    --group-size) shaping+=("$1" "$2") ;;
     --max-change | --min-agreement) limits+=("$1=$2") ;;
     --python) python=$2 ;;
     --server-python) server_python=$2 && settings+=("$1=$2") ;;
@@ -201,7 +208,7 @@ find_project() {
   check=("$python" -m clef_fp8.chain.checks) parity=("$python" "$code/parity.py")
   local script=quantize_fp8.py
   recipe=(--engine "${engine:-stream}")
-  [[ $scheme == fp8 ]] || script=convert_weights.py recipe=(--scheme "$scheme")
+  [[ $scheme == fp8 ]] || script=convert_weights.py recipe=(--scheme "$scheme" "${shaping[@]}")
   ((${#ignore[@]} == 0)) || recipe+=(--ignore "${ignore[@]}")
   converter=("$python" "$code/$script" "--src=$src" "${source_check[@]}")
 }

@@ -7,7 +7,8 @@ from clef_fp8.chain.host import Card, Host
 from clef_fp8.serve.memory import needed_bytes
 
 MI210 = "gfx90a"
-FIRST_WITH_BF16, FIRST_WITHOUT_INT8 = 80, 100  # NVIDIA's compute capabilities: Ampere, Blackwell
+AMPERE, BLACKWELL = 80, 100  # NVIDIA's compute capabilities
+INT8_SCHEMES, MXFP4_SCHEMES = ("int8", "W8A8"), ("MXFP4", "MXFP4A16")
 
 
 def judge(host: Host, scheme: str, config: dict[str, Any], weight_bytes: int) -> list[str]:
@@ -32,19 +33,32 @@ def judge(host: Host, scheme: str, config: dict[str, Any], weight_bytes: int) ->
 def judge_kernels(card: Card, scheme: str) -> list[str]:
     """What is known of vLLM 0.22.1 on each card."""
     if card.architecture.startswith("sm_"):
-        capability = int(card.architecture.removeprefix("sm_"))
-        if capability < FIRST_WITH_BF16:
-            raise ChainError(f"vLLM cannot run BF16 on {card.name}. It takes an Ampere card or a later one.")
-        if capability >= FIRST_WITHOUT_INT8 and scheme == "int8":
-            raise ChainError(f"vLLM has no INT8 kernel for {card.name}. Use --scheme fp8.")
-    if card.architecture != MI210 or scheme == "int8":
-        return []
-    if scheme in ("fp8-channel", "fp8-tensor"):
+        return judge_nvidia(card, int(card.architecture.removeprefix("sm_")), scheme)
+    is_mi210 = card.architecture == MI210
+    if scheme in ("NVFP4A16", *MXFP4_SCHEMES):
+        raise ChainError(f"vLLM 0.22 has no {scheme} kernel for {card.name}. Use --scheme W4A16.")
+    if scheme in ("fp8-channel", "fp8-tensor", "FP8_DYNAMIC") and is_mi210:
         raise ChainError(f"{scheme} needs FP8 matrix units, which {card.name} lacks. Use --scheme int8 or fp8.")
-    return [
-        f"Warning: {card.name} has no FP8 matrix units. Block FP8 saves memory there, but others have measured it "
-        "at 10 to 15 times slower than BF16. --scheme int8 is the fast one."
-    ]
+    if scheme in ("MXFP8", "MXFP8A16"):
+        return [f"Warning: vLLM only emulates {scheme} on {card.name}."]
+    if scheme == "W8A16":
+        return [f"Warning: on {card.name}, vLLM 0.22 runs W8A16 in BF16 only if conch-triton-kernels is installed."]
+    if scheme in ("fp8", "fp8-block", "FP8_BLOCK") and is_mi210:
+        return [
+            f"Warning: {card.name} has no FP8 matrix units. Block FP8 saves memory there, but others have measured it "
+            "at 10 to 15 times slower than BF16. --scheme int8 is the fast one."
+        ]
+    return []
+
+
+def judge_nvidia(card: Card, capability: int, scheme: str) -> list[str]:
+    if capability < AMPERE:
+        raise ChainError(f"vLLM cannot run BF16 on {card.name}. It takes an Ampere card or a later one.")
+    if capability >= BLACKWELL and scheme in INT8_SCHEMES:
+        raise ChainError(f"vLLM has no INT8 kernel for {card.name}. Use --scheme fp8.")
+    if capability >= BLACKWELL and scheme in ("MXFP4A16", "MXFP8A16"):
+        return [f"Warning: on {card.name}, vLLM rounds the activations too, as for {scheme.removesuffix('A16')}."]
+    return []
 
 
 def judge_memory(host: Host, card: Card, needed: int, weight_bytes: int) -> list[str]:

@@ -17,7 +17,7 @@ from clef_fp8.serve.release import LM_HEAD, Release, ServeError
 class Backend(Protocol):
     name: str
     version: str
-    simulated: bool  # 8-bit weights were expanded to BF16: their rounding is kept, and no memory is saved
+    simulated: bool  # quantized weights were expanded to BF16: their rounding is kept, and no memory is saved
 
     def hidden_states(self, batch: dict[str, Any], images: list[Image]) -> torch.Tensor:
         """Return [tokens, hidden size] for a batch of one from the release's `collate_records`."""
@@ -66,7 +66,7 @@ class TransformersBackend:
 
 
 def choose_expansion(release: Release) -> dict[str, Any]:
-    """The `from_pretrained` arguments that expand 8-bit weights to BF16 while loading."""
+    """The `from_pretrained` arguments that expand quantized weights to BF16 while loading."""
     match release.quantization:
         case {"quant_method": "compressed-tensors", "config_groups": groups}:
             [group] = groups.values()

@@ -1,4 +1,4 @@
-"""Serve Clef, or an FP8 or INT8 copy of it, with KServe at /v1/models/NAME:predict."""
+"""Serve Clef, or a quantized copy of it, with KServe at /v1/models/NAME:predict."""
 
 import argparse
 import json

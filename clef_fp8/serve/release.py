@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from clef_fp8.engine.checkpoint import read_checkpoint
 from clef_fp8.engine.errors import ConversionError
@@ -24,7 +24,6 @@ HEAD_CODE = CLEF_CODE
 LM_HEAD = "lm_head.weight"
 NEEDED_FILES = (CONFIG, HEAD_WEIGHTS, HEAD_CONFIG, HEAD_CODE, "tokenizer.json", "processor_config.json")
 
-QUANTIZED_DTYPES = {"F8_E4M3", "I8"}
 PLAIN_DTYPES = {"BF16", "F16", "F32"}
 # The sizes in text_config from which the server works out its memory.
 TEXT_SIZES = (
@@ -38,6 +37,31 @@ TEXT_SIZES = (
     "linear_num_value_heads",
     "linear_value_head_dim",
 )
+
+
+class Storage(NamedTuple):
+    """How a scheme stores a weight X: the dtype of its codes, and what follows X in the names of its tensors."""
+
+    dtype: str
+    codes: str = ""
+    others: tuple[str, ...] = ("_scale",)
+
+
+FP8, INT8, MXFP4 = Storage("F8_E4M3"), Storage("I8"), Storage("U8", "_packed")
+PACKED_INTEGERS = Storage("I32", "_packed", ("_scale", "_shape"))
+STORAGES = {
+    "fp8-block": FP8,
+    "fp8-channel": FP8,
+    "fp8-tensor": FP8,
+    "int8": INT8,
+    "W8A16": PACKED_INTEGERS,
+    "W4A16": PACKED_INTEGERS,
+    "NVFP4A16": Storage("U8", "_packed", ("_scale", "_global_scale")),
+    "MXFP4": MXFP4,
+    "MXFP4A16": MXFP4,
+    "MXFP8": FP8,
+    "MXFP8A16": FP8,
+}
 
 
 class ServeError(Exception):
@@ -60,7 +84,10 @@ class Release:
 
     @property
     def quantized_weights(self) -> dict[str, Tensor]:
-        return {name: tensor for name, tensor in self.backbone.items() if tensor.dtype in QUANTIZED_DTYPES}
+        """The codes of each, by the name of the weight."""
+        coded = (tensor for tensor in self.backbone.values() if tensor.dtype not in PLAIN_DTYPES)
+        by_name = {tensor.name.removesuffix("_packed"): tensor for tensor in coded}
+        return {name: tensor for name, tensor in by_name.items() if name.endswith(".weight")}
 
     @property
     def has_random_weights(self) -> bool:
@@ -123,7 +150,7 @@ def check_config(config: dict[str, Any], where: str) -> None:
     if "transformers_weights" in config:
         raise ServeError(f"{where} sets transformers_weights, which would load other weights than the index names.")
     if not name_scheme(config):
-        raise ServeError(f"The quantization_config of {where} is not one FP8 or INT8 scheme, as our converters write.")
+        raise ServeError(f"The quantization_config of {where} is not one of the schemes that our converters write.")
 
 
 def name_scheme(config: dict[str, Any]) -> str:
@@ -137,27 +164,47 @@ def name_scheme(config: dict[str, Any]) -> str:
             return "fp8-tensor"
         case {"quant_method": "compressed-tensors", "config_groups": dict(groups)}:
             match list(groups.values()):
-                case [{"weights": {"num_bits": 8, "type": "float", "strategy": str(strategy)}}]:
-                    return f"fp8-{strategy}"
-                case [{"weights": {"num_bits": 8, "type": "int"}}]:
-                    return "int8"
+                case [{"weights": dict(weights)} as group] if weights.get("symmetric", True):
+                    return name_compressed_scheme(weights, bool(group.get("input_activations")))
+    return ""
+
+
+def name_compressed_scheme(weights: dict[str, Any], quantizes_activations: bool) -> str:
+    """To an engine, the presets FP8_BLOCK, FP8_DYNAMIC and W8A8 are fp8-block, fp8-channel and int8."""
+    match weights:
+        case {"type": "float", "num_bits": 8, "strategy": "block" | "channel" | "tensor" as strategy}:
+            return f"fp8-{strategy}"
+        case {"type": "float", "num_bits": 4 | 8 as bits, "strategy": "group", "group_size": 32}:
+            return f"MXFP{bits}" if quantizes_activations else f"MXFP{bits}A16"
+        case {"type": "float", "num_bits": 4, "strategy": "tensor_group"} if not quantizes_activations:
+            return "NVFP4A16"
+        case {"type": "int", "num_bits": 8} if quantizes_activations:
+            return "int8"
+        case {"type": "int", "num_bits": 4 | 8 as bits} if not quantizes_activations:
+            return f"W{bits}A16"
     return ""
 
 
 def check_tensors(release: Release) -> None:
     """Refuse what the engines would load without an error and then misread."""
-    for tensor in [*release.backbone.values(), *release.head.values()]:
-        if tensor.dtype not in QUANTIZED_DTYPES | PLAIN_DTYPES:
-            where = release.folder / tensor.file
-            raise ServeError(f"{tensor.name} in {where} is {tensor.dtype}, which no Clef release or copy uses.")
-    quantized = release.quantized_weights
+    quantized, says = release.quantized_weights, f"{release.folder / CONFIG} says {release.scheme}"
     if bool(quantized) != bool(release.quantization):
-        raise ServeError(f"{release.folder / CONFIG} says {release.scheme}, but {len(quantized)} weights are 8-bit.")
-    for name in quantized:
-        if f"{name}_scale" not in release.backbone and f"{name}_scale_inv" not in release.backbone:
-            raise ServeError(f"{name} in {release.folder} is 8-bit and has no scale. Convert the source again.")
+        raise ServeError(f"{says}, but {len(quantized)} weights are quantized.")
     if LM_HEAD not in release.backbone or LM_HEAD in quantized:
         raise ServeError(f"{release.folder} has no unquantized {LM_HEAD}, whose rows Clef's head reads.")
+    expected = set()
+    for name, codes in quantized.items():
+        storage = STORAGES[release.scheme]
+        if (codes.name, codes.dtype) != (name + storage.codes, storage.dtype):
+            raise ServeError(f"{says}, which does not store {codes.name} as {codes.dtype}.")
+        for suffix in storage.others:
+            if name + suffix not in release.backbone and f"{name}{suffix}_inv" not in release.backbone:
+                raise ServeError(f"{codes.name} in {release.folder} has no {suffix[1:]}. Convert the source again.")
+        expected |= {name + suffix for suffix in (storage.codes, *storage.others)}
+    for tensor in [*release.backbone.values(), *release.head.values()]:
+        if tensor.dtype not in PLAIN_DTYPES and tensor.name not in expected:
+            where = release.folder / tensor.file
+            raise ServeError(f"{tensor.name} in {where} is {tensor.dtype}, which no Clef release or copy uses.")
 
 
 def check_no_other_weights(release: Release) -> None:

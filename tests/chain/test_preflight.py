@@ -47,6 +47,8 @@ def assert_refused_before_any_work(host, run, cause):
         ("--platform: invalid choice", ["--platform", "tpu"]),
         ("--runtime: invalid choice", ["--runtime", "slurm"]),
         ("--scheme must be", ["--scheme", "int4"]),
+        ("--scheme must be", ["--scheme", "NVFP4"]),
+        ("--search-scales does not go with --scheme fp8", ["--search-scales"]),
         ("makes FP8 only", ["--scheme", "int8", "--engine", "llmcompressor"]),
         ("takes no --src", ["--demo"]),
         ("is not empty", ["--dst", "bin"]),
@@ -174,6 +176,10 @@ def notes_on(scheme="fp8", architecture="sm_90", free_gib=60, backend="vllm", de
         ("needs FP8 matrix units", {"architecture": "gfx90a", "scheme": "fp8-tensor"}),
         ("no INT8 kernel", {"architecture": "sm_120", "scheme": "int8"}),
         ("cannot run BF16", {"architecture": "sm_75"}),
+        ("no INT8 kernel", {"architecture": "sm_100", "scheme": "W8A8"}),
+        ("needs FP8 matrix units", {"architecture": "gfx90a", "scheme": "FP8_DYNAMIC"}),
+        ("Use --scheme W4A16", {"architecture": "gfx90a", "scheme": "NVFP4A16"}),
+        ("Use --scheme W4A16", {"architecture": "gfx942", "scheme": "MXFP4A16"}),
         ("cannot serve fp8-tensor", {"backend": "transformers", "scheme": "fp8-tensor"}),
     ],
 )
@@ -187,6 +193,9 @@ def test_what_would_fail_on_the_card_is_refused(cause, case):
     [
         ("--scheme int8 is the fast one", {"architecture": "gfx90a"}),
         ("--scheme int8 is the fast one", {"architecture": "gfx90a", "scheme": "fp8-block"}),
+        ("only emulates MXFP8", {"architecture": "gfx90a", "scheme": "MXFP8"}),
+        ("conch-triton-kernels", {"architecture": "gfx90a", "scheme": "W8A16"}),
+        ("rounds the activations too", {"architecture": "sm_100", "scheme": "MXFP4A16"}),
         ("for the longest prompt", {"free_gib": 20, "backend": "transformers"}),
         ("for the longest prompt", {"free_gib": 12, "sizes_own_memory": True}),
         ("needs torch's ROCm build", {"architecture": None, "backend": "transformers"}),
@@ -200,6 +209,8 @@ def test_what_may_disappoint_is_warned_of(warning, case):
     "case",
     [
         {"architecture": "gfx90a", "scheme": "int8"},
+        {"architecture": "gfx90a", "scheme": "W4A16"},
+        {"architecture": "sm_80", "scheme": "NVFP4A16"},
         {"architecture": "gfx942", "scheme": "fp8-channel"},
         {"architecture": "sm_80", "scheme": "int8", "free_gib": 39},
         {"architecture": "sm_100"},

@@ -190,11 +190,13 @@ def test_a_dry_run_needs_no_install_does_nothing_and_prints_what_a_shell_reads_b
     assert "hunter2" not in run.out + run.err
 
 
-def test_another_scheme_reaches_its_converter_and_names_its_run(host):
-    scheme = "fp8-channel"
-    commands = commands_of(host.run("--dry-run", "--scheme", scheme))
+@pytest.mark.parametrize("flags", ["fp8-channel", "W4A16 --group-size 64", "NVFP4A16 --search-scales"])
+def test_another_scheme_reaches_its_converter_and_names_its_run(host, flags):
+    scheme = flags.split()[0]
+    commands = commands_of(host.run("--dry-run", "--scheme", *flags.split()))
     conversions = [command for command in commands if "--dst" in command]
     assert {(command[1], *values_of("--scheme", command)) for command in conversions} == {
         (f"{ROOT}/convert_weights.py", scheme)
     }
+    assert all(flags in " ".join(command) for command in conversions)
     assert f"{host.out}/{scheme}.json" in commands[-1]

@@ -1,6 +1,7 @@
 """The miniature release and its copies, which no test may change."""
 
 import pytest
+from presets import PRESETS
 from serve_support import (
     link_files,
 )
@@ -15,7 +16,7 @@ COPIES = {
     "fp8-channel": (convert_weights, ["--scheme", "fp8-channel"]),
     "int8": (convert_weights, ["--scheme", "int8"]),
     "fp8-tensor": (convert_weights, ["--scheme", "fp8-tensor"]),
-}
+} | {preset: (convert_weights, ["--scheme", preset]) for preset in PRESETS}
 
 
 @pytest.fixture(scope="session")

@@ -142,6 +142,15 @@ def test_a_cut_off_image_is_a_bad_request(server):
         ("fp8-format", "fp8-block", 0.03),
         ("fp8-channel", "fp8-channel", 0.03),
         ("int8", "int8", 0.01),
+        ("FP8_DYNAMIC", "fp8-channel", 0.03),
+        ("W8A8", "int8", 0.01),
+        ("W8A16", "W8A16", 0.01),
+        ("W4A16", "W4A16", 0.12),
+        ("NVFP4A16", "NVFP4A16", 0.1),
+        ("MXFP4", "MXFP4", 0.12),
+        ("MXFP4A16", "MXFP4A16", 0.12),
+        ("MXFP8", "MXFP8", 0.03),
+        ("MXFP8A16", "MXFP8A16", 0.03),
     ],
 )
 def test_a_copy_holds_the_weights_and_answers(miniature, copy_of, systemone, kind, scheme, weight_error):
@@ -159,7 +168,7 @@ def test_a_copy_holds_the_weights_and_answers(miniature, copy_of, systemone, kin
     answered = probabilities(clef.answer(parse_request(json.dumps(TEXT_REQUEST).encode(), "clef-flash")))
     expected = probabilities(systemone(TEXT_REQUEST))
     assert answered != expected
-    assert answered == pytest.approx(expected, abs=0.03)
+    assert answered == pytest.approx(expected, abs=max(weight_error, 0.03))
 
 
 def test_lm_head_is_read_by_the_row_into_a_bounded_cache(miniature):
@@ -197,9 +206,10 @@ def test_vllm_hidden_states_match_transformers(miniature, tmp_path):
 
 
 @needs_vllm
-@pytest.mark.parametrize(("scheme", "options"), [("bf16", []), ("int8", ["--vllm-args", json.dumps(SHORT_PROMPTS)])])
-def test_vllm_answers_through_kserve(miniature, copy_of, systemone, tmp_path, scheme, options):
-    command = [VLLM_PYTHON, ROOT / "serve_clef.py", miniature if scheme == "bf16" else copy_of(scheme), *options]
+@pytest.mark.parametrize(("scheme", "limit"), [("bf16", 0.005), ("int8", 0.03), ("W4A16", 0.1)])
+def test_vllm_answers_through_kserve(miniature, copy_of, systemone, tmp_path, scheme, limit):
+    arguments = [miniature] if scheme == "bf16" else [copy_of(scheme), "--vllm-args", json.dumps(SHORT_PROMPTS)]
+    command = [VLLM_PYTHON, ROOT / "serve_clef.py", *arguments]
     with running_server(command, tmp_path / "server.log", **VLLM_ON_A_CPU) as server:
         for request, images in [(TEXT_REQUEST, []), (image_request(), sample_images())]:
             served, expected = http.post(server.url, json=request).json(), systemone(request | {"images": images})
@@ -207,5 +217,5 @@ def test_vllm_answers_through_kserve(miniature, copy_of, systemone, tmp_path, sc
             print(f"{scheme}, {len(images)} images: largest difference from the release's BF16 answer {change:.4f}")
             assert (served["serving"]["backend"], served["serving"]["scheme"]) == ("vllm", scheme)
             assert served["usage"] == expected["usage"]
-            assert change < (0.005 if scheme == "bf16" else 0.03)
+            assert change < limit
     assert server.process.returncode == 0

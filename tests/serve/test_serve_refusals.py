@@ -16,6 +16,8 @@ import serve_clef
 from clef_fp8.models.files import CONFIG, INDEX
 from clef_fp8.serve.release import HEAD_CODE, HEAD_WEIGHTS, LM_HEAD, read_release
 
+UP = "model.language_model.layers.0.mlp.up_proj.weight"
+
 
 @pytest.fixture
 def refusal(capsys):
@@ -70,8 +72,8 @@ def test_copies_that_transformers_would_misread_are_refused(copy_of, tmp_path, r
 @pytest.mark.parametrize(
     ("cause", "file", "edit"),
     [
-        ("says bf16, but 25 weights are 8-bit", CONFIG, lambda config: config.pop("quantization_config")),
-        ("not one FP8 or INT8 scheme", CONFIG, lambda config: config.update(quantization_config={"quant_method": 4})),
+        ("says bf16, but 25 weights are quantized", CONFIG, lambda config: config.pop("quantization_config")),
+        ("not one of the schemes", CONFIG, lambda config: config.update(quantization_config={"quant_method": 4})),
         ("model_type 'llama'", CONFIG, lambda config: config.update(model_type="llama")),
         ("not a plain file name", INDEX, lambda index: index["weight_map"].update(x="../x.safetensors")),
     ],
@@ -83,11 +85,37 @@ def test_a_folder_that_contradicts_itself_is_refused(copy_of, tmp_path, refusal,
 
 
 @pytest.mark.parametrize(
-    ("cause", "name"),
-    [("no unquantized lm_head", LM_HEAD), ("has no scale", "model.language_model.layers.0.mlp.up_proj.weight_scale")],
+    ("cause", "kind", "changes"),
+    [
+        ("says W4A16, which does not store", "NVFP4A16", {"type": "int", "strategy": "group"}),
+        ("says MXFP8A16, which does not store", "MXFP4A16", {"num_bits": 8}),
+        ("says int8, which does not store", "fp8-channel", {"type": "int"}),
+        ("not one of the schemes", "W4A16", {"symmetric": False}),
+        ("not one of the schemes", "W4A16", {"num_bits": 3}),
+    ],
 )
-def test_a_copy_without_a_tensor_that_it_needs_is_refused(copy_of, tmp_path, refusal, cause, name):
-    folder = link_files(copy_of("recipe"), tmp_path / "copy")
+def test_a_config_of_another_scheme_than_the_tensors_is_refused(copy_of, tmp_path, refusal, cause, kind, changes):
+    def edit(config):
+        config["quantization_config"]["config_groups"]["group_0"]["weights"].update(changes)
+
+    folder = link_files(copy_of(kind), tmp_path / "copy")
+    edit_json(folder / CONFIG, edit)
+    assert cause in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("cause", "kind", "name"),
+    [
+        ("no unquantized lm_head", "recipe", LM_HEAD),
+        ("has no scale", "recipe", f"{UP}_scale"),
+        ("has no scale", "MXFP4", f"{UP}_scale"),
+        ("has no shape", "W4A16", f"{UP}_shape"),
+        ("has no global_scale", "NVFP4A16", f"{UP}_global_scale"),
+        (f"{UP}_shape in", "W4A16", f"{UP}_packed"),
+    ],
+)
+def test_a_copy_without_a_tensor_that_it_needs_is_refused(copy_of, tmp_path, refusal, cause, kind, name):
+    folder = link_files(copy_of(kind), tmp_path / "copy")
     edit_tensors(folder / read_release(folder).backbone[name].file, lambda tensors: tensors.pop(name))
     edit_json(folder / INDEX, lambda index: index["weight_map"].pop(name))
     assert cause in refusal(folder)
