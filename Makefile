@@ -4,7 +4,7 @@ DEV := .venv/bin
 REAL_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac
 
 .DEFAULT_GOAL := manifest
-.PHONY: test-slurm script demo test lint reproduce manifest models benchmark quality portability pins core dev
+.PHONY: test-slurm script demo test lint reproduce manifest models presets benchmark quality portability pins core dev
 
 demo:  ## the whole chain on a miniature Clef, on the CPU
 	./run_all.sh --demo
@@ -37,6 +37,9 @@ manifest: script  ## the same, and refresh MANIFEST.json with it; this fails if 
 models: dev  ## rewrite the table in docs/models.md, and try every cell; in vLLM too, given CLEF_VLLM_PYTHON
 	PYTHONPATH=.:tests $(DEV)/python -m models.sweep
 	CLEF_SWEEP=all OMP_NUM_THREADS=1 $(DEV)/python -m pytest -q tests/models $(ARGS)
+
+presets: dev  ## every preset against llm-compressor, on a real model too; see docs/presets.md
+	CLEF_PRESETS=all OMP_NUM_THREADS=1 $(DEV)/python -m pytest -q tests/formats tests/models/test_preset_engines.py $(ARGS)
 
 benchmark: dev  ## needs 35 GB of disk
 	$(DEV)/python -m tools.benchmark $(ARGS)

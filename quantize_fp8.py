@@ -2391,7 +2391,9 @@ def allows_split(module: str, shape: Sequence[int], block: Sequence[int], config
 # ──── engine/advice.py ────────────────────────────────────────────────────────────────────────────────────────────────
 # What people should know of a design: why much of it stays plain, and over how many GPUs it can be split.
 
-READABLE_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors")
+READABLE_METHODS = ("fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "compressed-tensors", "modelopt")
+UNREADABLE_TENSORS = ("weight_zero_point", "g_idx", "pre_quant_scale", "bitmask")
+MODELOPT_CONFIG = "hf_quant_config.json"
 KNOWN_STACKS = ("gate_up_proj", "down_proj", "input_linear", "output_linear")
 MUCH = 0.05  # of the bytes that could be quantized
 NARROWEST_BLOCK = 32  # that GPU kernels take
@@ -2427,11 +2429,29 @@ def advise_on_plain(
         yield f"{share:.0%} of the layers' bytes stay plain, as they are not known to be Linears. {way_on}"
 
 
+def has_modelopt_file(source: Source) -> bool:
+    """ModelOpt used to describe a copy in a file of its own, and not in config.json."""
+    return MODELOPT_CONFIG in source.left_behind and any(name.endswith("weight_scale") for name in source.tensors)
+
+
+def is_quantized(source: Source) -> bool:
+    return bool(quantization_of(source.config)) or has_modelopt_file(source)
+
+
+def converter_unpacks(source: Source) -> bool:
+    quantization = quantization_of(source.config) or {"quant_method": "modelopt"}
+    if not isinstance(quantization, dict) or quantization.get("transform_config"):
+        return False
+    producer = quantization.get("producer")
+    method = quantization.get("quant_method") or (isinstance(producer, dict) and producer.get("name"))
+    return method in READABLE_METHODS and not any(name.endswith(UNREADABLE_TENSORS) for name in source.tensors)
+
+
 def converter_takes(source: Source) -> bool:
     """As far as names and dtypes tell. quantize_fp8.py does not hold the code that would know."""
     tensors, model_type = source.tensors.values(), source.config.get("model_type")
-    if quantization := quantization_of(source.config):
-        return isinstance(quantization, dict) and quantization.get("quant_method") in READABLE_METHODS
+    if is_quantized(source):
+        return converter_unpacks(source)
     if any(tensor.dtype.startswith("F8") for tensor in tensors):
         return False
     if stacks := list(filter(is_stacked_experts, tensors)):
@@ -2443,7 +2463,7 @@ def converter_takes(source: Source) -> bool:
 def point_to_converter(source: Source) -> str:
     if not converter_takes(source):
         return ""
-    scheme = ["--scheme", "bf16"] if quantization_of(source.config) else []
+    scheme = ["--scheme", "bf16"] if is_quantized(source) else []
     command = shlex.join(["convert-weights", "--src", str(source.store), "--dst", "FOLDER", *scheme])
     return f" convert_weights.py {'unpacks' if scheme else 'converts'} it: {command}"
 
@@ -2599,8 +2619,8 @@ def why_not_recipe(block: tuple[int, int], weight: Tensor) -> str | None:
 
 def select_for_recipe(source: Source, ignored: set[str], block: tuple[int, int]) -> dict[str, str]:
     tensors = list(source.tensors.values())
-    if quantization_of(source.config):
-        raise ConversionError(f"{source.store} is already quantized (see its quantization_config).")
+    if is_quantized(source):
+        raise ConversionError(f"{source.store} is already quantized (see its quantization config).")
     for tensor in filter(is_stacked_experts, tensors):
         if tensor.module not in ignored:
             raise ConversionError(f"{tensor.name} holds fused 3-D experts.")

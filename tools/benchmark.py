@@ -1,6 +1,6 @@
 """Time and peak memory, side by side with the floor and with other converters. It needs Linux.
 
-python -m tools.benchmark [recipe] [real] [hub] [schemes] [scaling] [--work FOLDER] [--slime convert_hf_to_fp8.py]
+python -m tools.benchmark [recipe] [real] [hub] [schemes] [presets] [scaling] [--work FOLDER] [--slime FILE]
 """
 
 # Only the standard library is imported: a child's peak memory starts from its parent's.
@@ -31,8 +31,21 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct@31b70e2e869a7173562077fd711b65
 MODEL_FREE_PTQ = """
 import sys, llmcompressor
 ignore = ["lm_head", "re:.*visual.*", "re:.*in_proj_[ab]$", "re:.*embed_tokens", "re:.*conv1d"]
-llmcompressor.model_free_ptq(sys.argv[1], sys.argv[2], "FP8_BLOCK", ignore=ignore, max_workers=1, device="cpu")
+llmcompressor.model_free_ptq(sys.argv[1], sys.argv[2], sys.argv[3], ignore=ignore, max_workers=1, device="cpu")
 """
+# MXFP4A16 and MXFP8A16 have the weights of MXFP4 and MXFP8.
+PRESETS = (
+    "FP8_BLOCK",
+    "FP8_DYNAMIC",
+    "W8A8",
+    "W8A16",
+    "W4A16",
+    "NVFP4A16",
+    "NVFP4A16 --search-scales",
+    "MXFP4",
+    "MXFP8",
+)
+PRESETS_OF_THE_PEER = ("W4A16", "NVFP4A16")  # each takes it minutes
 WRITE_MINIMAX = """
 import pathlib, sys, tools.make_standin as maker
 layers, experts, width, shard = map(int, sys.argv[2:])
@@ -152,18 +165,23 @@ def print_comparison(title: str, results: Mapping[str, Sequence[Measurement]], a
         print_row(name, format_seconds(runs), outcome, format_memory(runs), anonymous)
 
 
-def bench_recipe(bench: Bench, title: str, source: Path, *, with_peers: bool, slime: Path | None) -> None:
-    ours = ["quantize_fp8.py", "--unverified"]
-    results = bench.against_floor(ours, source)
-    backbone = bench.work / "backbone"  # the peers take Clef's head for a shard
+def link_backbone(source: Path, backbone: Path) -> Path:
+    """The peers take Clef's head for a shard."""
     backbone.mkdir()
     for path in source.iterdir():
         if path.name != "joint_head.safetensors":
             (backbone / path.name).symlink_to(path.resolve())
+    return backbone
+
+
+def bench_recipe(bench: Bench, title: str, source: Path, *, with_peers: bool, slime: Path | None) -> None:
+    ours = ["quantize_fp8.py", "--unverified"]
+    results = bench.against_floor(ours, source)
+    backbone = link_backbone(source, bench.work / "backbone")
     peers: dict[str, Command] = {}
     if with_peers:
         peers["`--engine llmcompressor`"] = [*ours, "--engine", "llmcompressor", "--src", source, "--dst", bench.output]
-        peers["`model_free_ptq`"] = ["-c", MODEL_FREE_PTQ, backbone, bench.output]
+        peers["`model_free_ptq`"] = ["-c", MODEL_FREE_PTQ, backbone, bench.output, "FP8_BLOCK"]
     if slime:
         folders = ["--model-dir", backbone, "--save-dir", bench.output]
         peers["slime"] = [slime.resolve(), *folders, "--block-size", 128, 128]
@@ -211,6 +229,20 @@ def bench_schemes(bench: Bench, size: str) -> None:
         print_row(label, format_seconds(ours), format_seconds(floor), ratio, format_memory(ours))
 
 
+def bench_presets(bench: Bench, source: Path, presets: Sequence[str], *, with_peers: bool) -> None:
+    backbone = link_backbone(source, bench.work / "backbone")
+    print_heading("Preset", "Time", "The floor", "Ratio", "Peak resident", "`model_free_ptq`", "Its peak resident")
+    for flags in presets:
+        command = ["convert_weights.py", "--max-shard-size", "2GB", "--scheme", *flags.split()]
+        ours, floor, *_ = bench.against_floor(command, source).values()
+        ratio, theirs = f"{median_seconds(ours) / median_seconds(floor):.2f}×", ["", ""]
+        if with_peers and flags in PRESETS_OF_THE_PEER:
+            peer = bench.measure(["-c", MODEL_FREE_PTQ, backbone, bench.output, flags], source)
+            outcome = f"{format_seconds([peer])}, {peer.seconds / median_seconds(ours):.1f}× ours"
+            theirs = [f"failed: {peer.failure}" if peer.failure else outcome, format_memory([peer])]
+        print_row(f"`{flags}`", format_seconds(ours), format_seconds(floor), ratio, format_memory(ours), *theirs)
+
+
 def bench_scaling(bench: Bench) -> None:
     source = bench.work / "source"
     cases: dict[str, Command] = {
@@ -232,15 +264,14 @@ def bench_scaling(bench: Bench) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    suites = ("recipe", "real", "hub", "schemes", "scaling")
+    suites = ("recipe", "real", "hub", "schemes", "presets", "scaling")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(suites)} (all)")
     parser.add_argument("--work", type=Path, default=ROOT / "build", help="where the stand-ins are made and deleted")
-    parser.add_argument(
-        "--size", choices=["tiny", "medium", "full"], help="full for the recipe, medium for the schemes"
-    )
+    parser.add_argument("--size", choices=["tiny", "medium", "full"], help="full for the recipe, medium for the others")
     parser.add_argument("--rounds", type=int, default=3, help="runs of ours and of the floor; peers run once")
     parser.add_argument("--no-peers", action="store_true", help="leave out llm-compressor, which takes many minutes")
+    parser.add_argument("--presets", nargs="+", choices=PRESETS, default=PRESETS, metavar="PRESET", help="only these")
     parser.add_argument("--baseline", type=Path, metavar="CHECKOUT", help="also run that checkout's converters")
     parser.add_argument("--rate", type=float, default=50, metavar="MB/S", help="of the loopback Hub (50)")
     parser.add_argument("--slime", type=Path, help="slime's convert_hf_to_fp8.py, with slime importable")
@@ -269,6 +300,10 @@ def main(argv: Sequence[str] | None = None) -> None:
                 bench_hub(bench, args.rate)
             elif suite == "schemes":
                 bench_schemes(bench, args.size or "medium")
+            elif suite == "presets":
+                source = bench.work / "source"
+                prepare("-m", "tools.make_standin", source, "--size", args.size or "medium", "--max-shard-size", "2GB")
+                bench_presets(bench, source, args.presets, with_peers=not args.no_peers)
             else:
                 bench_scaling(bench)
 

@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 
 import pytest
 import torch
@@ -20,13 +19,13 @@ FP8, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 LAYER = "model.layers.0"
 DOWN, UP, EXPERTS = f"{LAYER}.mlp.down_proj", f"{LAYER}.mlp.up_proj", f"{LAYER}.mlp.experts"
 BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-MODELOPT_PATH = os.environ.get("CLEF_MODELOPT_PATH")
-MODELOPT_DEQUANTIZE = """
+MODELOPT_PYTHON = os.environ.get("CLEF_MODELOPT_PYTHON")
+BY_MODELOPT = """
 import sys, torch
 from modelopt.torch.quantization.qtensor import NVFP4QTensor
-codes, scale, second = torch.load(sys.argv[1])
-tensor = NVFP4QTensor(torch.Size([len(codes), 2 * codes.shape[1]]), torch.bfloat16, codes)
-torch.save(tensor.dequantize(scale=scale, double_scale=second, block_sizes={-1: 16}), sys.argv[1])
+codes, scale, second = NVFP4QTensor.quantize(torch.load(sys.argv[1]), 16)
+weight = codes.dequantize(scale=scale, double_scale=second, block_sizes={-1: 16})
+torch.save(({"weight": codes._quantized_data, "weight_scale": scale, "weight_scale_2": second}, weight), sys.argv[1])
 """
 
 
@@ -156,14 +155,17 @@ def test_modelopt_in_both_config_layouts(tmp_path, algorithms, own_file):
     assert_becomes_int8(source, tmp_path, expected)
 
 
-@pytest.mark.skipif(not MODELOPT_PATH, reason="CLEF_MODELOPT_PATH does not name a folder that holds nvidia-modelopt")
-def test_that_formula_is_modelopts_own(tmp_path):
-    layer, path = modelopt_layers()["NVFP4"], tmp_path / "tensors.pt"
-    torch.save([layer["weight"], layer["weight_scale"], layer["weight_scale_2"]], path)
-    subprocess.run(
-        [sys.executable, "-c", MODELOPT_DEQUANTIZE, path], env=os.environ | {"PYTHONPATH": MODELOPT_PATH}, check=True
-    )
-    assert torch.equal(torch.load(path), modelopt_weight(layer))
+@pytest.mark.skipif(not MODELOPT_PYTHON, reason="CLEF_MODELOPT_PYTHON does not name a Python that has nvidia-modelopt")
+def test_what_modelopt_quantized_reads_as_modelopt_reads_it(tmp_path):
+    path = tmp_path / "tensors.pt"
+    torch.save(bell(256, 512) * torch.logspace(0, -6, 256, dtype=torch.bfloat16)[:, None], path)
+    subprocess.run([MODELOPT_PYTHON, "-c", BY_MODELOPT, path], check=True)
+    layer, expected = torch.load(path)
+    tensors = {f"{DOWN}.{name}": tensor for name, tensor in layer.items()}
+    source = save(tmp_path / "source", tensors, {"quantization_config": MODELOPT})
+    found = load(convert(source, tmp_path / "plain", "--scheme", "bf16"))[f"{DOWN}.weight"]
+    assert torch.equal(found, expected)  # by value: ModelOpt's table has no −0
+    assert same_bits(found, modelopt_weight(layer))
 
 
 @pytest.mark.parametrize("scale_dtype", [E8M0, torch.float32])
