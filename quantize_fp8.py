@@ -3115,12 +3115,14 @@ def stream_files(
     watched = defaultdict(list)
     for tensor in plan.watched:
         watched[tensor.file].append(tensor)
-    threads = tuning.threads
+    threads, crowded = tuning.threads, crowds_the_cache(plan)
     if any(map(source.store.is_remote, names)):  # these threads mostly wait
         threads = max(threads, REMOTE_FILES_AT_ONCE)
+    elif crowded and threads > 1:  # at any moment, about one waits for the disk
+        threads += 1
     sizes = {name: source.stamps[name].size for name in sorted(names)}
     with progress("Converting", sum(sizes.values())) as advance:
-        passage = Passage(plan, tuning, sink, done, advance, crowds_the_cache(plan))
+        passage = Passage(plan, tuning, sink, done, advance, crowded)
         streams = [(sizes[name], FileStream(passage, name, jobs[name], watched[name]).stream()) for name in sizes]
         run_streams(streams, threads)
 
@@ -3229,6 +3231,19 @@ def is_intact(folder: Folder, pieces: Iterable[Piece]) -> bool:
     return True
 
 
+def in_batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    """Files take turns at being read. With turns of one size, no file of small pieces is left to end alone."""
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += piece.size
+        if size >= CHUNK_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
 def read_back(folder: Folder, sizes: Mapping[str, int], pieces: Iterable[Piece], threads: int) -> dict[str, str]:
     """Each output file's SHA-256, taken from the same read that proves it to be its pieces and nothing else."""
     by_file: dict[str, list[Piece]] = {name: [] for name in sizes}
@@ -3241,15 +3256,19 @@ def read_back(folder: Folder, sizes: Mapping[str, int], pieces: Iterable[Piece],
         if not holds:
             raise MismatchError(f"{name} does not hold what was written, from byte {offset:,}. Suspect the disk.")
 
-    def check(piece: Piece, data: Array, space: Workspace) -> None:
-        require(checksum(data) == piece.checksum, piece.file, piece.offset)
+    def check(batch: Sequence[Piece], data: Array, space: Workspace) -> None:
+        position = batch[0].offset
+        for piece in batch:
+            written = data[position - batch[0].offset :][: piece.size]
+            require(piece.offset == position and checksum(written) == piece.checksum, piece.file, position)
+            position += piece.size
 
     def stream(name: str, size: int) -> Stream:
         with folder.open(name, 0, size) as opened:
             reader = HashingReader(opened, Hasher(size, None), spaces, advance)
-            for piece in sorted(by_file[name]):
-                require(reader.position == piece.offset, name, reader.position)
-                yield from reader.read(piece.size, partial(check, piece))
+            for batch in in_batches(sorted(by_file[name])):
+                require(reader.position == batch[0].offset, name, reader.position)
+                yield from reader.read(sum(piece.size for piece in batch), partial(check, batch))
         require(reader.position == size == folder.stamp(name).size, name, reader.position)
         hashes[name] = (yield from reader.finish()).sha256
 

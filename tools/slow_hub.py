@@ -59,6 +59,8 @@ def serve_slowly(folder: Path, bytes_per_second: float) -> Iterator[str]:
                 self.wfile.write(listing)
                 return
             path = folder / Path(self.path).name
+            if not path.is_file():
+                return self.begin(404, 0)
             wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
             start, end = (int(wanted[1]), int(wanted[2]) + 1) if wanted else (0, path.stat().st_size)
             self.begin(206 if wanted else 200, end - start)

@@ -15,7 +15,7 @@ from clef_fp8.engine.hashes import Hasher, HashingReader, checksum
 from clef_fp8.engine.jobs import Part
 from clef_fp8.engine.plan import Plan
 from clef_fp8.engine.report import progress
-from clef_fp8.engine.store import Array, Folder, chunks, read_range
+from clef_fp8.engine.store import CHUNK_BYTES, Array, Folder, chunks, read_range
 from clef_fp8.engine.stream import Piece
 from clef_fp8.engine.tensors import Tensor
 from clef_fp8.engine.threads import Stream, Workspace, Workspaces, run_streams, start_thread
@@ -52,6 +52,19 @@ def is_intact(folder: Folder, pieces: Iterable[Piece]) -> bool:
     return True
 
 
+def in_batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    """Files take turns at being read. With turns of one size, no file of small pieces is left to end alone."""
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += piece.size
+        if size >= CHUNK_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
 def read_back(folder: Folder, sizes: Mapping[str, int], pieces: Iterable[Piece], threads: int) -> dict[str, str]:
     """Each output file's SHA-256, taken from the same read that proves it to be its pieces and nothing else."""
     by_file: dict[str, list[Piece]] = {name: [] for name in sizes}
@@ -64,15 +77,19 @@ def read_back(folder: Folder, sizes: Mapping[str, int], pieces: Iterable[Piece],
         if not holds:
             raise MismatchError(f"{name} does not hold what was written, from byte {offset:,}. Suspect the disk.")
 
-    def check(piece: Piece, data: Array, space: Workspace) -> None:
-        require(checksum(data) == piece.checksum, piece.file, piece.offset)
+    def check(batch: Sequence[Piece], data: Array, space: Workspace) -> None:
+        position = batch[0].offset
+        for piece in batch:
+            written = data[position - batch[0].offset :][: piece.size]
+            require(piece.offset == position and checksum(written) == piece.checksum, piece.file, position)
+            position += piece.size
 
     def stream(name: str, size: int) -> Stream:
         with folder.open(name, 0, size) as opened:
             reader = HashingReader(opened, Hasher(size, None), spaces, advance)
-            for piece in sorted(by_file[name]):
-                require(reader.position == piece.offset, name, reader.position)
-                yield from reader.read(piece.size, partial(check, piece))
+            for batch in in_batches(sorted(by_file[name])):
+                require(reader.position == batch[0].offset, name, reader.position)
+                yield from reader.read(sum(piece.size for piece in batch), partial(check, batch))
         require(reader.position == size == folder.stamp(name).size, name, reader.position)
         hashes[name] = (yield from reader.finish()).sha256
 

@@ -185,12 +185,14 @@ def stream_files(
     watched = defaultdict(list)
     for tensor in plan.watched:
         watched[tensor.file].append(tensor)
-    threads = tuning.threads
+    threads, crowded = tuning.threads, crowds_the_cache(plan)
     if any(map(source.store.is_remote, names)):  # these threads mostly wait
         threads = max(threads, REMOTE_FILES_AT_ONCE)
+    elif crowded and threads > 1:  # at any moment, about one waits for the disk
+        threads += 1
     sizes = {name: source.stamps[name].size for name in sorted(names)}
     with progress("Converting", sum(sizes.values())) as advance:
-        passage = Passage(plan, tuning, sink, done, advance, crowds_the_cache(plan))
+        passage = Passage(plan, tuning, sink, done, advance, crowded)
         streams = [(sizes[name], FileStream(passage, name, jobs[name], watched[name]).stream()) for name in sizes]
         run_streams(streams, threads)
 
