@@ -2168,6 +2168,7 @@ PROJECTIONS = frozenset(
     | {"q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"}
 )
 EMBEDDING = re.compile(r"(^|\.)(embed_(tokens|positions)\w*|pos_embed|wte|wpe|shared|\w*embeddings?)$")
+LINEAR_EMBEDDING = re.compile(r"\.(patch_embedding|relative_pos_embeddings)\.weight$")  # Linears, despite the name
 # Modules that stay as they are whatever their last name, each with the reason that is reported.
 ALWAYS_KEPT = re.compile(
     r"""(?P<output_head> (^|\.)lm_head($|\.) )
@@ -2193,17 +2194,18 @@ MODULE_ORDER = (
 # For some model types, substitutions that are made one after another.
 Renamings: TypeAlias = Mapping[str, Mapping[str, str]]
 
-WITHOUT_PREFIX = {r"^layers\.": "model.layers."}  # a checkpoint of the inner model alone, of any type
+# A checkpoint of the inner model alone, and a tower that is CLIP's or SigLIP's.
+IN_EVERY_TYPE = {r"^layers\.": "model.layers.", r"(?<=_tower\.)vision_model\.": ""}
 TRANSFORMERS_NAMES: Renamings = {
     "audioflamingo3 aya_vision fuyu gemma3 glmasr got_ocr2 granite_speech granite_speech_plus internvl llava "
     "llava_next llava_next_video llava_onevision mistral3 mllama musicflamingo paligemma pp_chart2table qwen2_audio "
     "vibevoice_asr video_llava vipllava voxtral voxtral_realtime": {
-        r"^language_model\.model\.": "language_model.", r"(?<=_tower\.)vision_model\.": "",
-        r"^(?!model\.|lm_head)": "model.",
+        r"^language_model\.model\.": "language_model.", r"^(?!model\.|lm_head)": "model.",
     },
     "qwen2_vl qwen2_5_vl": {r"^model\.(?=layers)": "model.language_model.", r"^visual\.": "model.visual."},
     "qwen3_5 qwen3_5_moe": {r"^model\.language_model\.": "model."},  # when it is loaded as a text model
     "nemotron_h": {r"^backbone\.": "model."},
+    "phimoe": {r"\.block_sparse_moe\.gate$": ".mlp.router"},
     "hy_v3 laguna": {r"\.shared_(mlp|expert)\.": ".shared_experts."},
     "deepseek_v4": {
         r"\.attn\.": ".self_attn.", r"\.ffn\.": ".mlp.",
@@ -2218,8 +2220,11 @@ RENAMED_OTHERWISE = (
 )
 # Only what the mapper of vLLM's own model class leaves undone.
 VLLM_NAMES: Renamings = {
-    "granitemoehybrid": {r"\.mamba\.": ".mixer."},
+    "bamba granitemoehybrid jamba": {r"\.mamba\.": ".mixer."},
     "gemma4 gemma4_text": {r"\.experts\b": ".moe.experts", r"\.k_proj$": ".v_proj"},  # some layers store no v_proj
+    "bert roberta xlm-roberta": {r"^encoder\.": "model.encoder.", r"^roberta\.": "bert.", r"\.self\.": ".output."},
+    "whisper": {r"^model(\.\w+\.layers\.\d+)": r"\1.layers", r"\.(fc\d)$": r".mlp.\1"},
+    "gpt_oss": {r".*\.down_proj$": r"re:\g<0>$"},  # its mapper would rename this, but it leaves an expression alone
     "minimax_m2": {r"\.block_sparse_moe\.experts": ".mlp.experts"},
     "deepseek_v4": {r"\.(wq_a|wkv)$": ".fused_wqa_wkv", r"(?<=shared_experts\.)w[13]$": "gate_up_proj"},
 }
@@ -2227,7 +2232,7 @@ VLLM_NAMES: Renamings = {
 
 def rename(modules: Iterable[str], table: Renamings, model_type: object) -> set[str]:
     substitutions = next((found for types, found in table.items() if model_type in types.split()), {})
-    for pattern, replacement in {**WITHOUT_PREFIX, **substitutions}.items():
+    for pattern, replacement in {**IN_EVERY_TYPE, **substitutions}.items():
         modules = [re.sub(pattern, replacement, module) for module in modules]
     return set(modules)
 
@@ -2312,13 +2317,14 @@ def list_kept_linears(tensors: Iterable[Tensor], kept: Mapping[str, str]) -> set
     return {*linears, "lm_head", *(f"{expert}.{name}_proj" for expert in experts for name in ("gate", "up", "down"))}
 
 
-def list_for_engines(linears: set[str], kept: Iterable[Tensor], model_type: object) -> set[str]:
+def list_for_engines(linears: set[str], kept: Sequence[Tensor], model_type: object) -> set[str]:
     """The kept Linears and experts under every name by which an engine asks for them."""
     layers = {module.partition(".experts.")[0] for module in linears if ".experts." in module}
     layers |= {stack.module.rpartition(".")[0].removesuffix(".experts") for stack in filter(is_stacked_experts, kept)}
     # transformers asks for a layer's experts as a whole, and vLLM for three matrices of the first.
     members = ("", ".0.gate_proj", ".0.up_proj", ".0.down_proj")
     names = linears | {f"{layer}.experts{member}" for layer in layers for member in members}
+    names |= {tensor.module for tensor in kept if LINEAR_EMBEDDING.search(tensor.name) and len(tensor.shape) == 2}
     return names | rename(names, TRANSFORMERS_NAMES, model_type) | rename(names, VLLM_NAMES, model_type)
 
 
@@ -2658,7 +2664,7 @@ def design_recipe(source: Source, options: Options) -> Design:
     if options.rules > 1:
         model_type = str(source.config.get("model_type"))
         if model_type != "qwen3_5":  # Clef's config stays llm-compressor's
-            linears = list_for_engines(linears, (source.tensors[name] for name in kept), model_type)
+            linears = list_for_engines(linears, [source.tensors[name] for name in kept], model_type)
         warnings += [*renaming_limits(model_type), *RECIPE_LIMITS.get(model_type, "").splitlines(), OLD_READERS]
         parallelism = describe_parallelism([job.source for job in jobs if job.kernel], block, source.config)
     listed = in_module_order(linears | norms | {module.removesuffix(".norm") for module in norms})
@@ -4143,7 +4149,7 @@ def faults_in_files(names: Iterable[str]) -> Iterator[str]:
             yield "It lacks the subfolders that modules.json names, so it fails to load or pools otherwise."
 
 
-def faults_in_names(config: Json, tensors: Iterable[Tensor]) -> Iterator[str]:
+def faults_in_names(config: Json, tensors: Sequence[Tensor]) -> Iterator[str]:
     quantization = quantization_of(config)
     if not isinstance(quantization, dict):
         return
@@ -4202,12 +4208,12 @@ def warn_of_old_rules(manifest: Manifest, faults: Iterable[str]) -> list[str]:
 def faults_of_copy(copy: Store) -> Iterator[str]:
     with contextlib.suppress(ConversionError):  # the verdict says what is damaged
         checkpoint = read_checkpoint(copy, [name for name in copy.names() if not copy.fault(name)])
-        yield from faults_in_names(checkpoint.config, checkpoint.tensors.values())
+        yield from faults_in_names(checkpoint.config, list(checkpoint.tensors.values()))
 
 
 def faults_of_plan(order: Order, plan: Plan) -> Iterator[str]:
     old, store = plan.design, plan.source.store
-    yield from faults_in_names(old.config, (tensor for job in old.jobs for tensor in job.outputs))
+    yield from faults_in_names(old.config, [tensor for job in old.jobs for tensor in job.outputs])
     try:
         origin = plan.source.origin if plan.source.origin.is_clef_flash else Origin(Trust.UNVERIFIED)
         source = open_source(store, origin, RULES, order.tuning.threads)

@@ -1,6 +1,7 @@
 """From a source and any format to a design: quantize plain weights, convert quantized ones, or cast."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -67,9 +68,10 @@ def architecture_of(source: Source, rules: int) -> Architecture:
     model_type = source.config.get("model_type")
     model = ARCHITECTURES[rules].get(str(model_type), ORDINARY)
     plain = [tensor for tensor in source.tensors.values() if tensor.dtype in PLAIN_DECODERS]
-    first_layer = {tensor.module for tensor in source.tensors.values() if ".0." in tensor.name}
+    modules = {tensor.module for tensor in source.tensors.values() if tensor.is_weight and len(tensor.shape) == 2}
+    modules = {module for module in modules if re.search(r"\.\d\.", module)}  # the first ten layers show every kind
     # transformers casts a scale to the model's dtype only if it keeps its name, and then fails on a mixture.
-    if rules > 1 and plain and rename(first_layer, TRANSFORMERS_NAMES, model_type) != first_layer:
+    if rules > 1 and plain and rename(modules, TRANSFORMERS_NAMES, model_type) != modules:
         return replace(model, scale_dtype=max(plain, key=lambda tensor: math.prod(tensor.shape)).dtype)
     return model
 
@@ -216,10 +218,13 @@ def architecture_limits(source: Source, format: Format, model: Architecture, job
         yield from renaming_limits(source.config.get("model_type"))
     elif experts and model.reads_only_stacks:
         yield "transformers 5.12 reads these experts only in stacks, and loads random ones, with no error. Use vLLM."
-    if format.block not in (None, DEFAULT_BLOCK) and any(job.converts for job in experts):
+    has_coded_experts = any(job.converts for job in experts)
+    if format.block not in (None, DEFAULT_BLOCK) and has_coded_experts:
         yield "vLLM chooses its kernels for experts as if blocks were 128×128 (read in its code, not run)."
     layout = Layout(options.scheme, options.format, options.scale_fmt)
-    yield from (limit.warning for limit in model.limits if limit.applies(layout))
+    for limit in model.limits:
+        if limit.applies(layout) and (has_coded_experts or not limit.is_of_experts):
+            yield limit.warning
 
 
 def assemble(
@@ -233,9 +238,9 @@ def assemble(
 ) -> Design:
     config, ignore = without_quantization(source.config), []
     if format.config:
-        listed |= list_tied_heads(source)
+        listed = listed | list_tied_heads(source) | model.tied_heads
         if format.options.rules > 1:
-            listed = list_for_engines(listed, (source.tensors[name] for name in kept), config.get("model_type"))
+            listed = list_for_engines(listed, [source.tensors[name] for name in kept], config.get("model_type"))
             warnings = [*warnings, *architecture_limits(source, format, model, jobs)]
         ignore = in_module_order(listed)
         config |= {**model.more_config, "quantization_config": format.config(ignore)}

@@ -1,6 +1,6 @@
 """What is now known to be wrong with a copy that was made under an earlier edition of the rules."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from clef_fp8.engine.checkpoint import quantization_of
 from clef_fp8.engine.design import Design
@@ -21,7 +21,7 @@ def faults_in_files(names: Iterable[str]) -> Iterator[str]:
             yield "It lacks the subfolders that modules.json names, so it fails to load or pools otherwise."
 
 
-def faults_in_names(config: Json, tensors: Iterable[Tensor]) -> Iterator[str]:
+def faults_in_names(config: Json, tensors: Sequence[Tensor]) -> Iterator[str]:
     quantization = quantization_of(config)
     if not isinstance(quantization, dict):
         return

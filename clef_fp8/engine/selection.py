@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from clef_fp8.engine.errors import ConversionError
 from clef_fp8.engine.tensors import Tensor, natural_key
-from clef_fp8.models.layers import ALWAYS_KEPT, EMBEDDING, FUSED_GROUPS, MODULE_ORDER
+from clef_fp8.models.layers import ALWAYS_KEPT, EMBEDDING, FUSED_GROUPS, LINEAR_EMBEDDING, MODULE_ORDER
 from clef_fp8.models.names import TRANSFORMERS_NAMES, VLLM_NAMES, rename
 
 NOT_A_MATRIX, IS_EMBEDDING, IGNORED, UNKNOWN = "not a matrix", "embedding", "--ignore", "not a known projection"
@@ -87,13 +87,14 @@ def list_kept_linears(tensors: Iterable[Tensor], kept: Mapping[str, str]) -> set
     return {*linears, "lm_head", *(f"{expert}.{name}_proj" for expert in experts for name in ("gate", "up", "down"))}
 
 
-def list_for_engines(linears: set[str], kept: Iterable[Tensor], model_type: object) -> set[str]:
+def list_for_engines(linears: set[str], kept: Sequence[Tensor], model_type: object) -> set[str]:
     """The kept Linears and experts under every name by which an engine asks for them."""
     layers = {module.partition(".experts.")[0] for module in linears if ".experts." in module}
     layers |= {stack.module.rpartition(".")[0].removesuffix(".experts") for stack in filter(is_stacked_experts, kept)}
     # transformers asks for a layer's experts as a whole, and vLLM for three matrices of the first.
     members = ("", ".0.gate_proj", ".0.up_proj", ".0.down_proj")
     names = linears | {f"{layer}.experts{member}" for layer in layers for member in members}
+    names |= {tensor.module for tensor in kept if LINEAR_EMBEDDING.search(tensor.name) and len(tensor.shape) == 2}
     return names | rename(names, TRANSFORMERS_NAMES, model_type) | rename(names, VLLM_NAMES, model_type)
 
 

@@ -55,12 +55,12 @@ def warn_of_old_rules(manifest: Manifest, faults: Iterable[str]) -> list[str]:
 def faults_of_copy(copy: Store) -> Iterator[str]:
     with contextlib.suppress(ConversionError):  # the verdict says what is damaged
         checkpoint = read_checkpoint(copy, [name for name in copy.names() if not copy.fault(name)])
-        yield from faults_in_names(checkpoint.config, checkpoint.tensors.values())
+        yield from faults_in_names(checkpoint.config, list(checkpoint.tensors.values()))
 
 
 def faults_of_plan(order: Order, plan: Plan) -> Iterator[str]:
     old, store = plan.design, plan.source.store
-    yield from faults_in_names(old.config, (tensor for job in old.jobs for tensor in job.outputs))
+    yield from faults_in_names(old.config, [tensor for job in old.jobs for tensor in job.outputs])
     try:
         origin = plan.source.origin if plan.source.origin.is_clef_flash else Origin(Trust.UNVERIFIED)
         source = open_source(store, origin, RULES, order.tuning.threads)

@@ -124,7 +124,7 @@ def design_recipe(source: Source, options: Options) -> Design:
     if options.rules > 1:
         model_type = str(source.config.get("model_type"))
         if model_type != "qwen3_5":  # Clef's config stays llm-compressor's
-            linears = list_for_engines(linears, (source.tensors[name] for name in kept), model_type)
+            linears = list_for_engines(linears, [source.tensors[name] for name in kept], model_type)
         warnings += [*renaming_limits(model_type), *RECIPE_LIMITS.get(model_type, "").splitlines(), OLD_READERS]
         parallelism = describe_parallelism([job.source for job in jobs if job.kernel], block, source.config)
     listed = in_module_order(linears | norms | {module.removesuffix(".norm") for module in norms})

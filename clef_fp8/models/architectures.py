@@ -24,6 +24,7 @@ class Layout(NamedTuple):
 class Limit(NamedTuple):
     applies: Callable[[Layout], bool]
     warning: str
+    is_of_experts: bool = False  # and so holds only where they are quantized
 
 
 class Preference(NamedTuple):
@@ -37,6 +38,7 @@ class Preference(NamedTuple):
 class Architecture:
     linears: frozenset[str] = frozenset()  # more than those that every architecture has
     kept: Mapping[str, str] = field(default_factory=dict)  # the reason for the modules that each expression finds
+    tied_heads: frozenset[str] = frozenset()  # Linears that leave no trace in a checkpoint
     fused: frozenset[str] = frozenset()  # Linears of one parent that engines run as one
     stacks: Stacks = field(default_factory=Stacks)
     reads_only_stacks: bool = False  # said of transformers
@@ -49,8 +51,10 @@ class Architecture:
 
 
 ORDINARY = Architecture()
-# vLLM cannot load a quantized in_proj of the first Mamba, or of LFM2's convolutions, so those are not here.
 MAMBA_2 = Architecture(linears=frozenset({"in_proj"}))
+PLAIN_MIXER = Architecture(kept={r"\.(mamba|conv)\.": "a mixer that vLLM cannot quantize"})
+BLIP_2 = Architecture(tied_heads=frozenset({"language_model.lm_head"}))
+KOSMOS = Architecture(tied_heads=frozenset({"text_model.lm_head"}))
 STACKED = Architecture(reads_only_stacks=True)
 GEMMA_4 = replace(STACKED, linears=frozenset({"per_layer_input_gate", "per_layer_projection"}))
 GRANITE_MLP = frozenset({"input_linear", "output_linear"})
@@ -90,12 +94,33 @@ MISTRAL_3 = Architecture(
         "vLLM refuses this architecture's blocks in the fp8 format", Layout(format="compressed-tensors")
     ),
 )
+NEMOTRON_H = replace(
+    MAMBA_2,
+    limits=(
+        Limit(
+            lambda layout: layout.format == "fp8",
+            "vLLM 0.22 takes these experts to have a gate in the fp8 format. Use --scheme fp8-channel.",
+            is_of_experts=True,
+        ),
+    ),
+    preference=Preference("vLLM misreads Nemotron's experts in the fp8 format", Layout("fp8-channel")),
+)
+ZAMBA = Architecture(
+    limits=(
+        Limit(
+            lambda layout: layout.format == "compressed-tensors",
+            "transformers 5.12 may take kept layers that share their weights as quantized (read, not run).",
+        ),
+    )
+)
 
 # By the edition of the rules.
 ARCHITECTURES: Mapping[int, Mapping[str, Architecture]] = {
     1: {},
     2: {
+        "albert": Architecture(linears=frozenset({"ffn", "ffn_output"})),
         "bamba": MAMBA_2,
+        "blip-2": BLIP_2,
         "deberta": Architecture(linears=frozenset({"in_proj"})),
         "deepseek_v4": DEEPSEEK_V4,
         "falcon_h1": MAMBA_2,
@@ -105,16 +130,28 @@ ARCHITECTURES: Mapping[int, Mapping[str, Architecture]] = {
             STACKED, linears=MAMBA_2.linears | GRANITE_MLP, stacks=Stacks("input_linear", "output_linear")
         ),
         "granitemoeshared": Architecture(linears=GRANITE_MLP),
+        "instructblip": BLIP_2,
+        "instructblipvideo": BLIP_2,
+        "jamba": PLAIN_MIXER,
+        "kosmos-2": KOSMOS,
+        "kosmos-2.5": KOSMOS,
+        "lfm2": PLAIN_MIXER,
+        "lfm2_moe": PLAIN_MIXER,
+        "lfm2_vl": PLAIN_MIXER,
         "llama4": LLAMA_4,
         "llama4_text": LLAMA_4,
+        "luke": Architecture(tied_heads=frozenset({"entity_predictions.decoder"})),
         "mamba2": MAMBA_2,
         "minimax": Architecture(linears=frozenset({"output_gate"})),
         "minimax_m3_vl_text": STACKED,
         "mistral3": MISTRAL_3,
         "mistral4": STACKED,
-        "nemotron_h": MAMBA_2,
+        "nemotron_h": NEMOTRON_H,
         "qwen3_vl_moe": QWEN3_VL_MOE,
         "qwen3_vl_moe_text": QWEN3_VL_MOE,
         "recurrent_gemma": Architecture(linears=frozenset({"linear_x", "linear_y", "linear_out"})),
+        "speecht5": Architecture(tied_heads=frozenset({"text_decoder_postnet.lm_head"})),
+        "zamba": ZAMBA,
+        "zamba2": ZAMBA,
     },
 }

@@ -14,6 +14,7 @@ PROJECTIONS = frozenset(
     | {"q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"}
 )
 EMBEDDING = re.compile(r"(^|\.)(embed_(tokens|positions)\w*|pos_embed|wte|wpe|shared|\w*embeddings?)$")
+LINEAR_EMBEDDING = re.compile(r"\.(patch_embedding|relative_pos_embeddings)\.weight$")  # Linears, despite the name
 # Modules that stay as they are whatever their last name, each with the reason that is reported.
 ALWAYS_KEPT = re.compile(
     r"""(?P<output_head> (^|\.)lm_head($|\.) )

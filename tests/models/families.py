@@ -49,7 +49,8 @@ DEEPSEEK_V4_NAMES = {
 def qwen3_5(**text):
     config = {key: value for key, value in clef_config("tiny").items() if key not in {"model_type", "architectures"}}
     del config["text_config"]["model_type"], config["vision_config"]["model_type"]
-    config["text_config"] |= {"num_hidden_layers": 2, "layer_types": DELTA_NET["layer_types"]} | text
+    config["text_config"] |= {"num_hidden_layers": 2, "layer_types": DELTA_NET["layer_types"]}
+    config["text_config"] |= {"linear_num_key_heads": 2} | text
     return config
 
 
@@ -211,6 +212,17 @@ FAMILIES = {
         "backbone.embeddings.weight backbone.layers.0.mixer.in_proj.weight "
         "backbone.layers.1.mixer.experts.0.up_proj.weight",
         renames={r"\.embedding\.": ".embeddings."},
+    ),
+    "Falcon-H1": Family(
+        "falcon_h1",
+        TEXT | {"mamba_d_ssm": 512, "mamba_n_heads": 8, "mamba_d_state": 128, "mamba_chunk_size": 16},
+        "model.layers.0.mamba.in_proj.weight model.layers.0.feed_forward.up_proj.weight",
+    ),
+    "LFM2": Family(
+        "lfm2",
+        TEXT | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False, "head_dim": 64}
+        | {"block_dim": 256, "conv_dim": 256},
+        "model.layers.0.conv.in_proj.weight model.layers.1.self_attn.out_proj.weight",
     ),
     "gpt-oss, in BF16": Family(
         "gpt_oss", TEXT | LOCAL_EXPERTS | {"head_dim": 64}, "model.layers.0.mlp.experts.gate_up_proj_bias"

@@ -35,8 +35,10 @@ COLUMNS = {
 }
 # Cells that the table leaves out. Keeping nearly every layer tries nearly every name in the ignore list.
 SCHEMES = COLUMNS | {
+    "smaller blocks": (*BLOCKS, "--block-size", "64", "64"),
     "int8, most kept": (*INT8, *ALL_BUT_OUTPUTS),
     "fp8-block, most kept": (*BLOCKS, "--block-size", "64", "64", *ALL_BUT_OUTPUTS),
+    "smaller blocks, compressed": (*BLOCKS, "--block-size", "64", "64", "--format", "compressed-tensors"),
     "int8, one layer kept": (*INT8, *FIRST_LAYER),
     "int8 from the default": INT8,
     "bf16 from the default": ("--scheme", "bf16"),

@@ -1,11 +1,15 @@
 """Which weights are quantized, held against the module types of transformers' own models."""
 
+import os
+import re
+
 import pytest
 import torch
 import transformers
 from checkpoints import ROOT, bell, convert, llama_tensors, load, quantization_config, same_bits, save
 from formulas import FP8
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.models.auto import modeling_auto
 
 from clef_fp8.designer import design_any
 from clef_fp8.engine.errors import ConversionError
@@ -15,55 +19,90 @@ from clef_fp8.engine.source import Source
 from clef_fp8.engine.store import Folder
 from clef_fp8.engine.tensors import Tensor
 
-ARCHITECTURES = {
-    AutoModelForCausalLM: "biogpt bloom codegen cohere deepseek_v3 falcon gemma2 gemma3_text glm4 glm4_moe gpt_bigcode "
-    "gpt_neo gpt_neox gptj granite llama minimax_m2 mistral mixtral mpt olmo2 olmoe opt phi phi3 qwen2 qwen2_moe "
-    "qwen3 qwen3_moe qwen3_next smollm3 stablelm starcoder2 xglm",
-    AutoModelForMaskedLM: "albert bert deberta-v2 distilbert electra modernbert mpnet roberta xlm-roberta",
-    AutoModelForSeq2SeqLM: "bart m2m_100 marian mt5 pegasus t5",
-    AutoModelForImageTextToText: "gemma3 llava mistral3 qwen2_5_vl qwen3_5 qwen3_5_moe qwen3_vl",
-    transformers.AutoModelForSpeechSeq2Seq: "whisper",
+TASKS = ("SPEECH_SEQ_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "IMAGE_TEXT_TO_TEXT")
+# A class for each model type: the later tasks' come first.
+CLASSES = {
+    model_type: name
+    for task in ("CAUSAL_LM", *TASKS)
+    for model_type, name in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES").items()
 }
+# Most of these models' Linears must be quantized.
+COMMON = """albert bamba bart bert biogpt bloom codegen cohere deberta-v2 deepseek_v3 distilbert electra falcon gemma2
+gemma3 gemma3_text glm4 glm4_moe gpt_bigcode gpt_neo gpt_neox gptj granite llama llava m2m_100 marian minimax minimax_m2
+mistral mistral3 mixtral modernbert mpnet mpt mt5 olmo2 olmoe opt pegasus phi phi3 qwen2 qwen2_5_vl qwen2_moe qwen3
+qwen3_5 qwen3_5_moe qwen3_moe qwen3_next qwen3_vl recurrent_gemma roberta smollm3 stablelm starcoder2 t5 whisper xglm
+xlm-roberta"""
 BLOCKS = ("--scheme", "fp8-block")
 LAYER = "model.layers.0"
 
 
-def build(auto, model_type):
+def build(model_type):
+    """The model; a source with the names that it is saved under; and the model's own name for each of those."""
     config = transformers.AutoConfig.for_model(model_type)
     for experts in ("num_experts", "num_local_experts", "n_routed_experts"):
         if getattr(config.get_text_config(), experts, None):
-            setattr(config.get_text_config(), experts, 8)
+            setattr(config.get_text_config(), experts, 2)
     with torch.device("meta"):
-        model = auto.from_config(config)
-    stored = {name: value for name, value in model.state_dict().items() if name not in model.all_tied_weights_keys}
-    tensors = {name: Tensor(name, "BF16", tuple(value.shape)) for name, value in stored.items()}
-    return model, Source(Folder(ROOT), Origin(Trust.UNVERIFIED), {"model_type": model_type}, tensors)
+        model = getattr(transformers, CLASSES[model_type])(config)
+    weights = {name: value for name, value in model.state_dict().items() if name not in model.all_tied_weights_keys}
+    name_of = {value: name for name, value in weights.items()}
+    tensors, own_names = {}, {}
+    for name, value in revert_weight_conversion(model, weights).items():
+        name = name.replace(".model.model.", ".model.")  # as transformers writes audio models; no release has it
+        tensors[name] = Tensor(name, "BF16", tuple(value.shape))
+        own_names[name] = name_of.get(value, name)
+    return model, Source(Folder(ROOT), Origin(Trust.UNVERIFIED), {"model_type": model_type}, tensors), own_names
 
 
-@pytest.mark.parametrize(
-    ("auto", "model_type"),
-    [pytest.param(auto, name, id=name) for auto, names in ARCHITECTURES.items() for name in names.split()],
-)
-def test_only_linears_are_quantized_and_every_other_linear_is_listed(auto, model_type):
-    model, source = build(auto, model_type)
-    design = design_any(source, Options(scheme="int8"))
-    quantized = {job.source.module for job in design.jobs if job.kernel}
-    experts = {module for module in quantized if ".experts." in module}  # these were one 3-D tensor
+def require_only_linears_quantized_and_the_rest_listed(model, design, own_names):
+    stored = [job.source.name for job in design.converting if ".experts." not in job.source.name]
+    quantized = {own_names[name].removesuffix(".weight") for name in stored}
     linears = {name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    linears = {name for name in linears if ".experts." not in name}
     listed = set(design.config["quantization_config"]["ignore"])
-    assert quantized - experts <= linears
+    assert quantized <= linears
     assert linears - quantized <= listed
     assert not quantized & listed
+    if any(own_names[name] != name for name in stored):
+        assert design.converting[0].outputs[1].dtype == "BF16", "transformers would leave an F32 scale in F32"
+    return quantized, linears
+
+
+@pytest.mark.parametrize("model_type", COMMON.split())
+def test_only_linears_are_quantized_and_every_other_linear_is_listed(model_type):
+    model, source, own_names = build(model_type)
+    design = design_any(source, Options(scheme="int8"))
+    quantized, linears = require_only_linears_quantized_and_the_rest_listed(model, design, own_names)
     assert not any(word in module for module in quantized for word in ("vis", "lm_head", "router"))
-    assert bool(experts) == any(".experts." in name for name in source.tensors)
-    in_layers = {name for name in linears if any(map(str.isdecimal, name.split("."))) and "vis" not in name}
+    has_experts = any(".experts." in name for name in source.tensors)
+    assert any(".experts." in job.source.name for job in design.converting) == has_experts
+    in_layers = {name for name in linears if re.search(r"\.\d+\.", name) and "vis" not in name}
     assert len(quantized & in_layers) > 0.6 * len(in_layers)
+
+
+@pytest.mark.skipif(os.environ.get("CLEF_SWEEP") != "all", reason="`make models` runs it")
+@pytest.mark.parametrize("model_type", sorted(CLASSES.keys() - set(COMMON.split())))
+def test_so_it_is_for_every_other_language_model_of_transformers(model_type):
+    try:
+        model, source, own_names = build(model_type)
+    except Exception as error:
+        pytest.skip(f"its default config makes no model: {error!r:.100}")
+    try:
+        design = design_any(source, Options(scheme="int8"))
+    except ConversionError as error:
+        pytest.skip(f"refused: {error}")
+    if any("renames this architecture's modules" in warning for warning in design.warnings):
+        assert any(name != own for name, own in own_names.items()), "the warning is no longer true"
+    elif any("share their weights" in warning for warning in design.warnings):
+        assert any("shared_transf" in name for name in model.all_tied_weights_keys), "the warning is no longer true"
+    else:
+        require_only_linears_quantized_and_the_rest_listed(model, design, own_names)
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "openai-gpt"])
 def test_conv1d_is_never_taken_for_a_linear(model_type):
     with pytest.raises(ConversionError, match="Nothing would be quantized"):
-        design_any(build(AutoModelForCausalLM, model_type)[1], Options(scheme="int8"))
+        design_any(build(model_type)[1], Options(scheme="int8"))
 
 
 def stacked_experts(inner=128):

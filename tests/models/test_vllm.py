@@ -36,10 +36,11 @@ def misnamed(sweep):
 
 
 @pytest.fixture(scope="module")
-def report(sweep, misnamed):
-    """vLLM takes long to start, so it is given all of the folders at once."""
+def report(request, sweep, misnamed):
+    """vLLM takes long to start, so it is given the folders of all the selected tests at once."""
+    tests = [test for test in request.session.items if test.module is request.module and hasattr(test, "callspec")]
     orders = []
-    for family in KNOWN:
+    for family in sorted({"Granite 4", *(test.callspec.params["family"] for test in tests)}):
         copies = [folder for scheme in SCHEMES if (folder := sweep.copy(family, scheme).folder)]
         copies += [misnamed] if family == "Granite 4" else []
         orders.append((sweep.source(family), copies, FAMILIES[family].vllm_settings))
@@ -72,7 +73,9 @@ def test_the_tensor_parallel_sizes_are_those_that_vllm_accepts(sweep, report, fa
     if not outcome.folder or outcome.warns_of(VLLM):
         pytest.skip("there is no copy for vLLM")
     said = {int(size) for size in re.search(r"up to 16: ([\d, ]+)", outcome.said)[1].split(",")}
-    assert said & set(report[sweep.source(family)]["sizes"]) == set(report[outcome.folder]["sizes"])
+    possible, accepted = (set(report[folder]["sizes"]) for folder in (sweep.source(family), outcome.folder))
+    assert said & possible <= accepted
+    assert accepted <= said or scheme == "fp8-block"  # in the fp8 format, vLLM lets a block be cut in two
 
 
 def test_a_name_that_the_ignore_list_lacks_would_be_seen(report, misnamed):

@@ -56,7 +56,7 @@ def build(folder, settings, size=1):
 def find_sizes(folder, settings):
     sizes = [1]
     for size in (2, 4):
-        with contextlib.suppress(AssertionError, ValueError):
+        with contextlib.suppress(AssertionError, ValueError, ZeroDivisionError):
             build(folder, settings, size)
             sizes.append(size)
     return sizes
