@@ -1833,7 +1833,7 @@ CARRIED_KEYS = ("license", "license_name", "license_link", "language", "library_
 STALE_TAGS = {"onnx", "openvino", "gguf", "coreml", "transformers.js", "fp8", "int8", "compressed-tensors"}
 
 
-def read_card(store: Store) -> Json:
+def read_card(store: Store, keys: Iterable[str] = CARRIED_KEYS) -> Json:
     """What a copy carries over of the source's metadata: texts, and lists of them. A broken card gives nothing."""
     if store.fault(CARD):
         return {}
@@ -1845,7 +1845,7 @@ def read_card(store: Store) -> Json:
     except (yaml.YAMLError, RecursionError):
         return {}
     card = {}
-    for key in CARRIED_KEYS:
+    for key in keys:
         value = metadata.get(key) if isinstance(metadata, dict) else None
         members = value if isinstance(value, list) else [value]
         if value and all(isinstance(member, str) for member in members):
@@ -4254,18 +4254,26 @@ def reproduce_run(order: Order, path: Path, announce: Callable[[Preview], None])
     )
 
 
-def open_copy(location: str | Path, manifest_path: Path | None) -> tuple[Store, Manifest]:
+def find_copy(location: str | Path) -> Store:
     """A Path is never a name on the Hub."""
-    copy: Store = Folder(local_path(location))
+    folder = Folder(local_path(location))
     if isinstance(location, str) and HUB_NAME.fullmatch(location) and not Path(location).exists():
-        copy = list_hub_model(location)
-    elif not Path(location).is_dir():
+        return list_hub_model(location)
+    if not Path(location).is_dir():
         raise ConversionError(f"--verify {location} is neither a folder nor a Hub model (org/name[@revision]).")
+    return folder
+
+
+def open_copy(location: str | Path, manifest_path: Path | None) -> tuple[Store, Manifest]:
+    copy = find_copy(location)
     if manifest_path:
         return copy, read_manifest(manifest_path)
     path = Path(str(copy), MANIFEST)
     if copy.fault(MANIFEST):
-        raise ConversionError(f"There is no {path}, so the copy is unfinished or not ours. --manifest names another.")
+        raise ConversionError(
+            f"There is no {path}, so the copy is unfinished or not ours. --manifest names another. "
+            "`convert-weights --verify` needs none: it holds anybody's copy against its original."
+        )
     return copy, parse_manifest(Checkpoint(copy).read_object(MANIFEST), path)
 
 
@@ -4628,6 +4636,8 @@ CONVERTER_FLAGS = (
     "--keep-shards",
     "--part",
     "--merge",
+    "--allow-faithful",
+    "--sample",
 )
 QUANTIZER = Converter(design_recipe, {QUANTIZER_SCRIPT: RECIPE_SCHEME}, (STREAM_ENGINE, REFERENCE_ENGINE))
 

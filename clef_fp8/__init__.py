@@ -10,9 +10,21 @@ an output is not what it should be. A check that finds a difference returns a fa
 import logging
 
 from clef_fp8.api import convert, plan, reproduce, verify
+from clef_fp8.audit.result import Audit
 from clef_fp8.engine.errors import ConversionError, MismatchError
 from clef_fp8.engine.results import Copy, Preview, Verdict
 
-__all__ = ["ConversionError", "Copy", "MismatchError", "Preview", "Verdict", "convert", "plan", "reproduce", "verify"]
+__all__ = [
+    "Audit",
+    "ConversionError",
+    "Copy",
+    "MismatchError",
+    "Preview",
+    "Verdict",
+    "convert",
+    "plan",
+    "reproduce",
+    "verify",
+]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

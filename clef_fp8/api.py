@@ -82,19 +82,25 @@ def verify(
     src: Location | None = None,
     manifest: Location | None = None,
     expect: Location | None = None,
+    allow_faithful: bool = False,
+    sample: int | None = None,
     no_cache: bool = False,
     threads: int | None = None,
 ) -> Verdict:
-    """Hold a folder or a Hub model against its manifest and, with `src`, against what the source gives."""
-    from clef_fp8.engine.verdicts import verify_copy
+    """Hold a folder or a Hub model against its manifest and, with `src`, against what the source gives.
+
+    With no manifest, or with `allow_faithful` or `sample`, it is held against its original alone: `src`, or else the
+    base_model of its card. The verdict is then an `Audit`.
+    """
+    from clef_fp8.audit.verdict import verify_any
 
     if expect is not None and src is None:
         raise ConversionError("`expect` is about the source, so it needs `src`.")
     with explaining_system_errors():
         order = make_order(src, None, expect, Options(), threads, no_cache)
-        return verify_copy(
-            order, copy if isinstance(copy, str) else Path(copy), None if manifest is None else as_path(manifest)
-        )
+        location = copy if isinstance(copy, str) else Path(copy)
+        manifest_path = None if manifest is None else as_path(manifest)
+        return verify_any(order, location, manifest_path, allow_faithful=allow_faithful, sample=sample)
 
 
 def reproduce(

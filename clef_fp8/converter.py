@@ -6,12 +6,16 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from clef_fp8.audit.display import describe_audit
+from clef_fp8.audit.result import Audit
+from clef_fp8.audit.verdict import verify_any
 from clef_fp8.designer import RECIPE_ALIAS, design_any
 from clef_fp8.engine.arguments import make_parser, parse_count
 from clef_fp8.engine.cli import announce_plan, as_a_command, report_copy, run_cli, run_command
 from clef_fp8.engine.commands import Converter, Order, preview_plan
 from clef_fp8.engine.convert import STREAM_ENGINE
-from clef_fp8.engine.display import as_json, print_lines
+from clef_fp8.engine.display import as_json, describe_verdict, print_lines
+from clef_fp8.engine.errors import ConversionError
 from clef_fp8.engine.jsonfile import Json
 from clef_fp8.engine.report import log
 from clef_fp8.formats.compressed_tensors import COMPRESSED
@@ -25,6 +29,7 @@ from clef_fp8.reference import REFERENCE_ENGINE
 USAGE = f"""Convert a checkpoint to 8 or 4 bits, or back to BF16, and prove the copy right.
 
     convert-weights --src FOLDER|ORG/NAME --dst FOLDER [--scheme SCHEME]
+    convert-weights --verify FOLDER|ORG/NAME [--src ORIGINAL]
 
 With no scheme, an FP8 source becomes int8, and a plain one fp8-block or, where blocks do not fit it, fp8-channel.
 The schemes in capitals are llm-compressor's presets, byte for byte.
@@ -45,7 +50,22 @@ def parse_share(text: str) -> Share:
     return Share(int(match[1]), int(match[2]))
 
 
-def run_with_parts(args: argparse.Namespace, order: Order) -> Json:
+def run_verify(args: argparse.Namespace, order: Order) -> Json:
+    verdict = verify_any(order, args.verify, args.manifest, allow_faithful=args.allow_faithful, sample=args.sample)
+    if args.quiet and verdict.ok:
+        return as_json(verdict)
+    if isinstance(verdict, Audit):
+        print_lines(*describe_audit(verdict, in_full=not args.quiet))
+    else:
+        print_lines(*describe_verdict(verdict, in_full=not args.quiet))
+    return as_json(verdict)
+
+
+def run_any(args: argparse.Namespace, order: Order) -> Json:
+    if args.verify:
+        return run_verify(args, order)
+    if args.allow_faithful or args.sample:
+        raise ConversionError("--allow-faithful and --sample go with --verify.")
     announce = partial(announce_plan, args)
     if args.merge:
         return report_copy(args, merge_parts(order, args.dst, announce))
@@ -85,6 +105,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     step = cluster.add_mutually_exclusive_group()
     step.add_argument("--part", type=parse_share, metavar="I/N", help="convert one share of the shards; I is from 0")
     step.add_argument("--merge", action="store_true", help="publish the parts; give the same source and options")
+    proving = parser.add_argument_group(
+        "anybody's copy", "With no manifest, --verify holds a copy against --src, or else its card's base_model."
+    )
+    proving.add_argument("--allow-faithful", action="store_true", help="accept a plain rounding by unknown arithmetic")
+    proving.add_argument("--sample", type=parse_count, metavar="N", help="read only N random strips; this is no proof")
     args = parser.parse_args(argv)
     if args.strategy:
         args.scheme = f"fp8-{args.strategy}"
@@ -92,4 +117,4 @@ def main(argv: Sequence[str] | None = None) -> int:
             with as_a_command(quiet=args.quiet):
                 log.warning("--block-size and --scale-fmt have no effect with --strategy %s.", args.strategy)
             args.block_size = args.scale_fmt = None
-    return run_cli(args, CONVERTER, run_with_parts)
+    return run_cli(args, CONVERTER, run_any)

@@ -28,6 +28,8 @@ CONVERTER_FLAGS = (
     "--keep-shards",
     "--part",
     "--merge",
+    "--allow-faithful",
+    "--sample",
 )
 QUANTIZER = Converter(design_recipe, {QUANTIZER_SCRIPT: RECIPE_SCHEME}, (STREAM_ENGINE, REFERENCE_ENGINE))
 

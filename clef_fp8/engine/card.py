@@ -1,6 +1,7 @@
 """The model card. It stays out of a manifest's `files`, so people may edit it."""
 
 import re
+from collections.abc import Iterable
 
 import yaml
 
@@ -18,7 +19,7 @@ CARRIED_KEYS = ("license", "license_name", "license_link", "language", "library_
 STALE_TAGS = {"onnx", "openvino", "gguf", "coreml", "transformers.js", "fp8", "int8", "compressed-tensors"}
 
 
-def read_card(store: Store) -> Json:
+def read_card(store: Store, keys: Iterable[str] = CARRIED_KEYS) -> Json:
     """What a copy carries over of the source's metadata: texts, and lists of them. A broken card gives nothing."""
     if store.fault(CARD):
         return {}
@@ -30,7 +31,7 @@ def read_card(store: Store) -> Json:
     except (yaml.YAMLError, RecursionError):
         return {}
     card = {}
-    for key in CARRIED_KEYS:
+    for key in keys:
         value = metadata.get(key) if isinstance(metadata, dict) else None
         members = value if isinstance(value, list) else [value]
         if value and all(isinstance(member, str) for member in members):

@@ -101,18 +101,26 @@ def reproduce_run(order: Order, path: Path, announce: Callable[[Preview], None])
     )
 
 
-def open_copy(location: str | Path, manifest_path: Path | None) -> tuple[Store, Manifest]:
+def find_copy(location: str | Path) -> Store:
     """A Path is never a name on the Hub."""
-    copy: Store = Folder(local_path(location))
+    folder = Folder(local_path(location))
     if isinstance(location, str) and HUB_NAME.fullmatch(location) and not Path(location).exists():
-        copy = list_hub_model(location)
-    elif not Path(location).is_dir():
+        return list_hub_model(location)
+    if not Path(location).is_dir():
         raise ConversionError(f"--verify {location} is neither a folder nor a Hub model (org/name[@revision]).")
+    return folder
+
+
+def open_copy(location: str | Path, manifest_path: Path | None) -> tuple[Store, Manifest]:
+    copy = find_copy(location)
     if manifest_path:
         return copy, read_manifest(manifest_path)
     path = Path(str(copy), MANIFEST)
     if copy.fault(MANIFEST):
-        raise ConversionError(f"There is no {path}, so the copy is unfinished or not ours. --manifest names another.")
+        raise ConversionError(
+            f"There is no {path}, so the copy is unfinished or not ours. --manifest names another. "
+            "`convert-weights --verify` needs none: it holds anybody's copy against its original."
+        )
     return copy, parse_manifest(Checkpoint(copy).read_object(MANIFEST), path)
 
 

@@ -1,0 +1,222 @@
+"""Whether the quantization_config describes the copy's tensors, and asks for nothing more."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from clef_fp8.audit.arithmetic import NVFP4
+from clef_fp8.audit.layout import Coded, Layout
+from clef_fp8.audit.targets import Modules, match_globs, match_loosely, match_names
+from clef_fp8.engine.jsonfile import Json
+from clef_fp8.engine.report import some_of
+from clef_fp8.engine.selection import leaf
+from clef_fp8.formats import mx, nvfp4, packed_int
+from clef_fp8.formats.base import ROW, TENSOR, Way
+from clef_fp8.formats.compressed_tensors import COMPRESSED
+from clef_fp8.formats.declared import MODELOPT, MODELOPT_WAYS, compressed_way
+from clef_fp8.formats.floats import PLAIN_DECODERS
+from clef_fp8.formats.fp8 import FP8
+
+UNREAD_ARGS = ("observer", "observer_kwargs", "zp_dtype")  # when a symmetric layer runs
+SCALE_DTYPES: dict[str, list[Any]] = {"U8": ["torch.uint8"], "F8_E4M3": [None, "torch.float8_e4m3fn"]}
+# By the name and dtype of the codes, and the dtype of the scales.
+LAYOUTS = {
+    ("weight", "F8_E4M3", "plain"): "float-quantized",
+    ("weight", "I8", "plain"): "int-quantized",
+    ("weight", "F8_E4M3", "U8"): mx.MXFP8.layout,
+    ("weight_packed", "I32", "plain"): packed_int.LAYOUT,
+    ("weight_packed", "U8", "U8"): mx.MXFP4.layout,
+    ("weight_packed", "U8", "F8_E4M3"): nvfp4.LAYOUT,
+}
+FP8_CACHE: dict[str, list[Any]] = {
+    "type": ["float"], "num_bits": [8], "dynamic": [False], "symmetric": [None, True], "strategy": [None, "tensor"]
+}  # fmt: skip
+CACHE_SCALE = re.compile(r"\.\w*att\w*(\.[kv]_proj)?\.[kv]_scale$")
+MISDESCRIBED = "it does not describe the tensors of"
+
+
+def layout_of(coded: Coded) -> str | None:
+    """The `format` under which compressed-tensors looks for tensors of these names and dtypes."""
+    codes, scale = coded.tensors[:2]
+    if scale.name != f"{coded.weight.name}_scale" or len(scale.shape) != (1 if coded.way.block == TENSOR else 2):
+        return None
+    return LAYOUTS.get((leaf(codes.name), codes.dtype, "plain" if scale.dtype in PLAIN_DECODERS else scale.dtype))
+
+
+def unexpected(settings: Json, allowed: Mapping[str, Sequence[Any]], *free: str) -> list[str]:
+    """The settings that have none of their allowed values. One that is not known must be null or empty."""
+    keys = sorted((settings.keys() | allowed.keys()).difference(free))
+    wrong = (key for key in keys if settings.get(key) not in allowed.get(key, [None, {}, []]))
+    return [f"{key} is {json.dumps(settings.get(key)):.80}" for key in wrong]
+
+
+def activation_options(way: Way, layout: str) -> Iterator[tuple[str, Any, int | None, str | None]]:
+    """The strategy, `dynamic` and group size that go with such weights, and the calibrated tensor that they need."""
+    if layout == nvfp4.LAYOUT:
+        yield "tensor_group", "local", nvfp4.GROUP, "input_global_scale"
+    elif way.block in (ROW, TENSOR) and layout != packed_int.LAYOUT:
+        yield "token", True, None, None
+        yield "tensor", False, None, "input_scale"
+    elif layout != packed_int.LAYOUT:
+        yield "group", True, way.block[1], None
+
+
+@dataclass
+class Description:
+    layout: Layout
+    modules: Modules
+    activation_scales: set[str] = field(default_factory=set)  # the tensors that the config calls for
+    activations: set[str] = field(default_factory=set)  # what it says of them
+    faults: dict[str, list[str]] = field(default_factory=dict)  # the modules that each concerns
+
+    def check(self, quantization: Any) -> list[str]:
+        """What is wrong with it."""
+        if self.layout.calibration:
+            return [self.layout.calibration]
+        self.faults = {}
+        for module in self.modules.never_decoded:
+            self.add("engines decode only Linears, and would take codes for the weights of", module)
+        checks = {COMPRESSED: self.check_compressed, FP8: self.check_fp8, MODELOPT: self.check_modelopt}
+        try:
+            general = list(checks[str(self.layout.method)](quantization))
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            general = [f"it is malformed ({type(error).__name__}: {error})"]
+        return general + [f"{fault} {some_of(sorted(modules), 3)}" for fault, modules in self.faults.items()]
+
+    def add(self, fault: str, module: str) -> None:
+        self.faults.setdefault(fault, []).append(module)
+
+    def is_one_number(self, name: str) -> bool:
+        tensor = self.layout.plain.get(name)
+        return bool(tensor and tensor.dtype in PLAIN_DECODERS and tensor.shape in {(), (1,)})
+
+    def take_activations(self, coded: Coded, scale: str | None) -> None:
+        self.activations.add(f"{'static' if scale else 'dynamic'} {coded.way.bits}-bit {coded.way.type}")
+        if scale and self.is_one_number(name := f"{coded.weight.module}.{scale}"):
+            self.activation_scales.add(name)
+        elif scale:
+            self.add(f"its static activations need one {scale} in", coded.weight.module)
+
+    def take_cache(self, scheme: Json | None) -> Iterator[str]:
+        if scheme:
+            yield from (f"in kv_cache_scheme, {each}" for each in unexpected(scheme, FP8_CACHE, *UNREAD_ARGS))
+            self.activations.add("KV cache in 8-bit float")
+            self.activation_scales.update(filter(self.is_one_number, filter(CACHE_SCALE.search, self.layout.plain)))
+
+    def check_fp8(self, quantization: Json) -> Iterator[str]:
+        block: Any = tuple(quantization.get("weight_block_size") or TENSOR)
+        allowed: dict[str, list[Any]] = {
+            "quant_method": [FP8],
+            "fmt": [None, "e4m3", "float8_e4m3fn"],
+            "activation_scheme": ["dynamic", "static"] if block == TENSOR else ["dynamic"],
+            "scale_fmt": [None] if block == TENSOR else [None, "ue8m0"],
+        }
+        keys = "modules_to_not_convert", "ignored_layers"
+        yield from unexpected(quantization, allowed, "weight_block_size", *keys)
+        names = self.modules.names
+        for listed in [quantization[key] for key in keys if quantization.get(key) is not None] or [["lm_head"]]:
+            ignored = match_loosely(listed, names)
+            yield from self.modules.wrongly_ignored(listed, ignored)
+            # vLLM takes only whole names, and never quantizes the head in this format.
+            yield from self.modules.wrongly_targeted(names, {*listed, *(name for name in ignored if "lm_head" in name)})
+
+        for name, coded in self.layout.quantized.items():
+            scale = coded.tensors[1]
+            is_named = scale.name == name + ("_scale" if block == TENSOR else "_scale_inv")
+            is_grid = scale.dtype in PLAIN_DECODERS and (block == TENSOR or len(scale.shape) == 2)
+            if not (coded.way == Way("float", 8, block) and is_named and is_grid) or "lm_head" in name:
+                self.add(MISDESCRIBED, coded.weight.module)
+            self.take_activations(coded, "input_scale" if quantization["activation_scheme"] == "static" else None)
+
+    def check_modelopt(self, quantization: Json) -> Iterator[str]:
+        settings, names = quantization.get("quantization", quantization), self.modules.names
+        allowed: dict[str, list[Any]] = {"kv_cache_quant_algo": [None, "FP8"], "group_size": [None, nvfp4.GROUP]}
+        free = "quant_algo", "quantized_layers", "quant_method", "producer", "config_groups", "kv_cache_scheme"
+        yield from unexpected(settings, allowed, *free, "exclude_modules", "ignore")
+        cache = {"type": "float", "num_bits": 8, "dynamic": False} if settings.get("kv_cache_quant_algo") else None
+        yield from self.take_cache(settings.get("kv_cache_scheme") or cache)
+        layers = settings["quantized_layers"] if settings["quant_algo"] == "MIXED_PRECISION" else None
+        listed = settings.get("exclude_modules" if "quantization" in quantization else "ignore") or []
+        ignored = match_globs(listed, names)
+        yield from self.modules.wrongly_ignored(listed, ignored)
+        yield from self.modules.wrongly_targeted(names if layers is None else set(layers), ignored)
+
+        for name, coded in self.layout.quantized.items():
+            layer = settings if layers is None else layers.get(coded.weight.module, {})
+            algorithm, stored = layer.get("quant_algo"), [tensor.name for tensor in coded.tensors]
+            wanted = [name, f"{name}_scale", f"{name}_scale_2"][: 3 if coded.way == NVFP4 else 2]
+            if (
+                MODELOPT_WAYS.get(algorithm) != coded.way
+                or stored != wanted
+                or layer.get("group_size") not in (None, 16)
+            ):
+                self.add(MISDESCRIBED, coded.weight.module)
+            elif algorithm.startswith("W4A16"):
+                self.activations.add("not quantized")
+            else:
+                self.take_activations(coded, "input_scale" if algorithm in {"FP8", "NVFP4"} else None)
+
+    def check_compressed(self, quantization: Json) -> Iterator[str]:
+        allowed = {"quant_method": [COMPRESSED], "quantization_status": ["compressed"]}
+        free = "config_groups", "format", "ignore", "version", "global_compression_ratio", "kv_cache_scheme"
+        yield from unexpected(quantization, allowed, *free)
+        yield from self.take_cache(quantization.get("kv_cache_scheme"))
+        names, groups = self.modules.names, list(quantization["config_groups"].values())
+        listed = quantization.get("ignore") or []
+        ignored = match_names(listed, names)
+        yield from self.modules.wrongly_ignored(listed, ignored)
+        named = [match_names(group["targets"], names) for group in groups]
+        general = [group for group in groups if "Linear" in group["targets"]]
+        yield from self.modules.wrongly_targeted(names if general else set().union(*named), ignored)
+        for group in groups:
+            yield from unexpected(group, {}, "targets", "weights", "input_activations", "format")
+            if strays := [each for each in set(group["targets"]) - names - {"Linear"} if not each.startswith("re:")]:
+                yield f"it targets {min(strays)}, which is no Linear of the copy"
+            if others := match_names(group["targets"], self.modules.embeddings) - set(listed):
+                yield f"it targets {min(others)}, which is plain"
+
+        for coded in self.layout.quantized.values():
+            module = coded.weight.module
+            aliases = self.modules.quantized[module]
+            own = [group for group, found in zip(groups, named, strict=True) if aliases & found] or general
+            if len(own) != 1:
+                self.add("not just one of its groups targets", module)
+                continue
+            for fault in self.check_group(quantization.get("format"), own[0], coded):
+                self.add(fault, module)
+
+    def check_group(self, common_layout: object, group: Json, coded: Coded) -> Iterator[str]:
+        way, layout, weights = coded.way, layout_of(coded), group["weights"]
+        declared = group.get("format") or common_layout
+        if not layout or declared != layout or common_layout not in (layout, "mixed-precision"):
+            yield "its format does not describe the tensors of"
+            return
+        if compressed_way(weights) != way or (weights["strategy"] == "tensor_group") != (layout == nvfp4.LAYOUT):
+            yield "its type, bits or blocks do not describe the tensors of"
+        common: dict[str, list[Any]] = {
+            "type": [way.type],
+            "num_bits": [way.bits],
+            "symmetric": [True],
+            "scale_dtype": SCALE_DTYPES.get(coded.tensors[1].dtype, [None]),
+        }
+        allowed = common | {
+            "dynamic": [None, False],
+            "actorder": [None, False, "weight", "static"],
+            "group_size": [way.block[1]] if weights["strategy"].endswith("group") else [None, -1],
+            "block_structure": [list(way.block)] if weights["strategy"] == "block" else [None],
+        }
+        for setting in unexpected(weights, allowed, "strategy", *UNREAD_ARGS):
+            yield f"{setting} for the weights of"
+
+        activations = group.get("input_activations")
+        if activations is None and layout != "int-quantized":
+            self.activations.add("not quantized")
+            return
+        for strategy, dynamic, group_size, scale in activation_options(way, layout):
+            allowed = common | {"strategy": [strategy], "dynamic": [dynamic], "group_size": [group_size]}
+            if activations and not unexpected(activations, allowed, *UNREAD_ARGS):
+                self.take_activations(coded, scale)
+                return
+        yield "its input_activations are none that go with the weights of"

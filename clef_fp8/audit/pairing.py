@@ -1,0 +1,86 @@
+"""Which of the copy's tensors stand for which of the original's, from the headers alone."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+
+from clef_fp8.audit.arithmetic import NVFP4
+from clef_fp8.audit.layout import Layout, describe
+from clef_fp8.audit.spans import Original
+from clef_fp8.audit.values import KeptPair, Pair, QuantizedPair
+from clef_fp8.engine.checkpoint import quantization_of
+from clef_fp8.engine.selection import is_stacked_experts
+from clef_fp8.engine.source import Source
+from clef_fp8.engine.tensors import Tensor
+from clef_fp8.formats.floats import PLAIN_DECODERS
+from clef_fp8.formats.fp8 import FP8
+from clef_fp8.formats.nvfp4 import fused_peaks
+from clef_fp8.models.architectures import Architecture
+from clef_fp8.stacking import Split, split_stack
+
+FUSED_BUT_KEPT = frozenset({"in_proj_a", "in_proj_b"})  # by us, so the table of fused layers lacks them
+
+
+@dataclass
+class Pairing:
+    pairs: list[Pair] = field(default_factory=list)
+    differences: dict[str, str] = field(default_factory=dict)
+
+
+def locate_transposed(split: Split) -> Iterator[tuple[Tensor, tuple[Tensor, int]]]:
+    stack = split.stack
+    members, size = len(split.matrices) // stack.shape[0], stack.size // stack.shape[0]
+    for number, matrix in enumerate(split.matrices):
+        expert, member = divmod(number, members)
+        whole = stack._replace(shape=stack.shape[1:], offset=stack.offset + expert * size)
+        yield matrix, (whole, member * matrix.shape[0])
+
+
+def unstack(original: Source, copy: Source, model: Architecture) -> tuple[dict[str, Tensor], Original]:
+    """The original's tensors, with each stack of experts that the copy has split seen as its matrices."""
+    tensors, parents = dict(original.tensors), {name.rpartition(".")[0] for name in copy.tensors}
+    transposed: dict[Tensor, tuple[Tensor, int]] = {}
+    for stack in filter(is_stacked_experts, original.tensors.values()):
+        split = None if stack.name in copy.tensors else split_stack(stack, original.tensors, model.stacks)
+        if split and split.matrices[0].module in parents and not any(each.name in tensors for each in split.matrices):
+            del tensors[stack.name]
+            tensors |= {matrix.name: matrix for matrix in split.matrices}
+            transposed.update(locate_transposed(split) if split.transposed else ())
+    return tensors, Original(original.store, transposed)
+
+
+def pair_tensors(
+    original: Source, copy: Source, model: Architecture, layout: Layout, activation_scales: Collection[str]
+) -> Pairing:
+    unpaired, source = unstack(original, copy, model)
+    pairing, weights = Pairing(differences=dict(layout.unread)), {}
+    for name in layout.unread:
+        unpaired.pop(name, None)
+    for name, coded in layout.quantized.items():
+        weight = unpaired.pop(name, None)
+        if not weight:
+            pairing.differences[name] = "added"
+        elif weight.shape != coded.weight.shape or weight.dtype not in PLAIN_DECODERS:
+            pairing.differences[name] = f"holds {list(coded.weight.shape)}, and the original {describe(weight)}"
+        else:
+            weights[name] = weight
+
+    nvfp4 = [weight for name, weight in weights.items() if layout.quantized[name].way == NVFP4]
+    layers = fused_peaks(replace(model, fused=model.fused | FUSED_BUT_KEPT), nvfp4)
+    ue8m0 = layout.method == FP8 and bool(quantization_of(copy.config).get("scale_fmt"))
+    for name, weight in weights.items():
+        fused = layers[name].tensors if name in layers else ()
+        global_scales = tuple(layout.quantized[each.name].tensors[2] for each in fused) if len(fused) > 1 else ()
+        pair = QuantizedPair(source, weight, copy.store, layout.quantized[name], fused, global_scales, ue8m0)
+        pairing.pairs.append(pair)
+
+    for name, tensor in layout.plain.items():
+        wanted = unpaired.pop(name, None)
+        if wanted and describe(wanted) == describe(tensor):
+            pairing.pairs.append(KeptPair(source, wanted, copy.store, tensor))
+        elif wanted:
+            how = "recast" if wanted.shape == tensor.shape else "reshaped"
+            pairing.differences[name] = f"{how}: {describe(tensor)}, and in the original {describe(wanted)}"
+        elif name not in activation_scales:
+            pairing.differences[name] = "added"
+    pairing.differences |= dict.fromkeys(unpaired, "dropped")
+    return pairing

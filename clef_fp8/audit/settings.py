@@ -1,0 +1,112 @@
+"""Whether two configs describe the same model. transformers renames keys when it saves one, and writes defaults out."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from clef_fp8.engine.jsonfile import Json
+
+# No answer of the model depends on these.
+INERT = {
+    "transformers_version", "_name_or_path", "_commit_hash", "_from_model_config", "_attn_implementation_autoset",
+    "use_cache", "initializer_range", "attention_dropout", "pretraining_tp", "router_aux_loss_coef",
+    "output_router_logits", "transformers.js_config",
+}  # fmt: skip
+SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+GENERATION_DEFAULTS = {"output_attentions": False, "output_hidden_states": False, "do_sample": False}
+PLAIN_ATTENTION = {"attention_bias": False, "tie_word_embeddings": False, "pad_token_id": None}
+QWEN = PLAIN_ATTENTION | {"bos_token_id": None, "eos_token_id": None}
+SPARSE = {"mlp_only_layers": [], "decoder_sparse_step": 1}
+GEMMA = {"attention_bias": False, "tie_word_embeddings": True, "bos_token_id": 2, "eos_token_id": 1, "pad_token_id": 0}
+# What transformers takes for a key that a config lacks. A key that is not here must be in both configs, or in neither.
+DEFAULTS: dict[str, Json] = {
+    "llama": PLAIN_ATTENTION | {"mlp_bias": False},
+    "mistral": {"tie_word_embeddings": False, "pad_token_id": None},
+    "mixtral": {"tie_word_embeddings": False, "pad_token_id": None, "head_dim": None, "router_jitter_noise": 0.0},
+    "qwen2": {"tie_word_embeddings": False, "pad_token_id": None, "use_sliding_window": False},
+    "qwen3": QWEN | {"use_sliding_window": False},
+    "qwen3_moe": QWEN | SPARSE | {"use_sliding_window": False},
+    "qwen3_next": QWEN | SPARSE,
+    "qwen3_5_text": QWEN,
+    "qwen3_5_moe_text": QWEN,
+    "gemma2": GEMMA | {"use_bidirectional_attention": None},
+    "gemma3_text": GEMMA | {"use_bidirectional_attention": False},
+}
+RENAMED = {"qwen3_moe": {"num_experts": "num_local_experts"}}
+HEAD_IS_A_SHARE = ("llama", "mistral")  # of the hidden size, unless the config gives head_dim
+WINDOW_IS_OPTIONAL = ("qwen2", "qwen3", "qwen3_moe")
+ABSENT = object()
+
+
+def move(settings: Json, old: str, new: str, into: Json | None = None) -> None:
+    """Where the two disagree both stay, since readers disagree on which one counts."""
+    target = settings if into is None else into
+    if old in settings and target.setdefault(new, settings[old]) == settings[old]:
+        del settings[old]
+
+
+def gather_rope(config: Json) -> None:
+    """As transformers 5 does."""
+    if config.get("rope_scaling", ABSENT) is None:
+        del config["rope_scaling"]
+    move(config, "rope_scaling", "rope_parameters")
+    rope = config.get("rope_parameters", {})
+    if not isinstance(rope, dict) or not (rope or "rope_theta" in config):
+        return
+    move(rope, "type", "rope_type")
+    rope.setdefault("rope_type", "default")
+    for key in ("rope_theta", "partial_rotary_factor"):
+        move(config, key, key, into=rope)
+    config["rope_parameters"] = rope
+
+
+def spell_out(config: Json, dtype: object = None) -> Json:
+    """A config in one spelling. `dtype` is what it inherits."""
+    dtype = config.get("dtype") or config.get("torch_dtype") or dtype
+    config = {key: spell_out(value, dtype) if isinstance(value, dict) else value for key, value in config.items()}
+    if not isinstance(model_type := config.get("model_type"), str):
+        return config
+    config = DEFAULTS.get(model_type, {}) | {key: value for key, value in config.items() if key not in INERT}
+    for old, new in {"torch_dtype": "dtype", **RENAMED.get(model_type, {})}.items():
+        move(config, old, new)
+    config["dtype"] = config.get("dtype") or dtype
+    gather_rope(config)
+    width, heads, layers = map(config.get, ("hidden_size", "num_attention_heads", "num_hidden_layers"))
+    if model_type in HEAD_IS_A_SHARE and type(width) is type(heads) is int and heads and not config.get("head_dim"):
+        config["head_dim"] = width // heads
+    if model_type in WINDOW_IS_OPTIONAL and not config["use_sliding_window"]:
+        config["sliding_window"] = None
+        kinds = config.get("layer_types")
+        if isinstance(kinds, list) and kinds.count("full_attention") == len(kinds) == layers:
+            del config["layer_types"]
+    return config
+
+
+def spell_out_generation(generation: Json | None, config: Json) -> Json:
+    """Without a generation_config.json, transformers takes these from the config."""
+    if generation is None:
+        text = config.get("text_config")
+        found = (text if isinstance(text, dict) else {}) | {
+            key: value for key, value in config.items() if value is not None
+        }
+        generation = {key: found.get(key) for key in SPECIAL_IDS}
+    return GENERATION_DEFAULTS | {
+        key: value for key, value in generation.items() if key not in INERT and value is not None
+    }
+
+
+def show(value: Any) -> str:
+    text = "absent" if value is ABSENT else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 60 else f"{text[:59]}…"
+
+
+def list_changes(original: Any, copy: Any, path: str = "") -> Iterator[str]:
+    if original == copy:
+        return
+    if isinstance(original, dict) and isinstance(copy, dict):
+        for key in sorted(original.keys() | copy.keys()):
+            yield from list_changes(original.get(key, ABSENT), copy.get(key, ABSENT), f"{path}.{key}" if path else key)
+    elif show(original) == show(copy):
+        yield f"{path} is changed"
+    else:
+        yield f"{path} is {show(copy)}, and in the original {show(original)}"

@@ -1,0 +1,64 @@
+"""Reading parts of tensors."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+
+from clef_fp8.engine.kernels import STORAGE, widen
+from clef_fp8.engine.store import Array, Store, chunks, read_range
+from clef_fp8.engine.tensors import DTYPE_BITS, Tensor
+from clef_fp8.formats.grouped import largest_magnitude
+
+Span: TypeAlias = tuple[int, int]  # the first byte or row, and how many
+
+
+def as_f32(dtype: str, data: Array) -> Array:
+    return widen(data.view(np.float16 if dtype == "F16" else STORAGE[dtype]))
+
+
+def read_whole(store: Store, tensor: Tensor) -> Array:
+    return read_range(store, tensor.file, tensor.offset, tensor.size)
+
+
+def read_spans(store: Store, tensor: Tensor, spans: Sequence[Span]) -> Iterator[Array]:
+    """Spans of bytes. Those that follow one another come in one request."""
+    runs: list[list[Span]] = []
+    for start, size in spans:
+        if runs and sum(runs[-1][-1]) == start:
+            runs[-1].append((start, size))
+        else:
+            runs.append([(start, size)])
+    for run in runs:
+        with store.open(tensor.file, tensor.offset + run[0][0], sum(run[-1]) - run[0][0]) as reader:
+            for _, size in run:
+                yield reader.fill(np.empty(size, np.uint8))
+
+
+def in_bytes(tensor: Tensor, rows: int, spans: Sequence[Span]) -> list[Span]:
+    row_bytes = tensor.size // rows
+    return [(first * row_bytes, count * row_bytes) for first, count in spans]
+
+
+@dataclass(frozen=True)
+class Original:
+    """Reads the original's tensors, of which some may be experts that lie in a stack as [in, out]."""
+
+    store: Store
+    transposed: Mapping[Tensor, tuple[Tensor, int]] = field(default_factory=dict)  # its expert, and its first column
+    peaks: dict[Tensor, float] = field(default_factory=dict)
+
+    def read(self, tensor: Tensor, spans: Sequence[Span]) -> Iterator[Array]:
+        if tensor not in self.transposed:
+            return read_spans(self.store, tensor, spans)
+        expert, first = self.transposed[tensor]
+        columns = read_whole(self.store, expert).view(f"u{DTYPE_BITS[expert.dtype] // 8}").reshape(expert.shape)
+        data = np.ascontiguousarray(columns.T[first : first + tensor.shape[0]]).reshape(-1).view(np.uint8)
+        return (data[start : start + size] for start, size in spans)
+
+    def peak(self, tensor: Tensor) -> float:
+        if tensor not in self.peaks:
+            parts = self.read(tensor, list(chunks(tensor.size)))
+            self.peaks[tensor] = max(largest_magnitude(tensor, data) for data in parts)
+        return self.peaks[tensor]

@@ -1,0 +1,196 @@
+"""Whether two sets of tokenizer files say the same. transformers moves much between them when it saves them again."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from clef_fp8.audit.settings import list_changes
+from clef_fp8.engine.jsonfile import Json, parse_json_object
+
+WHOLE, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+SPECIAL_TOKENS, ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
+VOCABULARY, MERGES, OLD_TEMPLATE = "vocab.json", "merges.txt", "chat_template.json"
+FILES = {WHOLE, SETTINGS, TEMPLATE, SPECIAL_TOKENS, ADDED_TOKENS, VOCABULARY, MERGES, OLD_TEMPLATE}
+NAMED_TEMPLATE = re.compile(r"additional_chat_templates/([^/]+)\.jinja")
+SLOW_MODELS = {"tokenizer.model", "spiece.model", "vocab.txt"}  # tokenizer.json holds the same
+
+INERT = {"name_or_path", "is_local", "local_files_only", "special_tokens_map_file", "chat_template"}
+DEFAULTS: Json = {
+    "backend": "tokenizers", "errors": "replace", "add_prefix_space": False, "clean_up_tokenization_spaces": False,
+    "split_special_tokens": False, "model_max_length": int(1e30), "pad_token": None, "sp_model_kwargs": {},
+    "extra_special_tokens": [],
+}  # fmt: skip
+BPE_DEFAULTS: Json = {"type": "BPE", "fuse_unk": False, "byte_fallback": False, "ignore_merges": False}
+QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+BYTES = {"type": "ByteLevel", "add_prefix_space": False}
+# For these classes transformers 5 builds the first steps itself, whatever tokenizer.json says, and saves what it built.
+REBUILT: Json = {
+    "GPT2Tokenizer": {"pre_tokenizer": BYTES | {"use_regex": True}},
+    "Qwen2Tokenizer": {
+        "pre_tokenizer": {
+            "type": "Sequence",
+            "pretokenizers": [
+                {"type": "Split", "pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated", "invert": False},
+                BYTES | {"use_regex": False},
+            ],
+        }
+    },
+    "LlamaTokenizer": {
+        "normalizer": None,
+        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False},
+    },
+}
+
+
+class Tokenizer(NamedTuple):
+    """In one spelling. Where its files disagree with one another, all that they say is here."""
+
+    steps: Json
+    settings: Json
+    templates: Json
+
+
+def is_tokenizer_file(name: str) -> bool:
+    return name in FILES or bool(NAMED_TEMPLATE.fullmatch(name))
+
+
+def plain_step(step: Any) -> Any:
+    """Without what only moves the offsets of tokens."""
+    if isinstance(step, list):
+        return [plain_step(each) for each in step]
+    if not isinstance(step, dict):
+        return step
+    defaults = {"use_regex": True} if step.get("type") == "ByteLevel" else {}
+    return defaults | {key: plain_step(value) for key, value in step.items() if key != "trim_offsets"}
+
+
+def list_additions(processor: Any) -> Iterator[Json]:
+    """The steps of a post_processor that add tokens."""
+    if processor and processor["type"] == "Sequence":
+        for each in processor["processors"]:
+            yield from list_additions(each)
+    elif processor and processor["type"] == "TemplateProcessing":
+        pieces = [piece.get("Sequence", {}).get("id") for piece in processor["single"] + processor["pair"]]
+        yield from [] if pieces == ["A", "A", "B"] else [processor]
+    elif processor and processor["type"] != "ByteLevel":
+        yield processor
+
+
+def read_steps(whole: Json) -> Json:
+    model = {key: value for key, value in whole["model"].items() if value not in (None, "")}
+    if "merges" in model:
+        merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+        model = BPE_DEFAULTS | model | {"merges": merges}
+    decoder = whole.get("decoder") or {}
+    return {key: plain_step(value) for key, value in whole.items() if key not in {"model", "added_tokens"}} | {
+        "model": model,
+        "post_processor": list(list_additions(whole.get("post_processor"))),
+        "decoder": "ByteLevel" if decoder.get("type") == "ByteLevel" else decoder,  # it reads none of its options
+    }
+
+
+def agreed(said: Mapping[str, Any]) -> Any:
+    """What all of these files say, or else what each of them does."""
+    first = next(iter(said.values()))
+    return first if all(value == first for value in said.values()) else dict(said)
+
+
+def read_added_tokens(files: Mapping[str, Json]) -> Json:
+    said: dict[str, Json] = defaultdict(dict)
+    for token in files[WHOLE].get("added_tokens", ()):
+        said[str(token["id"])][WHOLE] = {key: value for key, value in token.items() if key != "id"}
+    for number, token in files[SETTINGS].get("added_tokens_decoder", {}).items():
+        said[number][SETTINGS] = token
+    for content, number in files[ADDED_TOKENS].items():
+        if not any(token["content"] == content for token in said[str(number)].values()):
+            said[str(number)][ADDED_TOKENS] = {"content": content}
+    return {number: agreed(tokens) for number, tokens in said.items()}
+
+
+def read_settings(files: Mapping[str, Json], steps: Json) -> Json:
+    added = read_added_tokens(files)
+    flags = {token.get("content"): token for token in added.values()}
+
+    def plain(value: Any) -> Any:
+        """A token that has the flags that it was added with is just its text."""
+        if isinstance(value, dict) and isinstance(value.get("content"), str):
+            known = flags.get(value["content"], {})
+            return value["content"] if all(known.get(key) == value[key] for key in value.keys() - {"__type"}) else value
+        return [plain(each) for each in value] if isinstance(value, list) else value
+
+    said: dict[str, Json] = defaultdict(dict)
+    for file in (SETTINGS, SPECIAL_TOKENS):
+        for key, value in files[file].items():
+            if key in {"extra_special_tokens", "model_specific_special_tokens"} and isinstance(value, dict):
+                for name, token in value.items():
+                    said[name][f"{file}: {key}"] = plain(token)
+            elif key in {"extra_special_tokens", "additional_special_tokens"}:
+                said["extra_special_tokens"][f"{file}: {key}"] = sorted(plain(value or []), key=str)
+            elif key not in INERT and key != "added_tokens_decoder":
+                said[key][file] = plain(value)
+    settings = DEFAULTS | {key: agreed(values) for key, values in said.items()}
+    settings["add_prefix_space"] = settings["add_prefix_space"] or False
+    kind = str(settings.get("tokenizer_class")).removesuffix("Fast").replace("PreTrainedTokenizer", "TokenizersBackend")
+    # transformers 5 leaves these to the post_processor.
+    pieces = [piece for step in steps.get("post_processor", ()) for piece in step.get("single", ())] or [{}]
+    for key, piece in (("add_bos_token", pieces[0]), ("add_eos_token", pieces[-1])):
+        if steps and settings.get(key) == ("SpecialToken" in piece):
+            del settings[key]
+    return settings | {"tokenizer_class": kind, "added_tokens": added}
+
+
+def read_templates(files: Mapping[str, Json], texts: Mapping[str, str]) -> Json:
+    said: dict[str, Json] = defaultdict(dict)
+    for file in (SETTINGS, OLD_TEMPLATE):
+        listed = files[file].get("chat_template") or []
+        for each in [{"name": "default", "template": listed}] if isinstance(listed, str) else listed:
+            said[each["name"]][file if file not in said[each["name"]] else f"{file}, again"] = each["template"]
+    for file, text in texts.items():
+        match = NAMED_TEMPLATE.fullmatch(file)
+        if match or file == TEMPLATE:
+            said[match[1] if match else "default"][file] = text
+    # Only processors read chat_template.json.
+    return {name: places if places.keys() == {OLD_TEMPLATE} else agreed(places) for name, places in said.items()}
+
+
+def read_tokenizer(names: Collection[str], read: Callable[[str], bytes], where: object) -> Tokenizer:
+    files: dict[str, Json] = defaultdict(dict)
+    texts = {}
+    for name in filter(is_tokenizer_file, names):
+        if name.endswith(".json"):
+            files[name] = parse_json_object(read(name), f"{where}/{name}")
+        else:
+            texts[name] = read(name).decode(errors="surrogateescape").replace("\r\n", "\n")
+    steps = read_steps(files[WHOLE]) if WHOLE in names else {}
+    settings, model = read_settings(files, steps), steps.get("model", {})
+    if VOCABULARY in names and files[VOCABULARY] != model.get("vocab"):
+        steps[VOCABULARY] = files[VOCABULARY]
+    if MERGES in names:
+        merges = [line.split(" ") for line in texts[MERGES].split("\n") if line and not line.startswith("#version")]
+        steps |= {} if merges == model.get("merges") else {MERGES: merges}
+    return Tokenizer(steps, settings, read_templates(files, texts))
+
+
+def find_rebuilt_steps(original: Tokenizer, copy: Tokenizer) -> list[str]:
+    rebuilt = REBUILT.get(original.settings["tokenizer_class"], {}) if "model" in original.steps else {}
+    if any(copy.steps.get(name) != step for name, step in rebuilt.items()):
+        return []
+    return [name for name, step in rebuilt.items() if original.steps.get(name) != step]
+
+
+def list_tokenizer_changes(original: Tokenizer, copy: Tokenizer) -> dict[str, list[str]]:
+    """Under the name of the file that usually holds each."""
+    steps = original.steps | {name: copy.steps.get(name) for name in find_rebuilt_steps(original, copy)}
+    templates = []
+    for name in sorted(original.templates.keys() | copy.templates.keys()):
+        if original.templates.get(name) != copy.templates.get(name):
+            how = "new" if name not in original.templates else "changed" if name in copy.templates else "missing"
+            templates.append(f"the {name} chat template is {how}")
+    return {
+        WHOLE: list(list_changes(steps, copy.steps)),
+        SETTINGS: list(list_changes(original.settings, copy.settings)),
+        TEMPLATE: templates,
+    }

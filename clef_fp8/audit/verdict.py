@@ -1,0 +1,156 @@
+"""The outline: from a copy and its original to one verdict."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from clef_fp8.audit.comparing import compare_pairs, draw_sample, find_unusable
+from clef_fp8.audit.description import Description
+from clef_fp8.audit.files import Files
+from clef_fp8.audit.layout import Layout, read_layout
+from clef_fp8.audit.pairing import pair_tensors
+from clef_fp8.audit.result import Audit
+from clef_fp8.audit.sides import CONNECTIONS, Side, open_copy, open_original, vouch_for
+from clef_fp8.audit.tally import Tally, count_outcomes, summarize
+from clef_fp8.audit.targets import list_modules
+from clef_fp8.designer import architecture_of
+from clef_fp8.engine.advice import MODELOPT_CONFIG
+from clef_fp8.engine.commands import Order
+from clef_fp8.engine.errors import ConversionError
+from clef_fp8.engine.hub import HubModel
+from clef_fp8.engine.options import RULES, is_count
+from clef_fp8.engine.report import log, some_of
+from clef_fp8.engine.results import Verdict
+from clef_fp8.engine.selection import leaf
+from clef_fp8.engine.store import Store
+from clef_fp8.engine.tensors import natural_key
+from clef_fp8.engine.verdicts import find_copy, verify_copy
+from clef_fp8.formats.declared import MODELOPT, find_quantization
+from clef_fp8.models.architectures import Architecture
+from clef_fp8.models.files import CARD, CONFIG, MANIFEST
+
+
+def verify_any(
+    order: Order, location: str | Path, manifest: Path | None, *, allow_faithful: bool, sample: int | None
+) -> Verdict:
+    """Against its manifest if it has one. The two options always ask for a comparison with the original."""
+    if not (sample is None or is_count(sample, 2**63)):
+        raise ConversionError(f"The size of a sample must be a positive whole number, not {sample!r:.50}.")
+    if not isinstance(allow_faithful, bool):
+        raise ConversionError(f"allow_faithful must be true or false, not {allow_faithful!r:.50}.")
+    if manifest and (allow_faithful or sample):
+        raise ConversionError("--allow-faithful and --sample read no manifest, so --manifest does not go with them.")
+    if sample and order.source.expect:
+        raise ConversionError("--expect hashes all of the original, so it does not go with --sample.")
+    store = find_copy(location)
+    if manifest or (store.fault(MANIFEST) != "missing" and not (allow_faithful or sample)):
+        return verify_copy(order, str(store) if isinstance(store, HubModel) else location, manifest)
+    return audit_copy(order, store, allow_faithful=allow_faithful, sample_size=sample)
+
+
+def list_quantization_configs(copy: Side) -> Iterator[tuple[str, Any]]:
+    """Wherever some loader looks for one."""
+    config = copy.source.config
+    for holder in (config, config.get("text_config")):
+        for key in ("quantization_config", "compression_config"):
+            if isinstance(holder, dict) and holder.get(key):
+                yield CONFIG, holder[key]
+
+
+def check_description(copy: Side, model: Architecture, layout: Layout, files: Files) -> Description:
+    weights = (coded.weight for coded in layout.quantized.values())
+    description = Description(layout, list_modules(copy.source, model, weights, layout.plain.values()))
+    configs = list(list_quantization_configs(copy))
+    if any(each != configs[0][1] for _, each in configs):
+        files.fail(CONFIG, ["it has several quantization configs, which disagree"])
+    configs = configs[:1]
+    if layout.method == MODELOPT and MODELOPT_CONFIG in copy.others:
+        configs.append((MODELOPT_CONFIG, copy.read_object(MODELOPT_CONFIG)))
+    for name, quantization in configs:
+        files.fail(name, description.check(quantization))
+    if not (layout.quantized or layout.unread):
+        files.fail(CONFIG, ["no weight is quantized" if configs else "it has no quantization_config"])
+    text_config = copy.source.config.get("text_config")
+    tied = (isinstance(each, dict) and each.get("tie_word_embeddings") for each in (copy.source.config, text_config))
+    if any(tied) and any(leaf(module) == "lm_head" for module in description.modules.quantized):
+        files.fail(CONFIG, ["lm_head is quantized, yet tie_word_embeddings puts the embedding in its place"])
+    return description
+
+
+def list_caveats(description: Description, tally: Tally) -> Iterator[str]:
+    """What the verdict on the copy's origin does not say, and whoever serves it must know."""
+    if tally.unshared:
+        yield (
+            "Layers that vLLM fuses do not share their global scale, so it makes some of them too small: "
+            f"{some_of(tally.unshared, 3)}. That is a fault of llm-compressor's; --scheme NVFP4A16 avoids it."
+        )
+    if description.modules.unknown:
+        yield (
+            "Engines decode only Linears, and these quantized modules are not known to be such: "
+            f"{some_of(description.modules.unknown, 3)}."
+        )
+
+
+def list_notes(order: Order, original: Side, copy: Side) -> Iterator[str]:
+    if not order.source.src:
+        yield f"The original is the base_model of the copy's {CARD}, at its newest commit unless that names one."
+    if not copy.source.store.fault(MANIFEST):
+        yield f"{MANIFEST} was not read."
+
+
+def audit_copy(order: Order, store: Store, *, allow_faithful: bool, sample_size: int | None) -> Audit:
+    sampling = sample_size is not None
+    copy = open_copy(store, order)
+    original = open_original(store, order)
+    if find_quantization(original.source):
+        raise ConversionError(f"{original.name} is quantized itself. Give the model that it was made from with --src.")
+    read_layout(copy.source, original.source)  # it may refuse, and had better do so before the download
+    common = original.others & copy.others
+    original, copy = (vouch_for(side, common, order, sampling=sampling) for side in (original, copy))
+
+    model, layout = architecture_of(original.source, RULES), read_layout(copy.source, original.source)
+    files = Files(original, copy)
+    description = check_description(copy, model, layout, files)
+    files.compare(model, [MODELOPT_CONFIG] if layout.method == MODELOPT else [])
+    pairing = pair_tensors(original.source, copy.source, model, layout, description.activation_scales)
+    unchecked = sorted(description.activation_scales - original.source.tensors.keys(), key=natural_key)
+
+    pairs, threads = [*pairing.pairs, *files.large], order.tuning.threads
+    drawn, sample = draw_sample(pairs, sample_size) if sample_size else (None, None)
+    if sampling and any(isinstance(side.source.store, HubModel) for side in (original, copy)):
+        threads = max(threads, CONNECTIONS)
+    outcomes = compare_pairs(pairs, drawn, threads)
+    if not sampling:
+        pairing.differences.update(find_unusable(copy.source.store, [layout.plain[name] for name in unchecked]))
+    original.require_unchanged()
+    copy.require_unchanged()
+
+    files.take_outcomes([outcomes.get(number) for number in range(len(pairing.pairs), len(pairs))], sampling=sampling)
+    tally, findings = count_outcomes(pairing, outcomes), files.findings
+    grade = tally.grade(len(findings.differences))
+    warnings = [*files.warnings, *list_caveats(description, tally)]
+    summary = summarize(copy.name, original.name, tally, len(findings.differences), sample)
+    if grade != "DIFFERENT":
+        summary += f"; {len(unchecked):,} calibrated scales of activations are unchecked" if unchecked else ""
+        summary += "; but see the warnings" if warnings else ""
+    for warning in warnings:
+        log.warning("%s", warning)
+    return Audit(
+        ok=grade == "EXACT" or (grade == "FAITHFUL" and allow_faithful),
+        summary=summary,
+        files=dict(sorted(findings.files.items())),
+        differences=findings.differences | tally.differences,
+        notes=[*findings.notes, *list_notes(order, original, copy)],
+        warnings=warnings,
+        grade=grade,
+        copy=copy.name,
+        original=original.name,
+        schemes=dict(Counter(coded.scheme for coded in layout.quantized.values())),
+        activations=sorted(description.activations),
+        arithmetics=tally.arithmetics,
+        tensors=tally.counts,
+        errors=tally.errors,
+        unchecked=unchecked,
+        sample=sample,
+    )
