@@ -1,0 +1,131 @@
+"""Ways in which a copy differs from its original that running the two does not measure. Each one bars a PASS."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import transformers
+
+from clef_fp8.engine.jsonfile import Json, read_json
+from clef_fp8.engine.report import some_of
+from clef_fp8.quality.activations import list_misdeclared, list_unsimulated
+from clef_fp8.quality.model import Model
+from clef_fp8.quality.streamed import Streamed
+from clef_fp8.quality.weights import Files, Weight
+
+# Saving or quantizing a model changes these, and none changes an answer in any other way than the weights do.
+INCIDENTAL = {"quantization_config", "compression_config", "dtype", "torch_dtype", "expert_dtype", "use_cache"}
+INCIDENTAL |= {"transformers_version", "_name_or_path", "_from_model_config"}
+GENERATION = "generation_config.json"
+RIVALS = re.compile(r"model\.safetensors|adapter_config\.json|consolidated[^/]*\.safetensors")
+SETTINGS = (GENERATION, "preprocessor_config.json", "processor_config.json", "chat_template.json")
+BEYOND_ROUNDING = 0.5  # a relative error that no format that we read reaches
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if key not in INCIDENTAL and isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{key}.")
+        elif key not in INCIDENTAL:
+            yield f"{prefix}{key}", value
+
+
+def compare_settings(file: str, original: Json, copy: Json) -> Iterator[str]:
+    before, after = dict(flatten(original)), dict(flatten(copy))
+    keys = sorted(key for key in before.keys() | after.keys() if before.get(key) != after.get(key))
+    if keys:
+        changes = [f"{key} is {after.get(key)!r:.40}, not {before.get(key)!r:.40}" for key in keys]
+        yield f"The copy's {file} differs: {'; '.join(changes[:3])}{'; and more' if changes[3:] else ''}."
+
+
+def compare_files(original: Model, copy: Model) -> Iterator[str]:
+    for name in SETTINGS:
+        before, after = original.files.folder / name, copy.files.folder / name
+        if before.is_file() and not after.is_file():
+            yield f"The copy lacks {name}."
+        elif before.is_file():
+            yield from compare_settings(name, read_json(before), read_json(after))
+        elif name == GENERATION and after.is_file():  # saving a model writes one, from its config
+            implied = transformers.GenerationConfig.from_model_config(original.config).to_diff_dict()
+            yield from compare_settings(name, implied, read_json(after))
+
+
+def list_rival_files(copy: Files) -> Iterator[str]:
+    """transformers prefers a lone shard to an index and applies an adapter, and vLLM prefers Mistral's own layout."""
+    read = {tensor.file for tensor in copy.source.tensors.values()}
+    if rivals := [name for name in copy.source.store.names() if RIVALS.fullmatch(name) and name not in read]:
+        yield f"An engine may load the copy's {some_of(rivals, 3)}, which was not read here."
+
+
+def describe_tokenizer(tokenizer: Any) -> Json:
+    """By what was loaded, as one tokenizer can be saved in many ways."""
+    rules = json.loads(tokenizer.backend_tokenizer.to_str()) if hasattr(tokenizer, "backend_tokenizer") else {}
+    return {
+        "vocabulary": tokenizer.get_vocab(),
+        "rules": {key: value for key, value in rules.items() if key not in ("truncation", "padding")},
+        "special tokens": (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer("a b").input_ids),
+        "chat template": tokenizer.chat_template,
+    }
+
+
+def compare_tokenizers(original: Any, copy: Any) -> Iterator[str]:
+    before, after = describe_tokenizer(original), describe_tokenizer(copy)
+    if parts := [part for part in before if before[part] != after[part]]:
+        yield f"The copy's tokenizer differs in its {' and '.join(parts)}. Both ran on the original's tokens."
+
+
+def compare_declarations(original: Model, copy: Model) -> Iterator[str]:
+    yield from compare_settings("config.json", original.config.to_dict(), copy.config.to_dict())
+    yield from compare_files(original, copy)
+    yield from list_rival_files(copy.files)
+    if not (quantization := copy.files.quantization):
+        return
+    for part in list_unsimulated(quantization):
+        yield f"The copy also quantizes {part}, which is not simulated here."
+    modules: dict[bool, list[str]] = {True: [], False: []}
+    for weight in copy.weights.values():
+        if len(weight.shape) == 2 and weight.stored_as[0].endswith(".weight"):
+            modules[weight.quantized].append(weight.stored_as[0].removesuffix(".weight"))
+    if names := list_misdeclared(quantization, modules[True], modules[False], copy.config.model_type):
+        yield (
+            f"The copy's tensors and its quantization_config disagree on whether {some_of(names, 3)} is quantized. "
+            "The tensors were believed here, and an engine would believe the config."
+        )
+
+
+def same_values(first: Weight, second: Weight) -> bool:
+    """Or as near as a cast to the second's dtype leaves them."""
+    if first.shape != second.shape:
+        return False
+    before, after = first.read(), second.read()
+    return bool(torch.equal(before.to(after.dtype), after)) and first.rounding == second.rounding
+
+
+def compare_idle(original: Streamed, copy: Streamed) -> Iterator[str]:
+    """What never ran, such as a vision tower or a draft layer, is held against the original's values."""
+    before, after = ({**each.model.weights, **each.model.strays} for each in (original, copy))
+    if lost := [weight.stored_as[0] for name, weight in before.items() if name not in after]:
+        yield f"The copy lacks the original's {some_of(lost, 3)}."
+    idle = {name: weight for name, weight in after.items() if name not in copy.ran}
+    if extra := [weight.stored_as[0] for name, weight in idle.items() if name not in before]:
+        yield f"Nothing used the copy's {some_of(extra, 3)}, which the original does not have."
+    shared = (name for name in idle if name in before)
+    if changed := [after[name].stored_as[0] for name in shared if not same_values(before[name], after[name])]:
+        yield f"These tensors differ from the original's, and did not run: {some_of(changed, 3)}."
+
+    for name, experts in list_idle_experts(copy).items():
+        if name in before and before[name].shape == after[name].shape:
+            plain, quantized = before[name].read(), after[name].read()
+            for expert in experts:
+                if not (quantized[expert] - plain[expert]).norm() <= BEYOND_ROUNDING * plain[expert].float().norm():
+                    yield f"No token reached expert {expert} of {name}, and it is far from the original's."
+                    break
+
+
+def list_idle_experts(copy: Streamed) -> dict[str, list[int]]:
+    """Of the stacks from which the model picks experts one by one."""
+    counts = {name: copy.model.weights[name].shape[0] for name, reached in copy.reached.items() if reached}
+    idle = {name: sorted(set(range(count)) - copy.reached[name]) for name, count in counts.items()}
+    return {name: experts for name, experts in idle.items() if experts}
