@@ -45,7 +45,6 @@ PRESETS = (
     "MXFP4",
     "MXFP8",
 )
-PRESETS_OF_THE_PEER = ("W4A16", "NVFP4A16")  # each takes it minutes
 WRITE_MINIMAX = """
 import pathlib, sys, tools.make_standin as maker
 layers, experts, width, shard = map(int, sys.argv[2:])
@@ -165,19 +164,14 @@ def print_comparison(title: str, results: Mapping[str, Sequence[Measurement]], a
         print_row(name, format_seconds(runs), outcome, format_memory(runs), anonymous)
 
 
-def link_backbone(source: Path, backbone: Path) -> Path:
-    """The peers take Clef's head for a shard."""
+def bench_recipe(bench: Bench, title: str, source: Path, *, with_peers: bool, slime: Path | None) -> None:
+    ours = ["quantize_fp8.py", "--unverified"]
+    results = bench.against_floor(ours, source)
+    backbone = bench.work / "backbone"  # the peers take Clef's head for a shard
     backbone.mkdir()
     for path in source.iterdir():
         if path.name != "joint_head.safetensors":
             (backbone / path.name).symlink_to(path.resolve())
-    return backbone
-
-
-def bench_recipe(bench: Bench, title: str, source: Path, *, with_peers: bool, slime: Path | None) -> None:
-    ours = ["quantize_fp8.py", "--unverified"]
-    results = bench.against_floor(ours, source)
-    backbone = link_backbone(source, bench.work / "backbone")
     peers: dict[str, Command] = {}
     if with_peers:
         peers["`--engine llmcompressor`"] = [*ours, "--engine", "llmcompressor", "--src", source, "--dst", bench.output]
@@ -214,6 +208,13 @@ def describe_cpu() -> str:
     return f"{name[1] if name else 'an unnamed CPU'}, {'with' if has_sha else 'without'} SHA instructions"
 
 
+def print_scheme(bench: Bench, label: str, flags: str, source: Path) -> None:
+    command = ["convert_weights.py", "--max-shard-size", "2GB", "--scheme", *flags.split()]
+    ours, floor, *_ = bench.against_floor(command, source).values()
+    ratio = f"{median_seconds(ours) / median_seconds(floor):.2f}×"
+    print_row(label, format_seconds(ours), format_seconds(floor), ratio, format_memory(ours))
+
+
 def bench_schemes(bench: Bench, size: str) -> None:
     plain, fp8 = bench.work / "plain", bench.work / "fp8"
     prepare("-m", "tools.make_standin", plain, "--size", size, "--max-shard-size", "2GB")
@@ -222,25 +223,20 @@ def bench_schemes(bench: Bench, size: str) -> None:
     from_plain += ["fp8-channel", "fp8-tensor", "int8"]
     print_heading("Scheme", "Time", "The floor", "Ratio", "Peak resident")
     for flags, source in [*((flags, plain) for flags in from_plain), ("int8", fp8), ("bf16", fp8)]:
-        command = ["convert_weights.py", "--max-shard-size", "2GB", "--scheme", *flags.split()]
-        ours, floor, *_ = bench.against_floor(command, source).values()
-        ratio = f"{median_seconds(ours) / median_seconds(floor):.2f}×"
-        label = f"`{flags}`" + (" from FP8" if source == fp8 else "")
-        print_row(label, format_seconds(ours), format_seconds(floor), ratio, format_memory(ours))
+        print_scheme(bench, f"`{flags}`" + (" from FP8" if source == fp8 else ""), flags, source)
 
 
-def bench_presets(bench: Bench, source: Path, presets: Sequence[str], *, with_peers: bool) -> None:
-    backbone = link_backbone(source, bench.work / "backbone")
-    print_heading("Preset", "Time", "The floor", "Ratio", "Peak resident", "`model_free_ptq`", "Its peak resident")
+def bench_presets(bench: Bench, source: Path, presets: Sequence[str]) -> None:
+    print_heading("Preset", "Time", "The floor", "Ratio", "Peak resident")
     for flags in presets:
-        command = ["convert_weights.py", "--max-shard-size", "2GB", "--scheme", *flags.split()]
-        ours, floor, *_ = bench.against_floor(command, source).values()
-        ratio, theirs = f"{median_seconds(ours) / median_seconds(floor):.2f}×", ["", ""]
-        if with_peers and flags in PRESETS_OF_THE_PEER:
-            peer = bench.measure(["-c", MODEL_FREE_PTQ, backbone, bench.output, flags], source)
-            outcome = f"{format_seconds([peer])}, {peer.seconds / median_seconds(ours):.1f}× ours"
-            theirs = [f"failed: {peer.failure}" if peer.failure else outcome, format_memory([peer])]
-        print_row(f"`{flags}`", format_seconds(ours), format_seconds(floor), ratio, format_memory(ours), *theirs)
+        print_scheme(bench, f"`{flags}`", flags, source)
+
+
+def bench_nvfp4_peer(bench: Bench, source: Path) -> None:
+    ours, floor, *_ = bench.against_floor(["convert_weights.py", "--scheme", "NVFP4A16"], source).values()
+    peer = bench.measure(["-c", MODEL_FREE_PTQ, source, bench.output, "NVFP4A16"], source)
+    results = {"`convert-weights`": ours, FLOOR: floor, "`model_free_ptq`": [peer]}
+    print_comparison("SmolLM2-1.7B to NVFP4A16", results, "`convert-weights`")
 
 
 def bench_scaling(bench: Bench) -> None:
@@ -303,7 +299,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             elif suite == "presets":
                 source = bench.work / "source"
                 prepare("-m", "tools.make_standin", source, "--size", args.size or "medium", "--max-shard-size", "2GB")
-                bench_presets(bench, source, args.presets, with_peers=not args.no_peers)
+                bench_presets(bench, source, args.presets)
+                if not args.no_peers:
+                    bench_nvfp4_peer(bench, fetch_real_model())
             else:
                 bench_scaling(bench)
 
