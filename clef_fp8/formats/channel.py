@@ -10,10 +10,11 @@ from clef_fp8.formats.compressed_tensors import quantization_args
 from clef_fp8.formats.floats import from_f32
 from clef_fp8.formats.fp8 import CRASHES_MI210, llmcompressor_codec
 from clef_fp8.formats.packed_int import integer_encoder
-from clef_fp8.formats.preset import minmax_scales, preset
+from clef_fp8.formats.preset import NOT_ON_A_CPU, minmax_scales, preset
 from clef_fp8.models.architectures import Architecture
 
 FP8_CARDS = "On NVIDIA cards vLLM needs Turing or later, and before Ada it leaves the activations in 16 bits."
+INT8_CARDS = "On NVIDIA cards vLLM needs Turing or later, and has no INT8 kernel from Blackwell on."
 
 
 @cache
@@ -27,7 +28,7 @@ def fp8_dynamic(options: Options, model: Architecture) -> Format:
         model,
         layout="float-quantized",
         weights=quantization_args("float", "channel"),
-        limits=lambda jobs: [FP8_CARDS, CRASHES_MI210],
+        limits=lambda jobs: [FP8_CARDS, CRASHES_MI210, NOT_ON_A_CPU],
         summary="become FP8 (E4M3), with one scale for each row",
         outputs=lambda weight: codes_and_scales(weight, llmcompressor_codec(weight.dtype), ROW),
         kernel=lambda decoder, dtype: Quantizer(decoder, llmcompressor_codec(dtype), ROW),
@@ -40,7 +41,7 @@ def w8a8(options: Options, model: Architecture) -> Format:
         model,
         layout="int-quantized",
         weights=quantization_args("int", "channel"),
-        limits=lambda jobs: ["On NVIDIA cards vLLM needs Turing or later."],
+        limits=lambda jobs: [INT8_CARDS],
         summary="become INT8, with one scale for each row",
         outputs=lambda weight: codes_and_scales(weight, int8_codec(weight.dtype), ROW),
         kernel=lambda decoder, dtype: Quantizer(decoder, int8_codec(dtype), ROW),

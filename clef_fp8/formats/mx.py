@@ -17,7 +17,7 @@ from clef_fp8.formats.compressed_tensors import quantization_args
 from clef_fp8.formats.elements import E2M1, E4M3, Element, to_e2m1
 from clef_fp8.formats.floats import ROUND_THROUGH
 from clef_fp8.formats.grouped import GroupQuantizer, Scales, Strip
-from clef_fp8.formats.preset import packed_tensor, preset, scale_tensor
+from clef_fp8.formats.preset import NOT_ON_A_CPU, packed_tensor, preset, scale_tensor
 from clef_fp8.formats.scaled import EXPONENT_DTYPES, ScaledDecoder, as_weight, find_scale, fits, from_e8m0
 from clef_fp8.models.architectures import Architecture
 
@@ -41,7 +41,7 @@ MXFP4 = Variant(
 MXFP8 = Variant(
     "mxfp8-quantized", E4M3, to_e4m3, 8, ABSURD_ERROR,
     "On NVIDIA cards vLLM needs Turing or later, and before Blackwell it leaves the activations in 16 bits. "
-    "On an AMD MI210 it emulates this.",
+    "On Blackwell it rounds them even for MXFP8A16. On an AMD MI210 it emulates this.",
 )  # fmt: skip
 
 
@@ -79,7 +79,7 @@ def write(variant: Variant, options: Options, model: Architecture) -> Format:
         model,
         layout=variant.layout,
         weights=quantization_args("float", "group", num_bits=bits, group_size=GROUP, scale_dtype="torch.uint8"),
-        limits=lambda jobs: [variant.cards],
+        limits=lambda jobs: [variant.cards, NOT_ON_A_CPU],
         summary=f"become MXFP{bits}, with one power-of-two scale for each {GROUP} columns of a row",
         outputs=outputs,
         kernel=lambda decoder, dtype: GroupQuantizer(

@@ -19,7 +19,7 @@ from clef_fp8.formats.compressed_tensors import quantization_args
 from clef_fp8.formats.elements import E2M1, E2M1_MAX, rounder_for_e2m1, to_e2m1
 from clef_fp8.formats.floats import PLAIN_DECODERS, ROUND_THROUGH
 from clef_fp8.formats.grouped import GroupQuantizer, Scales, Strip, largest_magnitude
-from clef_fp8.formats.preset import packed_tensor, preset, round_to, scale_tensor
+from clef_fp8.formats.preset import FROM_TURING, NOT_ON_A_CPU, packed_tensor, preset, round_to, scale_tensor
 from clef_fp8.formats.scaled import ScaledDecoder, as_weight, find_scale, fits
 from clef_fp8.models.architectures import Architecture
 
@@ -31,7 +31,7 @@ SEARCH_TOP = f32(256)  # six codes below 448, which leaves the largest group all
 TILE = 256  # groups that are searched at a time, within the CPU's first cache
 LLMCOMPRESSOR_FUSES = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "w1", "w3"}
 LLMCOMPRESSOR_FUSES |= {"q_a_proj", "kv_a_proj_with_mqa"}
-CARDS = "On NVIDIA cards vLLM needs Turing or later. It refuses this on an AMD MI210, where W4A16 runs."
+CARDS = f"{FROM_TURING} It refuses this on an AMD MI210, where W4A16 runs."
 
 
 def fused_peaks(model: Architecture, weights: Sequence[Tensor]) -> dict[str, Statistic]:
@@ -139,7 +139,7 @@ def encode_nvfp4(weight: f32, scale: f32) -> np.uint8:
 
 
 def limits(jobs: Sequence[Job]) -> Iterator[str]:
-    yield CARDS
+    yield from (CARDS, NOT_ON_A_CPU)
     fused = {leaf(job.source.module) for job in jobs if len(job.statistic.tensors) > 1}
     if missed := sorted(fused - LLMCOMPRESSOR_FUSES):
         yield (

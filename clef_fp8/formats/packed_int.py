@@ -20,7 +20,7 @@ from clef_fp8.formats.compressed_tensors import quantization_args
 from clef_fp8.formats.elements import Element
 from clef_fp8.formats.floats import PLAIN_DECODERS, ROUND_THROUGH
 from clef_fp8.formats.grouped import GroupQuantizer, Scales, Strip
-from clef_fp8.formats.preset import minmax_scales, packed_tensor, preset, scale_tensor
+from clef_fp8.formats.preset import FROM_TURING, NOT_ON_A_CPU, minmax_scales, packed_tensor, preset, scale_tensor
 from clef_fp8.formats.scaled import ScaledDecoder, as_weight, find_scale, fits, read_scales
 from clef_fp8.models.architectures import Architecture
 
@@ -63,11 +63,11 @@ def write(bits: int, options: Options, model: Architecture) -> Format:
     group = options.group_size or DEFAULT_GROUP
     if group % 8:
         raise ConversionError(f"--group-size must be a multiple of 8, not {group}.")
-    limits = ["On NVIDIA cards vLLM needs Turing or later."]
+    limits = [FROM_TURING]
     if group not in VLLM_GROUPS:
         limits.append(f"vLLM's GPU kernels take groups of 32, 64 or 128, not {group}.")
     if bits == 8:
-        limits.append("On an AMD MI210, vLLM 0.22 runs this only in F16, or with Conch. 0.35 runs it.")
+        limits += ["On an AMD MI210, vLLM 0.22 runs this only in F16, or with Conch. 0.35 runs it.", NOT_ON_A_CPU]
     return preset(
         replace(options, group_size=group),
         model,

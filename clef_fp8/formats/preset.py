@@ -20,6 +20,8 @@ from clef_fp8.formats.compressed_tensors import COMPRESSED, UNPACK_COMPRESSED, c
 from clef_fp8.formats.recipe import OLD_READERS, oneshot_config
 from clef_fp8.models.architectures import Architecture
 
+NOT_ON_A_CPU = "vLLM's CPU build refuses this. It runs W4A16 and W8A8."
+FROM_TURING = "On NVIDIA cards vLLM needs Turing or later."
 EPSILON = {"BF16": f32(2.0**-7), "F16": f32(2.0**-10), "F32": f32(2.0**-23)}
 
 

@@ -83,6 +83,15 @@ def test_transformers_loads_the_right_weights_and_the_error_is_theirs(llama, tmp
     )
 
 
+@pytest.mark.parametrize("scheme", PRESETS)
+def test_the_summary_names_the_cards_and_engines_that_refuse_the_copy(converter, llama, scheme):
+    result = converter("--src", llama[0], "--scheme", scheme, "--dry-run").expect(0)
+    said, runs_anywhere = result.out + result.err, scheme in {"W4A16", "W8A8"}
+    assert ("needs Ampere or later" if "MXFP4" in scheme else "needs Turing or later") in said
+    assert ("MI210" in said) == ("CPU build refuses" in said) == (not runs_anywhere)
+    assert ("no INT8 kernel from Blackwell on" in said) == (scheme == "W8A8")
+
+
 @pytest.mark.parametrize("group_size", [32, 24] if EXHAUSTIVE else [24])
 def test_another_group_size_gives_oneshots_file_and_is_reproduced(converter, tmp_path, group_size):
     config = transformers.LlamaConfig(
