@@ -2221,6 +2221,7 @@ RENAMED_OTHERWISE = (
 # Only what the mapper of vLLM's own model class leaves undone.
 VLLM_NAMES: Renamings = {
     "bamba granitemoehybrid jamba": {r"\.mamba\.": ".mixer."},
+    "falcon_h1": {r"\.self_attn\.": "."},
     "gemma4 gemma4_text": {r"\.experts\b": ".moe.experts", r"\.k_proj$": ".v_proj"},  # some layers store no v_proj
     "bert roberta xlm-roberta": {r"^encoder\.": "model.encoder.", r"^roberta\.": "bert.", r"\.self\.": ".output."},
     "whisper": {r"^model(\.\w+\.layers\.\d+)": r"\1.layers", r"\.(fc\d)$": r".mlp.\1"},
@@ -2235,6 +2236,15 @@ def rename(modules: Iterable[str], table: Renamings, model_type: object) -> set[
     for pattern, replacement in {**IN_EVERY_TYPE, **substitutions}.items():
         modules = [re.sub(pattern, replacement, module) for module in modules]
     return set(modules)
+
+
+def rename_for_vllm(modules: Iterable[str], model_type: object, all_names: Iterable[str]) -> set[str]:
+    modules = rename(modules, VLLM_NAMES, model_type)
+    if model_type != "falcon_h1":
+        return modules
+    # Its mixers are numbered on from the last layer.
+    layers = len({match[0] for name in all_names if (match := re.search(r"layers\.\d+", name))})
+    return {re.sub(r"layers\.(\d+)\.mamba", lambda match: f"{layers + int(match[1])}.mixer", name) for name in modules}
 
 
 # ──── engine/selection.py ─────────────────────────────────────────────────────────────────────────────────────────────
@@ -2325,7 +2335,8 @@ def list_for_engines(linears: set[str], kept: Sequence[Tensor], model_type: obje
     members = ("", ".0.gate_proj", ".0.up_proj", ".0.down_proj")
     names = linears | {f"{layer}.experts{member}" for layer in layers for member in members}
     names |= {tensor.module for tensor in kept if LINEAR_EMBEDDING.search(tensor.name) and len(tensor.shape) == 2}
-    return names | rename(names, TRANSFORMERS_NAMES, model_type) | rename(names, VLLM_NAMES, model_type)
+    in_vllm = rename_for_vllm(names, model_type, (tensor.name for tensor in kept))
+    return names | rename(names, TRANSFORMERS_NAMES, model_type) | in_vllm
 
 
 def in_module_order(modules: Iterable[str]) -> list[str]:
@@ -2587,6 +2598,7 @@ REFERENCE_VERSIONS = {
     "llmcompressor": "0.13.0", "compressed_tensors": "0.18.0", "transformers": "5.12.1", "torch": "2.10.0"
 }  # fmt: skip
 OLD_READERS = "Readers with compressed-tensors 0.12 or older refuse llm-compressor's keys scale_dtype and zp_dtype."
+PLAIN_MIXERS = "vLLM 0.22 cannot load this architecture's mixers quantized. Use convert-weights, which keeps them."
 # What is wrong with the recipe's copy of some model types.
 RECIPE_LIMITS = {
     "qwen3_5": "The ignore list is llm-compressor's. Loaded as a text model (AutoModelForCausalLM), this copy gets "
@@ -2594,7 +2606,7 @@ RECIPE_LIMITS = {
     "llama4": "transformers 5.12 loads random experts from this copy.\nvLLM 0.22 refuses its q_proj and k_proj. "
     "Use convert-weights.",
     "deepseek_v4": "vLLM 0.22 needs a scale_fmt for DeepSeek-V4. Use convert-weights.",
-}
+} | dict.fromkeys(("jamba", "lfm2", "lfm2_moe", "lfm2_vl"), PLAIN_MIXERS)
 
 
 def choose_recipe_scales(peaks: Array) -> Array:

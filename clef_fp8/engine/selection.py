@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from clef_fp8.engine.errors import ConversionError
 from clef_fp8.engine.tensors import Tensor, natural_key
 from clef_fp8.models.layers import ALWAYS_KEPT, EMBEDDING, FUSED_GROUPS, LINEAR_EMBEDDING, MODULE_ORDER
-from clef_fp8.models.names import TRANSFORMERS_NAMES, VLLM_NAMES, rename
+from clef_fp8.models.names import TRANSFORMERS_NAMES, rename, rename_for_vllm
 
 NOT_A_MATRIX, IS_EMBEDDING, IGNORED, UNKNOWN = "not a matrix", "embedding", "--ignore", "not a known projection"
 FUSED_WITH_KEPT, MISFIT = "fused with a kept weight", "does not fit"
@@ -95,7 +95,8 @@ def list_for_engines(linears: set[str], kept: Sequence[Tensor], model_type: obje
     members = ("", ".0.gate_proj", ".0.up_proj", ".0.down_proj")
     names = linears | {f"{layer}.experts{member}" for layer in layers for member in members}
     names |= {tensor.module for tensor in kept if LINEAR_EMBEDDING.search(tensor.name) and len(tensor.shape) == 2}
-    return names | rename(names, TRANSFORMERS_NAMES, model_type) | rename(names, VLLM_NAMES, model_type)
+    in_vllm = rename_for_vllm(names, model_type, (tensor.name for tensor in kept))
+    return names | rename(names, TRANSFORMERS_NAMES, model_type) | in_vllm
 
 
 def in_module_order(modules: Iterable[str]) -> list[str]:

@@ -47,6 +47,7 @@ REFERENCE_VERSIONS = {
     "llmcompressor": "0.13.0", "compressed_tensors": "0.18.0", "transformers": "5.12.1", "torch": "2.10.0"
 }  # fmt: skip
 OLD_READERS = "Readers with compressed-tensors 0.12 or older refuse llm-compressor's keys scale_dtype and zp_dtype."
+PLAIN_MIXERS = "vLLM 0.22 cannot load this architecture's mixers quantized. Use convert-weights, which keeps them."
 # What is wrong with the recipe's copy of some model types.
 RECIPE_LIMITS = {
     "qwen3_5": "The ignore list is llm-compressor's. Loaded as a text model (AutoModelForCausalLM), this copy gets "
@@ -54,7 +55,7 @@ RECIPE_LIMITS = {
     "llama4": "transformers 5.12 loads random experts from this copy.\nvLLM 0.22 refuses its q_proj and k_proj. "
     "Use convert-weights.",
     "deepseek_v4": "vLLM 0.22 needs a scale_fmt for DeepSeek-V4. Use convert-weights.",
-}
+} | dict.fromkeys(("jamba", "lfm2", "lfm2_moe", "lfm2_vl"), PLAIN_MIXERS)
 
 
 def choose_recipe_scales(peaks: Array) -> Array:

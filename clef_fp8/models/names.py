@@ -37,6 +37,7 @@ RENAMED_OTHERWISE = (
 # Only what the mapper of vLLM's own model class leaves undone.
 VLLM_NAMES: Renamings = {
     "bamba granitemoehybrid jamba": {r"\.mamba\.": ".mixer."},
+    "falcon_h1": {r"\.self_attn\.": "."},
     "gemma4 gemma4_text": {r"\.experts\b": ".moe.experts", r"\.k_proj$": ".v_proj"},  # some layers store no v_proj
     "bert roberta xlm-roberta": {r"^encoder\.": "model.encoder.", r"^roberta\.": "bert.", r"\.self\.": ".output."},
     "whisper": {r"^model(\.\w+\.layers\.\d+)": r"\1.layers", r"\.(fc\d)$": r".mlp.\1"},
@@ -51,3 +52,12 @@ def rename(modules: Iterable[str], table: Renamings, model_type: object) -> set[
     for pattern, replacement in {**IN_EVERY_TYPE, **substitutions}.items():
         modules = [re.sub(pattern, replacement, module) for module in modules]
     return set(modules)
+
+
+def rename_for_vllm(modules: Iterable[str], model_type: object, all_names: Iterable[str]) -> set[str]:
+    modules = rename(modules, VLLM_NAMES, model_type)
+    if model_type != "falcon_h1":
+        return modules
+    # Its mixers are numbered on from the last layer.
+    layers = len({match[0] for name in all_names if (match := re.search(r"layers\.\d+", name))})
+    return {re.sub(r"layers\.(\d+)\.mamba", lambda match: f"{layers + int(match[1])}.mixer", name) for name in modules}

@@ -107,7 +107,7 @@ def test_output_that_nobody_reads_changes_nothing(source, copy, redirection, sta
 
 def test_an_unforeseen_error_is_not_taken_for_a_difference(cli, copy, monkeypatch):
     monkeypatch.delenv("CLEF_TRACEBACK")
-    monkeypatch.setattr(verdicts, "read_manifest", lambda path: 1 / 0)
+    monkeypatch.setattr(verdicts, "refuse_false_name", lambda manifest: 1 / 0)
     cli("--verify", copy).expect(2, err="Unforeseen ZeroDivisionError")
 
 

@@ -372,10 +372,11 @@ LOADED_NAMES = [
     "hf_quant_config.json", "1_Pooling/config.json", "parity-x.safetensors", "parity.json/x.jinja", "params.json",
 ]  # fmt: skip
 UNLOADED_NAMES = ["README.md", "LICENSE", "NOTICE", ".gitattributes", "parity-report.json", ".git/HEAD"]
+UNREAD = {*UNLOADED_NAMES, ".git", "MANIFEST.json"}
 
 
 def alter(copy, chance):
-    files = sorted(path for path in copy.iterdir() if path.is_file() and path.name != "MANIFEST.json")
+    files = sorted(path for path in copy.iterdir() if path.is_file() and path.name not in UNREAD)
     path, other = chance.sample(files, 2)
     data = path.read_bytes()
     place, new_name = chance.randrange(len(data)), copy / chance.choice(LOADED_NAMES)
@@ -419,9 +420,8 @@ def alter(copy, chance):
 
 
 def what_loaders_see(folder):
-    unread = {*UNLOADED_NAMES, ".git", "MANIFEST.json"}
     paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*")}
-    return {name: path.is_file() and path.read_bytes() for name, path in paths.items() if name not in unread}
+    return {name: path.is_file() and path.read_bytes() for name, path in paths.items() if name not in UNREAD}
 
 
 @pytest.mark.parametrize("options", [(), ("--scheme", "int8")], ids=["recipe", "int8"])

@@ -48,7 +48,7 @@ def test_the_users_share_and_length_are_not_overruled_by_our_cache():
         ("no valid vision_config", {"vision_config": None}),
         ("no valid text_config.head_dim", {"text_config": FLASH["text_config"] | {"head_dim": "256"}}),
         ("sets transformers_weights", {"transformers_weights": "other.safetensors"}),
-        ("not one FP8 or INT8 scheme", {"quantization_config": {"quant_method": "awq"}}),
+        ("not one of the schemes", {"quantization_config": {"quant_method": "awq"}}),
     ],
 )
 def test_a_release_is_refused_from_its_config(cause, changes):
