@@ -4,13 +4,16 @@ DEV := .venv/bin
 REAL_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac
 
 .DEFAULT_GOAL := manifest
-.PHONY: test-slurm script demo test lint reproduce manifest models presets benchmark quality portability pins core dev
+.PHONY: test-quality test-slurm script demo test lint reproduce manifest models presets benchmark quality portability pins core dev
 
 demo:  ## the whole chain on a miniature Clef, on the CPU
 	./run_all.sh --demo
 
 test: dev
 	OMP_NUM_THREADS=1 $(DEV)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+
+test-quality: dev  ## compare-models on real models: its advice against random choices, and its memory
+	CLEF_TEST_QUALITY=1 $(DEV)/python -m pytest -q -s tests/quality/test_real_models.py
 
 test-slurm: dev  ## examples/slurm.sh on a cluster of this machine; needs root, slurmctld, slurmd and slurm-client
 	CLEF_TEST_SLURM=1 $(DEV)/python -m pytest -q tests/test_examples.py -k slurm

@@ -1239,7 +1239,8 @@ def next_steps(result: Json) -> list[str]:
     if scheme != "bf16" and not within_noise:  # otherwise no other copy would do better
         steps.append(
             "Quantize less, for a larger copy that should move less. Add `--ignore 're:.*linear_attn'` to `run_all.sh` "
-            "or to the converter, which keeps the linear attention in BF16."
+            "or to the converter, which keeps the linear attention in BF16. With no server, "
+            "`compare-models ORIGINAL COPY --suggest 5%` names the layers most worth keeping, and measures the gain."
         )
         other = "fp8" if scheme == "int8" else "int8"
         steps.append(

@@ -4468,6 +4468,7 @@ def describe_copy(copy: Copy) -> Iterator[str]:
         f"Relative error: mean {copy.relative_error_mean:.4%}, "
         f"maximum {copy.relative_error_max:.4%} in {copy.worst_weight}"
     )
+    yield "That is the weights' error. `compare-models ORIGINAL COPY` measures how far a model's answers move."
     yield f"OK: {copy.summary}"
 
 

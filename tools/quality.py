@@ -1,9 +1,7 @@
-"""Convert a real model with every scheme, and print how far each copy's next-token distribution moves from BF16's.
+"""Convert a real model with every scheme, and print what compare-models says of each copy, as a table.
 
-python -m tools.quality
+python -m tools.quality [ROW ...]
 """
-
-from __future__ import annotations
 
 import contextlib
 import sys
@@ -11,99 +9,52 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import torch
-import transformers
+from clef_fp8 import converter
+from clef_fp8.engine.jsonfile import Json, read_json
+from clef_fp8.quality import cli
 
-import convert_weights
-from clef_fp8 import quantizer
-from clef_fp8.engine.jsonfile import read_json
-from clef_fp8.engine.manifest import read_manifest
-from clef_fp8.engine.origin import SourceRequest, decide_origin
-from clef_fp8.engine.source import fetch_files, open_source
-from clef_fp8.models.files import CONFIG, LONE_SHARD
-
-ROOT = Path(__file__).parent.parent
-WINDOW = 512
-BLOCKS = ("--block-size", "64", "64")  # the model's width is 576
-# Each row's name, its script, and its flags.
-SCHEMES: Sequence[tuple[str, Callable[[list[str]], int], Sequence[str]]] = (
-    ("`quantize_fp8.py`", quantizer.main, ("--unverified", *BLOCKS)),
-    ("`fp8-block --format compressed-tensors`", convert_weights.main, ("--format", "compressed-tensors", *BLOCKS)),
-    ("`fp8-block`", convert_weights.main, BLOCKS),
-    ("`fp8-block --scale-fmt ue8m0`", convert_weights.main, ("--scale-fmt", "ue8m0", *BLOCKS)),
-    ("`fp8-channel`", convert_weights.main, ("--scheme", "fp8-channel")),
-    ("`fp8-tensor`", convert_weights.main, ("--scheme", "fp8-tensor")),
-    ("`int8`", convert_weights.main, ("--scheme", "int8")),
-)
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
+BLOCKS, GROUPS = ("--block-size", "64", "64"), ("--group-size", "64")  # the model's width is 576
+# What follows --scheme, and the flags that this model needs with it.
+ROWS: dict[str, Sequence[str]] = {
+    "fp8-block": BLOCKS, "fp8-channel": (), "fp8-tensor": (), "int8": (), "FP8_BLOCK": BLOCKS, "FP8_DYNAMIC": (),
+    "W8A8": (), "W8A16": GROUPS, "W4A16": GROUPS, "NVFP4A16": (), "NVFP4A16 --search-scales": (), "MXFP4": (),
+    "MXFP4A16": (), "MXFP8": (), "MXFP8A16": (),
+}  # fmt: skip
 
 
-def fetch_model() -> Path:
-    """The source of the top-level manifest."""
-    source = open_source(*decide_origin(SourceRequest(), read_manifest(ROOT)), rules=1, threads=1)
-    return fetch_files(source.store, source.stamps)
-
-
-def read_tokens(model: Path, count: int) -> torch.Tensor:
-    """The start of this project's licence, as rows of at most WINDOW tokens."""
-    text = " ".join((ROOT / "LICENSE").read_text().split())
-    tokens = transformers.AutoTokenizer.from_pretrained(model)(text, return_tensors="pt").input_ids[0]
-    return tokens[:count].reshape(-1, min(count, WINDOW))
-
-
-def predict(folder: Path, tokens: torch.Tensor) -> torch.Tensor:
-    """Log-probabilities [tokens, vocabulary], in F32. In the compressed-tensors format activations are rounded too."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    with torch.no_grad():
-        return torch.cat([model(row[None]).logits[0].log_softmax(-1) for row in tokens])
-
-
-def compare(reference: torch.Tensor, candidate: torch.Tensor) -> tuple[float, float]:
-    """The mean KL divergence in nats, and the share of positions with the same top token."""
-    divergence = (reference.exp() * (reference - candidate)).sum(-1).mean()
-    return float(divergence), float((reference.argmax(-1) == candidate.argmax(-1)).float().mean())
-
-
-def run(script: Callable[[list[str]], int], source: Path, destination: Path, *flags: str) -> Path:
+def call(main: Callable[[list[str]], int], *arguments: object) -> None:
     with contextlib.redirect_stdout(sys.stderr):
-        if status := script(["--src", str(source), "--dst", str(destination), *flags]):
+        if status := main(list(map(str, arguments))):
             sys.exit(status)
-    return destination
 
 
-def weight_error(source: Path, decoded: Path) -> float:
-    """The mean over the weights that changed. Unlike a manifest's figure, it spans a chain of conversions."""
-    from safetensors.torch import load_file
+def measure(row: str, *flags: str) -> Json:
+    with tempfile.TemporaryDirectory() as work:
+        copy, result = Path(work, "copy"), Path(work, "result.json")
+        call(converter.main, "--src", MODEL, "--dst", copy, "--quiet", "--scheme", *row.split(), *ROWS[row])
+        call(cli.main, MODEL, copy, "--json", result, *flags)
+        return read_json(result)
 
-    before, after = (load_file(folder / LONE_SHARD) for folder in (source, decoded))
-    errors = [(after[name].float() - weight.float()).norm() / weight.float().norm() for name, weight in before.items()]
-    return float(torch.stack([error for error in errors if error]).mean())
+
+def print_row(name: str, size: int, rounded: str, figures: Json) -> None:
+    low, high = figures["kl_interval"]
+    kl = f"{figures['kl_mean']:.4f} | {low:.4f} to {high:.4f}"
+    print(f"| {name} | {size / 1e6:.0f} MB | {rounded} | {kl} | {figures['same_top_token']:.1%} |", flush=True)
 
 
-def main() -> None:
-    source = fetch_model()
-    tokens = read_tokens(source, 4 * WINDOW)
-    reference = predict(source, tokens)
-    print(
-        "| Scheme | Size | Weight error | KL, weights only | Same top token | KL, with activations | Same top token |"
-    )
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    print(f"| the original | {(source / LONE_SHARD).stat().st_size / 1e6:.0f} MB | | | | | |")
-    with tempfile.TemporaryDirectory() as name:
-        work = Path(name)
-        copies = {label: run(script, source, work / str(n), *flags) for n, (label, script, flags) in enumerate(SCHEMES)}
-        for scheme in ("int8", "bf16"):
-            copy = run(convert_weights.main, copies["`fp8-block`"], work / scheme, "--scheme", scheme)
-            copies[f"`{scheme}` from `fp8-block`"] = copy
-        for label, copy in copies.items():
-            config = read_json(copy / CONFIG).get("quantization_config", {})
-            decoded = run(convert_weights.main, copy, copy.with_suffix(".bf16"), "--scheme", "bf16") if config else copy
-            cells = [label, f"{(copy / LONE_SHARD).stat().st_size / 1e6:.0f} MB"]
-            cells += [f"{weight_error(source, decoded):.2%}"]
-            for folder in (decoded, copy) if "config_groups" in config else (decoded,):
-                divergence, same = compare(reference, predict(folder, tokens))
-                cells += [f"{divergence:.4f}", f"{same:.1%}"]
-            print("| " + " | ".join(cells + [""] * (7 - len(cells))) + " |", flush=True)
+def main(rows: Sequence[str]) -> None:
+    if unknown := [row for row in rows if row not in ROWS]:
+        sys.exit(f"There is no row {unknown[0]!r}. Choose from: {', '.join(ROWS)}")
+    for row in rows:
+        is_first = row == next(iter(ROWS))
+        result = measure(row) if is_first else measure(row, "--no-noise")
+        if is_first:
+            print("| Scheme | Size | Activations | KL | 95% interval | Same top token |\n|---|--:|---|--:|--:|--:|")
+            print_row("the original in BF16", result["original"]["bytes"], "", result["noise"])
+        rounded = "rounded" if result["copy"]["rounds_activations"] else ""
+        print_row(f"`{row}`", result["copy"]["bytes"], rounded, result)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:] or list(ROWS))

@@ -13,6 +13,7 @@ from clef_fp8.engine.errors import ConversionError, describe_os_error
 from clef_fp8.engine.report import log
 from clef_fp8.models.files import MANIFEST, READ_BY_LOADERS
 from clef_fp8.quality.arguments import make_parser
+from clef_fp8.quality.errors import BrokenCopy
 
 NEEDED = ("torch", "transformers", "accelerate")
 INSTALL = "Install the extra: pip install 'clef-fp8[quality]', or in a checkout, pip install '.[quality]'"
@@ -42,7 +43,6 @@ def run(args: argparse.Namespace) -> int:
     from clef_fp8.quality.compare import compare
     from clef_fp8.quality.figure import draw_figure
     from clef_fp8.quality.report import as_markdown, as_text
-    from clef_fp8.quality.shifts import BrokenCopy
 
     transformers.logging.set_verbosity_error()
     try:

@@ -1,7 +1,6 @@
 """The outline of a comparison: open both models, choose the trial, run them, and judge."""
 
 import argparse
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,17 +13,16 @@ from clef_fp8.engine.jsonfile import Json
 from clef_fp8.engine.report import format_size, log, some_of
 from clef_fp8.quality.arguments import CLEF_FLAGS, DEFAULT_CONTEXT, DEFAULT_TOKENS, TEXT_FLAGS, refuse_flags
 from clef_fp8.quality.differences import compare_declarations, compare_idle, compare_tokenizers, list_idle_experts
+from clef_fp8.quality.errors import first_line
 from clef_fp8.quality.language import LanguageTrial
-from clef_fp8.quality.model import Model, first_line, open_model
-from clef_fp8.quality.shifts import Shift, describe_part, pooled, summarize
+from clef_fp8.quality.model import Model, open_model
+from clef_fp8.quality.shifts import Shift, break_down, pooled, summarize
 from clef_fp8.quality.streamed import Streamed
 from clef_fp8.quality.suggest import advise, describe_advice, keeping_plain
 from clef_fp8.quality.text import built_in_documents, cut_passages, read_documents
 from clef_fp8.quality.trial import ADVISED, COPY, NOISE, ORIGINAL, Trial
 from clef_fp8.quality.weights import Files, open_files
 from clef_fp8.serve.release import HEAD_WEIGHTS
-
-WORST_LISTED = 5
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -125,20 +123,6 @@ def judge(args: argparse.Namespace, figures: Json, unmeasured: Sequence[str]) ->
     within = args.max_kl is None or figures["kl_mean"] <= args.max_kl
     agrees = args.min_agreement is None or figures["same_top_token"] >= args.min_agreement
     return "PASS" if within and agrees and (args.accept_unmeasured or not unmeasured) else "FAIL"
-
-
-def break_down(shifts: Sequence[Shift], noise: Sequence[Shift]) -> Json:
-    kinds = defaultdict(list)
-    for shift in shifts:
-        kinds[shift.kind].append(shift)
-    worst = sorted((shift for shift in shifts if shift.kl.any()), key=lambda shift: -shift.kl.mean())[:WORST_LISTED]
-    return {
-        "kinds": [describe_part(kind, members, noise) for kind, members in kinds.items()],
-        "worst": [
-            describe_part(shift.name, [shift], noise) | {"kl_max": float(shift.kl.max()), "where": shift.worst_at}
-            for shift in worst
-        ],
-    }
 
 
 def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[Shift]]]:

@@ -78,6 +78,8 @@ def compare_tokenizers(original: Any, copy: Any) -> Iterator[str]:
 
 def compare_declarations(original: Model, copy: Model) -> Iterator[str]:
     yield from compare_settings("config.json", original.config.to_dict(), copy.config.to_dict())
+    if copy.config.dtype == torch.float16 != original.config.dtype:
+        yield "The copy's config.json has engines run it in F16, which may overflow. The original's does not."
     yield from compare_files(original, copy)
     yield from list_rival_files(copy.files)
     if not (quantization := copy.files.quantization):

@@ -16,6 +16,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 
 from clef_fp8.engine.errors import ConversionError, DamagedError
 from clef_fp8.engine.report import some_of
+from clef_fp8.quality.errors import first_line
 from clef_fp8.quality.weights import Files, Weight, combine, list_weights
 
 # Old checkpoints hold these, and every engine computes them.
@@ -32,10 +33,6 @@ class Model:
 
     def build(self, dtype: torch.dtype) -> Any:
         return build_empty(self.config, dtype, self.trust_remote_code)
-
-
-def first_line(error: BaseException) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
 
 
 def read_config(files: Files, trust_remote_code: bool) -> Any:

@@ -1,20 +1,17 @@
 """How far each prediction moved, and the figures that sum that up."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from clef_fp8.engine.errors import ConversionError
 from clef_fp8.engine.jsonfile import Json
 from clef_fp8.engine.store import Array
 
 FEWEST_PASSAGES = 5  # for an interval
 RESAMPLES = 2000
-
-
-class BrokenCopy(ConversionError):
-    """The copy ran, and what it gave is no distribution. That is an answer, whatever the limits."""
+WORST_LISTED = 5
 
 
 class Shift(NamedTuple):
@@ -59,14 +56,26 @@ def summarize(shifts: Sequence[Shift]) -> Json:
     }
 
 
-def describe_part(name: str, shifts: Sequence[Shift], noise: Sequence[Shift]) -> Json:
-    """Of all the noise, the same passages' is taken."""
-    names = {shift.name for shift in shifts}
-    beside = [shift for shift in noise if shift.name in names]
+def break_down(shifts: Sequence[Shift], noise: Sequence[Shift]) -> Json:
+    """By kind of text, and the worst passages."""
+
+    def describe(name: str, cases: Sequence[int]) -> Json:
+        part = [shifts[case] for case in cases]
+        return {
+            "name": name,
+            "predictions": len(pooled(part, "kl")),
+            "kl_mean": float(pooled(part, "kl").mean()),
+            "kl_max": float(pooled(part, "kl").max()),
+            "same_top_token": float((~pooled(part, "changed")).mean()),
+            "noise_kl_mean": float(pooled([noise[case] for case in cases], "kl").mean()) if noise else None,
+        }
+
+    kinds = defaultdict(list)
+    for case, shift in enumerate(shifts):
+        kinds[shift.kind].append(case)
+    moved = (case for case, shift in enumerate(shifts) if shift.kl.any())
+    worst = sorted(moved, key=lambda case: -shifts[case].kl.mean())[:WORST_LISTED]
     return {
-        "name": name,
-        "predictions": len(pooled(shifts, "kl")),
-        "kl_mean": float(pooled(shifts, "kl").mean()),
-        "same_top_token": float((~pooled(shifts, "changed")).mean()),
-        "noise_kl_mean": float(pooled(beside, "kl").mean()) if beside else None,
+        "kinds": [describe(kind, cases) for kind, cases in kinds.items()],
+        "worst": [describe(shifts[case].name, [case]) | {"where": shifts[case].worst_at} for case in worst],
     }

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from clef_fp8.engine.errors import ConversionError
-from clef_fp8.quality.model import first_line
+from clef_fp8.quality.errors import first_line
 
 LONGEST_TOKEN = 64  # characters, on average; text beyond what that allows is not tokenized
 FORMS = 'Each line must be {"messages": [{"role": ..., "content": ...}, ...]} or {"text": ...}.'

@@ -6,7 +6,8 @@ from typing import Protocol
 import torch
 
 from clef_fp8.engine.errors import ConversionError
-from clef_fp8.quality.shifts import BrokenCopy, Shift
+from clef_fp8.quality.errors import BrokenCopy
+from clef_fp8.quality.shifts import Shift
 from clef_fp8.quality.streamed import Streamed
 
 ORIGINAL, COPY, NOISE, ADVISED = "original", "copy", "noise", "advised"

@@ -135,6 +135,7 @@ def test_only_the_steps_that_fit_are_given():
         "Read the 1 clear change": (steps(before, [[0.1, 0.9], *before[1:]]), steps(before, flipped)),
         "Ask more questions": (steps(before, flipped), steps(before, [FLIPPED] * 20)),
         "--ignore": (steps(before, flipped, noise=steady), steps(before, flipped, noise=flipped[::-1])),
+        "compare-models": (steps(before, flipped, noise=steady), steps(before, flipped, noise=flipped[::-1])),
         "--scheme int8": (steps(before, served(flipped, scheme="fp8-block")), steps(before, served(flipped))),
         "--scheme fp8": (steps(before, served(flipped, scheme="int8")), steps(before, flipped)),
     }

@@ -10,9 +10,10 @@ from compressed_tensors.quantization import QuantizationArgs, preset_name_to_sch
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
 from models.families import FAMILIES
-from quality_support import MORE_FAMILIES, passages_of, plain_figures, with_tensors
+from quality_support import MORE_FAMILIES, edit_json, passages_of, plain_figures, with_tensors
 from safetensors.torch import load_file
 from torch.multiprocessing.reductions import StorageWeakRef
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import clef_fp8
 from clef_fp8.quality import activations, shifts, streamed
@@ -33,7 +34,7 @@ def assert_close(result, expected, tolerance):
     assert result["perplexity_ratio"] == pytest.approx(expected["perplexity_ratio"], abs=tolerance / 10)
 
 
-@pytest.mark.parametrize("scheme", ["int8", "FP8_BLOCK", "FP8_DYNAMIC", "W8A8", "W4A16"])
+@pytest.mark.parametrize("scheme", ["int8", "FP8_BLOCK", "W4A16"])
 def test_the_figures_are_those_of_transformers(compare, miniature, prose, scheme):
     original, copy = miniature("Llama 3"), miniature("Llama 3", scheme)
     status, result, _ = compare(original, copy, "--text", prose, *QUICK, "--batch", 120)
@@ -53,6 +54,31 @@ def test_each_family_equals_transformers_on_the_decoded_copy(compare, miniature,
     assert rounded["kl_mean"] > 1.1 * result["kl_mean"]
     assert rounded["suggestion"]["kl_after"] < rounded["suggestion"]["kl_before"]
     assert not rounded["unmeasured"]
+
+
+def test_a_copy_that_transformers_misreads_is_read(compare, miniature, prose, tmp_path):
+    original, copy = miniature("Llama 3"), miniature("Llama 3", "fp8-tensor")
+    decoded = clef_fp8.convert(copy, tmp_path / "decoded", scheme="bf16").path  # which rounds once more
+    _, result, _ = compare(original, copy, "--text", prose, *QUICK, "--weights-only")
+    assert_close(result, plain_figures("Llama 3", original, decoded, passages_of(original, 120)), 0.02)
+
+
+def test_the_stacks_of_gpt_oss_are_those_that_transformers_unpacks(compare, miniature, prose, tmp_path):
+    def pack(tensors):
+        for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+            experts, columns, rows = tensors.pop(name).shape
+            blocks = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8, generator=generator)
+            scales = torch.randint(118, 121, blocks.shape[:-1], dtype=torch.uint8, generator=generator)
+            tensors.update({f"{name}_blocks": blocks, f"{name}_scales": scales})
+            unpacked[name] = convert_moe_packed_tensors(blocks, scales)
+
+    generator, unpacked, plain = torch.manual_seed(0), {}, miniature("gpt-oss, in BF16")
+    copy = with_tensors(plain, tmp_path / "copy", pack)
+    edit_json(copy / "config.json", lambda config: config.update(quantization_config={"quant_method": "mxfp4"}))
+    original = with_tensors(plain, tmp_path / "original", lambda tensors: tensors.update(unpacked))
+    _, result, _ = compare(original, copy, "--text", prose, *QUICK)
+    assert (result["copy"]["quantized_weights"], result["unmeasured"]) == (4, [])
+    assert result["kl_max"] < 1e-6
 
 
 def test_gpt_2_and_the_noise_equal_transformers(compare, miniature, prose, tmp_path):

@@ -12,6 +12,20 @@ from quality_support import edit_json, with_tensors
 
 LAX = ("--tokens", 260, "--no-noise", "--max-kl", 10)
 DOWN = "model.layers.1.mlp.down_proj"
+OWN_CODE = """
+import transformers
+
+class Config(transformers.LlamaConfig):
+    model_type = "own"
+
+class Own(transformers.LlamaForCausalLM):
+    config_class = Config
+
+    def forward(self, **inputs):
+        output = super().forward(**inputs)
+        output.logits *= 2
+        return output
+"""
 
 
 @pytest.fixture
@@ -56,6 +70,7 @@ def swap_tokens(document):
     ("change", "words"),
     [
         (set_in("config.json", max_position_embeddings=128), "max_position_embeddings is 128, not 256"),
+        (set_in("config.json", dtype="float16"), "run it in F16"),
         (set_in("generation_config.json", eos_token_id=7), "eos_token_id is 7, not 2"),
         (set_in("tokenizer_config.json", eos_token="<pad>"), "special tokens"),
         (lambda copy: (copy / "generation_config.json").unlink(), "lacks generation_config.json"),
@@ -173,6 +188,17 @@ def test_a_models_own_code_runs_only_when_asked(compare, original, tmp_path, mod
     assert not (tmp_path / "ran").exists()
     assert status == (2 if model_type == "own" else 1)
     assert ("--trust-remote-code" if model_type == "own" else "auto_map") in said
+
+
+def test_trusted_code_is_what_runs(compare, original, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    own = shutil.copytree(original, tmp_path / "own")
+    (own / "own.py").write_text(OWN_CODE)
+    set_in("config.json", model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Own"})(
+        own
+    )
+    _, result, _ = compare(original, own, *LAX, "--trust-remote-code")
+    assert (result["kl_mean"] > 0.01, result["same_top_token"]) == (True, 1)
 
 
 @pytest.mark.parametrize(
