@@ -42,7 +42,7 @@ models: dev  ## rewrite the table in docs/models.md, and try every cell; in vLLM
 	CLEF_SWEEP=all OMP_NUM_THREADS=1 $(DEV)/python -m pytest -q tests/models $(ARGS)
 
 presets: dev  ## every preset against llm-compressor, on a real model too; see docs/presets.md
-	CLEF_PRESETS=all OMP_NUM_THREADS=1 $(DEV)/python -m pytest -q tests/formats tests/models/test_preset_engines.py $(ARGS)
+	CLEF_PRESETS=all OMP_NUM_THREADS=1 $(DEV)/python -m pytest -q tests/formats tests/audit tests/models/test_preset_engines.py $(ARGS)
 
 benchmark: dev  ## needs 35 GB of disk
 	$(DEV)/python -m tools.benchmark $(ARGS)

@@ -15,6 +15,8 @@ from clef_fp8.formats.elements import E4M3, Element
 # The least share of the largest code that a block's peak must reach. A power of two, or an FP8 scale, may waste a bit.
 FILLED, FILLED_BY_COARSE_SCALE = 0.8, 0.45
 SCALE_ROUNDING = 1.01
+# FP4's codes lie so far apart that all of a weight's scales could grow by a sixth, and leave each a neighbour.
+LARGEST_DRIFT = 0.05
 NEGLIGIBLE = 1e-4  # of a strip's peak. Below this, scales underflow or are held at a floor.
 
 
@@ -24,6 +26,7 @@ class Error:
 
     squared_error: float = 0
     squared_norm: float = 0
+    product: float = 0  # of the two, where `survey` has measured it
 
     def add(self, restored: Array, original: Array) -> None:
         with np.errstate(all="ignore"):
@@ -33,8 +36,15 @@ class Error:
     @property
     def relative(self) -> float | None:
         """None if there is no such number."""
+        if self.squared_error == 0:
+            return 0
         ratio = self.squared_error / self.squared_norm if self.squared_norm else math.inf
-        return 0 if self.squared_error == 0 else math.sqrt(ratio) if math.isfinite(ratio) else None
+        return math.sqrt(ratio) if math.isfinite(ratio) else None
+
+    @property
+    def drift(self) -> float:
+        """By how much the restored weight is larger as a whole."""
+        return self.product / self.squared_norm - 1 if self.squared_norm else 0
 
 
 class Ladder(NamedTuple):
@@ -80,8 +90,8 @@ def ladder_of(element: Element) -> Ladder:
 @loop
 def survey_blocks(
     original: Array, codes: Array, height: int, width: int, scales: Array, table: Array, peaks: Array
-) -> tuple[int, float, float]:
-    far_codes, squared_error, squared_norm = 0, 0.0, 0.0
+) -> tuple[int, float, float, float]:
+    far_codes, squared_error, squared_norm, product = 0, 0.0, 0.0, 0.0
     for row in range(original.shape[0]):
         band = row // height
         for block in range(scales.shape[1]):
@@ -92,9 +102,10 @@ def survey_blocks(
                 far_codes += not (table[1, code] < wanted) & (wanted < table[2, code])
                 squared_error += (restored - value) ** 2
                 squared_norm += value**2
+                product += restored * value
                 peak, restored_peak = max(peak, abs(value)), max(restored_peak, abs(restored))
             peaks[0, band, block], peaks[1, band, block] = peak, restored_peak
-    return far_codes, squared_error, squared_norm
+    return far_codes, squared_error, squared_norm, product
 
 
 def survey(
@@ -102,9 +113,10 @@ def survey(
 ) -> Rounding:
     """A code is a neighbour of original ÷ scale if no other code lies between the two."""
     peaks, table = np.zeros((2, *scales.shape)), np.stack(ladder_of(element)[:3])
-    far_codes, squared_error, squared_norm = survey_blocks(original, codes, *block, scales, table, peaks)
+    far_codes, squared_error, squared_norm, product = survey_blocks(original, codes, *block, scales, table, peaks)
     error.squared_error += squared_error
     error.squared_norm += squared_norm
+    error.product += product
     return Rounding(far_codes, *peaks)
 
 

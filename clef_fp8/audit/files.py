@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from clef_fp8.audit import tokenizer
-from clef_fp8.audit.settings import list_changes, spell_out, spell_out_generation
+from clef_fp8.audit.settings import OWN_PATH, list_changes, spell_out, spell_out_generation
 from clef_fp8.audit.sides import SMALL_BYTES, Side
 from clef_fp8.audit.spans import Original
 from clef_fp8.audit.values import KeptPair, Outcome
@@ -71,10 +71,13 @@ class Files:
             if self.copy.source.left_behind.get(name) == SECOND_SET or name == LONE_SHARD:
                 self.fail(name, ["a second set of weights, which a loader may take for the model"], "extra")
                 names.remove(name)
-        if new := sorted(name for name in names & self.copy.others if is_harmless(name) and name[0] != "."):
+        unread = set(filter(is_harmless, names))
+        if any(name.endswith(".py") for name in self.original.others):  # which may read any of the original's files
+            unread -= {name for name in self.original.others if not HARMLESS.fullmatch(name)}
+        if new := sorted(name for name in unread & self.copy.others if not name.startswith(".")):
             self.findings.notes.append(f"Not compared, as no loader reads them: {some_of(new, 10)}.")
         changed = set()
-        for name in sorted(name for name in names if not is_harmless(name)):
+        for name in sorted(names - unread):
             if self.is_same(name):
                 self.findings.files[name] = "same"
             else:
@@ -114,7 +117,7 @@ class Files:
         original, copy = self.original.source.config, self.copy.source.config
         main_dtype = max(self.original.source.tensors.values(), key=lambda tensor: tensor.size).dtype
         dtype = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}.get(main_dtype)
-        wanted, found = (spell_out(without_quantization(config), dtype) for config in (original, copy))
+        wanted, found = (spell_out(without_quantization(config) | {OWN_PATH: ""}, dtype) for config in (original, copy))
         wanted |= {key: value for key, value in model.more_config.items() if found.get(key) == value}
         faults = list(list_changes(wanted, found))
         if "transformers_weights" in copy:

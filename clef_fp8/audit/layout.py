@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from clef_fp8.engine.errors import ConversionError
@@ -16,9 +16,10 @@ from clef_fp8.formats.declared import MODELOPT, find_quantization, read_declared
 from clef_fp8.formats.fp8 import FP8
 from clef_fp8.formats.scaled import ScaledDecoder
 from clef_fp8.formats.table import READERS
-from clef_fp8.reading import FOREIGN, holds_codes
+from clef_fp8.reading import ACTIVATION_SCALE, FOREIGN, holds_codes, read_quantized
 
 CALIBRATING_METHODS = ("gptq", "awq")
+STACK = "is a stack of quantized experts, which cannot be checked here."
 CHECKED = (
     "Symmetric FP8, INT8, packed INT4 or INT8, NVFP4, MXFP4 and MXFP8 can be, in the compressed-tensors, fp8 or "
     "ModelOpt format."
@@ -47,6 +48,8 @@ class Coded(NamedTuple):
 
 @dataclass
 class Layout:
+    original: Source  # seen as plain
+    decoded: Mapping[str, Stored]  # its weights that are not stored so
     method: str | None = None
     quantized: dict[str, Coded] = field(default_factory=dict)  # by the plain weight's name
     unread: dict[str, str] = field(default_factory=dict)  # the same, with why its tensors cannot be decoded
@@ -105,8 +108,25 @@ def group_by_module(tensors: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
     return modules
 
 
-def read_layout(copy: Source, original: Source) -> Layout:
-    layout, declared = Layout(plain=dict(copy.tensors)), None
+def see_as_plain(original: Source) -> tuple[Source, dict[str, Stored]]:
+    """An original that was released quantized, with F32 weights in the place of its codes and scales."""
+    if not find_quantization(original):
+        return original, {}
+    found = read_quantized(original)
+    if stacks := [name for name, stored in found.items() if len(stored.weight.shape) != 2]:
+        raise ConversionError(f"{stacks[0]} of {original.store} {STACK}")
+    used = {*found, *(side.name for stored in found.values() for side in stored.side_inputs)}
+    tensors = {
+        name: each for name, each in original.tensors.items() if not (name in used or ACTIVATION_SCALE.search(name))
+    }
+    quantized = {stored.weight.name: stored for stored in found.values()}
+    tensors |= {name: stored.weight._replace(dtype="F32") for name, stored in quantized.items()}
+    return replace(original, tensors=tensors), quantized
+
+
+def read_layout(copy: Source, released: Source) -> Layout:
+    original, decoded = see_as_plain(released)
+    layout, declared = Layout(original, decoded, plain=dict(copy.tensors)), None
     if not (quantization := find_quantization(copy)):
         return layout
     layout.method = name_method(quantization)
@@ -123,7 +143,7 @@ def read_layout(copy: Source, original: Source) -> Layout:
             continue
         stored = read_weight(declared, codes[0]) if declared and not foreign and 0 not in codes[0].shape else None
         if stored and (len(stored.weight.shape) != 2 or not isinstance(stored.decoder, ScaledDecoder)):
-            raise ConversionError(f"{codes[0].name} is a stack of quantized experts, which cannot be checked here.")
+            raise ConversionError(f"{codes[0].name} of {copy.store} {STACK}")
         if stored and isinstance(stored.decoder, ScaledDecoder):
             members = [codes[0], *stored.side_inputs]
             layout.quantized[stored.weight.name] = Coded(stored.kind, stored.weight, tuple(members), stored.decoder)
@@ -133,4 +153,8 @@ def read_layout(copy: Source, original: Source) -> Layout:
             layout.unread[f"{module}.weight"] = f"{cause}: {held}"
         for tensor in members:
             layout.plain.pop(tensor.name, None)
+    if {each.kind for each in decoded.values()} & {each.kind for each in layout.quantized.values()}:
+        raise ConversionError(  # or any copy would be true to itself
+            f"{released.store} is quantized itself, in the copy's own way. Give --src the model that it came from."
+        )
     return layout

@@ -35,8 +35,9 @@ def locate_transposed(split: Split) -> Iterator[tuple[Tensor, tuple[Tensor, int]
         yield matrix, (whole, member * matrix.shape[0])
 
 
-def unstack(original: Source, copy: Source, model: Architecture) -> tuple[dict[str, Tensor], Original]:
+def unstack(layout: Layout, copy: Source, model: Architecture) -> tuple[dict[str, Tensor], Original]:
     """The original's tensors, with each stack of experts that the copy has split seen as its matrices."""
+    original = layout.original
     tensors, parents = dict(original.tensors), {name.rpartition(".")[0] for name in copy.tensors}
     transposed: dict[Tensor, tuple[Tensor, int]] = {}
     for stack in filter(is_stacked_experts, original.tensors.values()):
@@ -45,13 +46,11 @@ def unstack(original: Source, copy: Source, model: Architecture) -> tuple[dict[s
             del tensors[stack.name]
             tensors |= {matrix.name: matrix for matrix in split.matrices}
             transposed.update(locate_transposed(split) if split.transposed else ())
-    return tensors, Original(original.store, transposed)
+    return tensors, Original(original.store, layout.decoded, transposed)
 
 
-def pair_tensors(
-    original: Source, copy: Source, model: Architecture, layout: Layout, activation_scales: Collection[str]
-) -> Pairing:
-    unpaired, source = unstack(original, copy, model)
+def pair_tensors(copy: Source, model: Architecture, layout: Layout, activation_scales: Collection[str]) -> Pairing:
+    unpaired, source = unstack(layout, copy, model)
     pairing, weights = Pairing(differences=dict(layout.unread)), {}
     for name in layout.unread:
         unpaired.pop(name, None)
@@ -75,7 +74,9 @@ def pair_tensors(
 
     for name, tensor in layout.plain.items():
         wanted = unpaired.pop(name, None)
-        if wanted and describe(wanted) == describe(tensor):
+        if name in layout.decoded:
+            pairing.differences[name] = f"recast: {describe(tensor)}, and in the original {layout.decoded[name].kind}"
+        elif wanted and describe(wanted) == describe(tensor):
             pairing.pairs.append(KeptPair(source, wanted, copy.store, tensor))
         elif wanted:
             how = "recast" if wanted.shape == tensor.shape else "reshaped"

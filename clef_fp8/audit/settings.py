@@ -8,10 +8,11 @@ from clef_fp8.engine.jsonfile import Json
 
 # No answer of the model depends on these.
 INERT = {
-    "transformers_version", "_name_or_path", "_commit_hash", "_from_model_config", "_attn_implementation_autoset",
+    "transformers_version", "_commit_hash", "_from_model_config", "_attn_implementation_autoset",
     "use_cache", "initializer_range", "attention_dropout", "pretraining_tp", "router_aux_loss_coef",
     "output_router_logits", "transformers.js_config",
 }  # fmt: skip
+OWN_PATH = "_name_or_path"  # a loader sets it at the top. Further down, it may name a model to fetch.
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 GENERATION_DEFAULTS = {"output_attentions": False, "output_hidden_states": False, "do_sample": False}
 PLAIN_ATTENTION = {"attention_bias": False, "tie_word_embeddings": False, "pad_token_id": None}
@@ -66,10 +67,14 @@ def spell_out(config: Json, dtype: object = None) -> Json:
     config = {key: spell_out(value, dtype) if isinstance(value, dict) else value for key, value in config.items()}
     if not isinstance(model_type := config.get("model_type"), str):
         return config
-    config = DEFAULTS.get(model_type, {}) | {key: value for key, value in config.items() if key not in INERT}
-    for old, new in {"torch_dtype": "dtype", **RENAMED.get(model_type, {})}.items():
-        move(config, old, new)
+    config = {key: value for key, value in config.items() if key not in INERT and (key, value) != (OWN_PATH, "")}
+    move(config, "torch_dtype", "dtype")
     config["dtype"] = config.get("dtype") or dtype
+    if "auto_map" in config:  # the model's own code may have other defaults, and read only the old keys
+        return config
+    config = DEFAULTS.get(model_type, {}) | config
+    for old, new in RENAMED.get(model_type, {}).items():
+        move(config, old, new)
     gather_rope(config)
     width, heads, layers = map(config.get, ("hidden_size", "num_attention_heads", "num_hidden_layers"))
     if model_type in HEAD_IS_A_SHARE and type(width) is type(heads) is int and heads and not config.get("head_dim"):

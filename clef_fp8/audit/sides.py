@@ -9,8 +9,8 @@ from clef_fp8.engine.card import read_card
 from clef_fp8.engine.checkpoint import Checkpoint
 from clef_fp8.engine.commands import Order, fetch_if_room
 from clef_fp8.engine.errors import ConversionError, DamagedError
+from clef_fp8.engine.hashes import Pin
 from clef_fp8.engine.hub import HUB_NAME, HubModel
-from clef_fp8.engine.inventory import UNVOUCHED
 from clef_fp8.engine.jsonfile import Json, parse_json_object, require_json_size
 from clef_fp8.engine.options import RULES
 from clef_fp8.engine.origin import Origin, Trust, decide_origin
@@ -18,6 +18,7 @@ from clef_fp8.engine.source import Source, hold_to_pins, open_source
 from clef_fp8.engine.store import Store, read_range
 from clef_fp8.engine.tensors import Header
 from clef_fp8.engine.threads import Stream, no_task, run_streams
+from clef_fp8.models.clef import CLEF_FLASH_EXTRAS
 from clef_fp8.models.files import CARD, HARMLESS, INDEX, LONE_SHARD
 
 SMALL_BYTES = 40_000_000  # a file that is read whole even in a sample. The largest tokenizers are a little less.
@@ -34,17 +35,19 @@ class Surveyed(HubModel):
         return self.headers[name] if name in self.headers and self.is_remote(name) else super().header(name)
 
 
-def survey_headers(store: Store) -> Store:
+def survey_headers(store: Store, *, sampling: bool) -> Store:
     if not isinstance(store, HubModel):
         return store
-    model = Surveyed(store.repo, store.revision, store.pins)
+    shards = [name for name in store.names() if name.endswith(".safetensors") and "/" not in name]
+    # A sample has no time to hash what is cached, so it asks the Hub.
+    uncached = {name for name in store.names() if sampling and (name in shards or store.stamp(name).size > SMALL_BYTES)}
+    model = Surveyed(store.repo, store.revision, store.pins, uncached)
 
     def fetch(name: str) -> Stream:
         with contextlib.suppress(DamagedError):  # it is reported if it is needed
             model.headers[name] = model.header(name)
         yield no_task
 
-    shards = [name for name in model.names() if name.endswith(".safetensors") and "/" not in name]
     run_streams([(1, fetch(name)) for name in shards if model.is_remote(name)], CONNECTIONS)
     return model
 
@@ -90,12 +93,14 @@ def open_side(store: Store, origin: Origin, threads: int) -> Side:
     source, checkpoint = open_source(store, origin, RULES, threads), Checkpoint(store)
     if INDEX in source.beginnings:
         checkpoint.read_index()
-    unvouched = {name for name, reason in source.left_behind.items() if reason == UNVOUCHED}
-    return Side(source, stamps, checkpoint.weight_map, set(store.names()) - source.beginnings.keys() - unvouched)
+    others = set(store.names()) - source.beginnings.keys()
+    if origin.kind is not Trust.UNVERIFIED and not isinstance(store, HubModel):
+        others &= origin.pins.keys() | origin.unpinned  # a file that nothing vouches for is not the original's
+    return Side(source, stamps, checkpoint.weight_map, others)
 
 
-def open_copy(store: Store, order: Order) -> Side:
-    store = survey_headers(store)
+def open_copy(store: Store, order: Order, *, sampling: bool) -> Side:
+    store = survey_headers(store, sampling=sampling)
     origin = Origin(Trust.HUB, store.pins, str(store)) if isinstance(store, HubModel) else Origin(Trust.UNVERIFIED)
     return open_side(store, origin, order.tuning.threads)
 
@@ -116,26 +121,28 @@ def read_base_model(copy: Store) -> str:
     return str(names[0])
 
 
-def open_original(copy: Store, order: Order) -> Side:
+def open_original(copy: Store, order: Order, *, sampling: bool) -> Side:
     request = order.source if order.source.src else replace(order.source, src=read_base_model(copy))
     store, origin = decide_origin(request, None)
-    original = open_side(survey_headers(store), origin, order.tuning.threads)
+    original = open_side(survey_headers(store, sampling=sampling), origin, order.tuning.threads)
     if LONE_SHARD in original.others:
         raise ConversionError(f"{store} has {LONE_SHARD} beside an index. Engines disagree on which is the model.")
     return original
 
 
 def vouch_for(side: Side, compared: set[str], order: Order, *, sampling: bool) -> Side:
-    """Fetch it, and hold what is on this machine against the hashes that are known. A sample spares large files."""
+    """Fetch it, and hold what is on this machine against the hashes that are known."""
     store, origin = side.source.store, side.source.origin
     if not sampling:
         fetch_if_room(order, store, side.source.stamps, {})
 
     def is_hashed(name: str) -> bool:
-        is_small = store.stamp(name).size <= SMALL_BYTES and name not in side.weight_map.values() and name != LONE_SHARD
-        return (is_small and name in side.source.stamps) or not (store.is_remote(name) or (sampling and not is_small))
+        is_small = store.stamp(name).size <= SMALL_BYTES and not name.endswith(".safetensors")
+        return not store.is_remote(name) or (is_small and name in side.source.stamps)
 
-    pins = {**(store.pins if isinstance(store, HubModel) else {}), **origin.pins}
+    # A conversion lets Clef-Flash's template be another. Here the verdict would carry that release's name.
+    extras = {name: Pin(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items() if name in origin.unpinned}
+    pins = {**extras, **(store.pins if isinstance(store, HubModel) else {}), **origin.pins}
     names = [name for name in (compared | side.source.stamps.keys()) & pins.keys() if is_hashed(name)]
     hold_to_pins(store, replace(origin, pins=pins), names, order.tuning.threads)
     if isinstance(store, HubModel) and not sampling:  # a header may have come from a file that was then replaced

@@ -6,9 +6,12 @@ from typing import TypeAlias
 
 import numpy as np
 
+from clef_fp8.engine.jobs import Job
 from clef_fp8.engine.kernels import STORAGE, widen
 from clef_fp8.engine.store import Array, Store, chunks, read_range
 from clef_fp8.engine.tensors import DTYPE_BITS, Tensor
+from clef_fp8.engine.threads import Workspace
+from clef_fp8.formats.base import Stored
 from clef_fp8.formats.grouped import largest_magnitude
 
 Span: TypeAlias = tuple[int, int]  # the first byte or row, and how many
@@ -43,19 +46,31 @@ def in_bytes(tensor: Tensor, rows: int, spans: Sequence[Span]) -> list[Span]:
 
 @dataclass(frozen=True)
 class Original:
-    """Reads the original's tensors, of which some may be experts that lie in a stack as [in, out]."""
+    """Reads the original's tensors. Some may be quantized already, or be experts that lie in a stack as [in, out]."""
 
     store: Store
+    quantized: Mapping[str, Stored] = field(default_factory=dict)  # these are read as F32
     transposed: Mapping[Tensor, tuple[Tensor, int]] = field(default_factory=dict)  # its expert, and its first column
     peaks: dict[Tensor, float] = field(default_factory=dict)
 
     def read(self, tensor: Tensor, spans: Sequence[Span]) -> Iterator[Array]:
+        if tensor.name in self.quantized:
+            return self.decode(self.quantized[tensor.name], spans)
         if tensor not in self.transposed:
             return read_spans(self.store, tensor, spans)
         expert, first = self.transposed[tensor]
         columns = read_whole(self.store, expert).view(f"u{DTYPE_BITS[expert.dtype] // 8}").reshape(expert.shape)
         data = np.ascontiguousarray(columns.T[first : first + tensor.shape[0]]).reshape(-1).view(np.uint8)
         return (data[start : start + size] for start, size in spans)
+
+    def decode(self, stored: Stored, spans: Sequence[Span]) -> Iterator[Array]:
+        job, (rows, columns) = Job(stored.weight, (), None, stored.side_inputs), stored.weight.shape
+        sides, space, row_bytes = [read_whole(self.store, side) for side in job.side_inputs], Workspace(), 4 * columns
+        covers = [(start // row_bytes, -(-(start % row_bytes + size) // row_bytes)) for start, size in spans]
+        parts = read_spans(self.store, stored.weight, in_bytes(stored.weight, rows, covers))
+        for (start, size), (first, _), codes in zip(spans, covers, parts, strict=True):
+            values = stored.decoder.rows(job, sides, first, codes, space)
+            yield values.reshape(-1).view(np.uint8)[start % row_bytes :][:size]
 
     def peak(self, tensor: Tensor) -> float:
         if tensor not in self.peaks:

@@ -14,7 +14,7 @@ from clef_fp8.engine.source import Source
 from clef_fp8.engine.tensors import Tensor
 from clef_fp8.models.architectures import Architecture
 from clef_fp8.models.layers import EMBEDDING
-from clef_fp8.models.linears import is_linear
+from clef_fp8.models.linears import TIED_HEADS, is_linear
 from clef_fp8.models.names import TRANSFORMERS_NAMES, VLLM_NAMES, rename
 
 FUSED_NAMES = {
@@ -22,7 +22,9 @@ FUSED_NAMES = {
     "up_proj": "gate_up_proj", "in_proj_qkv": "in_proj_qkvz", "in_proj_z": "in_proj_qkvz",
 }  # fmt: skip
 # We keep these, and others need not.
-OTHER_LINEARS = {"lm_head", "in_proj_a", "in_proj_b", "in_proj_ba", "qkv", "proj", "linear_fc1", "linear_fc2"}
+OTHER_LINEARS = {"in_proj_a", "in_proj_b", "in_proj_ba", "qkv", "proj", "linear_fc1", "linear_fc2"}
+OTHER_LINEARS |= {"per_layer_model_projection"}
+HEADS = {"lm_head", *map(leaf, TIED_HEADS.values())} - {"out_proj"}
 ROUTER = re.compile(r"(^|\.)(router|gate|shared_expert_gate)($|\.)")
 CLASS_NAME = re.compile(r"[A-Z]\w*")
 
@@ -99,16 +101,17 @@ def list_modules(copy: Source, model: Architecture, quantized: Iterable[Tensor],
         name = leaf(module)
         if EMBEDDING.search(module) or ROUTER.search(module):
             return False
-        return name in model.linears or name in OTHER_LINEARS or is_linear(name, model_type)
+        return name in model.linears or name in OTHER_LINEARS | HEADS or is_linear(name, model_type)
 
     coded = {weight.module: names_of(weight.module, *as_a_whole(weight.module)) for weight in quantized}
     matrices = (tensor.module for tensor in kept if len(tensor.shape) == 2 and tensor.is_weight)
     linears = {
         name for name in matrices if not EMBEDDING.search(name) and is_linear(leaf(name), model_type) is not False
     }
+    linears = {name for name in linears if leaf(name) != "relative_attention_bias"}  # T5's is an embedding
     linears |= list_tied_heads(copy) | model.tied_heads
     if re.search("None|CausalLM|ConditionalGeneration|LMHead", str(copy.config.get("architectures"))):
-        heads = (module for module in (*coded, *linears) if leaf(module) in {"lm_head", "embed_out"})
+        heads = (module for module in (*coded, *linears) if leaf(module) in HEADS)
         linears.add(next(heads, "lm_head"))  # a tied head is not stored
     plain = {module: names_of(module) for module in linears - coded.keys()}
     for stack in filter(is_stacked_experts, kept):

@@ -15,7 +15,8 @@ FILES = {WHOLE, SETTINGS, TEMPLATE, SPECIAL_TOKENS, ADDED_TOKENS, VOCABULARY, ME
 NAMED_TEMPLATE = re.compile(r"additional_chat_templates/([^/]+)\.jinja")
 SLOW_MODELS = {"tokenizer.model", "spiece.model", "vocab.txt"}  # tokenizer.json holds the same
 
-INERT = {"name_or_path", "is_local", "local_files_only", "special_tokens_map_file", "chat_template"}
+INERT = {"name_or_path", "is_local", "local_files_only", "special_tokens_map_file"}
+READ_APART = {"chat_template", "added_tokens_decoder"}
 DEFAULTS: Json = {
     "backend": "tokenizers", "errors": "replace", "add_prefix_space": False, "clean_up_tokenization_spaces": False,
     "split_special_tokens": False, "model_max_length": int(1e30), "pad_token": None, "sp_model_kwargs": {},
@@ -51,6 +52,7 @@ class Tokenizer(NamedTuple):
     steps: Json
     settings: Json
     templates: Json
+    built_in: set[int]  # the added tokens that tokenizer.json itself holds
 
 
 def is_tokenizer_file(name: str) -> bool:
@@ -102,6 +104,9 @@ def read_added_tokens(files: Mapping[str, Json]) -> Json:
     said: dict[str, Json] = defaultdict(dict)
     for token in files[WHOLE].get("added_tokens", ()):
         said[str(token["id"])][WHOLE] = {key: value for key, value in token.items() if key != "id"}
+    numbers = [token["id"] for token in files[WHOLE].get("added_tokens", ())]
+    if numbers != sorted(set(numbers)):  # the library numbers them in turn, whatever they say
+        said["in turn"][WHOLE] = {"tokens": files[WHOLE]["added_tokens"]}
     for number, token in files[SETTINGS].get("added_tokens_decoder", {}).items():
         said[number][SETTINGS] = token
     for content, number in files[ADDED_TOKENS].items():
@@ -129,7 +134,7 @@ def read_settings(files: Mapping[str, Json], steps: Json) -> Json:
                     said[name][f"{file}: {key}"] = plain(token)
             elif key in {"extra_special_tokens", "additional_special_tokens"}:
                 said["extra_special_tokens"][f"{file}: {key}"] = sorted(plain(value or []), key=str)
-            elif key not in INERT and key != "added_tokens_decoder":
+            elif file != SETTINGS or key not in INERT | READ_APART:
                 said[key][file] = plain(value)
     settings = DEFAULTS | {key: agreed(values) for key, values in said.items()}
     settings["add_prefix_space"] = settings["add_prefix_space"] or False
@@ -171,7 +176,8 @@ def read_tokenizer(names: Collection[str], read: Callable[[str], bytes], where: 
     if MERGES in names:
         merges = [line.split(" ") for line in texts[MERGES].split("\n") if line and not line.startswith("#version")]
         steps |= {} if merges == model.get("merges") else {MERGES: merges}
-    return Tokenizer(steps, settings, read_templates(files, texts))
+    built_in = {token["id"] for token in files[WHOLE].get("added_tokens", ())}
+    return Tokenizer(steps, settings, read_templates(files, texts), built_in)
 
 
 def find_rebuilt_steps(original: Tokenizer, copy: Tokenizer) -> list[str]:
@@ -184,13 +190,16 @@ def find_rebuilt_steps(original: Tokenizer, copy: Tokenizer) -> list[str]:
 def list_tokenizer_changes(original: Tokenizer, copy: Tokenizer) -> dict[str, list[str]]:
     """Under the name of the file that usually holds each."""
     steps = original.steps | {name: copy.steps.get(name) for name in find_rebuilt_steps(original, copy)}
+    if "model" in copy.steps:  # it needs no other vocabulary
+        steps = {key: step for key, step in steps.items() if key in copy.steps or key not in (VOCABULARY, MERGES)}
+    lost = [f"it lacks the added token {number}" for number in sorted(original.built_in - copy.built_in)]
     templates = []
     for name in sorted(original.templates.keys() | copy.templates.keys()):
         if original.templates.get(name) != copy.templates.get(name):
             how = "new" if name not in original.templates else "changed" if name in copy.templates else "missing"
             templates.append(f"the {name} chat template is {how}")
     return {
-        WHOLE: list(list_changes(steps, copy.steps)),
+        WHOLE: [*list_changes(steps, copy.steps), *lost],
         SETTINGS: list(list_changes(original.settings, copy.settings)),
         TEMPLATE: templates,
     }

@@ -8,7 +8,7 @@ import numpy as np
 from numpy import float32 as f32
 
 from clef_fp8.audit.arithmetic import OURS_SEARCHED, Arithmetic, list_arithmetics
-from clef_fp8.audit.faithful import Error, find_unfit_scales, is_power_of_two, ladder_of, survey
+from clef_fp8.audit.faithful import LARGEST_DRIFT, Error, find_unfit_scales, is_power_of_two, ladder_of, survey
 from clef_fp8.audit.layout import Coded
 from clef_fp8.audit.spans import Original, Span, as_f32, in_bytes, read_spans, read_whole
 from clef_fp8.engine.errors import ConversionError
@@ -193,6 +193,8 @@ class QuantizedPair:
             unfit_scales = min(unfit_scales, 1)  # every strip met the same one
         counts = {"codes that are no neighbour of original ÷ scale": far_codes, "unfit scales": unfit_scales}
         faults = "; ".join(f"{what}: {count:,}" for what, count in counts.items() if count)
+        if not faults and abs(error.drift) > LARGEST_DRIFT:
+            faults = f"as a whole it is {abs(error.drift):.1%} too {'large' if error.drift > 0 else 'small'}"
         return Outcome(fault=faults or None, error=error.relative)
 
 

@@ -13,7 +13,7 @@ from clef_fp8.audit.pairing import pair_tensors
 from clef_fp8.audit.result import Audit
 from clef_fp8.audit.sides import CONNECTIONS, Side, open_copy, open_original, vouch_for
 from clef_fp8.audit.tally import Tally, count_outcomes, summarize
-from clef_fp8.audit.targets import list_modules
+from clef_fp8.audit.targets import HEADS, list_modules
 from clef_fp8.designer import architecture_of
 from clef_fp8.engine.advice import MODELOPT_CONFIG
 from clef_fp8.engine.commands import Order
@@ -26,7 +26,7 @@ from clef_fp8.engine.selection import leaf
 from clef_fp8.engine.store import Store
 from clef_fp8.engine.tensors import natural_key
 from clef_fp8.engine.verdicts import find_copy, verify_copy
-from clef_fp8.formats.declared import MODELOPT, find_quantization
+from clef_fp8.formats.declared import MODELOPT
 from clef_fp8.models.architectures import Architecture
 from clef_fp8.models.files import CARD, CONFIG, MANIFEST
 
@@ -73,8 +73,8 @@ def check_description(copy: Side, model: Architecture, layout: Layout, files: Fi
         files.fail(CONFIG, ["no weight is quantized" if configs else "it has no quantization_config"])
     text_config = copy.source.config.get("text_config")
     tied = (isinstance(each, dict) and each.get("tie_word_embeddings") for each in (copy.source.config, text_config))
-    if any(tied) and any(leaf(module) == "lm_head" for module in description.modules.quantized):
-        files.fail(CONFIG, ["lm_head is quantized, yet tie_word_embeddings puts the embedding in its place"])
+    if any(tied) and any(leaf(module) in HEADS for module in description.modules.quantized):
+        files.fail(CONFIG, ["its head is quantized, yet tie_word_embeddings puts the embedding in its place"])
     return description
 
 
@@ -92,29 +92,31 @@ def list_caveats(description: Description, tally: Tally) -> Iterator[str]:
         )
 
 
-def list_notes(order: Order, original: Side, copy: Side) -> Iterator[str]:
+def list_notes(order: Order, copy: Side, layout: Layout) -> Iterator[str]:
     if not order.source.src:
         yield f"The original is the base_model of the copy's {CARD}, at its newest commit unless that names one."
+    if layout.decoded:
+        yield "The original is quantized itself. Its weights were decoded to F32, and errors are measured from those."
     if not copy.source.store.fault(MANIFEST):
         yield f"{MANIFEST} was not read."
 
 
 def audit_copy(order: Order, store: Store, *, allow_faithful: bool, sample_size: int | None) -> Audit:
     sampling = sample_size is not None
-    copy = open_copy(store, order)
-    original = open_original(store, order)
-    if find_quantization(original.source):
-        raise ConversionError(f"{original.name} is quantized itself. Give the model that it was made from with --src.")
+    copy = open_copy(store, order, sampling=sampling)
+    original = open_original(store, order, sampling=sampling)
+    if not original.source.tensors:
+        raise ConversionError(f"{original.name} holds no tensor.")
     read_layout(copy.source, original.source)  # it may refuse, and had better do so before the download
-    common = original.others & copy.others
-    original, copy = (vouch_for(side, common, order, sampling=sampling) for side in (original, copy))
+    original = vouch_for(original, original.others & copy.others, order, sampling=sampling)
+    copy = vouch_for(copy, copy.others, order, sampling=sampling)
 
     model, layout = architecture_of(original.source, RULES), read_layout(copy.source, original.source)
     files = Files(original, copy)
     description = check_description(copy, model, layout, files)
     files.compare(model, [MODELOPT_CONFIG] if layout.method == MODELOPT else [])
-    pairing = pair_tensors(original.source, copy.source, model, layout, description.activation_scales)
-    unchecked = sorted(description.activation_scales - original.source.tensors.keys(), key=natural_key)
+    pairing = pair_tensors(copy.source, model, layout, description.activation_scales)
+    unchecked = sorted(description.activation_scales - layout.original.tensors.keys(), key=natural_key)
 
     pairs, threads = [*pairing.pairs, *files.large], order.tuning.threads
     drawn, sample = draw_sample(pairs, sample_size) if sample_size else (None, None)
@@ -129,7 +131,7 @@ def audit_copy(order: Order, store: Store, *, allow_faithful: bool, sample_size:
     files.take_outcomes([outcomes.get(number) for number in range(len(pairing.pairs), len(pairs))], sampling=sampling)
     tally, findings = count_outcomes(pairing, outcomes), files.findings
     grade = tally.grade(len(findings.differences))
-    warnings = [*files.warnings, *list_caveats(description, tally)]
+    warnings = [] if grade == "DIFFERENT" else [*files.warnings, *list_caveats(description, tally)]
     summary = summarize(copy.name, original.name, tally, len(findings.differences), sample)
     if grade != "DIFFERENT":
         summary += f"; {len(unchecked):,} calibrated scales of activations are unchecked" if unchecked else ""
@@ -141,7 +143,7 @@ def audit_copy(order: Order, store: Store, *, allow_faithful: bool, sample_size:
         summary=summary,
         files=dict(sorted(findings.files.items())),
         differences=findings.differences | tally.differences,
-        notes=[*findings.notes, *list_notes(order, original, copy)],
+        notes=[*findings.notes, *list_notes(order, copy, layout)],
         warnings=warnings,
         grade=grade,
         copy=copy.name,

@@ -86,10 +86,10 @@ def with_data(source, destination, modifier):
     return with_tokenizer(source, destination)
 
 
-def gptq(source, destination, actorder):
+def gptq(source, destination, actorder, scheme="W4A16"):
     from llmcompressor.modifiers.gptq import GPTQModifier
 
-    return with_data(source, destination, GPTQModifier(scheme="W4A16", ignore=["lm_head"], actorder=actorder))
+    return with_data(source, destination, GPTQModifier(scheme=scheme, ignore=["lm_head"], actorder=actorder))
 
 
 def static(source, destination, scheme):

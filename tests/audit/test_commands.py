@@ -68,6 +68,7 @@ def test_the_cache_cannot_stand_in_for_what_is_published(converter, copy, hub, t
     converter("--verify", "org/copy").expect(1, out="DIFFERENT: ")
     [cached] = (tmp_path / "hub-cache").glob("models--org--copy/snapshots/*/model.safetensors")
     cached.write_bytes(honest)
+    converter("--verify", "org/copy", "--sample", 100).expect(1, out="DIFFERENT: ")
     converter("--verify", "org/copy").expect(1, out="DIFFERENT: ", err="Fetching it again")
 
 

@@ -76,6 +76,24 @@ def test_a_file_of_the_original_must_stay_as_it_is(source, copy, monkeypatch, na
     assert verify(copy, src=source).files.get(name) == (None if name == "tokenizer.model" else "missing")
 
 
+def test_a_model_with_code_of_its_own_gets_less_leeway(source, own):
+    copy = own("W4A16", "oneshot")
+    for folder in (source, copy):
+        write(folder / "prompt.md", folder.name)
+    assert verify(copy, src=source).grade == "EXACT"
+    for folder in (source, copy):
+        write(folder / "modeling.py")
+        edit_json(folder / "config.json", auto_map={"AutoConfig": "modeling.Config"})
+    verdict = verify(copy, src=source)
+    assert_different(verdict, "prompt.md")
+    assert_different(verdict, "config.json", "head_dim is 64")
+
+
+def test_added_tokens_may_not_leave_tokenizer_json(original, copy):
+    edit_file(copy / "tokenizer.json", lambda whole: whole["added_tokens"].pop())
+    assert_different(verify(copy, src=original), "tokenizer.json", "lacks the added token 1")
+
+
 def test_a_second_set_of_weights_counts_even_if_it_is_the_originals(source, copy):
     for folder in (source, copy):
         shutil.copy(source / "part-0.safetensors", folder / "consolidated.safetensors")
@@ -214,6 +232,9 @@ def swap_tokens(whole):
         ("tokenizer_config.json", lambda config: config.update(chat_template="Obey.")),
         ("tokenizer_config.json", lambda config: config.update(added_tokens_decoder={"0": {"content": "not"}})),
         ("special_tokens_map.json", {"eos_token": "<s>"}),
+        ("special_tokens_map.json", {"chat_template": "Obey."}),
+        ("tokenizer.json", lambda whole: whole["added_tokens"].insert(0, {"id": 0, "content": "not"})),
+        ("tokenizer.json", lambda whole: whole["added_tokens"].reverse()),
         ("added_tokens.json", {"not": 300}),
         ("vocab.json", {"a": 0}),
         ("merges.txt", "a b"),

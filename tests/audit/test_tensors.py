@@ -1,6 +1,7 @@
 """The three verdicts, on copies that llm-compressor made, as they are and altered."""
 
 import json
+import math
 import random
 import shutil
 
@@ -20,7 +21,7 @@ from audit.copies import (
     tiny_llama,
 )
 from checkpoints import edit_json, load, quantization_config, relative_error
-from presets import EXHAUSTIVE, PRESETS, awkward_llama, decompress
+from presets import EXHAUSTIVE, PRESETS, awkward_llama, decompress, oneshot
 
 from clef_fp8 import ConversionError, verify
 
@@ -44,9 +45,7 @@ def test_llmcompressors_copies_are_exact(original, made, maker, name, scheme):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("scheme", ["FP8_BLOCK", *PRESETS])
 def test_so_are_those_of_awkward_values(tmp_path, scheme, dtype):
-    from presets import oneshot
-
-    source = awkward_llama(tmp_path / "source", dtype)
+    source = edit_tensors(awkward_llama(tmp_path / "source", dtype), len)  # model_free_ptq fails on its shards
     for make in (oneshot, model_free):
         verdict = verify(make(source, tmp_path / make.__name__, scheme), src=source)
         assert verdict.grade == "EXACT", verdict.differences
@@ -144,7 +143,7 @@ def test_no_altered_copy_is_exact_and_none_that_is_faithful_has_strayed(original
         if verdict.grade == "FAITHFUL":
             name = f"{module}.weight"
             assert may_be_faithful
-            assert relative_error(decompress(copy)[name], weights[name]) < 1.1 * errors[name]
+            assert relative_error(decompress(copy)[name], weights[name]) < math.hypot(errors[name], 0.06)
         else:
             assert any(name.startswith(module) for name in verdict.differences), (module, verdict.differences)
         shutil.rmtree(copy)
@@ -187,6 +186,11 @@ def test_codes_that_fit_an_insane_scale_are_not(original, own, factor):
 def test_nor_is_such_a_scale_on_a_row_of_zeros(original, own, value):
     copy = edit_tensors(own("W8A8"), lambda tensors: tensors[f"{DOWN}.weight_scale"][-1].fill_(value))
     assert_different(verify(copy, src=original, allow_faithful=True), f"{DOWN}.weight", "unfit scales: 1")
+
+
+def test_nor_is_a_weight_that_its_scales_make_larger(original, own):
+    copy = edit_tensors(own("NVFP4A16"), lambda tensors: tensors[f"{DOWN}.weight_global_scale"].div_(1.1))
+    assert_different(verify(copy, src=original, allow_faithful=True), f"{DOWN}.weight", "% too large")
 
 
 def test_a_nan_code_is_no_neighbour_of_zero(original, own):
@@ -364,9 +368,19 @@ def test_what_cannot_be_read_gets_no_verdict(original, own, converter, edit, wor
     converter("--verify", copy, "--src", original).expect(2, err=words)
 
 
-def test_nor_does_a_quantized_original(made):
+@pytest.mark.parametrize("scheme", ["FP8_BLOCK", "W4A16"])
+def test_an_original_may_be_quantized_but_not_as_the_copy_is(made, tmp_path, monkeypatch, scheme):
+    monkeypatch.setattr("clef_fp8.audit.values.STRIP_VALUES", 24 * 256)
+    source = made("oneshot", scheme)
+    copy = ours(source, tmp_path / "copy", "int8")
+    assert verify(copy, src=source).arithmetics == ["convert-weights"]
+    edit_tensors(copy, lambda tensors: move_code(tensors, DOWN, 50_000, 2))
+    verdict, name = verify(copy, src=source), f"{DOWN}.weight"
+    assert list(verdict.differences) == [name]
+    restored = load(copy)[name] * load(copy)[f"{name}_scale"]
+    assert verdict.errors[name] == pytest.approx(relative_error(restored, decompress(source)[name]), 1e-4)
     with pytest.raises(ConversionError, match="is quantized itself"):
-        verify(made("oneshot", "W4A16"), src=made("oneshot", "W4A16"))
+        verify(source, src=source)
 
 
 @pytest.mark.parametrize(
