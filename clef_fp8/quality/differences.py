@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 
+from clef_fp8.engine.jobs import STRIP_VALUES
 from clef_fp8.engine.jsonfile import Json, read_json
 from clef_fp8.engine.report import some_of
 from clef_fp8.quality.activations import list_misdeclared, list_unsimulated
@@ -22,6 +23,7 @@ GENERATION = "generation_config.json"
 RIVALS = re.compile(r"model\.safetensors|adapter_config\.json|consolidated[^/]*\.safetensors")
 SETTINGS = (GENERATION, "preprocessor_config.json", "processor_config.json", "chat_template.json")
 BEYOND_ROUNDING = 0.5  # a relative error that no format that we read reaches
+NEGLIGIBLE = 1e-5  # the rows of unused tokens may be too small for a format to hold
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -117,13 +119,24 @@ def compare_idle(original: Streamed, copy: Streamed) -> Iterator[str]:
     if changed := [after[name].stored_as[0] for name in shared if not same_values(before[name], after[name])]:
         yield f"These tensors differ from the original's, and did not run: {some_of(changed, 3)}."
 
-    for name, experts in list_idle_experts(copy).items():
+    # Text reaches only some experts, and few rows of an embedding.
+    parts = dict.fromkeys(list_idle_experts(copy), "expert") | {f"{path}.weight": "row" for path in copy.tables}
+    for name, part in parts.items():
         if name in before and before[name].shape == after[name].shape:
-            plain, quantized = before[name].read(), after[name].read()
-            for expert in experts:
-                if not (quantized[expert] - plain[expert]).norm() <= BEYOND_ROUNDING * plain[expert].float().norm():
-                    yield f"No token reached expert {expert} of {name}, and it is far from the original's."
-                    break
+            far = find_far(before[name].read(), after[name].read())
+            if far is not None:
+                yield f"The copy's {part} {far} of {name} is far from the original's, and the text may not reach it."
+
+
+def find_far(original: torch.Tensor, copy: torch.Tensor) -> int | None:
+    """The first row or expert that differs by more than rounding explains."""
+    step = max(1, STRIP_VALUES // original[0].numel())
+    for start in range(0, len(original), step):
+        before, after = (each[start : start + step].float().flatten(1) for each in (original, copy))
+        near = (after - before).norm(dim=1) <= BEYOND_ROUNDING * before.norm(dim=1) + NEGLIGIBLE
+        if not near.all():
+            return start + int(near.int().argmin())
+    return None
 
 
 def list_idle_experts(copy: Streamed) -> dict[str, list[int]]:

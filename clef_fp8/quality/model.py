@@ -123,7 +123,7 @@ def open_model(files: Files, *, trust_remote_code: bool, weights_only: bool) -> 
             weights[name] = weight
     except ConversionError as error:
         raise ConversionError(f"In {files.name}: {error}") from error
-    for tied, holder in network.all_tied_weights_keys.items():
+    for tied, holder in network.get_expanded_tied_weights_keys(all_submodels=True).items():
         if shared := weights.get(holder) or weights.get(tied):
             weights.setdefault(tied, shared)
             weights.setdefault(holder, shared)

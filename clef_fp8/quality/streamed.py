@@ -16,7 +16,8 @@ from clef_fp8.engine.report import Advance, progress
 from clef_fp8.engine.selection import is_stacked_experts
 from clef_fp8.engine.tensors import Tensor
 from clef_fp8.quality.model import Model
-from clef_fp8.quality.taps import Tap, Watch
+from clef_fp8.quality.rounding import Rounding
+from clef_fp8.quality.taps import Product, Tap, Watch
 from clef_fp8.quality.weights import Weight
 
 
@@ -32,8 +33,20 @@ def find_layers(module: Module, prefix: str = "") -> Iterator[str]:
             yield from find_layers(child, f"{prefix}{name}.")
 
 
+def find_tables(network: Any) -> Iterator[str]:
+    """The embeddings of tokens, of which Gemma has two. Those of positions are small, and not always called."""
+    tokens = len(network.get_input_embeddings().weight)
+    for path, module in network.named_modules():
+        if isinstance(module, torch.nn.Embedding) and module.num_embeddings > tokens / 2:
+            yield path
+
+
 def holds_experts(name: str, weight: Weight) -> bool:
     return is_stacked_experts(Tensor(name, "F32", weight.shape)) and "bias" not in name
+
+
+def multiply_rounded(rounding: Rounding, product: Product, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return product(rounding(inputs), weight)
 
 
 class Streamed:
@@ -55,19 +68,20 @@ class Streamed:
         for name, buffer in list(self.network.named_buffers(remove_duplicate=False)):
             self.put(name, buffer.to(device))
         self.absent = {name: self.placeholder(name, each) for name, each in self.network.state_dict().items()}
-        layers = set(find_layers(self.network))
+        layers, self.tables = list(find_layers(self.network)), list(find_tables(self.network))
+        heads = [path for path, module in self.network.named_modules() if module is self.head]
         resident = set(model.weights)
-        self.sizes: Counter[str] = Counter()  # the bytes of each list of layers
-        self.largest = 0  # and of the largest part
-        for path, module in self.network.named_modules():
-            is_table = isinstance(module, torch.nn.Embedding) and module.num_embeddings >= len(embedding.weight)
-            if path in layers or is_table or module is self.head:
-                names = [f"{path}.{name}" for name in module.state_dict() if f"{path}.{name}" in resident]
-                held = sum(self.absent[name].nbytes for name in names)
-                self.largest, size = max(self.largest, held), held if path in layers else 0
-                self.sizes[path.rpartition(".")[0]] += size
-                module.forward = partial(self.call, module.forward, names, size)
-                resident.difference_update(names)
+        self.layer_bytes: Counter[str] = Counter()  # of each list of layers
+        self.largest = 0  # the bytes of the largest part
+        for path in (*layers, *self.tables, *heads):
+            module = self.network.get_submodule(path)
+            names = [f"{path}.{name}" for name in module.state_dict() if f"{path}.{name}" in resident]
+            resident.difference_update(names)
+            size = sum(self.absent[name].nbytes for name in names)
+            self.largest = max(self.largest, size)
+            counted = size if path in layers else 0
+            self.layer_bytes[path.rpartition(".")[0]] += counted
+            module.forward = partial(self.call, module.forward, names, counted)
         for name in model.weights:
             self.put(name, self.load(name) if name in resident else self.absent[name])
         for name in resident:
@@ -93,9 +107,7 @@ class Streamed:
     def load(self, name: str) -> Any:
         weight, values = self.model.weights[name], self.read(name, self.model.weights)
         if rounding := weight.rounding:
-            return Tap(
-                name, [values], lambda product, inputs, matrix: product(rounding(inputs), matrix), self.reached[name]
-            )
+            return Tap(name, [values], partial(multiply_rounded, rounding), self.reached[name])
         return Watch(values, self.reached[name]) if holds_experts(name, weight) else values
 
     def call(self, forward: Callable[..., Any], names: Sequence[str], size: int, /, *args: Any, **kwargs: Any) -> Any:
@@ -140,7 +152,7 @@ class Streamed:
 @contextlib.contextmanager
 def showing_progress(label: str, models: Sequence[Streamed], passes: int) -> Iterator[None]:
     """By the bytes of the layers that have run. A tower seldom does, so only the largest list of layers is expected."""
-    with progress(label, passes * sum(max(model.sizes.values()) for model in models)) as advance:
+    with progress(label, passes * sum(max(model.layer_bytes.values()) for model in models)) as advance:
         for model in models:
             model.advance = advance
         yield

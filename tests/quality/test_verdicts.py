@@ -111,6 +111,13 @@ def test_a_damaged_tower_bars_a_pass(compare, miniature, tmp_path, name):
     assert name in result["unmeasured"][0]
 
 
+def test_a_damaged_row_of_the_embedding_bars_a_pass(compare, original, tmp_path):
+    copy = with_tensors(original, tmp_path / "c", lambda each: each["model.embed_tokens.weight"][400:].zero_())
+    status, result, _ = compare(original, copy, *LAX)
+    assert (status, result["kl_mean"]) == (1, 0)
+    assert "row 400 of model.embed_tokens.weight" in result["unmeasured"][0]
+
+
 @pytest.mark.parametrize("scheme", [None, "int8"])
 def test_a_damaged_expert_that_no_token_reaches_bars_a_pass(compare, miniature, tmp_path, scheme):
     def never_route(tensors):  # of equal scores, the same one always wins
