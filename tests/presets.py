@@ -7,9 +7,10 @@ from pathlib import Path
 
 import torch
 import transformers
-from checkpoints import INDEX, SMOLLM, bell, edit_json, load, quantization_config, same_bits, save, sha256
+from checkpoints import INDEX, bell, edit_json, load, quantization_config, same_bits, save, sha256
 
 EXHAUSTIVE = os.environ.get("CLEF_PRESETS") == "all"  # as `make presets` sets it
+SMOLLM = "HuggingFaceTB/SmolLM2-135M@93efa2f097d58c2a74874c7e644dbc9b0cee75a2"
 PRESETS = ["FP8_DYNAMIC", "W8A8", "W8A16", "W4A16", "NVFP4A16", "MXFP4", "MXFP4A16", "MXFP8", "MXFP8A16"]
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 

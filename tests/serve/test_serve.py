@@ -206,7 +206,7 @@ def test_vllm_hidden_states_match_transformers(miniature, tmp_path):
 
 
 @needs_vllm
-@pytest.mark.parametrize(("scheme", "limit"), [("bf16", 0.005), ("int8", 0.03), ("W4A16", 0.1)])
+@pytest.mark.parametrize(("scheme", "limit"), [("bf16", 0.005), ("int8", 0.03), ("W4A16", 0.05)])
 def test_vllm_answers_through_kserve(miniature, copy_of, systemone, tmp_path, scheme, limit):
     arguments = [miniature] if scheme == "bf16" else [copy_of(scheme), "--vllm-args", json.dumps(SHORT_PROMPTS)]
     command = [VLLM_PYTHON, ROOT / "serve_clef.py", *arguments]
