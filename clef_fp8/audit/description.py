@@ -160,8 +160,8 @@ class Description:
 
     def check_compressed(self, quantization: Json) -> Iterator[str]:
         allowed = {"quant_method": [COMPRESSED], "quantization_status": ["compressed"]}
-        free = "config_groups", "format", "ignore", "version", "global_compression_ratio", "kv_cache_scheme"
-        yield from unexpected(quantization, allowed, *free)
+        free = "config_groups", "format", "ignore", "version", "kv_cache_scheme"
+        yield from unexpected(quantization, allowed, *free, "global_compression_ratio", "provider")
         yield from self.take_cache(quantization.get("kv_cache_scheme"))
         names, groups = self.modules.names, list(quantization["config_groups"].values())
         listed = quantization.get("ignore") or []

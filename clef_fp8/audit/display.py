@@ -32,13 +32,14 @@ def describe_differing_tensors(audit: Audit) -> Iterator[str]:
 
 
 def describe_tensors(audit: Audit) -> Iterator[str]:
+    errors = [error for name, error in audit.errors.items() if name not in audit.differences]
     for kind, meaning in MEANINGS.items():
         if audit.tensors[kind]:
             yield line(kind, f"{audit.tensors[kind]:,}: {meaning}")
         if kind == "exact" and audit.arithmetics:
             yield line("", f"each of these gives them all: {', '.join(audit.arithmetics)}")
-    if errors := [error for name, error in audit.errors.items() if name not in audit.differences]:
-        yield line("", f"relative error of the faithful: mean {statistics.mean(errors):.2%}, at most {max(errors):.2%}")
+        if kind == "faithful" and errors:
+            yield line("", f"relative error: mean {statistics.mean(errors):.2%}, at most {max(errors):.2%}")
     if audit.unchecked:
         example = some_of(audit.unchecked, 1)
         yield line("unchecked", f"{len(audit.unchecked):,}: calibrated scales of activations ({example})")

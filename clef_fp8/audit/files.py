@@ -12,6 +12,7 @@ from clef_fp8.audit.spans import Original
 from clef_fp8.audit.values import KeptPair, Outcome
 from clef_fp8.designer import without_quantization
 from clef_fp8.engine.check import Findings
+from clef_fp8.engine.checkpoint import quantization_of
 from clef_fp8.engine.errors import DamagedError
 from clef_fp8.engine.hub import HubModel
 from clef_fp8.engine.inventory import SECOND_SET
@@ -22,7 +23,7 @@ from clef_fp8.engine.tensors import Tensor
 from clef_fp8.models.architectures import Architecture
 from clef_fp8.models.files import CONFIG, HARMLESS, INDEX, LONE_SHARD, READ_BY_LOADERS, SCRIPTS
 
-GENERATION = "generation_config.json"
+GENERATION, QUANTIZATION_COPY = "generation_config.json", "quantization_config.json"
 # For people, or for the Hub's own pages.
 FOR_PEOPLE = re.compile(r"recipe\.yaml|.*\.(md|png|jpe?g|gif|svg|webp|pdf)|\.[^/]+/.*\.ya?ml", re.IGNORECASE)
 PROCESSOR = re.compile(r"(video_)?(pre)?processor_config\.json")
@@ -123,6 +124,10 @@ class Files:
         if "transformers_weights" in copy:
             faults.append("transformers_weights sends the loader to another file")
         self.fail(CONFIG, faults)
+        if faults and all(fault.endswith("in the original absent") for fault in faults):
+            self.findings.notes.append(
+                f"{CONFIG} only adds keys. They may be defaults that transformers wrote out, but are not known to be."
+            )
         if CONFIG not in self.findings.differences:
             self.findings.notes.append(f"{CONFIG} describes the same model, and the copy's quantization.")
         if "rope_parameters" in copy and "rope_theta" in original and "rope_theta" not in copy:
@@ -181,12 +186,20 @@ class Files:
             self.findings.notes.append(f"{name} is this release's own script.")
         elif name.endswith(".safetensors") and name not in self.original.others and self.is_empty_shard(name):
             self.findings.notes.append(f"{name} holds no tensor.")
+        elif name == QUANTIZATION_COPY and self.repeats_quantization():
+            self.findings.notes.append(f"{name} repeats what {CONFIG} says.")
         elif name not in self.original.others:
             self.fail(name, ["new code" if name.endswith(".py") else "not in the original"], "extra")
         elif changes := self.list_json_changes(name):
             self.fail(name, changes)
         else:
             self.findings.notes.append(f"{name} was saved again, with the same values.")
+
+    def repeats_quantization(self) -> bool:
+        try:
+            return bool(self.copy.read_object(QUANTIZATION_COPY) == quantization_of(self.copy.source.config))
+        except DamagedError:
+            return False
 
     def is_empty_shard(self, name: str) -> bool:
         try:

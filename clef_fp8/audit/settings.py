@@ -30,6 +30,8 @@ DEFAULTS: dict[str, Json] = {
     "qwen3_next": QWEN | SPARSE,
     "qwen3_5_text": QWEN,
     "qwen3_5_moe_text": QWEN,
+    "bert": {"tie_word_embeddings": True, "is_decoder": False, "add_cross_attention": False}
+    | dict.fromkeys(("bos_token_id", "eos_token_id", "classifier_dropout")),
     "gemma2": GEMMA | {"use_bidirectional_attention": None},
     "gemma3_text": GEMMA | {"use_bidirectional_attention": False},
 }

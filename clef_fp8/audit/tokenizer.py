@@ -23,6 +23,11 @@ DEFAULTS: Json = {
     "extra_special_tokens": [],
 }  # fmt: skip
 BPE_DEFAULTS: Json = {"type": "BPE", "fuse_unk": False, "byte_fallback": False, "ignore_merges": False}
+STEP_DEFAULTS: Json = {
+    "ByteLevel": {"use_regex": True},
+    "Metaspace": {"prepend_scheme": "always", "split": True},
+    "truncation": {"direction": "Right"},
+}
 QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -60,13 +65,15 @@ def is_tokenizer_file(name: str) -> bool:
 
 
 def plain_step(step: Any) -> Any:
-    """Without what only moves the offsets of tokens."""
+    """As the library spells it today, and without what only moves the offsets of tokens."""
     if isinstance(step, list):
         return [plain_step(each) for each in step]
     if not isinstance(step, dict):
         return step
-    defaults = {"use_regex": True} if step.get("type") == "ByteLevel" else {}
-    return defaults | {key: plain_step(value) for key, value in step.items() if key != "trim_offsets"}
+    plain = {key: plain_step(value) for key, value in step.items() if key not in ("trim_offsets", "str_rep")}
+    if step.get("type") == "Metaspace" and step.get("add_prefix_space") is True:
+        del plain["add_prefix_space"]
+    return STEP_DEFAULTS.get("truncation" if "stride" in step else str(step.get("type")), {}) | plain
 
 
 def list_additions(processor: Any) -> Iterator[Json]:
@@ -86,7 +93,9 @@ def read_steps(whole: Json) -> Json:
     if "merges" in model:
         merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
         model = BPE_DEFAULTS | model | {"merges": merges}
-    decoder = whole.get("decoder") or {}
+    elif isinstance(model["vocab"], list):
+        model = {"type": "Unigram", "byte_fallback": False} | model
+    decoder = plain_step(whole.get("decoder") or {})
     return {key: plain_step(value) for key, value in whole.items() if key not in {"model", "added_tokens"}} | {
         "model": model,
         "post_processor": list(list_additions(whole.get("post_processor"))),
@@ -113,6 +122,19 @@ def read_added_tokens(files: Mapping[str, Json]) -> Json:
         if not any(token["content"] == content for token in said[str(number)].values()):
             said[str(number)][ADDED_TOKENS] = {"content": content}
     return {number: agreed(tokens) for number, tokens in said.items()}
+
+
+def settings_of_limits(steps: Json) -> Json:
+    """What transformers takes over from the truncation and the padding of tokenizer.json."""
+    settings: Json = {}
+    if cut := steps.get("truncation"):
+        strategy = re.sub(r"\B(?=[A-Z])", "_", cut["strategy"]).lower()
+        settings |= {"max_length": cut["max_length"], "stride": cut["stride"], "truncation_strategy": strategy}
+        settings["truncation_side"] = cut["direction"].lower()
+    if pad := steps.get("padding"):
+        settings |= {"pad_to_multiple_of": pad.get("pad_to_multiple_of"), "pad_token_type_id": pad["pad_type_id"]}
+        settings["padding_side"] = pad["direction"].lower()
+    return settings
 
 
 def read_settings(files: Mapping[str, Json], steps: Json) -> Json:
@@ -144,7 +166,7 @@ def read_settings(files: Mapping[str, Json], steps: Json) -> Json:
     for key, piece in (("add_bos_token", pieces[0]), ("add_eos_token", pieces[-1])):
         if steps and settings.get(key) == ("SpecialToken" in piece):
             del settings[key]
-    return settings | {"tokenizer_class": kind, "added_tokens": added}
+    return settings_of_limits(steps) | settings | {"tokenizer_class": kind, "added_tokens": added}
 
 
 def read_templates(files: Mapping[str, Json], texts: Mapping[str, str]) -> Json:

@@ -140,7 +140,9 @@ def move_code(tensors, module, place, steps):
     """Move one code along the values that there are, in whichever direction has room."""
     packed = tensors.get(f"{module}.weight_packed")
     codes = tensors[f"{module}.weight"] if packed is None else packed
-    bits = 8 if packed is None or codes.numel() * codes.element_size() * 2 > 256 * rows_of(tensors, module) else 4
+    bits = 8 if packed is None else 4
+    if codes.dtype == torch.int32:
+        bits = 32 * codes.shape[1] // int(tensors[f"{module}.weight_shape"][1])
     data, (byte, shift) = codes.view(torch.uint8).view(-1), divmod(place * bits % (codes.nbytes * 8), 8)
     code, half = int(data[byte]) >> shift & (2**bits - 1), 2 ** (bits - 1)
     if codes.dtype == torch.int8:
@@ -150,10 +152,6 @@ def move_code(tensors, module, place, steps):
     else:  # a sign and a magnitude
         new = code + (steps if code % half < half // 2 else -steps)
     data[byte] ^= (code ^ new) << shift
-
-
-def rows_of(tensors, module):
-    return len(tensors.get(f"{module}.weight_packed", ()))
 
 
 def assert_different(verdict, name, words=""):

@@ -44,7 +44,7 @@ def write(path, text="{}"):
         "adapter_config.json", "adapter_model.safetensors", "modeling_llama.py", "pytorch_model.bin", "params.json",
         "consolidated.safetensors", "hf_quant_config.json", "quantize_config.json", "processor_config.json",
         "1_Pooling/config.json", ".hidden.safetensors", "tokenizer.model", "quantize_fp8.py", "__pycache__/x.pyc",
-        "custom_generate/generate.py",
+        "custom_generate/generate.py", "quantization_config.json",
     ],
 )  # fmt: skip
 def test_a_new_file_that_a_loader_may_read_counts(original, copy, name):
@@ -59,6 +59,7 @@ def test_files_for_people_do_not(source, copy):
         write(copy / name)
     for name in ("README.md", "pytorch_model.bin", "onnx/model.onnx", "trainer_state.json"):
         write(source / name, "of the original")
+    write(copy / "quantization_config.json", json.dumps(read(copy / "config.json")["quantization_config"]))
     shutil.copy(ROOT / "quantize_fp8.py", copy)
     assert verify(copy, src=source).grade == "EXACT"
 
