@@ -1243,10 +1243,11 @@ def next_steps(result: Json) -> list[str]:
             "`compare-models ORIGINAL COPY --suggest 5%` names the layers most worth keeping, and measures the gain."
         )
         other = "fp8" if scheme == "int8" else "int8"
-        steps.append(
-            f"Try another scheme: add `--scheme {other}` to `run_all.sh`. INT8 rounds weights more finely than FP8 "
-            "and activations more coarsely, so only a run shows which is closer."
-        )
+        if str(scheme).startswith(("W4", "NVFP4", "MXFP4")):
+            reason = "Eight bits round far more finely than four."
+        else:
+            reason = "INT8 rounds weights more finely than FP8 and activations more coarsely, so only a run can tell."
+        steps.append(f"Try another scheme: add `--scheme {other}` to `run_all.sh`. {reason}")
     harmless = f"probabilities that move by up to {change_up(result['max_change'])}"
     if result["clear_changes"]:
         harmless = f"these changed answers, and {harmless},"

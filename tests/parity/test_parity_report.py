@@ -138,6 +138,7 @@ def test_only_the_steps_that_fit_are_given():
         "compare-models": (steps(before, flipped, noise=steady), steps(before, flipped, noise=flipped[::-1])),
         "--scheme int8": (steps(before, served(flipped, scheme="fp8-block")), steps(before, served(flipped))),
         "--scheme fp8": (steps(before, served(flipped, scheme="int8")), steps(before, flipped)),
+        "than four": (steps(before, served(flipped, scheme="W4A16")), steps(before, served(flipped, scheme="W8A16"))),
     }
     for phrase, (fitting, other) in cases.items():
         assert phrase in fitting
