@@ -21,19 +21,24 @@ from clef_fp8.engine.report import log
 from clef_fp8.formats.compressed_tensors import COMPRESSED
 from clef_fp8.formats.fp8 import FP8
 from clef_fp8.formats.recipe import RECIPE_SCHEME
-from clef_fp8.formats.table import NAMES
+from clef_fp8.formats.table import SCHEMES
 from clef_fp8.models.files import CONVERTER_SCRIPT, QUANTIZER_SCRIPT
 from clef_fp8.parts import Share, make_part, merge_parts, plan_part
 from clef_fp8.reference import REFERENCE_ENGINE
 
+SCHEME_LINES = "\n".join(f"  {name:12} {scheme.about}" for name, scheme in SCHEMES.items())
 USAGE = f"""Convert a checkpoint to 8 or 4 bits, or back to BF16, and prove the copy right.
 
     convert-weights --src FOLDER|ORG/NAME --dst FOLDER [--scheme SCHEME]
     convert-weights --verify FOLDER|ORG/NAME [--src ORIGINAL]
 
-With no scheme, an FP8 source becomes int8, and a plain one fp8-block or, where blocks do not fit it, fp8-channel.
-The schemes in capitals are llm-compressor's presets, byte for byte.
-{RECIPE_SCHEME}, or {RECIPE_ALIAS} for short, is what quantize-fp8 makes.
+Use this for any model. quantize-fp8 is the one-file script for Clef-Flash; compare-models measures what a copy lost.
+
+Schemes (those in capitals are llm-compressor's presets, byte for byte):
+{SCHEME_LINES}
+  {RECIPE_SCHEME:12} what quantize-fp8 makes; {RECIPE_ALIAS} for short
+With no scheme, a quantized source becomes int8, and a plain one fp8-block or, where blocks do not fit, fp8-channel.
+
 Exit status: 0 done or the same, 1 something differs, 2 the job could not be done.
 """
 CONVERTER = Converter(
@@ -84,7 +89,7 @@ def run_any(args: argparse.Namespace, order: Order) -> Json:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser(USAGE, ALIASES)
     which = parser.add_mutually_exclusive_group()
-    which.add_argument("--scheme", help=f"what to make: {', '.join(NAMES)}")
+    which.add_argument("--scheme", help="what to make; see above")
     which.add_argument("--strategy", choices=["block", "channel", "tensor"], help="short for --scheme fp8-STRATEGY")
     parser.add_argument("--format", choices=[FP8, COMPRESSED], help="the layout of fp8-block (fp8)")
     parser.add_argument("--scale-fmt", choices=["ue8m0"], help="round fp8-block's scales up to powers of two")

@@ -17,6 +17,9 @@ USAGE = """Make the block-FP8 copy of a BF16 checkpoint with llm-compressor's ex
     quantize_fp8.py --verify DIR [--manifest FILE] [--src DIR]
     quantize_fp8.py --diff A.json B.json
 
+This is the recipe for Clef-Flash, in one file. convert-weights takes more models, makes the other schemes, and
+proves copies that others made.
+
 Exit status: 0 done or the same, 1 something differs, 2 the job could not be done.
 """
 CONVERTER_FLAGS = (

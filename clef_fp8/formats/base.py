@@ -79,6 +79,7 @@ class Stored(NamedTuple):
 class Scheme(NamedTuple):
     """A row of the table of schemes."""
 
+    about: str  # its line in --help
     write: Callable[[Options, Architecture], Format]
     # From a tensor that holds codes. None if they are not this format's.
     read: Callable[[Declared, Tensor], Stored | None] | None = None

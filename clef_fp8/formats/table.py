@@ -9,21 +9,22 @@ from clef_fp8.formats.base import Scheme
 from clef_fp8.formats.recipe import RECIPE_SCHEME
 from clef_fp8.formats.scaled import read_bytes
 
+GROUP_SIZE, SEARCH = ("group_size",), ("search_scales",)
 SCHEMES = {
-    "fp8-block": Scheme(fp8.by_block, read_bytes),
-    "fp8-channel": Scheme(fp8.by_row, read_bytes),
-    "fp8-tensor": Scheme(fp8.by_tensor, read_bytes),
-    "int8": Scheme(int8.by_row, read_bytes),
-    "bf16": Scheme(bf16.plain),
-    "FP8_DYNAMIC": Scheme(channel.fp8_dynamic, read_bytes),
-    "W8A8": Scheme(channel.w8a8, read_bytes),
-    "W8A16": Scheme(packed_int.w8a16, packed_int.read, own_options=("group_size",)),
-    "W4A16": Scheme(packed_int.w4a16, packed_int.read, own_options=("group_size",)),
-    "NVFP4A16": Scheme(nvfp4.write, nvfp4.read, own_options=("search_scales",)),
-    "MXFP4": Scheme(mx.mxfp4, mx.read),
-    "MXFP4A16": Scheme(mx.mxfp4, mx.read),
-    "MXFP8": Scheme(mx.mxfp8, read_bytes),
-    "MXFP8A16": Scheme(mx.mxfp8, read_bytes),
+    "fp8-block": Scheme("FP8, a scale for 128×128 weights, as DeepSeek and Qwen publish", fp8.by_block, read_bytes),
+    "fp8-channel": Scheme("FP8, a scale for each row; it fits any shape", fp8.by_row, read_bytes),
+    "fp8-tensor": Scheme("FP8, a scale for each matrix; not for transformers", fp8.by_tensor, read_bytes),
+    "int8": Scheme("INT8 weights and activations; the fast one on an AMD MI210", int8.by_row, read_bytes),
+    "bf16": Scheme("plain again, from any of these or from a 4-bit release", bf16.plain),
+    "FP8_DYNAMIC": Scheme("fp8-channel, as llm-compressor rounds it", channel.fp8_dynamic, read_bytes),
+    "W8A8": Scheme("int8, as llm-compressor rounds it", channel.w8a8, read_bytes),
+    "W8A16": Scheme("INT8 weights in groups, and plain activations", packed_int.w8a16, packed_int.read, GROUP_SIZE),
+    "W4A16": Scheme("the same in INT4; the 4 bits that an MI210 runs", packed_int.w4a16, packed_int.read, GROUP_SIZE),
+    "NVFP4A16": Scheme("FP4 weights for NVIDIA cards; add --search-scales", nvfp4.write, nvfp4.read, SEARCH),
+    "MXFP4": Scheme("FP4 weights and activations, with powers of two as scales", mx.mxfp4, mx.read),
+    "MXFP4A16": Scheme("the same weights, and plain activations", mx.mxfp4, mx.read),
+    "MXFP8": Scheme("FP8 weights and activations, with powers of two as scales", mx.mxfp8, read_bytes),
+    "MXFP8A16": Scheme("the same weights, and plain activations", mx.mxfp8, read_bytes),
 }
 # Bytes come last: DeepSeek-V4 stores FP4 as I8.
 READERS = sorted(

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import json
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import pytest
 from checkpoints import ROOT, flip_byte, llama_tensors, manifest_of, quantize, read, run_script, save
 
 from clef_fp8.engine import patterns, verdicts
+from clef_fp8.formats.table import NAMES
 
 SCRIPTS = ["quantize_fp8.py", "convert_weights.py"]
 
@@ -198,3 +200,8 @@ def test_quiet_prints_only_warnings_and_what_fails(converter, source, tmp_path):
 def test_both_converters_give_the_version_that_manifests_record(cli, converter, copy):
     for command in (cli, converter):
         assert command("--version") == (0, f"clef-fp8 {manifest_of(copy)['versions']['clef-fp8']}\n", "")
+
+
+def test_the_help_explains_every_scheme():
+    shown = run_script("convert_weights.py", "--help").expect(0).out
+    assert [name for name in NAMES if not re.search(rf"^  {name} +\S+ \S+", shown, re.MULTILINE)] == []
