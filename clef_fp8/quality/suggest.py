@@ -5,7 +5,9 @@ One backward pass gives the gradient g of that log-probability at every layer's 
 its output at a token by d, the layer's share of the KL is about the sum over tokens of (g · d)² / 2.
 """
 
+import ctypes
 import math
+import platform
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -47,6 +49,12 @@ class Advice(NamedTuple):
     size: int  # the values of all the Linears
 
 
+def trim_heap() -> None:
+    """The graph's small nodes lie among each layer's freed tensors, and glibc would not give those back unasked."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 class Scorer(Streamed):
     """The original, with the copy's version beside each weight that differs. The backward pass reads layers again."""
 
@@ -77,7 +85,13 @@ class Scorer(Streamed):
     def call(self, forward: Callable[..., Any], names: Sequence[str], size: int, /, *args: Any, **kwargs: Any) -> Any:
         if "past_key_values" in kwargs:  # some models make a cache unasked, and a second run would add to it
             kwargs["past_key_values"] = None
-        return checkpoint(partial(super().call, forward, names, size, *args, **kwargs), use_reentrant=False)
+        run = partial(super().call, forward, names, size, *args, **kwargs)
+
+        def run_after_trimming() -> Any:
+            trim_heap()
+            return run()
+
+        return checkpoint(run_after_trimming, use_reentrant=False)
 
 
 def list_linears(copy: Model) -> Iterator[tuple[str, str]]:
