@@ -4261,6 +4261,10 @@ def reproduce_run(order: Order, path: Path, announce: Callable[[Preview], None])
         copy, repeated, plan = carry_out(order, destination, announce)
     findings = compare_manifests(manifest, Manifest(destination, repeated))
     findings.notes += note_unchecked(plan.source)
+    if isinstance(plan.source.store, HubModel) and manifest.rules > 1:
+        # This OK vouches for the source's name, so the manifest must not hide a file of that model.
+        for name in order.open_source(distrust=True).stamps.keys() - plan.source.stamps.keys():
+            findings.fail(name, "missing", "loaders read it and the source has it, yet the manifest omits it")
     return conclude(
         findings, "the run", path, [*copy.warnings, *warn_of_old_rules(manifest, faults_of_plan(order, plan))]
     )
@@ -4300,7 +4304,8 @@ def verify_copy(order: Order, location: str | Path, manifest_path: Path | None) 
         )
         if manifest.rules != RULES:
             findings.notes.append("It was made under older rules. --src also finds all that is now known against it.")
-        return conclude(findings, copy, manifest.path, warn_of_old_rules(manifest, faults_of_copy(copy)))
+        reference = f"the hashes in {manifest.path}"
+        return conclude(findings, copy, reference, warn_of_old_rules(manifest, faults_of_copy(copy)))
 
     order = order.repeating(manifest)
     plan = order.plan(distrust=True)

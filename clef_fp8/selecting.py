@@ -70,6 +70,7 @@ def select(source: Source, format: Format, model: Architecture) -> Selection:
     kept = select_weights(tensors, ignored, why_not)
     if named and all(tensor.name in kept for tensor in tensors if tensor.module in named):
         name = min((tensor.name for tensor in tensors if tensor.module in named), default="lm_head")
-        raise ConversionError(f"All that --include names is kept all the same, such as {name} ({kept.get(name)}).")
+        reason = kept.get(name, "it is tied to the embedding")
+        raise ConversionError(f"All that --include names is kept all the same, such as {name} ({reason}).")
     included = sorted(name.removesuffix(".weight") for name in unknown - kept.keys())
     return Selection(tensors, kept, [split for split in stacks.values() if split], included)

@@ -360,7 +360,7 @@ def test_a_file_that_is_dropped_from_inputs_and_files_is_named(cli, hub, source,
     drop_everywhere(copy, "notes.txt")
     assert "notes.txt" in notes_of(cli("--verify", copy, "--src", src).expect(0))
     drop_everywhere(copy, "chat_template.jinja")
-    assert "chat_template.jinja" in notes_of(cli("--reproduce", copy, "--src", src).expect(0))
+    assert "chat_template.jinja" in notes_of(cli("--reproduce", copy, "--src", src).expect(1 if on_the_hub else 0))
     cli("--verify", copy, "--src", src).expect(1, out="MISSING  chat_template.jinja")
 
 
