@@ -34,12 +34,12 @@ def is_harmless(name: str) -> bool:
 
 
 @dataclass
-class Files:
+class FileComparison:
     original: Side
     copy: Side
     findings: Findings = field(default_factory=Findings)
     warnings: list[str] = field(default_factory=list)
-    large: list[KeptPair] = field(default_factory=list)  # still to be compared, as tensors are
+    queued: list[KeptPair] = field(default_factory=list)  # large files, still to be compared, as tensors are
 
     def fail(self, name: str, faults: Sequence[str], status: Status = "differs") -> None:
         if faults:
@@ -47,8 +47,8 @@ class Files:
             more = [f"and {len(faults) - 5:,} more"] if len(faults) > 5 else []
             self.findings.fail(name, status, "; ".join([*earlier, *faults[:5], *more]))
 
-    def is_same(self, name: str) -> bool:
-        """Of a large file, so far."""
+    def match_or_queue(self, name: str) -> bool:
+        """False if the two differ. A large file of the right size is only queued, for `take_outcomes` to judge."""
         original, copy = self.original.source.store, self.copy.source.store
         if name not in self.original.others or name not in self.copy.others or original.fault(name) or copy.fault(name):
             return False
@@ -60,7 +60,7 @@ class Files:
         if size <= SMALL_BYTES:
             return self.original.read(name) == self.copy.read(name)
         whole = Tensor(name, "U8", (size,), name)
-        self.large.append(KeptPair(Original(original), whole, copy, whole))
+        self.queued.append(KeptPair(Original(original), whole, copy, whole))
         return True
 
     def compare(self, model: Architecture, judged: Sequence[str]) -> None:
@@ -79,7 +79,7 @@ class Files:
             self.findings.notes.append(f"Not compared, as no loader reads them: {some_of(new, 10)}.")
         changed = set()
         for name in sorted(names - unread):
-            if self.is_same(name):
+            if self.match_or_queue(name):
                 self.findings.files[name] = "same"
             else:
                 changed.add(name)
@@ -93,8 +93,8 @@ class Files:
             self.judge_changed(name)
 
     def take_outcomes(self, outcomes: Sequence[Outcome | None], *, sampling: bool) -> None:
-        """Of the large files."""
-        for pair, outcome in zip(self.large, outcomes, strict=True):
+        """Of the queued files."""
+        for pair, outcome in zip(self.queued, outcomes, strict=True):
             if outcome and outcome.fault:
                 self.fail(pair.stored.name, ["not the original's"])
             elif sampling:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from clef_fp8.engine.card import read_card
+from clef_fp8.engine.check import take_stamps
 from clef_fp8.engine.checkpoint import Checkpoint
 from clef_fp8.engine.commands import Order, fetch_if_room
 from clef_fp8.engine.errors import ConversionError, DamagedError
@@ -19,7 +20,7 @@ from clef_fp8.engine.store import Store, read_range
 from clef_fp8.engine.tensors import Header
 from clef_fp8.engine.threads import Stream, no_task, run_streams
 from clef_fp8.models.clef import CLEF_FLASH_EXTRAS
-from clef_fp8.models.files import CARD, HARMLESS, INDEX, LONE_SHARD
+from clef_fp8.models.files import CARD, INDEX, LONE_SHARD
 
 SMALL_BYTES = 40_000_000  # a file that is read whole even in a sample. The largest tokenizers are a little less.
 CONNECTIONS = 8  # for small reads, whose time goes in waiting
@@ -50,10 +51,6 @@ def survey_headers(store: Store, *, sampling: bool) -> Store:
 
     run_streams([(1, fetch(name)) for name in shards if model.is_remote(name)], CONNECTIONS)
     return model
-
-
-def take_stamps(store: Store) -> dict[str, object]:
-    return {name: store.fault(name) or store.stamp(name) for name in store.names() if not HARMLESS.fullmatch(name)}
 
 
 @dataclass(frozen=True)
@@ -99,7 +96,7 @@ def open_side(store: Store, origin: Origin, threads: int) -> Side:
     return Side(source, stamps, checkpoint.weight_map, others)
 
 
-def open_copy(store: Store, order: Order, *, sampling: bool) -> Side:
+def open_copy_side(store: Store, order: Order, *, sampling: bool) -> Side:
     store = survey_headers(store, sampling=sampling)
     origin = Origin(Trust.HUB, store.pins, str(store)) if isinstance(store, HubModel) else Origin(Trust.UNVERIFIED)
     return open_side(store, origin, order.tuning.threads)
@@ -121,7 +118,7 @@ def read_base_model(copy: Store) -> str:
     return str(names[0])
 
 
-def open_original(copy: Store, order: Order, *, sampling: bool) -> Side:
+def open_original_side(copy: Store, order: Order, *, sampling: bool) -> Side:
     request = order.source if order.source.src else replace(order.source, src=read_base_model(copy))
     store, origin = decide_origin(request, None)
     original = open_side(survey_headers(store, sampling=sampling), origin, order.tuning.threads)

@@ -7,11 +7,11 @@ from typing import Any
 
 from clef_fp8.audit.comparing import compare_pairs, draw_sample, find_unusable
 from clef_fp8.audit.description import Description
-from clef_fp8.audit.files import Files
+from clef_fp8.audit.files import FileComparison
 from clef_fp8.audit.layout import Layout, read_layout
 from clef_fp8.audit.pairing import pair_tensors
 from clef_fp8.audit.result import Audit
-from clef_fp8.audit.sides import CONNECTIONS, Side, open_copy, open_original, vouch_for
+from clef_fp8.audit.sides import CONNECTIONS, Side, open_copy_side, open_original_side, vouch_for
 from clef_fp8.audit.tally import Tally, count_outcomes, summarize
 from clef_fp8.audit.targets import HEADS, list_modules
 from clef_fp8.designer import architecture_of
@@ -58,7 +58,7 @@ def list_quantization_configs(copy: Side) -> Iterator[tuple[str, Any]]:
                 yield CONFIG, holder[key]
 
 
-def check_description(copy: Side, model: Architecture, layout: Layout, files: Files) -> Description:
+def check_description(copy: Side, model: Architecture, layout: Layout, files: FileComparison) -> Description:
     weights = (coded.weight for coded in layout.quantized.values())
     description = Description(layout, list_modules(copy.source, model, weights, layout.plain.values()))
     configs = list(list_quantization_configs(copy))
@@ -103,8 +103,8 @@ def list_notes(order: Order, copy: Side, layout: Layout) -> Iterator[str]:
 
 def audit_copy(order: Order, store: Store, *, allow_faithful: bool, sample_size: int | None) -> Audit:
     sampling = sample_size is not None
-    copy = open_copy(store, order, sampling=sampling)
-    original = open_original(store, order, sampling=sampling)
+    copy = open_copy_side(store, order, sampling=sampling)
+    original = open_original_side(store, order, sampling=sampling)
     if not original.source.tensors:
         raise ConversionError(f"{original.name} holds no tensor.")
     read_layout(copy.source, original.source)  # it may refuse, and had better do so before the download
@@ -112,13 +112,13 @@ def audit_copy(order: Order, store: Store, *, allow_faithful: bool, sample_size:
     copy = vouch_for(copy, copy.others, order, sampling=sampling)
 
     model, layout = architecture_of(original.source, RULES), read_layout(copy.source, original.source)
-    files = Files(original, copy)
+    files = FileComparison(original, copy)
     description = check_description(copy, model, layout, files)
     files.compare(model, [MODELOPT_CONFIG] if layout.method == MODELOPT else [])
     pairing = pair_tensors(copy.source, model, layout, description.activation_scales)
     unchecked = sorted(description.activation_scales - layout.original.tensors.keys(), key=natural_key)
 
-    pairs, threads = [*pairing.pairs, *files.large], order.tuning.threads
+    pairs, threads = [*pairing.pairs, *files.queued], order.tuning.threads
     drawn, sample = draw_sample(pairs, sample_size) if sample_size else (None, None)
     if sampling and any(isinstance(side.source.store, HubModel) for side in (original, copy)):
         threads = max(threads, CONNECTIONS)

@@ -165,14 +165,13 @@ def check_against_plan(
     return records
 
 
+def take_stamps(store: Store) -> dict[str, object]:
+    return {name: store.fault(name) or store.stamp(name) for name in store.names() if not HARMLESS.fullmatch(name)}
+
+
 def prove_copy(plan: Plan, copy: Store, manifest: Manifest, tuning: Tuning) -> tuple[Findings, dict[str, Record]]:
     """Hold a copy against its manifest and, trusting that in nothing, against what the source gives."""
-
-    def take_stamps() -> dict[str, object]:
-        names = (name for name in copy.names() if not HARMLESS.fullmatch(name))
-        return {name: copy.fault(name) or copy.stamp(name) for name in names}
-
-    before = take_stamps()
+    before = take_stamps(copy)
     findings = check_against_manifest(copy, manifest, tuning.threads)
     notice = findings.files.get(NOTICE)
     judged_scripts = [name for name in SCRIPTS if name not in manifest.files]
@@ -180,6 +179,6 @@ def prove_copy(plan: Plan, copy: Store, manifest: Manifest, tuning: Tuning) -> t
     if manifest.is_original and notice == "same" and NOTICE in findings.differences:
         del findings.differences[NOTICE]
         findings.excuse(NOTICE, "is the original recipe's own text, and holds no part of the model.")
-    if take_stamps() != before:
+    if take_stamps(copy) != before:
         raise ConversionError(f"{copy} changed while it was being checked. Check again when it is at rest.")
     return findings, records
