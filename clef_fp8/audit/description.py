@@ -1,5 +1,6 @@
 """Whether the quantization_config describes the copy's tensors, and asks for nothing more."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,7 +9,16 @@ from typing import Any
 
 from clef_fp8.audit.arithmetic import NVFP4
 from clef_fp8.audit.layout import Coded, Layout
-from clef_fp8.audit.targets import Modules, match_globs, match_loosely, match_names
+from clef_fp8.audit.targets import (
+    ENGINES,
+    TRANSFORMERS,
+    VLLM,
+    Modules,
+    match_globs,
+    match_loosely,
+    match_names,
+    match_whole,
+)
 from clef_fp8.engine.jsonfile import Json
 from clef_fp8.engine.report import some_of
 from clef_fp8.engine.selection import leaf
@@ -18,6 +28,7 @@ from clef_fp8.formats.compressed_tensors import COMPRESSED
 from clef_fp8.formats.declared import MODELOPT, MODELOPT_WAYS, compressed_way
 from clef_fp8.formats.floats import PLAIN_DECODERS
 from clef_fp8.formats.fp8 import FP8
+from clef_fp8.models.layers import ALWAYS_KEPT
 
 UNREAD_ARGS = ("observer", "observer_kwargs", "zp_dtype")  # when a symmetric layer runs
 SCALE_DTYPES: dict[str, list[Any]] = {"U8": ["torch.uint8"], "F8_E4M3": [None, "torch.float8_e4m3fn"]}
@@ -34,6 +45,8 @@ FP8_CACHE: dict[str, list[Any]] = {
     "type": ["float"], "num_bits": [8], "dynamic": [False], "symmetric": [None, True], "strategy": [None, "tensor"]
 }  # fmt: skip
 CACHE_SCALE = re.compile(r"\.\w*att\w*(\.[kv]_proj)?\.[kv]_scale$")
+KEY_PROJECTIONS = {"k_proj", "qkv_proj", "kv_a_proj_with_mqa", "query_key_value", "c_attn", "W_pack", "wk", "wkv"}
+KEY_PROJECTIONS |= {"wqkv", "Wqkv"}
 MISDESCRIBED = "it does not describe the tensors of"
 
 
@@ -69,7 +82,7 @@ class Description:
     modules: Modules
     activation_scales: set[str] = field(default_factory=set)  # the tensors that the config calls for
     activations: set[str] = field(default_factory=set)  # what it says of them
-    faults: dict[str, list[str]] = field(default_factory=dict)  # the modules that each concerns
+    faults: dict[str, set[str]] = field(default_factory=dict)  # the modules that each concerns
 
     def check(self, quantization: Any) -> list[str]:
         """What is wrong with it."""
@@ -86,7 +99,7 @@ class Description:
         return general + [f"{fault} {some_of(sorted(modules), 3)}" for fault, modules in self.faults.items()]
 
     def add(self, fault: str, module: str) -> None:
-        self.faults.setdefault(fault, []).append(module)
+        self.faults.setdefault(fault, set()).add(module)
 
     def is_one_number(self, name: str) -> bool:
         tensor = self.layout.plain.get(name)
@@ -100,10 +113,22 @@ class Description:
             self.add(f"its static activations need one {scale} in", coded.weight.module)
 
     def take_cache(self, scheme: Json | None) -> Iterator[str]:
-        if scheme:
-            yield from (f"in kv_cache_scheme, {each}" for each in unexpected(scheme, FP8_CACHE, *UNREAD_ARGS))
-            self.activations.add("KV cache in 8-bit float")
-            self.activation_scales.update(filter(self.is_one_number, filter(CACHE_SCALE.search, self.layout.plain)))
+        if not scheme:
+            return
+        yield from (f"in kv_cache_scheme, {each}" for each in unexpected(scheme, FP8_CACHE, *UNREAD_ARGS))
+        self.activations.add("KV cache in 8-bit float")
+        self.activation_scales.update(filter(self.is_one_number, filter(CACHE_SCALE.search, self.layout.plain)))
+        # Those of a tower or a draft layer need none.
+        keys = (module for module in self.modules.all if leaf(module) in KEY_PROJECTIONS)
+        layers = {module.rpartition(".")[0] for module in keys if not ALWAYS_KEPT.search(module)}
+        if not layers:
+            yield "it quantizes the KV cache, and no attention layer is known here to hold its scales"
+        for layer, part in itertools.product(layers, "kv"):
+            holders = [layer, f"{layer}.{part}_proj"] if self.layout.method == MODELOPT else [layer]
+            scales = set(filter(self.is_one_number, (f"{holder}.{part}_scale" for holder in holders)))
+            self.activation_scales |= scales
+            if not scales:
+                self.add("its KV cache needs one k_scale and one v_scale in", layer)
 
     def check_fp8(self, quantization: Json) -> Iterator[str]:
         block: Any = tuple(quantization.get("weight_block_size") or TENSOR)
@@ -115,12 +140,13 @@ class Description:
         }
         keys = "modules_to_not_convert", "ignored_layers"
         yield from unexpected(quantization, allowed, "weight_block_size", *keys)
-        names = self.modules.names
+        modules = self.modules
+        heads = {module for module in modules.kept if "lm_head" in module}  # vLLM quantizes none in this format
         for listed in [quantization[key] for key in keys if quantization.get(key) is not None] or [["lm_head"]]:
-            ignored = match_loosely(listed, names)
-            yield from self.modules.wrongly_ignored(listed, ignored)
-            # vLLM takes only whole names, and never quantizes the head in this format.
-            yield from self.modules.wrongly_targeted(names, {*listed, *(name for name in ignored if "lm_head" in name)})
+            loosely, whole = modules.find(listed, match_loosely), modules.find(listed, match_whole)
+            yield from modules.wrongly_ignored(listed, loosely)
+            yield from modules.wrongly_targeted(TRANSFORMERS, modules.all, loosely.by_engine[TRANSFORMERS])
+            yield from modules.wrongly_targeted(VLLM, modules.all, whole.by_engine[VLLM] | heads)
 
         for name, coded in self.layout.quantized.items():
             scale = coded.tensors[1]
@@ -131,7 +157,7 @@ class Description:
             self.take_activations(coded, "input_scale" if quantization["activation_scheme"] == "static" else None)
 
     def check_modelopt(self, quantization: Json) -> Iterator[str]:
-        settings, names = quantization.get("quantization", quantization), self.modules.names
+        settings, modules = quantization.get("quantization", quantization), self.modules
         allowed: dict[str, list[Any]] = {"kv_cache_quant_algo": [None, "FP8"], "group_size": [None, nvfp4.GROUP]}
         free = "quant_algo", "quantized_layers", "quant_method", "producer", "config_groups", "kv_cache_scheme"
         yield from unexpected(settings, allowed, *free, "exclude_modules", "ignore")
@@ -139,9 +165,11 @@ class Description:
         yield from self.take_cache(settings.get("kv_cache_scheme") or cache)
         layers = settings["quantized_layers"] if settings["quant_algo"] == "MIXED_PRECISION" else None
         listed = settings.get("exclude_modules" if "quantization" in quantization else "ignore") or []
-        ignored = match_globs(listed, names)
-        yield from self.modules.wrongly_ignored(listed, ignored)
-        yield from self.modules.wrongly_targeted(names if layers is None else set(layers), ignored)
+        ignored = modules.find(listed, match_globs)
+        targeted = modules.all if layers is None else modules.find(list(layers), match_whole).by_any_name
+        yield from modules.wrongly_ignored(listed, ignored)
+        # transformers does not read this format.
+        yield from modules.wrongly_targeted(VLLM, targeted, ignored.by_engine[VLLM])
 
         for name, coded in self.layout.quantized.items():
             layer = settings if layers is None else layers.get(coded.weight.module, {})
@@ -163,26 +191,29 @@ class Description:
         free = "config_groups", "format", "ignore", "version", "kv_cache_scheme"
         yield from unexpected(quantization, allowed, *free, "global_compression_ratio", "provider")
         yield from self.take_cache(quantization.get("kv_cache_scheme"))
-        names, groups = self.modules.names, list(quantization["config_groups"].values())
+        modules, groups = self.modules, list(quantization["config_groups"].values())
         listed = quantization.get("ignore") or []
-        ignored = match_names(listed, names)
-        yield from self.modules.wrongly_ignored(listed, ignored)
-        named = [match_names(group["targets"], names) for group in groups]
+        ignored = modules.find(listed, match_names)
+        yield from modules.wrongly_ignored(listed, ignored)
+        named = [modules.find(group["targets"], match_names) for group in groups]
         general = [group for group in groups if "Linear" in group["targets"]]
-        yield from self.modules.wrongly_targeted(names if general else set().union(*named), ignored)
+        targeted = modules.all if general else {module for found in named for module in found.by_any_name}
+        for engine in ENGINES:
+            yield from modules.wrongly_targeted(engine, targeted, ignored.by_engine[engine])
         for group in groups:
             yield from unexpected(group, {}, "targets", "weights", "input_activations", "format")
-            if strays := [each for each in set(group["targets"]) - names - {"Linear"} if not each.startswith("re:")]:
+            others = set(group["targets"]) - modules.names - {"Linear"}
+            if strays := [each for each in others if not each.startswith("re:")]:
                 yield f"it targets {min(strays)}, which is no Linear of the copy"
-            if others := match_names(group["targets"], self.modules.embeddings) - set(listed):
-                yield f"it targets {min(others)}, which is plain"
+            if embeddings := match_names(group["targets"], modules.embeddings) - set(listed):
+                yield f"it targets {min(embeddings)}, which is plain"
 
-        for coded in self.layout.quantized.values():
+        for coded, engine in itertools.product(self.layout.quantized.values(), ENGINES):
             module = coded.weight.module
-            aliases = self.modules.quantized[module]
-            own = [group for group, found in zip(groups, named, strict=True) if aliases & found] or general
+            own = [group for group, found in zip(groups, named, strict=True) if module in found.by_engine[engine]]
+            own = own or general
             if len(own) != 1:
-                self.add("not just one of its groups targets", module)
+                self.add(f"in {engine}, not just one of its groups targets", module)
                 continue
             for fault in self.check_group(quantization.get("format"), own[0], coded):
                 self.add(fault, module)

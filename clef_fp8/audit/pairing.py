@@ -1,14 +1,18 @@
 """Which of the copy's tensors stand for which of the original's, from the headers alone."""
 
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 
 from clef_fp8.audit.arithmetic import NVFP4
 from clef_fp8.audit.layout import Layout, describe
 from clef_fp8.audit.spans import Original
+from clef_fp8.audit.targets import HEADS, is_embedding
 from clef_fp8.audit.values import KeptPair, Pair, QuantizedPair
 from clef_fp8.engine.checkpoint import quantization_of
-from clef_fp8.engine.selection import is_stacked_experts
+from clef_fp8.engine.jsonfile import Json
+from clef_fp8.engine.report import some_of
+from clef_fp8.engine.selection import is_stacked_experts, leaf
 from clef_fp8.engine.source import Source
 from clef_fp8.engine.tensors import Tensor
 from clef_fp8.formats.floats import PLAIN_DECODERS
@@ -18,12 +22,15 @@ from clef_fp8.models.architectures import Architecture
 from clef_fp8.stacking import Split, split_stack
 
 FUSED_BUT_KEPT = frozenset({"in_proj_a", "in_proj_b"})  # by us, so the table of fused layers lacks them
+# Old checkpoints hold these, and every engine computes them.
+COMPUTED = re.compile(r"\.(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$")
 
 
 @dataclass
 class Pairing:
     pairs: list[Pair] = field(default_factory=list)
     differences: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
 
 def locate_transposed(split: Split) -> Iterator[tuple[Tensor, tuple[Tensor, int]]]:
@@ -47,6 +54,25 @@ def unstack(layout: Layout, copy: Source, model: Architecture) -> tuple[dict[str
             tensors |= {matrix.name: matrix for matrix in split.matrices}
             transposed.update(locate_transposed(split) if split.transposed else ())
     return tensors, Original(original.store, layout.decoded, transposed)
+
+
+def ties_head(config: Json) -> bool:
+    text_config = config.get("text_config")
+    inner = text_config.get("tie_word_embeddings") if isinstance(text_config, dict) else None
+    return config.get("tie_word_embeddings", inner) is True
+
+
+def find_tied_embedding(head: Tensor, copy: Source, layout: Layout) -> Tensor | None:
+    """The copy's tensor that engines put in the place of this one of the original's."""
+    if not (head.is_weight and leaf(head.module) in HEADS and ties_head(copy.config)):
+        return None
+    alike = [each for each in layout.plain.values() if is_embedding(each.module) and describe(each) == describe(head)]
+    return alike[0] if len(alike) == 1 and head.name not in layout.decoded else None
+
+
+def is_computed(name: str, original: Source) -> bool:
+    """A bias that has a weight beside it is no mask."""
+    return bool(COMPUTED.search(name)) and f"{name.rpartition('.')[0]}.weight" not in original.tensors
 
 
 def pair_tensors(copy: Source, model: Architecture, layout: Layout, activation_scales: Collection[str]) -> Pairing:
@@ -83,5 +109,16 @@ def pair_tensors(copy: Source, model: Architecture, layout: Layout, activation_s
             pairing.differences[name] = f"{how}: {describe(tensor)}, and in the original {describe(wanted)}"
         elif name not in activation_scales:
             pairing.differences[name] = "added"
-    pairing.differences |= dict.fromkeys(unpaired, "dropped")
+
+    computed = []
+    for name, tensor in unpaired.items():
+        if embedding := find_tied_embedding(tensor, copy, layout):
+            pairing.pairs.append(KeptPair(source, tensor, copy.store, embedding))
+            pairing.notes.append(f"{name} is tied and left out. The original's was held against {embedding.name}.")
+        elif is_computed(name, layout.original):
+            computed.append(name)
+        else:
+            pairing.differences[name] = "dropped"
+    if computed:
+        pairing.notes.append(f"The copy leaves out what engines compute: {some_of(computed, 3)}.")
     return pairing

@@ -26,9 +26,11 @@ from clef_fp8.engine.selection import leaf
 from clef_fp8.engine.store import Store
 from clef_fp8.engine.tensors import natural_key
 from clef_fp8.engine.verdicts import find_copy, verify_copy
+from clef_fp8.formats.compressed_tensors import COMPRESSED
 from clef_fp8.formats.declared import MODELOPT
 from clef_fp8.models.architectures import Architecture
 from clef_fp8.models.files import CARD, CONFIG, MANIFEST
+from clef_fp8.models.names import RENAMED_OTHERWISE
 
 
 def verify_any(
@@ -60,10 +62,12 @@ def list_quantization_configs(copy: Side) -> Iterator[tuple[str, Any]]:
 
 def check_description(copy: Side, model: Architecture, layout: Layout, files: FileComparison) -> Description:
     weights = (coded.weight for coded in layout.quantized.values())
-    description = Description(layout, list_modules(copy.source, model, weights, layout.plain.values()))
+    description = Description(layout, list_modules(copy.source, model, layout.method, weights, layout.plain.values()))
     configs = list(list_quantization_configs(copy))
     if any(each != configs[0][1] for _, each in configs):
         files.fail(CONFIG, ["it has several quantization configs, which disagree"])
+    if configs and not copy.source.config.get("quantization_config"):
+        files.fail(CONFIG, ["it has no quantization_config at its top level, and transformers reads no other key"])
     configs = configs[:1]
     if layout.method == MODELOPT and MODELOPT_CONFIG in copy.others:
         configs.append((MODELOPT_CONFIG, copy.read_object(MODELOPT_CONFIG)))
@@ -78,13 +82,15 @@ def check_description(copy: Side, model: Architecture, layout: Layout, files: Fi
     return description
 
 
-def list_caveats(description: Description, tally: Tally) -> Iterator[str]:
+def list_caveats(description: Description, tally: Tally, model_type: object) -> Iterator[str]:
     """What the verdict on the copy's origin does not say, and whoever serves it must know."""
     if tally.unshared:
         yield (
             "Layers that vLLM fuses do not share their global scale, so it makes some of them too small: "
             f"{some_of(tally.unshared, 3)}. That is a fault of llm-compressor's; --scheme NVFP4A16 avoids it."
         )
+    if description.layout.method == COMPRESSED and model_type in RENAMED_OTHERWISE.split():
+        yield "transformers renames this architecture's modules in ways not known here. It may misread the ignore list."
     if description.modules.unknown:
         yield (
             "Engines decode only Linears, and these quantized modules are not known to be such: "
@@ -131,7 +137,8 @@ def audit_copy(order: Order, store: Store, *, allow_faithful: bool, sample_size:
     files.take_outcomes([outcomes.get(number) for number in range(len(pairing.pairs), len(pairs))], sampling=sampling)
     tally, findings = count_outcomes(pairing, outcomes), files.findings
     grade = tally.grade(len(findings.differences))
-    warnings = [] if grade == "DIFFERENT" else [*files.warnings, *list_caveats(description, tally)]
+    caveats = list_caveats(description, tally, copy.source.config.get("model_type"))
+    warnings = [] if grade == "DIFFERENT" else [*files.warnings, *caveats]
     summary = summarize(copy.name, original.name, tally, len(findings.differences), sample)
     if grade != "DIFFERENT":
         summary += f"; {len(unchecked):,} calibrated scales of activations are unchecked" if unchecked else ""
@@ -143,7 +150,7 @@ def audit_copy(order: Order, store: Store, *, allow_faithful: bool, sample_size:
         summary=summary,
         files=dict(sorted(findings.files.items())),
         differences=findings.differences | tally.differences,
-        notes=[*findings.notes, *list_notes(order, copy, layout)],
+        notes=[*findings.notes, *pairing.notes, *list_notes(order, copy, layout)],
         warnings=warnings,
         grade=grade,
         copy=copy.name,
