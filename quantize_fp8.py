@@ -3774,6 +3774,8 @@ def run_stream_engine(plan: Plan, work: Work, tuning: Tuning, earlier: Sequence[
     folder = Folder(work.path)
     work.make_files(plan.sizes)
     pieces = [write_part(work.path, part) for part in text_parts(plan)]
+    for shard in plan.shards:
+        folder.header(shard)  # the safetensors library must accept it; the read-back proves that it stays so
     intact = [record for record in earlier if is_intact(folder, record.pieces)]
     if earlier:
         log.info("Resuming: %d of %d source files are done, with intact output.", len(intact), len(plan.source.stamps))
@@ -3781,8 +3783,6 @@ def run_stream_engine(plan: Plan, work: Work, tuning: Tuning, earlier: Sequence[
     pieces += (piece for record in records.values() for piece in record.pieces)
     with flushing([work.path / name for name in plan.sizes]):
         files = read_back(folder, plan.sizes, pieces, tuning.threads)
-        for shard in plan.shards:
-            folder.header(shard)  # the safetensors library, too, must accept it
     return records, files
 
 
