@@ -80,6 +80,7 @@ def activation_options(way: Way, layout: str) -> Iterator[tuple[str, Any, int | 
 class Description:
     layout: Layout
     modules: Modules
+    any_activations: bool = False  # may go with the weights, and not only those of a known scheme
     activation_scales: set[str] = field(default_factory=set)  # the tensors that the config calls for
     activations: set[str] = field(default_factory=set)  # what it says of them
     faults: dict[str, set[str]] = field(default_factory=dict)  # the modules that each concerns
@@ -208,15 +209,18 @@ class Description:
             if embeddings := match_names(group["targets"], modules.embeddings) - set(listed):
                 yield f"it targets {min(embeddings)}, which is plain"
 
-        for coded, engine in itertools.product(self.layout.quantized.values(), ENGINES):
-            module = coded.weight.module
-            own = [group for group, found in zip(groups, named, strict=True) if module in found.by_engine[engine]]
-            own = own or general
-            if len(own) != 1:
-                self.add(f"in {engine}, not just one of its groups targets", module)
-                continue
-            for fault in self.check_group(quantization.get("format"), own[0], coded):
-                self.add(fault, module)
+        for coded in self.layout.quantized.values():
+            module, chosen = coded.weight.module, []
+            for engine in ENGINES:
+                own = [group for group, found in zip(groups, named, strict=True) if module in found.by_engine[engine]]
+                chosen += own or general
+                if len(own or general) != 1:
+                    self.add(f"in {engine}, not just one of its groups targets", module)
+            if any(group is not chosen[0] for group in chosen):
+                self.add("engines may choose different groups for", module)
+            elif chosen:
+                for fault in self.check_group(quantization.get("format"), chosen[0], coded):
+                    self.add(fault, module)
 
     def check_group(self, common_layout: object, group: Json, coded: Coded) -> Iterator[str]:
         way, layout, weights = coded.way, layout_of(coded), group["weights"]
@@ -250,4 +254,5 @@ class Description:
             if activations and not unexpected(activations, allowed, *UNREAD_ARGS):
                 self.take_activations(coded, scale)
                 return
-        yield "its input_activations are none that go with the weights of"
+        if not (activations and self.any_activations):
+            yield "its input_activations are none that go with the weights of"

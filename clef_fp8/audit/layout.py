@@ -82,7 +82,7 @@ def signs_of_calibration(method: str, quantization: Any) -> Iterator[str]:
 
 
 def declare(copy: Source, method: str) -> Declared:
-    unreadable = f"{copy.store} cannot be held against an original here:"
+    unreadable = f"{copy.store} cannot be checked here:"
     if method not in (COMPRESSED, FP8, MODELOPT):
         raise ConversionError(f"{unreadable} its quant_method is {method:.50}. {CHECKED}")
     try:
@@ -125,7 +125,19 @@ def see_as_plain(original: Source) -> tuple[Source, dict[str, Stored]]:
 
 
 def read_layout(copy: Source, released: Source) -> Layout:
-    original, decoded = see_as_plain(released)
+    layout = read_beside(copy, *see_as_plain(released))
+    if {each.kind for each in layout.decoded.values()} & {each.kind for each in layout.quantized.values()}:
+        raise ConversionError(  # or any copy would be true to itself
+            f"{released.store} is quantized itself, in the copy's own way. Give --src the model that it came from."
+        )
+    return layout
+
+
+def read_layout_alone(copy: Source) -> Layout:
+    return read_beside(copy, replace(copy, tensors={}), {})
+
+
+def read_beside(copy: Source, original: Source, decoded: Mapping[str, Stored]) -> Layout:
     layout, declared = Layout(original, decoded, plain=dict(copy.tensors)), None
     if not (quantization := find_quantization(copy)):
         return layout
@@ -153,8 +165,4 @@ def read_layout(copy: Source, released: Source) -> Layout:
             layout.unread[f"{module}.weight"] = f"{cause}: {held}"
         for tensor in members:
             layout.plain.pop(tensor.name, None)
-    if {each.kind for each in decoded.values()} & {each.kind for each in layout.quantized.values()}:
-        raise ConversionError(  # or any copy would be true to itself
-            f"{released.store} is quantized itself, in the copy's own way. Give --src the model that it came from."
-        )
     return layout

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from clef_fp8.audit.comparing import compare_pairs, draw_sample, find_unusable
+from clef_fp8.audit.declarations import check_declarations
 from clef_fp8.audit.description import Description
 from clef_fp8.audit.files import FileComparison
 from clef_fp8.audit.layout import Layout, read_layout
@@ -13,7 +13,6 @@ from clef_fp8.audit.pairing import pair_tensors
 from clef_fp8.audit.result import Audit
 from clef_fp8.audit.sides import CONNECTIONS, Side, open_copy_side, open_original_side, vouch_for
 from clef_fp8.audit.tally import Tally, count_outcomes, summarize
-from clef_fp8.audit.targets import HEADS, list_modules
 from clef_fp8.designer import architecture_of
 from clef_fp8.engine.advice import MODELOPT_CONFIG
 from clef_fp8.engine.commands import Order
@@ -22,14 +21,12 @@ from clef_fp8.engine.hub import HubModel
 from clef_fp8.engine.options import RULES, is_count
 from clef_fp8.engine.report import log, some_of
 from clef_fp8.engine.results import Verdict
-from clef_fp8.engine.selection import leaf
 from clef_fp8.engine.store import Store
 from clef_fp8.engine.tensors import natural_key
 from clef_fp8.engine.verdicts import find_copy, verify_copy
 from clef_fp8.formats.compressed_tensors import COMPRESSED
 from clef_fp8.formats.declared import MODELOPT
-from clef_fp8.models.architectures import Architecture
-from clef_fp8.models.files import CARD, CONFIG, MANIFEST
+from clef_fp8.models.files import CARD, MANIFEST
 from clef_fp8.models.names import RENAMED_OTHERWISE
 
 
@@ -49,37 +46,6 @@ def verify_any(
     if manifest or (store.fault(MANIFEST) != "missing" and not (allow_faithful or sample)):
         return verify_copy(order, str(store) if isinstance(store, HubModel) else location, manifest)
     return audit_copy(order, store, allow_faithful=allow_faithful, sample_size=sample)
-
-
-def list_quantization_configs(copy: Side) -> Iterator[tuple[str, Any]]:
-    """Wherever some loader looks for one."""
-    config = copy.source.config
-    for holder in (config, config.get("text_config")):
-        for key in ("quantization_config", "compression_config"):
-            if isinstance(holder, dict) and holder.get(key):
-                yield CONFIG, holder[key]
-
-
-def check_description(copy: Side, model: Architecture, layout: Layout, files: FileComparison) -> Description:
-    weights = (coded.weight for coded in layout.quantized.values())
-    description = Description(layout, list_modules(copy.source, model, layout.method, weights, layout.plain.values()))
-    configs = list(list_quantization_configs(copy))
-    if any(each != configs[0][1] for _, each in configs):
-        files.fail(CONFIG, ["it has several quantization configs, which disagree"])
-    if configs and not copy.source.config.get("quantization_config"):
-        files.fail(CONFIG, ["it has no quantization_config at its top level, and transformers reads no other key"])
-    configs = configs[:1]
-    if layout.method == MODELOPT and MODELOPT_CONFIG in copy.others:
-        configs.append((MODELOPT_CONFIG, copy.read_object(MODELOPT_CONFIG)))
-    for name, quantization in configs:
-        files.fail(name, description.check(quantization))
-    if not (layout.quantized or layout.unread):
-        files.fail(CONFIG, ["no weight is quantized" if configs else "it has no quantization_config"])
-    text_config = copy.source.config.get("text_config")
-    tied = (isinstance(each, dict) and each.get("tie_word_embeddings") for each in (copy.source.config, text_config))
-    if any(tied) and any(leaf(module) in HEADS for module in description.modules.quantized):
-        files.fail(CONFIG, ["its head is quantized, yet tie_word_embeddings puts the embedding in its place"])
-    return description
 
 
 def list_caveats(description: Description, tally: Tally, model_type: object) -> Iterator[str]:
@@ -119,7 +85,9 @@ def audit_copy(order: Order, store: Store, *, allow_faithful: bool, sample_size:
 
     model, layout = architecture_of(original.source, RULES), read_layout(copy.source, original.source)
     files = FileComparison(original, copy)
-    description = check_description(copy, model, layout, files)
+    description, faults = check_declarations(copy, model, layout)
+    for name, found in faults.items():
+        files.fail(name, found)
     files.compare(model, [MODELOPT_CONFIG] if layout.method == MODELOPT else [])
     pairing = pair_tensors(copy.source, model, layout, description.activation_scales)
     unchecked = sorted(description.activation_scales - layout.original.tensors.keys(), key=natural_key)

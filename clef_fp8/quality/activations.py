@@ -5,15 +5,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from clef_fp8.audit.targets import name_in_transformers
 from clef_fp8.engine.errors import ConversionError, DamagedError
 from clef_fp8.engine.patterns import match_apart
 from clef_fp8.engine.report import some_of
-from clef_fp8.engine.selection import leaf
 from clef_fp8.formats.compressed_tensors import COMPRESSED
 from clef_fp8.formats.declared import MODELOPT
 from clef_fp8.models.layers import EMBEDDING
-from clef_fp8.models.linears import is_linear
-from clef_fp8.models.names import TRANSFORMERS_NAMES, rename
 from clef_fp8.quality.rounding import TOKEN, WHOLE_INPUT, Rounding
 
 STATIC_FP8 = Rounding("float", 8, WHOLE_INPUT, "static")
@@ -34,8 +32,8 @@ def method_of(quantization: Any) -> str:
 
 
 def find_named(patterns: Collection[str], modules: Collection[str], model_type: object) -> set[str]:
-    """The modules that a config's list names, as the checkpoint calls them or as transformers does."""
-    aliases = {module: {module, *rename([module], TRANSFORMERS_NAMES, model_type)} for module in modules}
+    """The targeted modules, as the checkpoint calls them or as transformers does. The audit makes sure both agree."""
+    aliases = {module: {module, name_in_transformers(module, {"model_type": model_type})} for module in modules}
     expressions = [pattern.removeprefix("re:") for pattern in patterns if pattern.startswith("re:")]
     named = set(patterns).union(*match_apart(expressions, set().union(*aliases.values())))
     return {module for module in modules if not named.isdisjoint(aliases[module])}
@@ -117,25 +115,6 @@ def calibrate(rounding: Rounding, module: str, read_number: Callable[[str], floa
     if not (scale and 0 < scale < math.inf):
         raise DamagedError(f"By the config {module} has a calibrated input scale, but none that is usable is stored.")
     return replace(rounding, calibrated=scale, zero_point=read_number(module + ZERO_POINT) or 0.0)
-
-
-def list_misdeclared(
-    quantization: Any, quantized: Collection[str], plain: Collection[str], model_type: object
-) -> list[str]:
-    """Engines go by the config, and we by the tensors. These are the Linears on which the two disagree."""
-    linears = [module for module in plain if is_linear(leaf(module), model_type)]
-    if method_of(quantization) == COMPRESSED:
-        linears += [module for module in plain if leaf(module) == "lm_head"]
-        listed = find_named(quantization.get("ignore") or [], [*quantized, *linears], model_type)
-        linears = list(assign_groups(quantization, linears, model_type))
-        return sorted({*listed.intersection(quantized), *set(linears) - listed})
-    if method_of(quantization) == "fp8":
-        names = quantization.get("modules_to_not_convert") or quantization.get("ignored_layers") or []
-        listed = find_named(names, [*quantized, *linears], model_type)
-        # In this format a part of a name will do.
-        unlisted = (module for module in set(linears) - listed if not any(name in module for name in names))
-        return sorted({*listed.intersection(quantized), *unlisted})
-    return []
 
 
 def list_unsimulated(quantization: Any) -> Iterator[str]:

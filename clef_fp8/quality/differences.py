@@ -8,10 +8,12 @@ from typing import Any
 import torch
 import transformers
 
+from clef_fp8.audit.declarations import find_misdeclared
+from clef_fp8.engine.errors import ConversionError
 from clef_fp8.engine.jobs import STRIP_VALUES
 from clef_fp8.engine.jsonfile import Json, read_json
 from clef_fp8.engine.report import some_of
-from clef_fp8.quality.activations import list_misdeclared, list_unsimulated
+from clef_fp8.quality.activations import list_unsimulated
 from clef_fp8.quality.model import Model
 from clef_fp8.quality.streamed import Streamed
 from clef_fp8.quality.weights import Files, Weight
@@ -88,15 +90,13 @@ def compare_declarations(original: Model, copy: Model) -> Iterator[str]:
         return
     for part in list_unsimulated(quantization):
         yield f"The copy also quantizes {part}, which is not simulated here."
-    modules: dict[bool, list[str]] = {True: [], False: []}
-    for weight in copy.weights.values():
-        if len(weight.shape) == 2 and weight.stored_as[0].endswith(".weight"):
-            modules[weight.quantized].append(weight.stored_as[0].removesuffix(".weight"))
-    if names := list_misdeclared(quantization, modules[True], modules[False], copy.config.model_type):
-        yield (
-            f"The copy's tensors and its quantization_config disagree on whether {some_of(names, 3)} is quantized. "
-            "The tensors were believed here, and an engine would believe the config."
-        )
+    try:
+        misdeclared = find_misdeclared(copy.files.source)
+    except ConversionError as error:
+        yield f"Whether engines would read the copy's tensors as they were read here is not known. {error}"
+        return
+    for file, faults in misdeclared.items():
+        yield f"The tensors were believed here, and an engine would believe the copy's {file}: {'; '.join(faults[:3])}."
 
 
 def same_values(first: Weight, second: Weight) -> bool:

@@ -1,7 +1,6 @@
 """A model as transformers builds it, with no weights in it, and the weight that belongs in each of its parameters."""
 
 import copy
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,13 +13,11 @@ from accelerate import init_empty_weights
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
+from clef_fp8.audit.pairing import COMPUTED
 from clef_fp8.engine.errors import ConversionError, DamagedError
 from clef_fp8.engine.report import some_of
 from clef_fp8.quality.errors import first_line
 from clef_fp8.quality.weights import Files, Weight, combine, list_weights
-
-# Old checkpoints hold these, and every engine computes them.
-COMPUTED = re.compile(r"\.(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$")
 
 
 @dataclass(frozen=True)

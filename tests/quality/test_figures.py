@@ -77,7 +77,9 @@ def test_the_stacks_of_gpt_oss_are_those_that_transformers_unpacks(compare, mini
     edit_json(copy / "config.json", lambda config: config.update(quantization_config={"quant_method": "mxfp4"}))
     original = with_tensors(plain, tmp_path / "original", lambda tensors: tensors.update(unpacked))
     _, result, _ = compare(original, copy, "--text", prose, *QUICK)
-    assert (result["copy"]["quantized_weights"], result["unmeasured"]) == (4, [])
+    [unchecked] = result["unmeasured"]
+    assert "its quant_method is mxfp4" in unchecked
+    assert result["copy"]["quantized_weights"] == 4
     assert result["kl_max"] < 1e-6
 
 

@@ -61,6 +61,10 @@ def in_quantization(**changes):
     return lambda copy: edit_json(copy / "config.json", lambda config: config["quantization_config"].update(changes))
 
 
+def use_old_key(config):
+    config["compression_config"] = config.pop("quantization_config")
+
+
 def swap_tokens(document):
     vocabulary = document["model"]["vocab"]
     vocabulary["Q"], vocabulary["Z"] = vocabulary["Z"], vocabulary["Q"]
@@ -79,9 +83,12 @@ def swap_tokens(document):
         (lambda copy: edit_json(copy / "tokenizer.json", swap_tokens), "vocabulary"),
         (lambda copy: [path.unlink() for path in copy.glob("tokenizer*")], "has no tokenizer"),
         (lambda copy: (copy / "adapter_config.json").write_text("{}"), "may load the copy's adapter_config.json"),
-        (in_quantization(kv_cache_scheme={"num_bits": 8}), "KV cache"),
-        (in_quantization(ignore=["lm_head", "re:.*1.mlp.down"]), f"disagree on whether {DOWN}"),
-        (in_quantization(ignore=[]), "disagree on whether lm_head"),
+        (in_quantization(ignore=["lm_head", "re:.*1.mlp.down"]), f"covers quantized ones: {DOWN}"),
+        (in_quantization(ignore=[]), "transformers would take plain modules for quantized: lm_head"),
+        (in_quantization(ignore=["lm_head", "Linear"]), "names the class Linear"),
+        (in_quantization(quantization_status="frozen"), 'quantization_status is "frozen"'),
+        (in_quantization(format="dense"), "its format does not describe"),
+        (lambda copy: edit_json(copy / "config.json", use_old_key), "no quantization_config at its top level"),
     ],
 )
 def test_what_the_figures_cannot_show_bars_a_pass(compare, original, copy, change, words):
@@ -90,6 +97,22 @@ def test_what_the_figures_cannot_show_bars_a_pass(compare, original, copy, chang
     assert (status, result["verdict"], len(result["unmeasured"])) == (1, "FAIL", 1)
     assert words in result["unmeasured"][0]
     assert words in said
+
+
+def test_a_quantized_cache_bars_a_pass(compare, original, copy):
+    in_quantization(kv_cache_scheme={"num_bits": 8})(copy)
+    status, _, said = compare(original, copy, *LAX)
+    assert status == 1
+    assert "its KV cache, which is not simulated" in said
+
+
+def test_a_format_whose_config_cannot_be_checked_is_measured_and_bars_a_pass(compare, original, miniature, tmp_path):
+    copy = shutil.copytree(miniature("Llama 3", "fp8-channel"), tmp_path / "copy")
+    set_in("config.json", quantization_config={"quant_method": "fbgemm_fp8"})(copy)
+    status, result, said = compare(original, copy, *LAX)
+    assert (status, len(result["unmeasured"])) == (1, 1)
+    assert result["kl_mean"] > 0
+    assert "its quant_method is fbgemm_fp8" in said
 
 
 def test_an_unused_tensor_bars_a_pass_until_it_is_accepted(compare, original, copy, tmp_path):
