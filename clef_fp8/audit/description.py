@@ -142,12 +142,11 @@ class Description:
         keys = "modules_to_not_convert", "ignored_layers"
         yield from unexpected(quantization, allowed, "weight_block_size", *keys)
         modules = self.modules
-        heads = {module for module in modules.kept if "lm_head" in module}  # vLLM quantizes none in this format
         for listed in [quantization[key] for key in keys if quantization.get(key) is not None] or [["lm_head"]]:
             loosely, whole = modules.find(listed, match_loosely), modules.find(listed, match_whole)
             yield from modules.wrongly_ignored(listed, loosely)
             yield from modules.wrongly_targeted(TRANSFORMERS, modules.all, loosely.by_engine[TRANSFORMERS])
-            yield from modules.wrongly_targeted(VLLM, modules.all, whole.by_engine[VLLM] | heads)
+            yield from modules.wrongly_targeted(VLLM, modules.all, whole.by_engine[VLLM] | modules.plain_heads)
 
         for name, coded in self.layout.quantized.items():
             scale = coded.tensors[1]
@@ -199,8 +198,8 @@ class Description:
         named = [modules.find(group["targets"], match_names) for group in groups]
         general = [group for group in groups if "Linear" in group["targets"]]
         targeted = modules.all if general else {module for found in named for module in found.by_any_name}
-        for engine in ENGINES:
-            yield from modules.wrongly_targeted(engine, targeted, ignored.by_engine[engine])
+        yield from modules.wrongly_targeted(TRANSFORMERS, targeted, ignored.by_engine[TRANSFORMERS])
+        yield from modules.wrongly_targeted(VLLM, targeted, ignored.by_engine[VLLM] | modules.plain_heads)
         for group in groups:
             yield from unexpected(group, {}, "targets", "weights", "input_activations", "format")
             others = set(group["targets"]) - modules.names - {"Linear"}

@@ -110,6 +110,11 @@ class Modules:
     def names(self) -> set[str]:
         return {name for names in self.all.values() for kind in names for name in kind}
 
+    @property
+    def plain_heads(self) -> set[str]:
+        """To vLLM a head is no Linear, so it need not be listed."""
+        return {module for module in self.kept if "lm_head" in module}
+
     def find(self, listed: Sequence[str], match: Matcher) -> Found:
         require_patterns(listed, "In the quantization_config,")
         matched, entries, modules = match(listed, self.names), set(listed), self.all.items()
@@ -127,7 +132,10 @@ class Modules:
             yield f"its list of kept modules names the class {classes[0]}, which may cover quantized ones"
 
     def wrongly_targeted(self, engine: str, targeted: Iterable[str], ignored: set[str]) -> Iterator[str]:
-        if wrong := (self.kept.keys() & targeted) - ignored:
+        wrong = (self.kept.keys() & targeted) - ignored
+        if engine == TRANSFORMERS:  # as the list would have to spell them
+            wrong = {min(self.kept[module].in_transformers) for module in wrong}
+        if wrong:
             yield f"{engine} would take plain modules for quantized: {some_of(sorted(wrong), 3)}"
 
 
