@@ -1,6 +1,7 @@
 """All of a copy that is not a tensor. A file that a loader may read must say what the original's says."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -31,6 +32,16 @@ PROCESSOR = re.compile(r"(video_)?(pre)?processor_config\.json")
 
 def is_harmless(name: str) -> bool:
     return bool(HARMLESS.fullmatch(name) or FOR_PEOPLE.fullmatch(name))
+
+
+def is_plain_utf8(side: Side, name: str) -> bool:
+    """Of a JSON file. This package also reads UTF-16 and a byte-order mark, and loaders do not."""
+    data = side.read(name)
+    return json.detect_encoding(data) == "utf-8" and data.decode(errors="ignore").encode() == data
+
+
+def read_index_metadata(side: Side) -> object:
+    return side.read_object(INDEX).get("metadata") if side.weight_map else {}
 
 
 @dataclass
@@ -65,8 +76,19 @@ class FileComparison:
 
     def compare(self, model: Architecture, judged: Sequence[str]) -> None:
         """`judged` are the files that describe the copy's quantization."""
-        self.fail(INDEX, list(self.faults_in_index()))
+        self.check_index()
+        for name in (CONFIG, *self.copy.others.intersection(judged)):
+            self.check_encoding(name)
         self.compare_configs(model)
+        self.compare_others(judged)
+
+    def check_encoding(self, name: str) -> None:
+        if is_plain_utf8(self.copy, name):
+            return
+        if self.original.source.store.fault(name) or is_plain_utf8(self.original, name):
+            self.fail(name, ["loaders cannot read it, as it is not UTF-8 without a byte-order mark"])
+
+    def compare_others(self, judged: Sequence[str] = ()) -> None:
         names = (self.original.others | self.copy.others).difference(judged)
         for name in sorted(names & self.copy.others):
             if self.copy.source.left_behind.get(name) == SECOND_SET or name == LONE_SHARD:
@@ -83,6 +105,8 @@ class FileComparison:
                 self.findings.files[name] = "same"
             else:
                 changed.add(name)
+        for name in sorted(filter(self.is_rewritten_json, changed)):
+            self.check_encoding(name)
         if GENERATION in changed:
             self.compare_generation()
         changed -= {GENERATION, *self.compare_tokenizers(changed)}
@@ -92,6 +116,12 @@ class FileComparison:
         for name in sorted(changed.difference(unneeded)):
             self.judge_changed(name)
 
+    def is_rewritten_json(self, name: str) -> bool:
+        """Any other new JSON file counts as extra, whatever is in it."""
+        is_expected = name in self.original.others or name == GENERATION or tokenizer.is_tokenizer_file(name)
+        is_readable = name in self.copy.others and not self.copy.source.store.fault(name)
+        return name.endswith(".json") and is_expected and is_readable
+
     def take_outcomes(self, outcomes: Sequence[Outcome | None], *, sampling: bool) -> None:
         """Of the queued files."""
         for pair, outcome in zip(self.queued, outcomes, strict=True):
@@ -99,6 +129,11 @@ class FileComparison:
                 self.fail(pair.stored.name, ["not the original's"])
             elif sampling:
                 self.findings.excuse(pair.stored.name, "has the original's size, and was sampled as the tensors were.")
+
+    def check_index(self) -> None:
+        self.fail(INDEX, list(self.faults_in_index()))
+        if self.copy.weight_map:
+            self.check_encoding(INDEX)
 
     def faults_in_index(self) -> Iterator[str]:
         """Loaders find tensors by the index, so each must be where that says, or outside it as in the original."""
@@ -113,6 +148,11 @@ class FileComparison:
             yield f"transformers reads only {LONE_SHARD}, and not the other shards"
         if odd := sorted(name for name in shards if not name.endswith(".safetensors")):
             yield f"loaders do not take {odd[0]} for safetensors"
+        before, after = read_index_metadata(self.original), read_index_metadata(self.copy)
+        if isinstance(before, dict) and not isinstance(after, dict):
+            yield "transformers cannot load it, as it has no metadata"
+        elif isinstance(after, dict) and "dtype" in after:  # it stands in for the config's
+            yield from list_changes(before.get("dtype") if isinstance(before, dict) else None, after["dtype"], "dtype")
 
     def compare_configs(self, model: Architecture) -> None:
         original, copy = self.original.source.config, self.copy.source.config
@@ -154,7 +194,10 @@ class FileComparison:
             return judged | slow | {name for name in changed - self.copy.others if PROCESSOR.fullmatch(name)}
         try:
             sides = self.original, self.copy
-            original, copy = (tokenizer.read_tokenizer(side.others, side.read, side.source.store) for side in sides)
+            original, copy = (
+                tokenizer.read_tokenizer(side.others, side.read, side.source.config, side.source.store)
+                for side in sides
+            )
         except (DamagedError, AttributeError, KeyError, TypeError):
             return set()  # they cannot be understood, and so must be the same
         changes = tokenizer.list_tokenizer_changes(original, copy)

@@ -6,11 +6,11 @@ from typing import Any
 
 from clef_fp8.engine.jsonfile import Json
 
-# No answer of the model depends on these.
+# No answer of the model depends on these, though transformers refuses a value of another type.
 INERT = {
-    "transformers_version", "_commit_hash", "_from_model_config", "_attn_implementation_autoset",
-    "use_cache", "initializer_range", "attention_dropout", "pretraining_tp", "router_aux_loss_coef",
-    "output_router_logits", "transformers.js_config",
+    "transformers_version": str, "_commit_hash": str, "_from_model_config": bool, "_attn_implementation_autoset": bool,
+    "use_cache": bool, "initializer_range": float, "attention_dropout": float, "pretraining_tp": int,
+    "router_aux_loss_coef": float, "output_router_logits": bool, "transformers.js_config": dict,
 }  # fmt: skip
 OWN_PATH = "_name_or_path"  # a loader sets it at the top. Further down, it may name a model to fetch.
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
@@ -38,13 +38,29 @@ DEFAULTS: dict[str, Json] = {
 RENAMED = {"qwen3_moe": {"num_experts": "num_local_experts"}}
 HEAD_IS_A_SHARE = ("llama", "mistral")  # of the hidden size, unless the config gives head_dim
 WINDOW_IS_OPTIONAL = ("qwen2", "qwen3", "qwen3_moe")
+CAST_TO_FLOAT = ("factor", "beta_fast", "beta_slow")  # of the rope, by some configs
 ABSENT = object()
+
+
+def is_identical(first: Any, second: Any) -> bool:
+    """To Python 256.0 is 256 and 1 is True, but not to a loader."""
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, dict):
+        return first.keys() == second.keys() and all(is_identical(value, second[key]) for key, value in first.items())
+    if isinstance(first, list):
+        return len(first) == len(second) and all(map(is_identical, first, second))
+    return first is second or bool(first == second)
+
+
+def is_inert(key: str, value: Any) -> bool:
+    return type(value) is INERT.get(key) and (not isinstance(value, float) or 0 <= value <= 1)
 
 
 def move(settings: Json, old: str, new: str, into: Json | None = None) -> None:
     """Where the two disagree both stay, since readers disagree on which one counts."""
     target = settings if into is None else into
-    if old in settings and target.setdefault(new, settings[old]) == settings[old]:
+    if old in settings and is_identical(target.setdefault(new, settings[old]), settings[old]):
         del settings[old]
 
 
@@ -60,6 +76,7 @@ def gather_rope(config: Json) -> None:
     rope.setdefault("rope_type", "default")
     for key in ("rope_theta", "partial_rotary_factor"):
         move(config, key, key, into=rope)
+    rope |= {key: float(rope[key]) for key in CAST_TO_FLOAT if type(rope.get(key)) is int and abs(rope[key]) < 2**53}
     config["rope_parameters"] = rope
 
 
@@ -69,9 +86,12 @@ def spell_out(config: Json, dtype: object = None) -> Json:
     config = {key: spell_out(value, dtype) if isinstance(value, dict) else value for key, value in config.items()}
     if not isinstance(model_type := config.get("model_type"), str):
         return config
-    config = {key: value for key, value in config.items() if key not in INERT and (key, value) != (OWN_PATH, "")}
+    config = {
+        key: value for key, value in config.items() if not is_inert(key, value) and (key, value) != (OWN_PATH, "")
+    }
     move(config, "torch_dtype", "dtype")
-    config["dtype"] = config.get("dtype") or dtype
+    if config.get("dtype") is None:
+        config["dtype"] = dtype
     if "auto_map" in config:  # the model's own code may have other defaults, and read only the old keys
         return config
     config = DEFAULTS.get(model_type, {}) | config
@@ -79,10 +99,11 @@ def spell_out(config: Json, dtype: object = None) -> Json:
         move(config, old, new)
     gather_rope(config)
     width, heads, layers = map(config.get, ("hidden_size", "num_attention_heads", "num_hidden_layers"))
-    if model_type in HEAD_IS_A_SHARE and type(width) is type(heads) is int and heads and not config.get("head_dim"):
+    if model_type in HEAD_IS_A_SHARE and type(width) is type(heads) is int and heads and config.get("head_dim") is None:
         config["head_dim"] = width // heads
     if model_type in WINDOW_IS_OPTIONAL and not config["use_sliding_window"]:
-        config["sliding_window"] = None
+        if type(config.setdefault("sliding_window", None)) is int:
+            config["sliding_window"] = None
         kinds = config.get("layer_types")
         if isinstance(kinds, list) and kinds.count("full_attention") == len(kinds) == layers:
             del config["layer_types"]
@@ -98,7 +119,7 @@ def spell_out_generation(generation: Json | None, config: Json) -> Json:
         }
         generation = {key: found.get(key) for key in SPECIAL_IDS}
     return GENERATION_DEFAULTS | {
-        key: value for key, value in generation.items() if key not in INERT and value is not None
+        key: value for key, value in generation.items() if not is_inert(key, value) and value is not None
     }
 
 
@@ -108,7 +129,7 @@ def show(value: Any) -> str:
 
 
 def list_changes(original: Any, copy: Any, path: str = "") -> Iterator[str]:
-    if original == copy:
+    if is_identical(original, copy):
         return
     if isinstance(original, dict) and isinstance(copy, dict):
         for key in sorted(original.keys() | copy.keys()):

@@ -20,7 +20,7 @@ from checkpoints import INDEX, ROOT, edit_json, flip_byte, read
 from safetensors.torch import load_file, save_file
 
 from clef_fp8 import ConversionError, verify
-from clef_fp8.audit import settings, tokenizer
+from clef_fp8.audit import settings, tokenizer, tokenizer_classes
 
 
 @pytest.fixture
@@ -200,10 +200,10 @@ def test_a_tokenizer_that_was_saved_again_is_a_note(source, tmp_path, kind):
     assert any("pre_tokenizer that transformers 5 builds" in note for note in verdict.notes) == ("Fast" not in kind)
 
 
-@pytest.mark.parametrize("kind", tokenizer.REBUILT)
+@pytest.mark.parametrize("kind", tokenizer_classes.REBUILT)
 def test_the_steps_that_it_rebuilds_are_those_of_transformers(kind):
     steps = tokenizer.read_steps(json.loads(getattr(transformers, kind)().backend_tokenizer.to_str()))
-    assert {name: steps[name] for name in tokenizer.REBUILT[kind]} == tokenizer.REBUILT[kind]
+    assert {name: steps[name] for name in tokenizer_classes.REBUILT[kind]} == tokenizer_classes.REBUILT[kind]
 
 
 def swap_tokens(whole):
