@@ -166,6 +166,8 @@ def list_names(module: str, config: Json, method: str | None, layers: Collection
         return renamed | modules if renamed == rename(modules, {}, model_type) else renamed
 
     in_transformers = for_transformers({module} | matrices)
+    if model_type == "nemotron_h" and ROUTER.search(module):  # it is no Linear there, so either name will do
+        in_transformers.add(module)
     if method == FP8:  # it asks for experts as a whole, and translates the list's stored names
         in_transformers = (experts or matrices) | for_transformers(experts or matrices)
     asked = matrices | fused if method == COMPRESSED else matrices | fused | experts

@@ -72,6 +72,13 @@ def test_a_kept_mixer_must_be_listed_as_vllm_calls_it(tmp_path, scheme):
     assert_different(verify(copy, src=source), "config.json", "vLLM would take plain modules")
 
 
+def test_a_router_that_is_no_linear_may_keep_its_stored_name(tmp_path):
+    source = save_miniature(FAMILIES["Nemotron 3 Nano"], tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
+    edit_quantization(copy, lambda quantization, _: quantization["ignore"].remove("model.layers.1.mixer.gate"))
+    assert verify(copy, src=source).grade == "EXACT"
+
+
 def test_targets_that_only_vllm_knows_are_not_enough(original, own):
     copy, names = own("FP8_DYNAMIC"), ("self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj")
     edit_quantization(copy, lambda _, group: group.update(targets=[f"{LAYER}.{name}" for name in names]))
