@@ -85,15 +85,20 @@ class Side:
             )
 
 
-def open_side(store: Store, origin: Origin, threads: int) -> Side:
-    stamps = take_stamps(store)
-    source, checkpoint = open_source(store, origin, RULES, threads), Checkpoint(store)
+def read_weight_map(source: Source) -> Mapping[str, str]:
+    checkpoint = Checkpoint(source.store)
     if INDEX in source.beginnings:
         checkpoint.read_index()
+    return checkpoint.weight_map
+
+
+def open_side(store: Store, origin: Origin, threads: int) -> Side:
+    stamps = take_stamps(store)
+    source = open_source(store, origin, RULES, threads)
     others = set(store.names()) - source.beginnings.keys()
     if origin.kind is not Trust.UNVERIFIED and not isinstance(store, HubModel):
         others &= origin.pins.keys() | origin.unpinned  # a file that nothing vouches for is not the original's
-    return Side(source, stamps, checkpoint.weight_map, others)
+    return Side(source, stamps, read_weight_map(source), others)
 
 
 def open_copy_side(store: Store, order: Order, *, sampling: bool) -> Side:

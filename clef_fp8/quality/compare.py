@@ -12,7 +12,7 @@ from clef_fp8.engine.errors import ConversionError
 from clef_fp8.engine.jsonfile import Json
 from clef_fp8.engine.report import format_size, log, some_of
 from clef_fp8.quality.arguments import CLEF_FLAGS, DEFAULT_CONTEXT, DEFAULT_TOKENS, TEXT_FLAGS, refuse_flags
-from clef_fp8.quality.differences import compare_declarations, compare_idle, compare_tokenizers, list_idle_experts
+from clef_fp8.quality.differences import compare_declarations, compare_idle, list_idle_experts
 from clef_fp8.quality.errors import first_line
 from clef_fp8.quality.language import LanguageTrial
 from clef_fp8.quality.model import Model, open_model
@@ -21,7 +21,7 @@ from clef_fp8.quality.streamed import Streamed
 from clef_fp8.quality.suggest import advise, describe_advice, keeping_plain
 from clef_fp8.quality.text import built_in_documents, cut_passages, read_documents
 from clef_fp8.quality.trial import ADVISED, COPY, NOISE, ORIGINAL, Trial
-from clef_fp8.quality.weights import Files, open_files
+from clef_fp8.quality.weights import ModelFiles, open_files
 from clef_fp8.serve.release import HEAD_WEIGHTS
 
 
@@ -34,7 +34,7 @@ def choose_device(name: str | None) -> torch.device:
     return device
 
 
-def load_tokenizer(files: Files, trust_remote_code: bool) -> Any:
+def load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> Any:
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # each kind of tokenizer fails in its own way
@@ -137,7 +137,7 @@ def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[Shift]]]:
     warnings: list[str] = []
     tokenizer, unmeasured = load_tokenizer(original.files, trust), list(compare_declarations(original, copy))
     try:
-        unmeasured += compare_tokenizers(tokenizer, load_tokenizer(copy.files, trust))
+        load_tokenizer(copy.files, trust)
     except ConversionError as error:
         unmeasured.append(str(error))
     is_clef = (original.files.folder / HEAD_WEIGHTS).exists()

@@ -2,87 +2,73 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import torch
-import transformers
 
+from clef_fp8.audit.comparing import compare_pairs
 from clef_fp8.audit.declarations import find_misdeclared
+from clef_fp8.audit.files import FileComparison
+from clef_fp8.audit.settings import OWN_PATH, list_changes, spell_out
+from clef_fp8.audit.sides import Side, read_weight_map
 from clef_fp8.engine.errors import ConversionError
 from clef_fp8.engine.jobs import STRIP_VALUES
-from clef_fp8.engine.jsonfile import Json, read_json
+from clef_fp8.engine.jsonfile import Json
 from clef_fp8.engine.report import some_of
+from clef_fp8.models.files import CONFIG
 from clef_fp8.quality.activations import list_unsimulated
 from clef_fp8.quality.model import Model
 from clef_fp8.quality.streamed import Streamed
-from clef_fp8.quality.weights import Files, Weight
+from clef_fp8.quality.weights import ModelFiles, Weight
 
-# Saving or quantizing a model changes these, and none changes an answer in any other way than the weights do.
-INCIDENTAL = {"quantization_config", "compression_config", "dtype", "torch_dtype", "expert_dtype", "use_cache"}
-INCIDENTAL |= {"transformers_version", "_name_or_path", "_from_model_config"}
-GENERATION = "generation_config.json"
+# Quantizing a model changes these, and none changes an answer in any other way than the weights do.
+INCIDENTAL = {"quantization_config", "compression_config", "dtype", "torch_dtype", "expert_dtype", OWN_PATH}
+AROUND_THE_MODEL = re.compile(
+    r"generation_config\.json|[^/]*(token|vocab|merges|tekken|spiece|process|chat_template).*(?<!\.safetensors)"
+)
 RIVALS = re.compile(r"model\.safetensors|adapter_config\.json|consolidated[^/]*\.safetensors")
-SETTINGS = (GENERATION, "preprocessor_config.json", "processor_config.json", "chat_template.json")
 BEYOND_ROUNDING = 0.5  # a relative error that no format that we read reaches
 NEGLIGIBLE = 1e-5  # the rows of unused tokens may be too small for a format to hold
 
 
-def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if key not in INCIDENTAL and isinstance(value, dict):
-            yield from flatten(value, f"{prefix}{key}.")
-        elif key not in INCIDENTAL:
-            yield f"{prefix}{key}", value
+def without_incidental(settings: Json) -> Json:
+    kept = {key: value for key, value in settings.items() if key not in INCIDENTAL}
+    return {key: without_incidental(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
-def compare_settings(file: str, original: Json, copy: Json) -> Iterator[str]:
-    before, after = dict(flatten(original)), dict(flatten(copy))
-    keys = sorted(key for key in before.keys() | after.keys() if before.get(key) != after.get(key))
-    if keys:
-        changes = [f"{key} is {after.get(key)!r:.40}, not {before.get(key)!r:.40}" for key in keys]
-        yield f"The copy's {file} differs: {'; '.join(changes[:3])}{'; and more' if changes[3:] else ''}."
+def describe_config(model: Model) -> Json:
+    """As it was loaded, which gives the defaults of any architecture."""
+    return without_incidental(spell_out(json.loads(model.config.to_json_string(use_diff=False))))
+
+
+def as_side(files: ModelFiles) -> Side:
+    """With only those files that prepare the model's inputs, or choose among its outputs."""
+    names = set(filter(AROUND_THE_MODEL.fullmatch, files.source.store.names()))
+    return Side(files.source, {}, read_weight_map(files.source), names)
 
 
 def compare_files(original: Model, copy: Model) -> Iterator[str]:
-    for name in SETTINGS:
-        before, after = original.files.folder / name, copy.files.folder / name
-        if before.is_file() and not after.is_file():
-            yield f"The copy lacks {name}."
-        elif before.is_file():
-            yield from compare_settings(name, read_json(before), read_json(after))
-        elif name == GENERATION and after.is_file():  # saving a model writes one, from its config
-            implied = transformers.GenerationConfig.from_model_config(original.config).to_diff_dict()
-            yield from compare_settings(name, implied, read_json(after))
+    """As a copy is audited."""
+    files = FileComparison(as_side(original.files), as_side(copy.files))
+    files.check_index()
+    files.fail(CONFIG, list(list_changes(describe_config(original), describe_config(copy))))
+    files.compare_others()
+    outcomes = compare_pairs(files.queued, None, threads=1)
+    files.take_outcomes([outcomes.get(number) for number in range(len(files.queued))], sampling=False)
+    for name, how in files.findings.differences.items():
+        verb = "lacks" if files.findings.files[name] == "missing" else "differs in"
+        yield f"The copy {verb} {name}: {how}."
 
 
-def list_rival_files(copy: Files) -> Iterator[str]:
+def list_rival_files(copy: ModelFiles) -> Iterator[str]:
     """transformers prefers a lone shard to an index and applies an adapter, and vLLM prefers Mistral's own layout."""
     read = {tensor.file for tensor in copy.source.tensors.values()}
     if rivals := [name for name in copy.source.store.names() if RIVALS.fullmatch(name) and name not in read]:
         yield f"An engine may load the copy's {some_of(rivals, 3)}, which was not read here."
 
 
-def describe_tokenizer(tokenizer: Any) -> Json:
-    """By what was loaded, as one tokenizer can be saved in many ways."""
-    rules = json.loads(tokenizer.backend_tokenizer.to_str()) if hasattr(tokenizer, "backend_tokenizer") else {}
-    return {
-        "vocabulary": tokenizer.get_vocab(),
-        "rules": {key: value for key, value in rules.items() if key not in ("truncation", "padding")},
-        "special tokens": (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer("a b").input_ids),
-        "chat template": tokenizer.chat_template,
-    }
-
-
-def compare_tokenizers(original: Any, copy: Any) -> Iterator[str]:
-    before, after = describe_tokenizer(original), describe_tokenizer(copy)
-    if parts := [part for part in before if before[part] != after[part]]:
-        yield f"The copy's tokenizer differs in its {' and '.join(parts)}. Both ran on the original's tokens."
-
-
 def compare_declarations(original: Model, copy: Model) -> Iterator[str]:
-    yield from compare_settings("config.json", original.config.to_dict(), copy.config.to_dict())
-    if copy.config.dtype == torch.float16 != original.config.dtype:
+    if copy.config.dtype == torch.float16 and original.config.dtype != torch.float16:
         yield "The copy's config.json has engines run it in F16, which may overflow. The original's does not."
     yield from compare_files(original, copy)
     yield from list_rival_files(copy.files)

@@ -17,12 +17,12 @@ from clef_fp8.audit.pairing import COMPUTED
 from clef_fp8.engine.errors import ConversionError, DamagedError
 from clef_fp8.engine.report import some_of
 from clef_fp8.quality.errors import first_line
-from clef_fp8.quality.weights import Files, Weight, combine, list_weights
+from clef_fp8.quality.weights import ModelFiles, Weight, combine, list_weights
 
 
 @dataclass(frozen=True)
 class Model:
-    files: Files
+    files: ModelFiles
     config: Any
     trust_remote_code: bool
     weights: Mapping[str, Weight]  # by the parameter's name
@@ -32,7 +32,7 @@ class Model:
         return build_empty(self.config, dtype, self.trust_remote_code)
 
 
-def read_config(files: Files, trust_remote_code: bool) -> Any:
+def read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
     stated = files.source.config
     if stated.get("model_type") not in transformers.CONFIG_MAPPING and "auto_map" in stated and not trust_remote_code:
         raise ConversionError(f"{files.name} needs its own code to run. Read that, then pass --trust-remote-code.")
@@ -108,7 +108,7 @@ def place(network: Any, stored: Mapping[str, Weight]) -> Iterator[tuple[str, Wei
         yield from convert_members(network, converter_of[members[0][0]], target, members)
 
 
-def open_model(files: Files, *, trust_remote_code: bool, weights_only: bool) -> Model:
+def open_model(files: ModelFiles, *, trust_remote_code: bool, weights_only: bool) -> Model:
     config = read_config(files, trust_remote_code)
     network = build_empty(config, torch.float32, trust_remote_code)
     parameters = network.state_dict()

@@ -51,7 +51,7 @@ def combine(members: Sequence[Weight], shape: Sequence[int], read: Callable[[], 
 
 
 @dataclass(frozen=True)
-class Files:
+class ModelFiles:
     name: str  # as the user gave it
     folder: Path
     source: Source
@@ -89,15 +89,15 @@ class Files:
         return stack.mT if stored.transposes else stack
 
 
-def open_files(name: str) -> Files:
+def open_files(name: str) -> ModelFiles:
     """A model on the Hub is fetched into its cache."""
     if not (name and Path(name).is_dir()) and not HUB_NAME.fullmatch(name):
         raise ConversionError(f"{name!r} is neither a folder nor a Hub model (org/name[@revision]).")
     source = open_source(*decide_origin(SourceRequest(name), None), rules=RULES, threads=1)
-    return Files(name, fetch_files(source.store, source.stamps), source, find_quantization(source))
+    return ModelFiles(name, fetch_files(source.store, source.stamps), source, find_quantization(source))
 
 
-def list_weights(files: Files, *, weights_only: bool) -> dict[str, Weight]:
+def list_weights(files: ModelFiles, *, weights_only: bool) -> dict[str, Weight]:
     """Every tensor of the files is one of these, or serves to decode one, or to round its input."""
     tensors = files.source.tensors
     if files.quantization:

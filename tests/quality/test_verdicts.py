@@ -9,6 +9,7 @@ import pytest
 import torch
 from checkpoints import ROOT
 from quality_support import edit_json, with_tensors
+from safetensors.torch import load_file
 
 LAX = ("--tokens", 260, "--no-noise", "--max-kl", 10)
 DOWN = "model.layers.1.mlp.down_proj"
@@ -65,6 +66,12 @@ def use_old_key(config):
     config["compression_config"] = config.pop("quantization_config")
 
 
+def with_bare_index(copy):
+    shard = (copy / "model.safetensors").rename(copy / "part.safetensors")
+    index = {"weight_map": dict.fromkeys(load_file(shard), shard.name)}
+    (copy / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
 def swap_tokens(document):
     vocabulary = document["model"]["vocab"]
     vocabulary["Q"], vocabulary["Z"] = vocabulary["Z"], vocabulary["Q"]
@@ -73,15 +80,24 @@ def swap_tokens(document):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (set_in("config.json", max_position_embeddings=128), "max_position_embeddings is 128, not 256"),
+        (set_in("config.json", max_position_embeddings=128), "max_position_embeddings is 128, and in the original 256"),
         (set_in("config.json", dtype="float16"), "run it in F16"),
-        (set_in("generation_config.json", eos_token_id=7), "eos_token_id is 7, not 2"),
-        (set_in("tokenizer_config.json", eos_token="<pad>"), "special tokens"),
-        (lambda copy: (copy / "generation_config.json").unlink(), "lacks generation_config.json"),
+        (set_in("generation_config.json", eos_token_id=7), "eos_token_id is 7, and in the original 2"),
+        (set_in("tokenizer_config.json", eos_token="<pad>"), "eos_token is"),
+        (set_in("tokenizer_config.json", split_special_tokens=True), "split_special_tokens is true"),
+        (set_in("tokenizer_config.json", model_max_length=4), "model_max_length is 4"),
+        (set_in("tokenizer_config.json", pad_token="<s>"), "pad_token is"),
+        (set_in("tokenizer_config.json", truncation_side="left"), "truncation_side is"),
+        (with_bare_index, "has no metadata"),
+        (lambda copy: (copy / "video_preprocessor_config.json").write_text("{}"), "not in the original"),
+        (lambda copy: (copy / "generation_config.json").write_text("{}"), "eos_token_id is absent"),
         (lambda copy: (copy / "chat_template.jinja").write_text("{{ messages }}"), "chat template"),
         (lambda copy: (copy / "chat_template.jinja").unlink(), "chat template"),
-        (lambda copy: edit_json(copy / "tokenizer.json", swap_tokens), "vocabulary"),
-        (lambda copy: [path.unlink() for path in copy.glob("tokenizer*")], "has no tokenizer"),
+        (lambda copy: edit_json(copy / "tokenizer.json", swap_tokens), "model.vocab.Q is"),
+        (
+            lambda copy: [path.unlink() for path in [*copy.glob("tokenizer*"), *copy.glob("*.jinja")]],
+            "has no tokenizer",
+        ),
         (lambda copy: (copy / "adapter_config.json").write_text("{}"), "may load the copy's adapter_config.json"),
         (in_quantization(ignore=["lm_head", "re:.*1.mlp.down"]), f"covers quantized ones: {DOWN}"),
         (in_quantization(ignore=[]), "transformers would take plain modules for quantized: lm_head"),
