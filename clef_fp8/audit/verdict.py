@@ -16,7 +16,7 @@ from clef_fp8.audit.tally import Tally, count_outcomes, summarize
 from clef_fp8.designer import architecture_of
 from clef_fp8.engine.advice import MODELOPT_CONFIG
 from clef_fp8.engine.commands import Order
-from clef_fp8.engine.errors import ConversionError
+from clef_fp8.engine.errors import ConversionError, MismatchError
 from clef_fp8.engine.hub import HubModel
 from clef_fp8.engine.options import RULES, is_count
 from clef_fp8.engine.report import log, some_of
@@ -43,9 +43,16 @@ def verify_any(
     if sample and order.source.expect:
         raise ConversionError("--expect hashes all of the original, so it does not go with --sample.")
     store = find_copy(location)
-    if manifest or (store.fault(MANIFEST) != "missing" and not (allow_faithful or sample)):
+    if not manifest and (store.fault(MANIFEST) == "missing" or allow_faithful or sample):
+        return audit_copy(order, store, allow_faithful=allow_faithful, sample_size=sample)
+    try:
         return verify_copy(order, str(store) if isinstance(store, HubModel) else location, manifest)
-    return audit_copy(order, store, allow_faithful=allow_faithful, sample_size=sample)
+    except MismatchError as error:
+        if manifest:
+            raise
+        raise MismatchError(
+            f"{error}\nIf another tool made this copy and took {MANIFEST} along, --allow-faithful leaves that unread."
+        ) from None
 
 
 def list_caveats(description: Description, tally: Tally, model_type: object) -> Iterator[str]:

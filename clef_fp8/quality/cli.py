@@ -16,7 +16,7 @@ from clef_fp8.quality.arguments import make_parser
 from clef_fp8.quality.errors import BrokenCopy
 
 NEEDED = ("torch", "transformers", "accelerate")
-INSTALL = "Install the extra: pip install 'clef-fp8[quality]', or in a checkout, pip install '.[quality]'"
+INSTALL = "Install the extra, in a clone of the project: pip install '.[quality]'"
 RUN_FILES = ("original.json", "copy.json", "noise.json")
 
 

@@ -138,6 +138,14 @@ def test_a_manifest_is_followed_unless_an_option_asks_for_the_original(original,
     assert (verdict.grade, verdict.notes[-1]) == ("EXACT", "MANIFEST.json was not read.")
 
 
+def test_a_manifest_that_came_along_with_the_original_is_pointed_out(converter, original, tmp_path):
+    plain = convert(convert(original, tmp_path / "int8", "--scheme", "int8"), tmp_path / "plain", "--scheme", "bf16")
+    copy = convert(plain, tmp_path / "copy", "--scheme", "W4A16")
+    shutil.copy(plain / "MANIFEST.json", copy)
+    converter("--verify", copy, "--src", plain).expect(1, err="--allow-faithful leaves that unread")
+    converter("--verify", copy, "--src", plain, "--allow-faithful").expect(0, out="EXACT")
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
