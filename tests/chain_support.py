@@ -37,6 +37,7 @@ class Host:
         (folder / "my requests.jsonl").write_text(json.dumps(REQUEST))
         self.environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
         self.environment |= {"FAKE_DOCKER_STATE": str(self.state), "HTTPS_PROXY": PROXY}
+        self.environment["NUMBA_OPT"] = "0"  # the models are tiny, and compiling is most of a conversion's time
         self.environment["PATH"] = f"{self.docker.parent}{os.pathsep}{os.environ['PATH']}"
 
     def start(self, *options, **environment):

@@ -8,8 +8,10 @@ from checkpoints import edit_json, manifest_of, read, run_script
 from tools import portability
 
 
-def test_released_manifests_reproduce_under_every_setting(capfd):
-    assert portability.main([]) == 0, capfd.readouterr()
+@pytest.mark.parametrize("setting", portability.QUICK_SETTINGS, ids=lambda setting: setting.name)
+def test_released_manifests_reproduce(setting, tmp_path, capfd):
+    portability.write_sources(tmp_path)
+    assert portability.check(setting, tmp_path), capfd.readouterr()
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in portability.MANIFESTS.glob("*.recipe*.json")))

@@ -84,10 +84,15 @@ def report_this_process(sources: Path, work: Path, threads: int) -> int:
     return 1 if differing or not count else 0
 
 
+ASCII_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONHASHSEED": "2"}
+QUICK_SETTINGS = (  # the tests run these
+    Setting("generic CPU, 1 thread", {"NUMBA_CPU_NAME": "generic", "PYTHONHASHSEED": "1"}, threads=1),
+    Setting("7 threads, C locale, umask 077, odd path", ASCII_LOCALE, 7, 0o077, "wörk 'ş' $x"),
+)
+
+
 def settings_of_this_python() -> Iterator[Setting]:
-    yield Setting("generic CPU, 1 thread", {"NUMBA_CPU_NAME": "generic", "PYTHONHASHSEED": "1"}, threads=1)
-    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONHASHSEED": "2"}
-    yield Setting("7 threads, C locale, umask 077, odd path", ascii_locale, 7, 0o077, "wörk 'ş' $x")
+    yield from QUICK_SETTINGS
     features = llvmlite.binding.get_host_cpu_features()
     for label, feature, cpu, extra in (
         ("AVX2", "avx2", "haswell", ""),

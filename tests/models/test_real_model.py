@@ -1,15 +1,14 @@
-"""A real model's copy, run in transformers."""
+"""A real model's copy, made again from the top-level manifest, and run."""
 
-from checkpoints import ROOT, quantization_config
+from checkpoints import ROOT, manifest_of, quantization_config, read, run_cli
 
-from tools import quality
+from clef_fp8.quality import cli as compare_models
 
 
-def test_the_real_models_copy_reproduces_and_stays_near_bf16(cli, tmp_path):
-    assert cli("--reproduce", ROOT / "MANIFEST.json", "--dst", tmp_path).status == 0
-    assert quantization_config(tmp_path)["config_groups"]["group_0"]["weights"]["block_structure"] == [64, 64]
-    source = quality.fetch_model()
-    tokens = quality.read_tokens(source, 256)
-    divergence, same_top_token = quality.compare(quality.predict(source, tokens), quality.predict(tmp_path, tokens))
-    assert 0 < divergence < 0.06
-    assert same_top_token > 0.85
+def test_the_real_models_copy_reproduces_and_stays_near_bf16(cli, capsys, tmp_path):
+    copy, result = tmp_path / "copy", tmp_path / "result.json"
+    cli("--reproduce", ROOT / "MANIFEST.json", "--dst", copy).expect(0)
+    assert quantization_config(copy)["config_groups"]["group_0"]["weights"]["block_structure"] == [64, 64]
+    flags = ("--tokens", 300, "--no-noise", "--max-kl", 0.06, "--min-agreement", "85%", "--json", result)
+    run_cli(compare_models.main, (manifest_of(copy)["source"], copy, *flags), capsys).expect(0, out="PASS")
+    assert read(result)["kl_mean"] > 0
