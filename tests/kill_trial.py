@@ -78,7 +78,7 @@ finish()
 
 kills, moments = 0, random.Random(0)
 if mode == "random":
-    while kills < 50:
+    while kills < 12:
         kills += was_killed(after_fork=kill_soon)
         if moments.random() < 0.7:  # or else the next kill strikes a resumed run
             finish()

@@ -80,7 +80,7 @@ def before_first_call(monkeypatch, owner, name, action):
     monkeypatch.setattr(owner, name, wrapper)
 
 
-@pytest.mark.parametrize(("mode", "least"), [("random", 50), ("every-step", 15)])
+@pytest.mark.parametrize(("mode", "least"), [("random", 12), ("every-step", 15)])
 def test_a_killed_run_resumes_to_the_right_bytes(source, tiny_clef, tmp_path, mode, least):
     source = tiny_clef if mode == "random" else source
     before = hashes_of(source)

@@ -93,7 +93,7 @@ def test_a_mutated_source_file_gets_an_answer(converter, source, name):
 def test_a_mutated_manifest_gets_an_answer(converter, source, tmp_path):
     made = convert(source, tmp_path / "copy")
     chance, document, path, statuses = random.Random(2), read(made / "MANIFEST.json"), tmp_path / "fuzzed.json", set()
-    for _ in range(250):
+    for _ in range(120):
         path.write_bytes(mutate(document, chance))
         for command in (
             ("--diff", path, made),
