@@ -283,10 +283,12 @@ HARMLESS = re.compile(
     | \.[^/]* (?<!\.safetensors) (?<!\.bin) (?<!\.pt) (?<!\.gguf) /?""",
     re.VERBOSE | re.DOTALL,
 )
+OF_A_TOKENIZER = r"""[^/]*(token|vocab|merges|chat_template|tekken)[^/]* | [^/]*\.(model|spm|jinja)
+    | bpe\.codes | dict\.txt | (byte_maps|emoji|normalizer|word_shape|word_pronunciation)\.json"""
 # Files whose absence changes how a model loads or answers.
 READ_BY_LOADERS = re.compile(
-    r"""(.*/)? ( [^/]*config[^/]*\.json | [^/]*(token|vocab|merges|chat_template|tekken)[^/]* | modules\.json
-    | (?!training_args) [^/]*\.(safetensors|pt|pth|bin|py|jinja|model|spm|tiktoken) )""",
+    rf"""(.*/)? ( [^/]*config[^/]*\.json | modules\.json | {OF_A_TOKENIZER}
+    | (?!training_args) [^/]*\.(safetensors|pt|pth|bin|py) )""",
     re.VERBOSE | re.DOTALL,
 )
 # A tensor of one more layer of the model, as a draft layer for speculative decoding is.

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from clef_fp8.audit import tokenizer
-from clef_fp8.audit.settings import OWN_PATH, list_changes, spell_out, spell_out_generation
+from clef_fp8.audit.settings import OWN_PATH, list_changes, names_dtype, spell_out, spell_out_generation
 from clef_fp8.audit.sides import SMALL_BYTES, Side
 from clef_fp8.audit.spans import Original
 from clef_fp8.audit.values import KeptPair, Outcome
@@ -32,6 +32,11 @@ PROCESSOR = re.compile(r"(video_)?(pre)?processor_config\.json")
 
 def is_harmless(name: str) -> bool:
     return bool(HARMLESS.fullmatch(name) or FOR_PEOPLE.fullmatch(name))
+
+
+def has_own_code(side: Side) -> bool:
+    """Which may read any of its files."""
+    return any(name.endswith(".py") for name in side.others)
 
 
 def is_plain_utf8(side: Side, name: str) -> bool:
@@ -95,7 +100,7 @@ class FileComparison:
                 self.fail(name, ["a second set of weights, which a loader may take for the model"], "extra")
                 names.remove(name)
         unread = set(filter(is_harmless, names))
-        if any(name.endswith(".py") for name in self.original.others):  # which may read any of the original's files
+        if has_own_code(self.original):
             unread -= {name for name in self.original.others if not HARMLESS.fullmatch(name)}
         if new := sorted(name for name in unread & self.copy.others if not name.startswith(".")):
             self.findings.notes.append(f"Not compared, as no loader reads them: {some_of(new, 10)}.")
@@ -161,6 +166,8 @@ class FileComparison:
         wanted, found = (spell_out(without_quantization(config) | {OWN_PATH: ""}, dtype) for config in (original, copy))
         wanted |= {key: value for key, value in model.more_config.items() if found.get(key) == value}
         faults = list(list_changes(wanted, found))
+        if names_dtype(original) and not names_dtype(copy):
+            faults.append("it names no dtype, so engines will guess one")
         if "transformers_weights" in copy:
             faults.append("transformers_weights sends the loader to another file")
         self.fail(CONFIG, faults)
@@ -216,8 +223,10 @@ class FileComparison:
         return judged | (slow if tokenizer.WHOLE in self.copy.others else set())
 
     def is_unneeded(self, name: str) -> bool:
-        is_read = READ_BY_LOADERS.fullmatch(name) and name not in self.original.source.left_behind
-        return name not in self.copy.others and not is_read
+        if name in self.copy.others:
+            return False
+        may_be_read = READ_BY_LOADERS.fullmatch(name) or has_own_code(self.original)
+        return name in self.original.source.left_behind or not may_be_read
 
     def judge_changed(self, name: str) -> None:
         store = self.copy.source.store

@@ -13,7 +13,19 @@ INERT = {
     "router_aux_loss_coef": float, "output_router_logits": bool, "transformers.js_config": dict,
 }  # fmt: skip
 OWN_PATH = "_name_or_path"  # a loader sets it at the top. Further down, it may name a model to fetch.
-SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+GENERATION_KEYS = """
+    assistant_confidence_threshold assistant_early_exit assistant_lookbehind bad_words_ids begin_suppress_tokens
+    bos_token_id cache_config cache_implementation compile_config constraints continuous_batching_config
+    decoder_start_token_id disable_compile diversity_penalty do_sample dola_layers early_stopping
+    encoder_no_repeat_ngram_size encoder_repetition_penalty eos_token_id epsilon_cutoff eta_cutoff
+    exponential_decay_length_penalty force_words_ids forced_bos_token_id forced_eos_token_id guidance_scale is_assistant
+    length_penalty low_memory max_length max_matching_ngram_size max_new_tokens max_time min_length min_new_tokens min_p
+    no_repeat_ngram_size num_assistant_tokens num_assistant_tokens_schedule num_beam_groups num_beams
+    num_return_sequences output_attentions output_hidden_states output_logits output_scores pad_token_id penalty_alpha
+    prefill_chunk_size prompt_lookup_num_tokens remove_invalid_values renormalize_logits repetition_penalty
+    return_dict_in_generate sequence_bias stop_strings suppress_tokens target_lookbehind temperature token_healing top_h
+    top_k top_p typical_p watermarking_config
+"""
 GENERATION_DEFAULTS = {"output_attentions": False, "output_hidden_states": False, "do_sample": False}
 PLAIN_ATTENTION = {"attention_bias": False, "tie_word_embeddings": False, "pad_token_id": None}
 QWEN = PLAIN_ATTENTION | {"bos_token_id": None, "eos_token_id": None}
@@ -80,6 +92,11 @@ def gather_rope(config: Json) -> None:
     config["rope_parameters"] = rope
 
 
+def names_dtype(config: Json) -> bool:
+    parts = (part for part in (config, config.get("text_config")) if isinstance(part, dict))
+    return any(part.get("dtype") or part.get("torch_dtype") for part in parts)
+
+
 def spell_out(config: Json, dtype: object = None) -> Json:
     """A config in one spelling. `dtype` is what it inherits."""
     dtype = config.get("dtype") or config.get("torch_dtype") or dtype
@@ -113,11 +130,11 @@ def spell_out(config: Json, dtype: object = None) -> Json:
 def spell_out_generation(generation: Json | None, config: Json) -> Json:
     """Without a generation_config.json, transformers takes these from the config."""
     if generation is None:
-        text = config.get("text_config")
+        text = config.get("decoder") or config.get("generator") or config.get("text_config")
         found = (text if isinstance(text, dict) else {}) | {
             key: value for key, value in config.items() if value is not None
         }
-        generation = {key: found.get(key) for key in SPECIAL_IDS}
+        generation = {key: found.get(key) for key in GENERATION_KEYS.split()}
     return GENERATION_DEFAULTS | {
         key: value for key, value in generation.items() if not is_inert(key, value) and value is not None
     }

@@ -131,6 +131,18 @@ def settings_of_limits(steps: Json) -> Json:
     return settings
 
 
+def list_new_tokens(settings: Json, numbered: Collection[object]) -> list[str]:
+    """Special tokens that no file gives a number. transformers numbers them in the order in which it meets them."""
+    named: list[Any] = []
+    for key, value in settings.items():
+        if key in TOKEN_LISTS or key == "model_specific_special_tokens":
+            named += value.values() if isinstance(value, dict) else value or []
+        elif key.endswith("_token") and key not in MAPPED:
+            named.append(value)
+    texts = (token.get("content") if isinstance(token, dict) else token for token in named)
+    return list(dict.fromkeys(text for text in texts if isinstance(text, str) and text not in numbered))
+
+
 def read_settings(files: Mapping[str, Json], steps: Json, loaded_as: str | None) -> tuple[Json, Json]:
     """The settings, and what is passed over in special_tokens_map.json."""
     added = read_added_tokens(files, loaded_as)
@@ -164,6 +176,9 @@ def read_settings(files: Mapping[str, Json], steps: Json, loaded_as: str | None)
     if settings.get("add_prefix_space") is None and "add_prefix_space" in defaults:
         settings["add_prefix_space"] = defaults["add_prefix_space"]
     settings |= {key: value for key, value in settings_of_limits(steps).items() if key not in said}
+    orders = {file: list_new_tokens(files[file], flags) for file in (SETTINGS, SPECIAL_TOKENS)}
+    if orders := {file: order for file, order in orders.items() if len(order) > 1}:
+        settings["the order of new tokens"] = agreed(orders)
     # transformers 5 leaves these to the post_processor.
     pieces = [piece for step in steps.get("post_processor", ()) for piece in step.get("single", ())] or [{}]
     for key, piece in (("add_bos_token", pieces[0]), ("add_eos_token", pieces[-1])):

@@ -1,7 +1,10 @@
 """All that a loader reads beside the tensors."""
 
+import ast
 import json
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -90,6 +93,26 @@ def test_a_model_with_code_of_its_own_gets_less_leeway(source, own):
     assert_different(verdict, "config.json", "head_dim is 64")
 
 
+def test_its_own_code_may_read_any_file_that_was_left_out(source, copy):
+    write(source / "labels.txt")
+    write(source / "onnx/model.onnx")
+    assert verify(copy, src=source).grade == "EXACT"
+    for folder in (source, copy):
+        write(folder / "modeling.py")
+    assert verify(copy, src=source).differences.keys() == {"labels.txt"}
+
+
+def test_no_file_that_a_tokenizer_of_transformers_reads_may_be_left_out(source, copy):
+    modules = Path(transformers.__file__).parent.glob("models/*/tokenization_*.py")
+    tables = (re.search(r"^VOCAB_FILES_NAMES = (\{.*?\})", path.read_text(), re.M | re.S) for path in modules)
+    names = {name for table in filter(None, tables) for name in ast.literal_eval(table[1]).values()}
+    names -= tokenizer.FILES | tokenizer.SLOW_MODELS
+    assert {"bpe.codes", "normalizer.json"} < names
+    for name in names:
+        write(source / name)
+    assert verify(copy, src=source).files.items() >= dict.fromkeys(names, "missing").items()
+
+
 def test_added_tokens_may_not_leave_tokenizer_json(original, copy):
     edit_file(copy / "tokenizer.json", lambda whole: whole["added_tokens"].pop())
     assert_different(verify(copy, src=original), "tokenizer.json", "lacks the added token 1")
@@ -152,6 +175,11 @@ def test_a_config_value_that_changes_the_model_counts(original, own, maker, chan
     assert_different(verify(copy, src=original), "config.json")
 
 
+def test_the_dtype_may_not_be_left_for_loaders_to_guess(original, copy):
+    edit_file(copy / "config.json", lambda config: config.pop("torch_dtype"))
+    assert_different(verify(copy, src=original), "config.json", "names no dtype")
+
+
 @pytest.mark.parametrize("model_type", settings.DEFAULTS)
 def test_the_defaults_are_those_of_transformers(model_type):
     full = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string())
@@ -183,6 +211,36 @@ def test_generation_settings_count_wherever_they_are(source, copy):
     assert_different(verify(copy, src=source), "generation_config.json", "temperature is 5")
     (copy / "generation_config.json").rename(source / "generation_config.json")
     assert_different(verify(copy, src=source), "generation_config.json", "temperature is absent")
+
+
+def test_a_new_generation_config_may_not_hide_the_settings_in_the_config(source, copy):
+    (source / "generation_config.json").unlink()
+    for folder in (source, copy):
+        edit_json(folder / "config.json", repetition_penalty=1.3)
+    loaded = [transformers.AutoModelForCausalLM.from_pretrained(folder) for folder in (source, copy)]
+    assert [model.generation_config.repetition_penalty for model in loaded] == [1.3, None]
+    assert_different(verify(copy, src=source), "generation_config.json", "repetition_penalty is absent")
+    edit_json(copy / "generation_config.json", repetition_penalty=1.3)
+    assert verify(copy, src=source).grade == "EXACT"
+
+
+def test_the_settings_of_generation_are_those_of_transformers():
+    known = transformers.GenerationConfig().to_dict().keys() - settings.INERT.keys()
+    assert known - set(settings.GENERATION_KEYS.split()) == set()
+
+
+@pytest.mark.parametrize("as_list", [True, False])
+def test_the_order_of_special_tokens_counts_where_it_numbers_them(source, copy, as_list):
+    def numbers_of_the_first(**tokens):
+        for folder, named in ((source, tokens), (copy, dict(reversed(tokens.items())))):
+            edit_json(folder / "tokenizer_config.json", extra_special_tokens=list(named.values()) if as_list else named)
+        loaded = map(transformers.AutoTokenizer.from_pretrained, (source, copy))
+        return {each.vocab[tokens["first_token"]] for each in loaded}
+
+    assert len(numbers_of_the_first(first_token="<s>", second_token="</s>")) == 1
+    assert verify(copy, src=source).grade == "EXACT"
+    assert len(numbers_of_the_first(first_token="<user>", second_token="<system>")) == 2
+    assert_different(verify(copy, src=source), "tokenizer_config.json", "the order of new tokens")
 
 
 @pytest.mark.parametrize("kind", ["GPT2Tokenizer", "Qwen2Tokenizer", "PreTrainedTokenizerFast"])
