@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 
@@ -15,16 +15,17 @@ from clef_fp8.engine.errors import ConversionError
 from clef_fp8.engine.jobs import STRIP_VALUES
 from clef_fp8.engine.jsonfile import Json
 from clef_fp8.engine.report import some_of
-from clef_fp8.models.files import CONFIG
+from clef_fp8.models.files import CONFIG, OF_A_TOKENIZER
 from clef_fp8.quality.activations import list_unsimulated
 from clef_fp8.quality.model import Model
-from clef_fp8.quality.streamed import Streamed
+from clef_fp8.quality.streamed import Streamed, holds_experts
 from clef_fp8.quality.weights import ModelFiles, Weight
 
 # Quantizing a model changes these, and none changes an answer in any other way than the weights do.
 INCIDENTAL = {"quantization_config", "compression_config", "dtype", "torch_dtype", "expert_dtype", OWN_PATH}
 AROUND_THE_MODEL = re.compile(
-    r"generation_config\.json|[^/]*(token|vocab|merges|tekken|spiece|process|chat_template).*(?<!\.safetensors)"
+    rf"""( generation_config\.json | [^/]*(token|process|chat_template).* | {OF_A_TOKENIZER} ) (?<!\.safetensors)""",
+    re.VERBOSE,
 )
 RIVALS = re.compile(r"model\.safetensors|adapter_config\.json|consolidated[^/]*\.safetensors")
 BEYOND_ROUNDING = 0.5  # a relative error that no format that we read reaches
@@ -98,25 +99,35 @@ def compare_idle(original: Streamed, copy: Streamed) -> Iterator[str]:
     before, after = ({**each.model.weights, **each.model.strays} for each in (original, copy))
     if lost := [weight.stored_as[0] for name, weight in before.items() if name not in after]:
         yield f"The copy lacks the original's {some_of(lost, 3)}."
-    idle = {name: weight for name, weight in after.items() if name not in copy.ran}
+    idle = {name: weight for name, weight in after.items() if name not in copy.ran and name not in copy.loaded}
     if extra := [weight.stored_as[0] for name, weight in idle.items() if name not in before]:
         yield f"Nothing used the copy's {some_of(extra, 3)}, which the original does not have."
     shared = (name for name in idle if name in before)
     if changed := [after[name].stored_as[0] for name in shared if not same_values(before[name], after[name])]:
         yield f"These tensors differ from the original's, and did not run: {some_of(changed, 3)}."
+    yield from compare_unreached(before, copy)
 
-    # Text reaches only some experts, and few rows of an embedding.
-    parts = dict.fromkeys(list_idle_experts(copy), "expert") | {f"{path}.weight": "row" for path in copy.tables}
+
+def compare_unreached(before: Mapping[str, Weight], copy: Streamed) -> Iterator[str]:
+    """Text reaches few rows of an embedding, and only some experts, which are slices of a stack or whole modules."""
+    after = copy.model.weights
+    stacks = [name for name in after if holds_experts(name, after[name])]
+    parts: dict[str, str | None] = dict.fromkeys(sorted(copy.loaded - copy.ran))
+    parts |= {name: "expert" for name in stacks if len(copy.reached[name]) < after[name].shape[0]}
+    parts |= {f"{path}.weight": "row" for path in copy.tables}
     for name, part in parts.items():
-        if name in before and before[name].shape == after[name].shape:
-            far = find_far(before[name].read(), after[name].read())
-            if far is not None:
-                yield f"The copy's {part} {far} of {name} is far from the original's, and the text may not reach it."
+        if name not in before or before[name].shape != after[name].shape:
+            continue
+        values = before[name].read(), after[name].read()
+        far = find_far(*(each if part else each.reshape(1, -1) for each in values))
+        if far is not None:
+            which = f"{part} {far} of {name}" if part else name
+            yield f"The copy's {which} is far from the original's, and the text may not reach it."
 
 
 def find_far(original: torch.Tensor, copy: torch.Tensor) -> int | None:
     """The first row or expert that differs by more than rounding explains."""
-    step = max(1, STRIP_VALUES // original[0].numel())
+    step = max(1, STRIP_VALUES // max(1, original[0].numel()))
     for start in range(0, len(original), step):
         before, after = (each[start : start + step].float().flatten(1) for each in (original, copy))
         near = (after - before).norm(dim=1) <= BEYOND_ROUNDING * before.norm(dim=1) + NEGLIGIBLE

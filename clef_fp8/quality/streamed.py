@@ -56,7 +56,8 @@ class Streamed:
         self.model, self.dtype, self.device = model, dtype, device
         self.network = model.build(dtype)
         self.advance: Advance = lambda size: None
-        self.ran: set[str] = set()  # the parameters of the modules that were called
+        self.ran: set[str] = set()  # the parameters whose own module was called
+        self.loaded: set[str] = set()  # those of the layers that were called, which need not use them all
         self.reached: dict[str, set[int]] = defaultdict(set)  # of each stack, the experts
         self.head, embedding = self.network.get_output_embeddings(), self.network.get_input_embeddings()
         if self.head is None:
@@ -84,7 +85,6 @@ class Streamed:
             module.forward = partial(self.call, module.forward, names, counted)
         for name in model.weights:
             self.put(name, self.load(name) if name in resident else self.absent[name])
-        for name in resident:
             owner = self.network.get_submodule(name.rpartition(".")[0])
             owner.register_forward_pre_hook(lambda module, args, name=name: self.ran.add(name))
 
@@ -114,7 +114,7 @@ class Streamed:
         try:
             for name in names:
                 self.put(name, self.load(name))
-            self.ran.update(names)
+            self.loaded.update(names)
             return forward(*args, **kwargs)
         finally:
             for name in names:

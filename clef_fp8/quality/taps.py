@@ -19,7 +19,8 @@ FACTS = {"shape", "dtype", "device", "ndim", "size", "dim", "is_floating_point",
 
 
 def note_expert(index: Any, reached: set[int]) -> None:
-    if isinstance(index, int) or (isinstance(index, torch.Tensor) and index.numel() == 1):
+    """A router's choice is a tensor. A plain number may come from a loop over all experts, with tokens or without."""
+    if isinstance(index, torch.Tensor) and index.numel() == 1:
         reached.add(int(index))
 
 

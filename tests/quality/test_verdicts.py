@@ -27,6 +27,14 @@ class Own(transformers.LlamaForCausalLM):
         output.logits *= 2
         return output
 """
+SPARE_MODULE = """
+import torch
+
+class WithSpare(Own):
+    def __init__(self, config):
+        super().__init__(config)
+        self.model.layers[1].spare = torch.nn.Linear(4, 4, bias=False)
+"""
 
 
 @pytest.fixture
@@ -174,6 +182,47 @@ def test_a_damaged_expert_that_no_token_reaches_bars_a_pass(compare, miniature, 
     status, _, said = compare(original, with_tensors(miniature("sparse", scheme), tmp_path / "b", damage), *LAX)
     assert status == 1
     assert "expert 21 of model.layers.1.mlp.experts.down_proj" in said
+
+
+def test_so_does_one_of_a_model_that_calls_each_expert_with_or_without_tokens(compare, miniature, tmp_path):
+    def never_route(tensors):  # of equal scores, the same ones always win
+        tensors[f"{moe}.router.layer.weight"].zero_()
+
+    moe = "model.layers.1.block_sparse_moe"
+    original = with_tensors(miniature("Granite 4 MoE"), tmp_path / "original", never_route)
+    set_in("config.json", num_experts_per_tok=1)(original)
+    assert compare(original, original, *LAX)[0] == 0
+    idle = 1 - torch.zeros(2).topk(1).indices.item()
+    copy = with_tensors(original, tmp_path / "c", lambda each: each[f"{moe}.output_linear.weight"][idle].neg_())
+    status, result, said = compare(original, copy, *LAX)
+    assert (status, result["kl_mean"]) == (1, 0)
+    assert f"expert {idle} of {moe}.output_linear.weight" in said
+
+
+def test_so_does_a_module_that_its_layer_never_calls(compare, original, tmp_path):
+    """As an expert is in most models that bring their own code."""
+    spare = "model.layers.1.spare.weight"
+    folders = [
+        with_tensors(original, tmp_path / name, lambda each, sign=sign: each.update({spare: sign * torch.eye(4)}))
+        for name, sign in (("a", 1), ("b", -1))
+    ]
+    for folder in folders:
+        (folder / "own.py").write_text(OWN_CODE + SPARE_MODULE)
+        classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.WithSpare"}
+        set_in("config.json", model_type="own", auto_map=classes)(folder)
+    assert compare(folders[0], folders[0], *LAX, "--trust-remote-code")[0] == 0
+    status, result, _ = compare(*folders, *LAX, "--trust-remote-code")
+    assert (status, result["kl_mean"]) == (1, 0)
+    assert spare in result["unmeasured"][0]
+
+
+def test_another_sentencepiece_model_bars_a_pass(compare, original, tmp_path):
+    folders = [shutil.copytree(original, tmp_path / name) for name in "ab"]
+    for folder in folders:
+        (folder / "sentencepiece.bpe.model").write_text(folder.name)
+    status, result, _ = compare(*folders, *LAX)
+    assert status == 1
+    assert "sentencepiece.bpe.model" in result["unmeasured"][0]
 
 
 @pytest.mark.parametrize(
