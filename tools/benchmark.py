@@ -71,6 +71,7 @@ class Bench(NamedTuple):
     rounds: int
     memory_cap: int
     baseline: Path | None = None  # another checkout
+    settle_seconds: float = 0
 
     @property
     def output(self) -> Path:
@@ -84,6 +85,9 @@ class Bench(NamedTuple):
             with path.open("rb", buffering=0) as file:
                 while file.read(1 << 20):
                     pass
+        # A virtual machine may hand freed memory back to its host, after which writing to it is far slower.
+        # Without a pause, whichever program writes soonest gets the memory that the last output had.
+        time.sleep(self.settle_seconds)
         with tempfile.TemporaryFile() as log:
             started = time.monotonic()
             process = subprocess.Popen(
@@ -266,6 +270,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--work", type=Path, default=ROOT / "build", help="where the stand-ins are made and deleted")
     parser.add_argument("--size", choices=["tiny", "medium", "full"], help="full for the recipe, medium for the others")
     parser.add_argument("--rounds", type=int, default=3, help="runs of ours and of the floor; peers run once")
+    parser.add_argument("--settle", type=float, default=20, metavar="SECONDS", help="the pause before each run (20)")
     parser.add_argument("--no-peers", action="store_true", help="leave out llm-compressor, which takes many minutes")
     parser.add_argument("--presets", nargs="+", choices=PRESETS, default=PRESETS, metavar="PRESET", help="only these")
     parser.add_argument("--baseline", type=Path, metavar="CHECKOUT", help="also run that checkout's converters")
@@ -284,7 +289,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for suite in args.suites or suites:
         with tempfile.TemporaryDirectory(dir=args.work.resolve()) as folder:
             cap = int(args.memory_cap * GIB if args.memory_cap else 0.85 * memory)
-            bench = Bench(Path(folder), args.rounds, cap, args.baseline and args.baseline.resolve())
+            bench = Bench(Path(folder), args.rounds, cap, args.baseline and args.baseline.resolve(), args.settle)
             if suite == "recipe":
                 prepare("-m", "tools.make_standin", bench.work / "source", "--size", args.size or "full")
                 bench_recipe(
