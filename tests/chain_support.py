@@ -4,7 +4,6 @@ import csv
 import json
 import os
 import shlex
-import signal
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -55,7 +54,6 @@ class Host:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # ignored if pytest runs in the background
         )
 
     def finish(self, process):

@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import huggingface_hub.constants
 import pytest
@@ -12,6 +13,7 @@ from clef_fp8 import quantizer
 from tools.make_standin import make_standin
 
 os.environ["CLEF_TRACEBACK"] = "1"  # an unforeseen error must fail a test, and not pass for a refusal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with it ignored
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

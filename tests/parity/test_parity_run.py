@@ -422,7 +422,6 @@ def test_the_script_alone_keeps_its_answers_when_stopped_mid_request(stop):
             [*command, "--requests", "requests.jsonl"],
             stderr=subprocess.PIPE,
             text=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
         ) as process:
             try:
                 while process.poll() is None and not (Path("run.json").exists() and answered()):
