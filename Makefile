@@ -13,10 +13,10 @@ test: dev
 	OMP_NUM_THREADS=1 $(DEV)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 test-quality: dev  ## compare-models on real models: its advice against random choices, and its memory
-	CLEF_TEST_QUALITY=1 $(DEV)/python -m pytest -q -s tests/quality/test_real_models.py
+	CLEF_TEST_QUALITY=1 $(DEV)/python -m pytest -q -s tests/compare/test_real_models.py
 
 test-slurm: dev  ## examples/slurm.sh on a cluster of this machine; needs root, slurmctld, slurmd and slurm-client
-	CLEF_TEST_SLURM=1 $(DEV)/python -m pytest -q tests/test_examples.py -k slurm
+	CLEF_TEST_SLURM=1 $(DEV)/python -m pytest -q tests/cli/test_examples.py -k slurm
 
 lint: dev
 	$(DEV)/ruff check .
@@ -38,11 +38,11 @@ manifest: script  ## the same, and refresh MANIFEST.json with it; this fails if 
 	rm -rf build/manifest
 
 models: dev  ## rewrite the table in docs/models.md, and try every cell; in vLLM too, given CLEF_VLLM_PYTHON
-	PYTHONPATH=.:tests $(DEV)/python -m models.sweep
-	CLEF_SWEEP=all OMP_NUM_THREADS=1 $(DEV)/python -m pytest -q tests/models $(ARGS)
+	PYTHONPATH=.:tests $(DEV)/python -m families.sweep
+	CLEF_SWEEP=all OMP_NUM_THREADS=1 $(DEV)/python -m pytest -q tests/families $(ARGS)
 
 presets: dev  ## every preset against llm-compressor, on a real model too; see docs/presets.md
-	CLEF_PRESETS=all OMP_NUM_THREADS=1 $(DEV)/python -m pytest -q tests/formats tests/audit tests/models/test_preset_engines.py $(ARGS)
+	CLEF_PRESETS=all OMP_NUM_THREADS=1 $(DEV)/python -m pytest -q tests/formats tests/prove/audit tests/families/test_preset_engines.py $(ARGS)
 
 benchmark: dev  ## needs 35 GB of disk
 	$(DEV)/python -m tools.benchmark $(ARGS)

@@ -4,11 +4,11 @@
 
 import sys
 
-from clef_fp8 import launch
+from clef_fp8.cli import launch
 
 if __name__ == "__main__":
     sys.exit(launch.convert_weights())
 
-from clef_fp8.converter import main
+from clef_fp8.cli.convert_weights import main
 
 __all__ = ["main"]

@@ -1,5 +1,36 @@
 #!/usr/bin/env python3
+"""Make the block-FP8 copy of a BF16 checkpoint with llm-compressor's exact bytes, and prove the copy right.
+
+Contents, by line. The data goes: store -> origin -> decide -> plan -> stream -> read back -> publish.
+
+The recipe, 378 lines:
+  1831  kernels/scalars               rounding to E4M3
+  1970  kernels/blocks                the loops over a block
+  2097  kernels/recipe                each block's scale, and each value
+  2369  make/decide/selection         which weights are skipped
+  2573  make/decide/recipe            the tensors, config.json and recipe.yaml
+
+The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
+   103  base/errors                     1631  checkpoint/inventory            3260  make/workdir
+   134  base/threads                    1705  checkpoint/source               3453  make/card
+   248  base/log                        1884  kernels/jobs                    3479  prove/results
+   318  base/jsonfile                   2115  checkpoint/patterns             3498  prove/check
+   378  checkpoint/files                2165  families/layers                 3661  make/run
+   427  checkpoint/tensors              2195  families/names                  3799  make/results
+   562  checkpoint/store                2254  formats/compressed_tensors      3848  make/commands
+   697  checkpoint/clef                 2318  families/linears                4005  prove/faults
+   730  checkpoint/hashes               2342  families/parallel               4042  prove/commands
+   867  base/disk                       2456  make/advice                     4177  cli/arguments
+   895  checkpoint/hub                  2548  make/decide/conversion          4277  cli/display
+  1093  base/options                    2676  make/quantization_md            4362  cli/run
+  1188  checkpoint/manifest             2770  make/plan                       4481  prove/reference
+  1328  checkpoint/origin               2850  make/lookahead                  4571  cli/quantize_fp8
+  1531  checkpoint/card                 2907  make/stream
+  1558  checkpoint/headers              3151  make/output
+"""
+
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
+# SPDX-License-Identifier: Apache-2.0
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
@@ -14,12 +45,6 @@
 #     "xxhash>=3.4",
 # ]
 # ///
-# SPDX-License-Identifier: Apache-2.0
-"""Make the block-FP8 copy of a BF16 checkpoint with llm-compressor's exact bytes, and prove the copy right.
-
-The data goes:  store -> origin -> plan -> stream -> read back -> publish.  Each part below needs only those above it.
-For the outline, start at `main`, at the end, and at engine/commands.py and engine/verdicts.py.
-"""
 
 import argparse
 import contextlib
@@ -27,7 +52,6 @@ import dataclasses
 import enum
 import errno
 import hashlib
-import importlib
 import importlib.metadata
 import io
 import itertools
@@ -76,10 +100,7 @@ except (ImportError, MemoryError, OSError) as error:  # uncaught, these would ex
 __all__ = ["main"]
 
 
-# ──── engine/errors.py ────────────────────────────────────────────────────────────────────────────────────────────────
-# Errors, and the exit status of each.
-
-
+# ──── base/errors.py ──── Errors, and the exit status of each.
 class ConversionError(Exception):
     """The job could not be done. The message names the cause and the way on."""
 
@@ -110,9 +131,121 @@ def explaining_system_errors() -> Iterator[None]:
         raise ConversionError("There is not enough memory. Raise the limit (ulimit -v), or lower --threads.") from error
 
 
-# ──── engine/report.py ────────────────────────────────────────────────────────────────────────────────────────────────
-# Words for people: the log, progress and sizes.
+# ──── base/threads.py ──── Threads: streams that read in order, and tasks that own their buffers.
+Array: TypeAlias = NDArray[Any]
 
+Task: TypeAlias = Callable[[], object]
+# A stream walks one file. Its body does what must be done in order (read, hash), and yields the rest as tasks.
+Stream: TypeAlias = Generator[Task, None, None]
+
+
+def no_task() -> None:
+    pass
+
+
+class Workspace:
+    """Buffers that belong to one task at a time. Fresh memory for each strip would cost more than the kernels."""
+
+    def __init__(self) -> None:
+        self.buffers: dict[str, Array] = {}
+
+    def buffer(self, purpose: str, size: int) -> Array:
+        if purpose not in self.buffers or self.buffers[purpose].size < size:
+            self.buffers[purpose] = np.empty(size, np.uint8)
+        return self.buffers[purpose][:size]
+
+
+class Workspaces:
+    """A stream takes one to read into. It comes back when its bytes are used and hashed."""
+
+    def __init__(self) -> None:
+        self.idle: deque[Workspace] = deque()
+
+    def take(self) -> Workspace:
+        try:
+            return self.idle.pop()
+        except IndexError:
+            return Workspace()
+
+    def give_back(self, space: Workspace) -> None:
+        self.idle.append(space)
+
+
+def wait_for(semaphore: threading.Semaphore, count: int = 1) -> Stream:
+    """It yields now and then, so that the thread can serve another file, or stop."""
+    for _ in range(count):
+        while not semaphore.acquire(timeout=0.01):
+            yield no_task
+
+
+def start_thread(target: Task) -> threading.Thread:
+    """As a daemon, which does not hold up Ctrl-C."""
+    thread = threading.Thread(target=target, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        raise ConversionError("The system allows no more threads. Lower --threads, or raise its limit.") from None
+    return thread
+
+
+def run_streams(streams: Sequence[tuple[int, Stream]], threads: int) -> None:
+    """Run streams, each given with its size, the largest first.
+
+    Each thread advances a stream, hands it back, and runs the task itself, while the strip is still in its cache.
+    """
+    ready: queue.SimpleQueue[Stream | None] = queue.SimpleQueue()
+    outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+    stop = threading.Event()
+
+    def work() -> None:
+        try:
+            while (stream := ready.get()) and not stop.is_set():
+                if task := next(stream, None):
+                    ready.put(stream)
+                    task()
+                else:
+                    outcomes.put(None)
+        except BaseException as error:
+            outcomes.put(error)
+
+    waiting = deque(sorted(streams, key=lambda pair: -pair[0]))
+    waiting_bytes = sum(size for size, _ in streams)
+    workers: list[threading.Thread] = []
+    running, patience = 0, None
+
+    def has_room() -> bool:
+        # Few files at a time, so that an interrupted run has finished some. The last large ones go together, though,
+        # or one would be left to end alone, on one core.
+        is_near_the_end = waiting_bytes <= threads * waiting[0][0] + waiting[0][0] // 2
+        return running < (2 * threads if is_near_the_end and threads > 1 else threads)
+
+    try:
+        for _ in range(threads if streams else 0):
+            workers.append(start_thread(work))
+        for _ in streams:
+            while waiting and has_room():
+                size, stream = waiting.popleft()
+                ready.put(stream)
+                waiting_bytes -= size
+                running += 1
+            if error := outcomes.get():
+                raise error
+            running -= 1
+    except KeyboardInterrupt:
+        patience = 0.3 / threads  # enough for a strip; a thread that is compiling the kernels is not waited for
+        raise
+    finally:
+        stop.set()
+        for _ in range(threads):
+            ready.put(None)
+        for worker in workers:
+            worker.join(patience)
+    # A stream can end before its last task does.
+    if not outcomes.empty() and (error := outcomes.get()):
+        raise error
+
+
+# ──── base/log.py ──── Words for people: the log, progress and sizes.
 log = logging.getLogger("clef_fp8")
 Advance: TypeAlias = Callable[[int], None]
 
@@ -182,9 +315,7 @@ def progress(label: str, total: int) -> Iterator[Advance]:
         yield advance
 
 
-# ──── engine/jsonfile.py ──────────────────────────────────────────────────────────────────────────────────────────────
-# JSON as configs, indexes and manifests hold it.
-
+# ──── base/jsonfile.py ──── JSON as configs, indexes and manifests hold it.
 Json: TypeAlias = dict[str, Any]
 
 MAX_JSON_BYTES = 100_000_000  # as for a safetensors header
@@ -244,9 +375,7 @@ def encode_json(document: Json, *, sort_keys: bool = False) -> bytes:
     return (json.dumps(document, indent=2, sort_keys=sort_keys) + "\n").encode()
 
 
-# ──── models/files.py ─────────────────────────────────────────────────────────────────────────────────────────────────
-# What the files of a model's folder are, by their names.
-
+# ──── checkpoint/files.py ──── What the files of a model's folder are, by their names.
 CONFIG, INDEX, LONE_SHARD = "config.json", "model.safetensors.index.json", "model.safetensors"
 RECIPE, NOTICE, MANIFEST = "recipe.yaml", "QUANTIZATION.md", "MANIFEST.json"
 QUANTIZER_SCRIPT, CONVERTER_SCRIPT = "quantize_fp8.py", "convert_weights.py"
@@ -295,16 +424,13 @@ READ_BY_LOADERS = re.compile(
 LAYER_TENSOR = re.compile(r"(.*\.)?(mtp|nextn)[._]|model\.(language_model\.)?layers\.\d+\.")
 
 
-# ──── engine/tensors.py ───────────────────────────────────────────────────────────────────────────────────────────────
-# Tensors, and the safetensors files that hold them.
-
+# ──── checkpoint/tensors.py ──── Tensors, and the safetensors files that hold them.
 # Bits a value, in the order of the safetensors library, which writes later dtypes first.
 DTYPE_BITS = {
     "BOOL": 8, "F4": 4, "F6_E2M3": 6, "F6_E3M2": 6, "U8": 8, "I8": 8, "F8_E5M2": 8, "F8_E4M3": 8, "F8_E8M0": 8,
     "F8_E4M3FNUZ": 8, "F8_E5M2FNUZ": 8, "I16": 16, "U16": 16, "F16": 16, "BF16": 16, "I32": 32, "U32": 32, "F32": 32,
-    "C64": 64, "F64": 64, "I64": 64, "U64": 64,
+    "C64": 64, "F64": 64, "I64": 64, "U64": 64, "U4": 4,  # no file has U4, but packed integers are read as that
 }  # fmt: skip
-DTYPE_BITS["U4"] = 4  # no file has it, but packed integers are read as that
 DTYPE_RANK = {dtype: rank for rank, dtype in enumerate(DTYPE_BITS)}
 
 
@@ -425,11 +551,16 @@ def count_totals(tensors: Sequence[Tensor]) -> Json:
     }
 
 
-# ──── engine/store.py ─────────────────────────────────────────────────────────────────────────────────────────────────
+def leaf(module: str) -> str:
+    return module.rpartition(".")[2]
+
+
+def is_stacked_experts(tensor: Tensor) -> bool:
+    return len(tensor.shape) == 3 and re.search("expert|moe", tensor.name) is not None and "conv" not in tensor.name
+
+
+# ──── checkpoint/store.py ────
 # Where a model's files are: a store gives names, sizes, headers, ranges and streams. This one is a folder.
-
-Array: TypeAlias = NDArray[Any]
-
 CHUNK_BYTES = 2 << 20  # small enough to stay in the CPU's cache from reading to writing
 MAX_FOLDER_DEPTH = 4
 PLAIN_NAME = re.compile(r"[^./\\\0-\x1f\ud800-\udfff][^/\\\0-\x1f\ud800-\udfff]*")
@@ -563,123 +694,40 @@ class Folder:
             yield FileReader(file, once)
 
 
-# ──── engine/threads.py ───────────────────────────────────────────────────────────────────────────────────────────────
-# Threads: streams that read in order, and tasks that own their buffers.
+# ──── checkpoint/clef.py ──── Cloudflare's Clef-Flash release.
+CLEF_FLASH_REPO, CLEF_FLASH_REVISION = "Cloudflare/clef-flash", "41318bf2106d135c7a92da745fec4b255279b4de"
+CLEF_FLASH = f"{CLEF_FLASH_REPO}@{CLEF_FLASH_REVISION}"
+CLEF_FLASH_FP8_WEIGHTS = 200
+CLEF_CODE = "joint_schema_model.py"
 
-Task: TypeAlias = Callable[[], object]
-# A stream walks one file. Its body does what must be done in order (read, hash), and yields the rest as tasks.
-Stream: TypeAlias = Generator[Task, None, None]
-
-
-def no_task() -> None:
-    pass
-
-
-class Workspace:
-    """Buffers that belong to one task at a time. Fresh memory for each strip would cost more than the kernels."""
-
-    def __init__(self) -> None:
-        self.buffers: dict[str, Array] = {}
-
-    def buffer(self, purpose: str, size: int) -> Array:
-        if purpose not in self.buffers or self.buffers[purpose].size < size:
-            self.buffers[purpose] = np.empty(size, np.uint8)
-        return self.buffers[purpose][:size]
-
-
-class Workspaces:
-    """A stream takes one to read into. It comes back when its bytes are used and hashed."""
-
-    def __init__(self) -> None:
-        self.idle: deque[Workspace] = deque()
-
-    def take(self) -> Workspace:
-        try:
-            return self.idle.pop()
-        except IndexError:
-            return Workspace()
-
-    def give_back(self, space: Workspace) -> None:
-        self.idle.append(space)
+# Each file's size and hash, as the Hub publishes it: SHA-256 for a large file, the git blob hash for a small one.
+CLEF_FLASH_FILES = {
+    "model-00001-of-00004.safetensors":
+        (4942706120, "8b45a8e968141cdcc58fb71c9adfc258e2c77b5f062bc636c1fd5bc5d916b565"),
+    "model-00002-of-00004.safetensors":
+        (4987757928, "7590856c713eed844a2dcf48e6c43c4de165b788bc3f80e328311183cdbc7db8"),
+    "model-00003-of-00004.safetensors":
+        (4954810240, "e6eac2467952c33361ed7dcb3c7959d1086bbe57201cd3749c3d769fdc17fe63"),
+    "model-00004-of-00004.safetensors":
+        (3934446832, "9fcecc6556b39171238373a465f409794b7f821fb4cd1e6459e3a9c0fe317af7"),
+    "joint_head.safetensors": (243538016, "19cdcec8c81dc9212be320fff47462ab342fbc1278be4368fb3da71241cf5ba0"),
+    "tokenizer.json": (19989325, "06b9509352d2af50381ab2247e083b80d32d5c0aba91c272ca9ff729b6a0e523"),
+    "joint_schema_model.py": (23263, "6a3ac5fc030a3f33f7fa860a1271886b64a6606d"),
+    "joint_head_config.json": (119, "52467b6c7f7d1a7e628b518eb7a6cd7e9bdb9a57"),
+    "config.json": (2832, "aff766f2ab6e0e48b6aa297265689b981bdd2042"),
+    "model.safetensors.index.json": (69253, "778b7bbb7ebec3f1e100b1059b1c6d54bd00e3c1"),
+    "processor_config.json": (1191, "33818c7f9e991ad735fd240209f4fa73e6c28c50"),
+    "tokenizer_config.json": (1075, "0f19934ef65115549ff9629ff2c83d15e40e32d8"),
+}  # fmt: skip
+# Copied when present. These git blob hashes are those of revision 17f0b0ad, so a difference is only a warning.
+CLEF_FLASH_EXTRAS = {
+    "LICENSE": "f938136e3adacfd92be087f6e113b5d6d97f678f",
+    "chat_template.jinja": "a585dec894e63da457d9440ec6aa7caa16d20860",
+    "generation_config.json": "54056568766c020050fab57761fea673becbc131",
+}
 
 
-def wait_for(semaphore: threading.Semaphore, count: int = 1) -> Stream:
-    """It yields now and then, so that the thread can serve another file, or stop."""
-    for _ in range(count):
-        while not semaphore.acquire(timeout=0.01):
-            yield no_task
-
-
-def start_thread(target: Task) -> threading.Thread:
-    """As a daemon, which does not hold up Ctrl-C."""
-    thread = threading.Thread(target=target, daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:
-        raise ConversionError("The system allows no more threads. Lower --threads, or raise its limit.") from None
-    return thread
-
-
-def run_streams(streams: Sequence[tuple[int, Stream]], threads: int) -> None:
-    """Run streams, each given with its size, the largest first.
-
-    Each thread advances a stream, hands it back, and runs the task itself, while the strip is still in its cache.
-    """
-    ready: queue.SimpleQueue[Stream | None] = queue.SimpleQueue()
-    outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
-    stop = threading.Event()
-
-    def work() -> None:
-        try:
-            while (stream := ready.get()) and not stop.is_set():
-                if task := next(stream, None):
-                    ready.put(stream)
-                    task()
-                else:
-                    outcomes.put(None)
-        except BaseException as error:
-            outcomes.put(error)
-
-    waiting = deque(sorted(streams, key=lambda pair: -pair[0]))
-    waiting_bytes = sum(size for size, _ in streams)
-    workers: list[threading.Thread] = []
-    running, patience = 0, None
-
-    def has_room() -> bool:
-        # Few files at a time, so that an interrupted run has finished some. The last large ones go together, though,
-        # or one would be left to end alone, on one core.
-        is_near_the_end = waiting_bytes <= threads * waiting[0][0] + waiting[0][0] // 2
-        return running < (2 * threads if is_near_the_end and threads > 1 else threads)
-
-    try:
-        for _ in range(threads if streams else 0):
-            workers.append(start_thread(work))
-        for _ in streams:
-            while waiting and has_room():
-                size, stream = waiting.popleft()
-                ready.put(stream)
-                waiting_bytes -= size
-                running += 1
-            if error := outcomes.get():
-                raise error
-            running -= 1
-    except KeyboardInterrupt:
-        patience = 0.3 / threads  # enough for a strip; a thread that is compiling the kernels is not waited for
-        raise
-    finally:
-        stop.set()
-        for _ in range(threads):
-            ready.put(None)
-        for worker in workers:
-            worker.join(patience)
-    # A stream can end before its last task does.
-    if not outcomes.empty() and (error := outcomes.get()):
-        raise error
-
-
-# ──── engine/hashes.py ────────────────────────────────────────────────────────────────────────────────────────────────
-# Hashes of files, and the pins that they are held against.
-
+# ──── checkpoint/hashes.py ──── Hashes of files, and the pins that they are held against.
 SHA256_DIGITS, GIT_BLOB_DIGITS = 64, 40
 READ_AHEAD = 4  # chunks of one file that are in memory at once
 
@@ -816,10 +864,7 @@ def checksum(data: Array | bytes) -> int:
     return hasher.intdigest()
 
 
-# ──── engine/disk.py ──────────────────────────────────────────────────────────────────────────────────────────────────
-# Room on the disk.
-
-
+# ──── base/disk.py ──── Room on the disk.
 def nearest_existing(path: Path) -> Path:
     return next(folder for folder in (path.resolve(), *path.resolve().parents) if folder.exists())
 
@@ -847,9 +892,8 @@ def require_room(needs: Mapping[Path, int]) -> None:
         raise ConversionError(f"{shortage}. Make room, or move the copy with --dst or the download with HF_HUB_CACHE.")
 
 
-# ──── engine/hub.py ───────────────────────────────────────────────────────────────────────────────────────────────────
+# ──── checkpoint/hub.py ────
 # A model on the Hugging Face Hub as a store. Its client is slow to import, and a folder does not need it.
-
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 COMMIT_HASH = re.compile("[0-9a-f]{40}")
 LOG_IN = "A private or gated model needs `hf auth login`, or HF_TOKEN."
@@ -1046,9 +1090,8 @@ def list_hub_model(name: str) -> HubModel:
     return model
 
 
-# ──── engine/options.py ───────────────────────────────────────────────────────────────────────────────────────────────
+# ──── base/options.py ────
 # What a user asks for: the options that decide the output's bytes, and the settings that do not.
-
 # The edition of the rules: which files are copied, which weights are converted, which names are listed, and what the
 # notice says. A manifest records it, and each edition stays in the code, so that an old manifest gives its old files.
 RULES = 2
@@ -1142,9 +1185,8 @@ class Tuning:
             raise ConversionError(f"The number of threads must be a positive whole number, not {self.threads!r:.50}.")
 
 
-# ──── engine/manifest.py ──────────────────────────────────────────────────────────────────────────────────────────────
+# ──── checkpoint/manifest.py ────
 # Reading and comparing manifests. All that a manifest says is a claim until something is held against it.
-
 MANIFEST_VERSION = 2
 VERSION = "0.2.0"
 # What a conversion finds out. The same source and options give the same values anywhere.
@@ -1272,57 +1314,18 @@ def hash_own_scripts() -> dict[str, str]:
 
 
 def describe_code(script: str) -> Json:
-    """The code that is running: this script, or those modules of the package that convert."""
+    """The code that is running: this script, or the package's modules."""
     scripts = hash_own_scripts()
     if not __package__:
         return {"script": script, "script_sha256": scripts[script], "scripts": scripts}
     package = Path(__file__).resolve().parents[1]
-    paths = [path for folder in ("", "engine", "formats", "models") for path in (package / folder).glob("*.py")]
-    modules = hash_paths(sorted(paths), package.parent)
+    modules = hash_paths(sorted(package.rglob("*.py")), package.parent)
     listing = "".join(f"{sha256}  {name}\n" for name, sha256 in modules.items())
     whole = hashlib.sha256(listing.encode()).hexdigest()
     return {"script": script, "script_sha256": whole, "scripts": modules, "release_scripts": scripts}
 
 
-# ──── models/clef.py ──────────────────────────────────────────────────────────────────────────────────────────────────
-# Cloudflare's Clef-Flash release.
-
-CLEF_FLASH_REPO, CLEF_FLASH_REVISION = "Cloudflare/clef-flash", "41318bf2106d135c7a92da745fec4b255279b4de"
-CLEF_FLASH = f"{CLEF_FLASH_REPO}@{CLEF_FLASH_REVISION}"
-CLEF_FLASH_FP8_WEIGHTS = 200
-CLEF_CODE = "joint_schema_model.py"
-
-# Each file's size and hash, as the Hub publishes it: SHA-256 for a large file, the git blob hash for a small one.
-CLEF_FLASH_FILES = {
-    "model-00001-of-00004.safetensors":
-        (4942706120, "8b45a8e968141cdcc58fb71c9adfc258e2c77b5f062bc636c1fd5bc5d916b565"),
-    "model-00002-of-00004.safetensors":
-        (4987757928, "7590856c713eed844a2dcf48e6c43c4de165b788bc3f80e328311183cdbc7db8"),
-    "model-00003-of-00004.safetensors":
-        (4954810240, "e6eac2467952c33361ed7dcb3c7959d1086bbe57201cd3749c3d769fdc17fe63"),
-    "model-00004-of-00004.safetensors":
-        (3934446832, "9fcecc6556b39171238373a465f409794b7f821fb4cd1e6459e3a9c0fe317af7"),
-    "joint_head.safetensors": (243538016, "19cdcec8c81dc9212be320fff47462ab342fbc1278be4368fb3da71241cf5ba0"),
-    "tokenizer.json": (19989325, "06b9509352d2af50381ab2247e083b80d32d5c0aba91c272ca9ff729b6a0e523"),
-    "joint_schema_model.py": (23263, "6a3ac5fc030a3f33f7fa860a1271886b64a6606d"),
-    "joint_head_config.json": (119, "52467b6c7f7d1a7e628b518eb7a6cd7e9bdb9a57"),
-    "config.json": (2832, "aff766f2ab6e0e48b6aa297265689b981bdd2042"),
-    "model.safetensors.index.json": (69253, "778b7bbb7ebec3f1e100b1059b1c6d54bd00e3c1"),
-    "processor_config.json": (1191, "33818c7f9e991ad735fd240209f4fa73e6c28c50"),
-    "tokenizer_config.json": (1075, "0f19934ef65115549ff9629ff2c83d15e40e32d8"),
-}  # fmt: skip
-# Copied when present. These git blob hashes are those of revision 17f0b0ad, so a difference is only a warning.
-CLEF_FLASH_EXTRAS = {
-    "LICENSE": "f938136e3adacfd92be087f6e113b5d6d97f678f",
-    "chat_template.jinja": "a585dec894e63da457d9440ec6aa7caa16d20860",
-    "generation_config.json": "54056568766c020050fab57761fea673becbc131",
-}
-
-
-# ──── engine/origin.py ────────────────────────────────────────────────────────────────────────────────────────────────
-# Trust: what a source is held against. `decide_origin` alone decides it.
-
-
+# ──── checkpoint/origin.py ──── Trust: what a source is held against. `decide_origin` alone decides it.
 class Trust(enum.StrEnum):
     PINNED = "pinned"  # the hashes in this code
     HUB = "hub"  # those that the Hub publishes
@@ -1525,314 +1528,11 @@ def refuse_source(store: Store, origin: Origin, problems: Mapping[str, str]) -> 
         )
 
 
-# ──── engine/kernels.py ───────────────────────────────────────────────────────────────────────────────────────────────
-# Kernels: functions of one value, and the loops that run them over a strip of rows.
-#
-# They have no branches and stay within 32 bits so that LLVM vectorizes them. They use only IEEE operations, with no
-# fast-math, so that every CPU gives the same bits.
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-Load: TypeAlias = Callable[[Any], f32]  # from a stored value, or a code, to F32
-Encode: TypeAlias = Callable[[f32, f32], Any]  # from a weight and its scale to a code
-
-E4M3_MAX = f32(448)
-STORAGE = {"F8_E4M3": np.uint8, "I8": np.int8, "BF16": np.uint16, "F16": np.uint16, "F32": f32}
-compiling = threading.Lock()  # or two threads would each compile the same loops
-
-
-def scalar(function: Function) -> Function:
-    return cast(Function, numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True))
-
-
-def loop(function: Function) -> Function:
-    return cast(Function, numba.njit(function, error_model="numpy", nogil=True, no_cfunc_wrapper=True))
-
-
-@scalar
-def from_bf16(bits: Any) -> f32:
-    return u32(u32(bits) << 16).view(f32)
-
-
-@scalar
-def from_e4m3(code: Any) -> f32:
-    """The sign and the other seven bits go to their places in a float; the product corrects the exponent's bias."""
-    return f32(u32((np.int8(code) << 20) & 0x87F00000).view(f32) * f32(2.0**120))
-
-
-@scalar
-def to_e4m3(value: f32) -> np.uint8:
-    """Clamp to ±448 and round to nearest, ties to even."""
-    bits: Any = f32(value).view(u32)
-    magnitude = min(i32(bits & 0x7FFFFFFF), i32(0x43E00000))
-    exponent: Any = max(i32(magnitude & 0x7F800000), i32(121 << 23))  # subnormals share the exponent of 2⁻⁶
-    # Beside a number 2²⁰ times as large, only three mantissa bits survive: the addition does the rounding.
-    steps: Any = f32(i32(magnitude).view(f32) + i32(exponent + (20 << 23)).view(f32)).view(u32)
-    return np.uint8(u32(steps + (u32(exponent) >> 20) - (121 << 3)) | ((bits >> 24) & 0x80))
-
-
-def narrow(values: Array) -> Array:
-    """From F32 to BF16: to nearest, ties to even."""
-    bits = values.view(u32)
-    return np.asarray((bits + u32(0x7FFF) + ((bits >> u32(16)) & u32(1))) >> u32(16), np.uint16)
-
-
-def widen(stored: Array) -> Array:
-    """To F32. numpy has no BF16, so that is held as uint16."""
-    return (stored.astype(u32) << u32(16)).view(f32) if stored.dtype == np.uint16 else stored.astype(f32)
-
-
-class Codec(NamedTuple):
-    """One way of storing a weight as code × scale."""
-
-    dtype: str
-    scale_dtype: str
-    choose_scales: Callable[[Array], Array]  # from each block's largest magnitude to its scale as stored
-    encode: Encode
-    decode: Load
-
-
-class Loops(NamedTuple):
-    find_peaks: Callable[..., None]
-    encode: Callable[..., None]
-    measure: Callable[..., None]
-
-
-@cache
-def compile_loops(load: Load, encode: Encode, decode: Load) -> Loops:
-    """The three passes over a strip [rows, columns] that is cut into blocks of height × width.
-
-    Columns count in u64: with a signed index numba allows for negative ones, and the loop is not vectorized.
-    """
-
-    def find_peaks(strip: Array, height: int, width: int, peaks: Array) -> None:
-        # As integers, magnitudes order as they do as floats, with infinity and NaN above them all.
-        for row in range(strip.shape[0]):
-            for block in range(peaks.shape[1]):
-                peak = peaks[row // height, block]
-                for column in range(u64(block * width), u64(min(block * width + width, strip.shape[1]))):
-                    peak = max(peak, i32(f32(load(strip[row, column])).view(i32) & 0x7FFFFFFF))
-                peaks[row // height, block] = peak
-
-    def encode_strip(strip: Array, height: int, width: int, scales: Array, codes: Array) -> None:
-        for row in range(strip.shape[0]):
-            for block in range(scales.shape[1]):
-                scale = scales[row // height, block]
-                for column in range(u64(block * width), u64(min(block * width + width, strip.shape[1]))):
-                    codes[row, column] = encode(load(strip[row, column]), scale)
-
-    def measure(strip: Array, height: int, width: int, scales: Array, codes: Array, unit: f32, sums: Array) -> None:
-        # One sum a column needs no reordering to be vectorized, so the figures too are the same on every CPU.
-        errors, norms = sums[0], sums[1]
-        for row in range(strip.shape[0]):
-            for block in range(scales.shape[1]):
-                scale = scales[row // height, block] * unit
-                for column in range(u64(block * width), u64(min(block * width + width, strip.shape[1]))):
-                    original = load(strip[row, column]) * unit
-                    error = decode(codes[row, column]) * scale - original
-                    errors[column] += error * error
-                    norms[column] += original * original
-
-    return Loops(loop(find_peaks), loop(encode_strip), loop(measure))
-
-
-# ──── engine/jobs.py ──────────────────────────────────────────────────────────────────────────────────────────────────
-# A job makes output tensors of one source tensor, in steps of a few megabytes.
-
-STRIP_VALUES = 1 << 20
-MAX_STRIP_VALUES = 1 << 22  # a row of blocks beyond this is read twice rather than held
-
-
-class Part(NamedTuple):
-    """Some bytes of an output tensor."""
-
-    tensor: Tensor
-    start: int
-    data: Array
-
-
-class Converted(NamedTuple):
-    parts: Sequence[Part] = ()
-    squared_error: float = 0.0
-    squared_norm: float = 0.0
-
-
-class Step(NamedTuple):
-    """How many bytes of the source tensor come next, and what to make of them."""
-
-    size: int
-    convert: Callable[[Array, Workspace], Converted]
-
-
-class Statistic(NamedTuple):
-    """A number that spans tensors of any size, wherever they are: the largest that `measure` finds in any chunk."""
-
-    tensors: tuple[Tensor, ...] = ()
-    measure: Callable[[Tensor, Array], float] = lambda tensor, data: 0
-
-
-class Job(NamedTuple):
-    source: Tensor  # read in file order, and hashed on the way
-    outputs: tuple[Tensor, ...]
-    kernel: "Kernel | None" = None  # without one, the bytes are kept
-    side_inputs: tuple[Tensor, ...] = ()  # small tensors that the kernel needs whole, wherever they are
-    statistic: Statistic = Statistic()
-
-    @property
-    def converts(self) -> bool:
-        """A kernel that keeps the dtype only moves values."""
-        return self.kernel is not None and self.outputs[0].dtype != self.source.dtype
-
-
-class Kernel(Protocol):
-    def steps(self, job: Job, sides: Sequence[Array], store: Store, strip_rows: int | None) -> Iterator[Step]:
-        """`sides` holds the bytes of the job's side inputs, and then its statistic for each of that one's tensors."""
-
-
-class Decoder(Hashable, Protocol):
-    """How a source stores a weight."""
-
-    @property
-    def load(self) -> Load:
-        """Reads one value of what `rows` returns."""
-
-    def rows(self, job: Job, sides: Sequence[Array], first_row: int, data: Array, space: Workspace) -> Array: ...
-
-
-@dataclass(frozen=True)
-class PlainDecoder:
-    load: Load
-
-    def rows(self, job: Job, sides: Sequence[Array], first_row: int, data: Array, space: Workspace) -> Array:
-        return data.view(STORAGE[job.source.dtype]).reshape(-1, job.source.shape[1])
-
-
-def keep(tensor: Tensor) -> Job:
-    return Job(tensor, (tensor,))
-
-
-def keeping_steps(job: Job) -> Iterator[Step]:
-    def keep_bytes(start: int, data: Array, space: Workspace) -> Converted:
-        return Converted([Part(output, start, data) for output in job.outputs])
-
-    return (Step(size, partial(keep_bytes, start)) for start, size in chunks(job.source.size))
-
-
-def count_blocks(shape: Sequence[int], block: Sequence[int]) -> tuple[int, int]:
-    return -(-shape[0] // block[0]), -(-shape[1] // block[1])
-
-
-class FirstPass(NamedTuple):
-    """What an earlier read of a strip found."""
-
-    checksum: int
-    peaks: Array  # of the whole row of blocks that it is a part of
-
-
-@dataclass(frozen=True)
-class Quantizer:
-    """The kernel that encodes a matrix with one scale a block. A block may be a row, or the whole matrix."""
-
-    decoder: Decoder
-    codec: Codec
-    block: tuple[int, int]
-
-    def steps(self, job: Job, sides: Sequence[Array], store: Store, strip_rows: int | None) -> Iterator[Step]:
-        source = job.source
-        rows, columns = source.shape
-        row_bytes, height = source.size // rows, min(self.block[0], rows)
-        strip_rows = max(1, min(strip_rows or STRIP_VALUES // columns, MAX_STRIP_VALUES // columns))
-        if height * columns <= MAX_STRIP_VALUES:
-            for first, count in chunks(rows, max(height, strip_rows - strip_rows % height)):
-                yield Step(count * row_bytes, partial(self.convert, job, sides, first, None))
-            return
-        space = Workspace()
-        for top, band_rows in chunks(rows, height):
-            strips = [(top + first, count * row_bytes) for first, count in chunks(band_rows, strip_rows)]
-            peaks, checksums = np.zeros(count_blocks((1, columns), self.block), f32), []
-            for first, size in strips:
-                data = space.buffer("read", size)
-                read_range(store, source.file, source.offset + first * row_bytes, size, data)
-                checksums.append(checksum(data))
-                peaks = np.maximum(peaks, self.find_peaks(job, self.decoder.rows(job, sides, first, data, space)))
-                yield Step(0, lambda data, space: Converted())  # a long first pass must not hold up Ctrl-C
-            for (first, size), seen in zip(strips, checksums, strict=True):
-                yield Step(size, partial(self.convert, job, sides, first, FirstPass(seen, peaks)))
-
-    def loops(self) -> Loops:
-        with compiling:
-            return compile_loops(self.decoder.load, self.codec.encode, self.codec.decode)
-
-    def find_peaks(self, job: Job, strip: Array) -> Array:
-        peaks = np.zeros(count_blocks(strip.shape, self.block), i32)
-        self.loops().find_peaks(strip, *self.block, peaks)
-        if peaks.max() >= 0x7F800000:
-            raise DamagedError(f"{job.source.name} in {job.source.file} holds NaN or infinity; the source is broken.")
-        return peaks.view(f32)
-
-    def convert(
-        self, job: Job, sides: Sequence[Array], first_row: int, earlier: FirstPass | None, data: Array, space: Workspace
-    ) -> Converted:
-        if earlier and earlier.checksum != checksum(data):
-            raise MismatchError(f"{job.source.file} changed during the run. Run again when it is at rest.")
-        strip = self.decoder.rows(job, sides, first_row, data, space)
-        loops, storage = self.loops(), np.dtype(STORAGE[self.codec.dtype])
-        peaks = earlier.peaks if earlier else self.find_peaks(job, strip)
-        stored_scales = self.codec.choose_scales(peaks)
-        scales = widen(stored_scales)
-        codes = space.buffer("codes", strip.size * storage.itemsize).view(storage).reshape(strip.shape)
-        loops.encode(strip, *self.block, scales, codes)
-        parts = [Part(job.outputs[0], first_row * codes.strides[0], codes)]
-        block_row, row_in_block = divmod(first_row, self.block[0])
-        if row_in_block == 0:
-            parts += [Part(tensor, block_row * stored_scales[0].nbytes, stored_scales) for tensor in job.outputs[1:]]
-
-        # In units of the strip's largest value, squares neither overflow nor vanish.
-        unit = 2.0 ** -min(max(math.frexp(peaks.max())[1], -126), 126)
-        sums = np.zeros((2, strip.shape[1]), f32)
-        loops.measure(strip, *self.block, scales, codes, f32(unit), sums)
-        squared_error, squared_norm = sums.sum(axis=1, dtype=np.float64) / unit**2
-        return Converted(parts, float(squared_error), float(squared_norm))
-
-
-# ──── engine/design.py ────────────────────────────────────────────────────────────────────────────────────────────────
-# What a scheme makes of a source, before any file is laid out.
-
-ABSURD_ERROR = 0.25  # for 8 bits; rounding to E4M3 costs at most 1/16
-
-
-@dataclass(frozen=True)
-class Design:
-    script: str  # the one that repeats the run
-    options: Json  # as the manifest records them, with all that was left open now decided
-    rules: int
-    summary: str  # completes "200 weights ..."
-    jobs: Sequence[Job]
-    kept: Mapping[str, str]  # the reason for each kept tensor
-    config: Json
-    recipe: Json  # targets, scheme and ignore, in llm-compressor's terms
-    largest_error: float = ABSURD_ERROR  # beyond this, a weight's values do not suit the format
-    texts: Mapping[str, bytes] = field(default_factory=dict)  # more files
-    warnings: Sequence[str] = ()  # these go into the notice too
-    unpacking: str | None = None  # the config with which transformers unpacks the weights while it loads them
-    parallelism: str | None = None  # over how many GPUs it can be split, where its blocks limit that
-    # For whoever converts, and not for the notice, which must be the same when a run is repeated with all decided.
-    choice: str | None = None  # why options that were left open are as they are
-    advice: Sequence[str] = ()
-
-    @property
-    def converting(self) -> list[Job]:
-        return [job for job in self.jobs if job.converts]
-
-
-# ──── engine/card.py ──────────────────────────────────────────────────────────────────────────────────────────────────
-# The model card. It stays out of a manifest's `files`, so people may edit it.
-
+# ──── checkpoint/card.py ──── The metadata of a model card.
 MAX_CARD_BYTES = 1_000_000
 FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\n---[ \t]*(\r?\n|$)", re.DOTALL)
 LICENCE_FILE = re.compile(r"(?i)(LICEN[CS]E|COPYING)[^/]*")
 CARRIED_KEYS = ("license", "license_name", "license_link", "language", "library_name", "pipeline_tag", "tags")
-# These name formats of the source's files, which the copy does not have.
-STALE_TAGS = {"onnx", "openvino", "gguf", "coreml", "transformers.js", "fp8", "int8", "compressed-tensors"}
 
 
 def read_card(store: Store, keys: Iterable[str] = CARRIED_KEYS) -> Json:
@@ -1855,31 +1555,7 @@ def read_card(store: Store, keys: Iterable[str] = CARRIED_KEYS) -> Json:
     return card
 
 
-def write_card(source_card: Json, origin: Origin, design: Design, notice: bytes) -> bytes | None:
-    if design.rules == 1:
-        return None
-    from huggingface_hub import ModelCardData  # slow to import
-
-    repo, _, revision = (origin.name or "").partition("@")
-    method = design.config.get("quantization_config", {}).get("quant_method")
-    tags = source_card.get("tags", [])
-    tags = [tag for tag in ([tags] if isinstance(tags, str) else tags) if tag.lower() not in STALE_TAGS]
-    metadata: Json = source_card | {"tags": [*tags, method] if method else tags or None}
-    if repo:
-        metadata |= {"base_model": repo, "base_model_relation": "quantized" if method else None}
-        about = f"A copy of [{repo}](https://huggingface.co/{repo}) at revision `{revision}`, under its licence."
-    else:
-        about = "The original was a folder with no checked name. Before you publish this, add its name as `base_model`."
-    changes = notice.decode().partition("\n\n")[2]
-    title = f"{repo.partition('/')[2] or 'A model'} in {design.recipe['scheme']}"
-    text = f"---\n{ModelCardData(**metadata).to_yaml()}\n---\n\n# {title}\n\n{about}\n\n{changes}"
-    return text.encode(errors="backslashreplace")
-
-
-# ──── engine/checkpoint.py ────────────────────────────────────────────────────────────────────────────────────────────
-# A checkpoint's config and tensors, read from a store's JSON files and headers.
-
-
+# ──── checkpoint/headers.py ──── A checkpoint's config and tensors, read from a store's JSON files and headers.
 @dataclass
 class Checkpoint:
     store: Store
@@ -1952,9 +1628,8 @@ def quantization_of(config: Json) -> Any:
     return config.get("quantization_config") or config.get("compression_config") or nested
 
 
-# ──── engine/inventory.py ─────────────────────────────────────────────────────────────────────────────────────────────
+# ──── checkpoint/inventory.py ────
 # Which of a source's files a conversion reads, and why it leaves each of the others behind.
-
 HIDDEN, UNVOUCHED, SECOND_SET = "hidden", "no hash vouches for them", "a second set of weights"
 TOO_LARGE, UNREAD, MORE_LAYERS = "too large to be a head", "read by no loader", "more layers of the model"
 
@@ -2027,9 +1702,7 @@ def sort_unindexed(checkpoint: Checkpoint, names: Collection[str]) -> dict[str, 
     return kinds
 
 
-# ──── engine/source.py ────────────────────────────────────────────────────────────────────────────────────────────────
-# A source: the files that a conversion reads, checked as far as can be done in a moment.
-
+# ──── checkpoint/source.py ──── A source: the files that a conversion reads, checked as far as can be done in a moment.
 QUICK_HASH_BYTES = 200_000_000  # what can be hashed well within a second
 
 
@@ -2155,10 +1828,341 @@ def fetch_files(store: Store, names: Collection[str]) -> Path:
     return hub_snapshot(store.repo, store.revision).path
 
 
-# ──── models/layers.py ────────────────────────────────────────────────────────────────────────────────────────────────
-# What a module is, by its name. Both converters use these tables.
+# ──── kernels/scalars.py ──── Kernels: functions of one value, and the loops that run them over a strip of rows.
+# They have no branches and stay within 32 bits so that LLVM vectorizes them. They use only IEEE operations, with no
+# fast-math, so that every CPU gives the same bits.
+Function = TypeVar("Function", bound=Callable[..., Any])
+Load: TypeAlias = Callable[[Any], f32]  # from a stored value, or a code, to F32
+Encode: TypeAlias = Callable[[f32, f32], Any]  # from a weight and its scale to a code
 
+E4M3_MAX = f32(448)
+STORAGE = {"F8_E4M3": np.uint8, "I8": np.int8, "BF16": np.uint16, "F16": np.uint16, "F32": f32}
+compiling = threading.Lock()  # or two threads would each compile the same loops
+
+
+def scalar(function: Function) -> Function:
+    return cast(Function, numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True))
+
+
+def loop(function: Function) -> Function:
+    return cast(Function, numba.njit(function, error_model="numpy", nogil=True, no_cfunc_wrapper=True))
+
+
+@scalar
+def from_bf16(bits: Any) -> f32:
+    return u32(u32(bits) << 16).view(f32)
+
+
+@scalar
+def from_e4m3(code: Any) -> f32:
+    """The sign and the other seven bits go to their places in a float; the product corrects the exponent's bias."""
+    return f32(u32((np.int8(code) << 20) & 0x87F00000).view(f32) * f32(2.0**120))
+
+
+@scalar
+def to_e4m3(value: f32) -> np.uint8:
+    """Clamp to ±448 and round to nearest, ties to even."""
+    bits: Any = f32(value).view(u32)
+    magnitude = min(i32(bits & 0x7FFFFFFF), i32(0x43E00000))
+    exponent: Any = max(i32(magnitude & 0x7F800000), i32(121 << 23))  # subnormals share the exponent of 2⁻⁶
+    # Beside a number 2²⁰ times as large, only three mantissa bits survive: the addition does the rounding.
+    steps: Any = f32(i32(magnitude).view(f32) + i32(exponent + (20 << 23)).view(f32)).view(u32)
+    return np.uint8(u32(steps + (u32(exponent) >> 20) - (121 << 3)) | ((bits >> 24) & 0x80))
+
+
+def narrow(values: Array) -> Array:
+    """From F32 to BF16: to nearest, ties to even."""
+    bits = values.view(u32)
+    return np.asarray((bits + u32(0x7FFF) + ((bits >> u32(16)) & u32(1))) >> u32(16), np.uint16)
+
+
+def widen(stored: Array) -> Array:
+    """To F32. numpy has no BF16, so that is held as uint16."""
+    return (stored.astype(u32) << u32(16)).view(f32) if stored.dtype == np.uint16 else stored.astype(f32)
+
+
+# ──── kernels/jobs.py ──── A job makes output tensors of one source tensor, in steps of a few megabytes.
+ABSURD_ERROR = 0.25  # for 8 bits; rounding to E4M3 costs at most 1/16
+
+STRIP_VALUES = 1 << 20
+MAX_STRIP_VALUES = 1 << 22  # a row of blocks beyond this is read twice rather than held
+
+
+class Part(NamedTuple):
+    """Some bytes of an output tensor."""
+
+    tensor: Tensor
+    start: int
+    data: Array
+
+
+class Converted(NamedTuple):
+    parts: Sequence[Part] = ()
+    squared_error: float = 0.0
+    squared_norm: float = 0.0
+
+
+class Step(NamedTuple):
+    """How many bytes of the source tensor come next, and what to make of them."""
+
+    size: int
+    convert: Callable[[Array, Workspace], Converted]
+
+
+class Statistic(NamedTuple):
+    """A number that spans tensors of any size, wherever they are: the largest that `measure` finds in any chunk."""
+
+    tensors: tuple[Tensor, ...] = ()
+    measure: Callable[[Tensor, Array], float] = lambda tensor, data: 0
+
+
+class Job(NamedTuple):
+    source: Tensor  # read in file order, and hashed on the way
+    outputs: tuple[Tensor, ...]
+    kernel: "Kernel | None" = None  # without one, the bytes are kept
+    side_inputs: tuple[Tensor, ...] = ()  # small tensors that the kernel needs whole, wherever they are
+    statistic: Statistic = Statistic()
+
+    @property
+    def converts(self) -> bool:
+        """A kernel that keeps the dtype only moves values."""
+        return self.kernel is not None and self.outputs[0].dtype != self.source.dtype
+
+
+class Kernel(Protocol):
+    def steps(self, job: Job, sides: Sequence[Array], store: Store, strip_rows: int | None) -> Iterator[Step]:
+        """`sides` holds the bytes of the job's side inputs, and then its statistic for each of that one's tensors."""
+
+
+class Decoder(Hashable, Protocol):
+    """How a source stores a weight."""
+
+    @property
+    def load(self) -> Load:
+        """Reads one value of what `rows` returns."""
+
+    def rows(self, job: Job, sides: Sequence[Array], first_row: int, data: Array, space: Workspace) -> Array: ...
+
+
+@dataclass(frozen=True)
+class PlainDecoder:
+    load: Load
+
+    def rows(self, job: Job, sides: Sequence[Array], first_row: int, data: Array, space: Workspace) -> Array:
+        return data.view(STORAGE[job.source.dtype]).reshape(-1, job.source.shape[1])
+
+
+def keep(tensor: Tensor) -> Job:
+    return Job(tensor, (tensor,))
+
+
+def keeping_steps(job: Job) -> Iterator[Step]:
+    def keep_bytes(start: int, data: Array, space: Workspace) -> Converted:
+        return Converted([Part(output, start, data) for output in job.outputs])
+
+    return (Step(size, partial(keep_bytes, start)) for start, size in chunks(job.source.size))
+
+
+def count_blocks(shape: Sequence[int], block: Sequence[int]) -> tuple[int, int]:
+    return -(-shape[0] // block[0]), -(-shape[1] // block[1])
+
+
+# ──── kernels/blocks.py ────
+# The kernel that quantizes a matrix with one scale for each block. A block may be a row, or the whole matrix.
+class Codec(NamedTuple):
+    """One way of storing a weight as code × scale."""
+
+    dtype: str
+    scale_dtype: str
+    choose_scales: Callable[[Array], Array]  # from each block's largest magnitude to its scale as stored
+    encode: Encode
+    decode: Load
+
+
+class Loops(NamedTuple):
+    find_peaks: Callable[..., None]
+    encode: Callable[..., None]
+    measure: Callable[..., None]
+
+
+@cache
+def compile_loops(load: Load, encode: Encode, decode: Load) -> Loops:
+    """The three passes over a strip [rows, columns] that is cut into blocks of height × width.
+
+    Columns count in u64: with a signed index numba allows for negative ones, and the loop is not vectorized.
+    """
+
+    def find_peaks(strip: Array, height: int, width: int, peaks: Array) -> None:
+        # As integers, magnitudes order as they do as floats, with infinity and NaN above them all.
+        for row in range(strip.shape[0]):
+            for block in range(peaks.shape[1]):
+                peak = peaks[row // height, block]
+                for column in range(u64(block * width), u64(min(block * width + width, strip.shape[1]))):
+                    peak = max(peak, i32(f32(load(strip[row, column])).view(i32) & 0x7FFFFFFF))
+                peaks[row // height, block] = peak
+
+    def encode_strip(strip: Array, height: int, width: int, scales: Array, codes: Array) -> None:
+        for row in range(strip.shape[0]):
+            for block in range(scales.shape[1]):
+                scale = scales[row // height, block]
+                for column in range(u64(block * width), u64(min(block * width + width, strip.shape[1]))):
+                    codes[row, column] = encode(load(strip[row, column]), scale)
+
+    def measure(strip: Array, height: int, width: int, scales: Array, codes: Array, unit: f32, sums: Array) -> None:
+        # One sum a column needs no reordering to be vectorized, so the figures too are the same on every CPU.
+        errors, norms = sums[0], sums[1]
+        for row in range(strip.shape[0]):
+            for block in range(scales.shape[1]):
+                scale = scales[row // height, block] * unit
+                for column in range(u64(block * width), u64(min(block * width + width, strip.shape[1]))):
+                    original = load(strip[row, column]) * unit
+                    error = decode(codes[row, column]) * scale - original
+                    errors[column] += error * error
+                    norms[column] += original * original
+
+    return Loops(loop(find_peaks), loop(encode_strip), loop(measure))
+
+
+class FirstPass(NamedTuple):
+    """What an earlier read of a strip found."""
+
+    checksum: int
+    peaks: Array  # of the whole row of blocks that it is a part of
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    decoder: Decoder
+    codec: Codec
+    block: tuple[int, int]
+
+    def steps(self, job: Job, sides: Sequence[Array], store: Store, strip_rows: int | None) -> Iterator[Step]:
+        source = job.source
+        rows, columns = source.shape
+        row_bytes, height = source.size // rows, min(self.block[0], rows)
+        strip_rows = max(1, min(strip_rows or STRIP_VALUES // columns, MAX_STRIP_VALUES // columns))
+        if height * columns <= MAX_STRIP_VALUES:
+            for first, count in chunks(rows, max(height, strip_rows - strip_rows % height)):
+                yield Step(count * row_bytes, partial(self.convert, job, sides, first, None))
+            return
+        space = Workspace()
+        for top, band_rows in chunks(rows, height):
+            strips = [(top + first, count * row_bytes) for first, count in chunks(band_rows, strip_rows)]
+            peaks, checksums = np.zeros(count_blocks((1, columns), self.block), f32), []
+            for first, size in strips:
+                data = space.buffer("read", size)
+                read_range(store, source.file, source.offset + first * row_bytes, size, data)
+                checksums.append(checksum(data))
+                peaks = np.maximum(peaks, self.find_peaks(job, self.decoder.rows(job, sides, first, data, space)))
+                yield Step(0, lambda data, space: Converted())  # a long first pass must not hold up Ctrl-C
+            for (first, size), seen in zip(strips, checksums, strict=True):
+                yield Step(size, partial(self.convert, job, sides, first, FirstPass(seen, peaks)))
+
+    def loops(self) -> Loops:
+        with compiling:
+            return compile_loops(self.decoder.load, self.codec.encode, self.codec.decode)
+
+    def find_peaks(self, job: Job, strip: Array) -> Array:
+        peaks = np.zeros(count_blocks(strip.shape, self.block), i32)
+        self.loops().find_peaks(strip, *self.block, peaks)
+        if peaks.max() >= 0x7F800000:
+            raise DamagedError(f"{job.source.name} in {job.source.file} holds NaN or infinity; the source is broken.")
+        return peaks.view(f32)
+
+    def convert(
+        self, job: Job, sides: Sequence[Array], first_row: int, earlier: FirstPass | None, data: Array, space: Workspace
+    ) -> Converted:
+        if earlier and earlier.checksum != checksum(data):
+            raise MismatchError(f"{job.source.file} changed during the run. Run again when it is at rest.")
+        strip = self.decoder.rows(job, sides, first_row, data, space)
+        loops, storage = self.loops(), np.dtype(STORAGE[self.codec.dtype])
+        peaks = earlier.peaks if earlier else self.find_peaks(job, strip)
+        stored_scales = self.codec.choose_scales(peaks)
+        scales = widen(stored_scales)
+        codes = space.buffer("codes", strip.size * storage.itemsize).view(storage).reshape(strip.shape)
+        loops.encode(strip, *self.block, scales, codes)
+        parts = [Part(job.outputs[0], first_row * codes.strides[0], codes)]
+        block_row, row_in_block = divmod(first_row, self.block[0])
+        if row_in_block == 0:
+            parts += [Part(tensor, block_row * stored_scales[0].nbytes, stored_scales) for tensor in job.outputs[1:]]
+
+        # In units of the strip's largest value, squares neither overflow nor vanish.
+        unit = 2.0 ** -min(max(math.frexp(peaks.max())[1], -126), 126)
+        sums = np.zeros((2, strip.shape[1]), f32)
+        loops.measure(strip, *self.block, scales, codes, f32(unit), sums)
+        squared_error, squared_norm = sums.sum(axis=1, dtype=np.float64) / unit**2
+        return Converted(parts, float(squared_error), float(squared_norm))
+
+
+# ──── kernels/recipe.py ──── The recipe's arithmetic: FP8 from BF16, as llm-compressor rounds it.
+def choose_recipe_scales(peaks: Array) -> Array:
+    scales = narrow(peaks / E4M3_MAX)
+    return np.where(scales == 0, narrow(np.array([2**-7], f32)), scales)
+
+
+@scalar
+def encode_recipe(weight: f32, scale: f32) -> np.uint8:
+    """llm-compressor divides in BF16, and adds a zero point of 0, which turns −0 into +0."""
+    # A quotient of two BF16 numbers is never a tie unless it is subnormal. There only the tie with zero reaches the
+    # code, and it goes down, so rounding every tie down, which is cheaper, gives the same bytes as ties to even.
+    bits: Any = f32(weight / scale).view(u32)
+    return to_e4m3(u32((bits + 0x7FFF) & 0xFFFF0000).view(f32) + f32(0))
+
+
+RECIPE_CODEC = Codec("F8_E4M3", "BF16", choose_recipe_scales, encode_recipe, from_e4m3)
+
+
+# ──── checkpoint/patterns.py ────
+# Patterns that name modules. As in llm-compressor: a whole name, or `re:` and an expression that matches its start.
 DEFAULT_IGNORE = ("lm_head", "re:.*visual.*", "re:.*linear_attn.in_proj_a$", "re:.*linear_attn.in_proj_b$")
+
+MATCH_SECONDS = 4
+MATCH_PROGRAM = """
+import json, re, sys
+expressions, names = json.load(sys.stdin)
+json.dump([list(filter(re.compile(expression).match, names)) for expression in expressions], sys.stdout)
+"""
+
+
+def match_apart(expressions: Sequence[str], names: Collection[str]) -> list[list[str]]:
+    """The names that each expression matches. `re` can backtrack for ever, and only a process can be stopped."""
+    if not expressions:
+        return []
+    command = [sys.executable, "-I", "-S", "-c", MATCH_PROGRAM]
+    given = json.dumps([expressions, list(names)]).encode()
+    patience = MATCH_SECONDS + len(expressions) * len(names) / 50_000
+    try:
+        done = subprocess.run(command, input=given, capture_output=True, timeout=patience, check=True)
+    except subprocess.SubprocessError:
+        raise ConversionError(
+            f"Matching re:{' re:'.join(expressions):.200} did not end in {patience:.0f} s, and would hold up "
+            "llm-compressor too. Avoid a repeat inside a repeat, such as (.*)*."
+        ) from None
+    return list(json.loads(done.stdout))
+
+
+def find_modules(modules: Iterable[str], patterns: Sequence[str], flag: str = "--ignore") -> set[str]:
+    """A pattern that matches nothing is refused, unless it is one of the recipe's own."""
+    names = {*modules, "lm_head"}
+    foreign = [pattern for pattern in patterns if pattern.startswith("re:") and pattern not in DEFAULT_IGNORE]
+    matches = dict(zip(foreign, match_apart([pattern[3:] for pattern in foreign], names), strict=True))
+    found: set[str] = set()
+    for pattern in patterns:
+        if pattern not in matches and pattern.startswith("re:"):
+            found.update(filter(re.compile(pattern[3:]).match, names))
+        elif pattern in names:
+            found.add(pattern)
+        elif matches.get(pattern):
+            found.update(matches[pattern])
+        else:
+            raise ConversionError(
+                f"{flag} {pattern!r} matches no module. Give a tensor's whole name without `.weight`, "
+                r"or a regular expression such as 're:.*layers\.0\.'."
+            )
+    return found
+
+
+# ──── families/layers.py ──── What a module is, by its name. Both converters use these tables.
 # Engines run each of these as one matrix, so a group is quantized whole or not at all.
 FUSED_GROUPS = (
     ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("in_proj_qkv", "in_proj_z"), ("w1", "w3"),
@@ -2188,11 +2192,9 @@ MODULE_ORDER = (
 )
 
 
-# ──── models/names.py ─────────────────────────────────────────────────────────────────────────────────────────────────
+# ──── families/names.py ────
 # The names under which each engine knows a checkpoint's modules, where they are not the checkpoint's own.
-#
 # An engine takes every Linear that the ignore list lacks as quantized, and seldom says that it found no scale.
-
 # For some model types, substitutions that are made one after another.
 Renamings: TypeAlias = Mapping[str, Mapping[str, str]]
 
@@ -2249,17 +2251,127 @@ def rename_for_vllm(modules: Iterable[str], model_type: object, all_names: Itera
     return {re.sub(r"layers\.(\d+)\.mamba", lambda match: f"{layers + int(match[1])}.mixer", name) for name in modules}
 
 
-# ──── engine/selection.py ─────────────────────────────────────────────────────────────────────────────────────────────
-# Which weights are quantized, why each of the others is kept, and which of those a config must list.
+# ──── formats/compressed_tensors.py ──── The compressed-tensors config, which llm-compressor writes and vLLM reads.
+COMPRESSED = "compressed-tensors"
+UNPACK_COMPRESSED = "CompressedTensorsConfig(run_compressed=False)"
 
+
+def quantization_args(kind: str, strategy: str, **changes: Any) -> Json:
+    """Its QuantizationArgs, in the order of the fields."""
+    return {
+        "num_bits": 8, "type": kind, "symmetric": True, "group_size": None, "strategy": strategy,
+        "block_structure": None, "dynamic": False, "actorder": None, "scale_dtype": None, "zp_dtype": None,
+        "observer": None, "observer_kwargs": {},
+    } | changes  # fmt: skip
+
+
+def block_config_group(rows: int, columns: int) -> Json:
+    return {
+        "targets": ["Linear"],
+        "weights": quantization_args("float", "block", block_structure=[rows, columns], observer="memoryless_minmax"),
+        "input_activations": quantization_args("float", "group", group_size=columns, dynamic=True),
+        "output_activations": None,
+        "format": None,
+    }
+
+
+def compressed_tensors_limits(jobs: Sequence[Job], *, reads_experts: bool = False) -> Iterator[str]:
+    """What the pinned transformers gets wrong in this format, whoever wrote it."""
+    scaled = [job.outputs[:2] for job in jobs if len(job.outputs) > 1]
+    if not reads_experts and any(".experts." in weight.name for weight, _ in scaled):
+        yield "transformers 5.12 drops the scales of experts in this format and loads wrong weights. Use vLLM."
+    if any(scale.shape[1] == 1 and 1 < scale.shape[0] < weight.shape[0] for weight, scale in scaled):
+        yield "transformers 5.12 cannot unpack a weight that is only one block wide. Use vLLM, or narrower blocks."
+
+
+def renaming_limits(model_type: object) -> Iterator[str]:
+    if model_type in RENAMED_OTHERWISE.split():
+        yield (
+            "transformers 5.12 renames this architecture's modules, and in this format may take kept ones as "
+            "quantized. It reads convert-weights' fp8 format."
+        )
+
+
+RECIPE_SCHEME = "FP8_BLOCK"
+REFERENCE_VERSIONS = {
+    "llmcompressor": "0.13.0", "compressed_tensors": "0.18.0", "transformers": "5.12.1", "torch": "2.10.0"
+}  # fmt: skip
+OLD_READERS = "Readers with compressed-tensors 0.12 or older refuse llm-compressor's keys scale_dtype and zp_dtype."
+
+
+def oneshot_config(layout: str, group: Json, ignore: Sequence[str]) -> Json:
+    config = {
+        "config_groups": {"group_0": group | {"format": layout}},
+        "format": layout,
+        "global_compression_ratio": None,
+        "ignore": ignore,
+        "kv_cache_scheme": None,
+        "quant_method": COMPRESSED,
+        "quantization_status": "compressed",
+        "sparsity_config": {},
+        "transform_config": {},
+        "version": REFERENCE_VERSIONS["compressed_tensors"],
+    }
+    return dict(json.loads(encode_json(config, sort_keys=True)))
+
+
+# ──── families/linears.py ──── The Linears of the architectures that only convert_weights.py takes.
+# Names that are a Linear in every architecture of transformers that uses them.
+LINEARS = PROJECTIONS | {
+    "query", "key", "value", "dense", "query_proj", "key_proj", "value_proj", "q_lin", "k_lin", "v_lin", "out_lin",
+    "q", "k", "v", "o", "wi", "wi_0", "wi_1", "wo", "wq", "wk", "wv", "wq_b", "wqkv", "Wqkv", "Wi", "Wo", "W_pack",
+    "query_key_value", "dense_h_to_4h", "dense_4h_to_h", "kv_proj", "fc1", "fc2", "fc_in", "fc_out", "lin1", "lin2",
+}  # fmt: skip
+# In GPT-2 these are Conv1D, whose weight is transposed. Elsewhere they may be Linears.
+CONV1D_NAMES = {"c_attn", "c_proj", "c_fc"}
+CONV1D_NAMES_ARE_LINEAR = ("gpt_bigcode", "gpt_neo", "starcoder2")
+CONV1D_NAMES_ARE_CONV1D = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+
+
+def is_linear(name: str, model_type: object) -> bool | None:
+    """By the last part of a module's name. None if that is not known."""
+    if name in CONV1D_NAMES and model_type in CONV1D_NAMES_ARE_LINEAR:
+        return True
+    if name in CONV1D_NAMES:
+        return False if model_type in CONV1D_NAMES_ARE_CONV1D else None
+    if name in LINEARS:
+        return model_type != "ibert"  # I-BERT gives BERT's names to modules of its own
+    return None
+
+
+# ──── families/parallel.py ──── How engines share a layer among GPUs. A block of weights cannot be cut in two.
+SIZES = (1, 2, 4, 8, 16)
+ON_EVERY_GPU = re.compile(r"\.(q_a_proj|kv_a_proj_with_mqa|wq_a|wkv|per_layer_\w+|indexer\.\w+)$")
+# Any other weight is cut between its rows.
+CUT_BETWEEN_COLUMNS = re.compile(
+    r"\.(o_proj|out_proj|down_proj|w2|[wW]?o|wo_b|output_linear|fc2|fc_out|c_proj|dense_4h_to_h|out_lin|lin2"
+    r"|(output|attention|attn)\.dense)$"
+)
+
+
+def allows_split(module: str, shape: Sequence[int], block: Sequence[int], config: Mapping[str, Any], size: int) -> bool:
+    rows, columns = shape
+    heads, key_heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
+    if size == 1 or ON_EVERY_GPU.search(module):
+        return True
+    if CUT_BETWEEN_COLUMNS.search(module):
+        return columns % (size * block[1]) == 0
+    if module.endswith(".in_proj"):  # Mamba's ends in one row a head, and each GPU takes a few of those
+        return False
+    if type(heads) is int and type(key_heads) is int and min(heads, key_heads) > 0:
+        if module.endswith(".qkv_proj"):  # its keys are its narrowest part
+            rows = rows * key_heads // (heads + 2 * key_heads)
+        if module.endswith((".k_proj", ".v_proj", ".qkv_proj")):  # beyond this, each GPU repeats one head
+            size = min(size, key_heads)
+    return rows % (size * block[0]) == 0
+
+
+# ──── make/decide/selection.py ────
+# Which weights are quantized, why each of the others is kept, and which of those a config must list.
 NOT_A_MATRIX, IS_EMBEDDING, IGNORED, UNKNOWN = "not a matrix", "embedding", "--ignore", "not a known projection"
 FUSED_WITH_KEPT, MISFIT = "fused with a kept weight", "does not fit"
 GROUP_OF = {member: "/".join(group) for group in FUSED_GROUPS for member in group}
 MODULE_RANK = {name: rank for rank, name in enumerate(MODULE_ORDER.split())}
-
-
-def leaf(module: str) -> str:
-    return module.rpartition(".")[2]
 
 
 def fused_group(module: str) -> str:
@@ -2269,10 +2381,6 @@ def fused_group(module: str) -> str:
         return f"{layer}.experts"
     parent, _, name = module.rpartition(".")
     return f"{parent}.{GROUP_OF[name]}" if name in GROUP_OF else module
-
-
-def is_stacked_experts(tensor: Tensor) -> bool:
-    return len(tensor.shape) == 3 and re.search("expert|moe", tensor.name) is not None and "conv" not in tensor.name
 
 
 def select_weights(
@@ -2345,71 +2453,8 @@ def in_module_order(modules: Iterable[str]) -> list[str]:
     return sorted(modules, key=lambda module: (natural_key(module, MODULE_RANK), module))
 
 
-# ──── models/linears.py ───────────────────────────────────────────────────────────────────────────────────────────────
-# The Linears of the architectures that only convert_weights.py takes.
-
-# Names that are a Linear in every architecture of transformers that uses them.
-LINEARS = PROJECTIONS | {
-    "query", "key", "value", "dense", "query_proj", "key_proj", "value_proj", "q_lin", "k_lin", "v_lin", "out_lin",
-    "q", "k", "v", "o", "wi", "wi_0", "wi_1", "wo", "wq", "wk", "wv", "wq_b", "wqkv", "Wqkv", "Wi", "Wo", "W_pack",
-    "query_key_value", "dense_h_to_4h", "dense_4h_to_h", "kv_proj", "fc1", "fc2", "fc_in", "fc_out", "lin1", "lin2",
-}  # fmt: skip
-# In GPT-2 these are Conv1D, whose weight is transposed. Elsewhere they may be Linears.
-CONV1D_NAMES = {"c_attn", "c_proj", "c_fc"}
-CONV1D_NAMES_ARE_LINEAR = ("gpt_bigcode", "gpt_neo", "starcoder2")
-CONV1D_NAMES_ARE_CONV1D = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
-TASK_HEAD = re.compile(r"(^|\.)(cls|pooler|classifier|predictions|\w+_head)\.")
-# Tied heads that leave no trace in a checkpoint, and are not called lm_head.
-TIED_HEADS = {
-    "biogpt": "output_projection", "trocr": "output_projection", "whisper": "proj_out", "moonshine": "proj_out",
-    "gpt_neox": "embed_out", "gpt_neox_japanese": "embed_out", "t5gemma": "lm_head.out_proj",
-    "t5gemma2": "lm_head.out_proj",
-}  # fmt: skip
-
-
-def is_linear(name: str, model_type: object) -> bool | None:
-    """By the last part of a module's name. None if that is not known."""
-    if name in CONV1D_NAMES and model_type in CONV1D_NAMES_ARE_LINEAR:
-        return True
-    if name in CONV1D_NAMES:
-        return False if model_type in CONV1D_NAMES_ARE_CONV1D else None
-    if name in LINEARS:
-        return model_type != "ibert"  # I-BERT gives BERT's names to modules of its own
-    return None
-
-
-# ──── models/parallel.py ──────────────────────────────────────────────────────────────────────────────────────────────
-# How engines share a layer among GPUs. A block of weights cannot be cut in two.
-
-SIZES = (1, 2, 4, 8, 16)
-ON_EVERY_GPU = re.compile(r"\.(q_a_proj|kv_a_proj_with_mqa|wq_a|wkv|per_layer_\w+|indexer\.\w+)$")
-# Any other weight is cut between its rows.
-CUT_BETWEEN_COLUMNS = re.compile(
-    r"\.(o_proj|out_proj|down_proj|w2|[wW]?o|wo_b|output_linear|fc2|fc_out|c_proj|dense_4h_to_h|out_lin|lin2"
-    r"|(output|attention|attn)\.dense)$"
-)
-
-
-def allows_split(module: str, shape: Sequence[int], block: Sequence[int], config: Mapping[str, Any], size: int) -> bool:
-    rows, columns = shape
-    heads, key_heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
-    if size == 1 or ON_EVERY_GPU.search(module):
-        return True
-    if CUT_BETWEEN_COLUMNS.search(module):
-        return columns % (size * block[1]) == 0
-    if module.endswith(".in_proj"):  # Mamba's ends in one row a head, and each GPU takes a few of those
-        return False
-    if type(heads) is int and type(key_heads) is int and min(heads, key_heads) > 0:
-        if module.endswith(".qkv_proj"):  # its keys are its narrowest part
-            rows = rows * key_heads // (heads + 2 * key_heads)
-        if module.endswith((".k_proj", ".v_proj", ".qkv_proj")):  # beyond this, each GPU repeats one head
-            size = min(size, key_heads)
-    return rows % (size * block[0]) == 0
-
-
-# ──── engine/advice.py ────────────────────────────────────────────────────────────────────────────────────────────────
+# ──── make/advice.py ────
 # What people should know of a design: why much of it stays plain, and over how many GPUs it can be split.
-
 READABLE_METHODS = ("fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "compressed-tensors", "modelopt")
 UNREADABLE_TENSORS = ("weight_zero_point", "g_idx", "pre_quant_scale", "bitmask")
 MODELOPT_CONFIG = "hf_quant_config.json"
@@ -2500,106 +2545,33 @@ def describe_parallelism(weights: Sequence[Tensor], block: Sequence[int], config
     return f"Tensor-parallel sizes that the blocks allow, of the powers of two up to {SIZES[-1]}: {sizes}{more}."
 
 
-# ──── engine/patterns.py ──────────────────────────────────────────────────────────────────────────────────────────────
-# Patterns that name modules. As in llm-compressor: a whole name, or `re:` and an expression that matches its start.
+# ──── make/decide/conversion.py ──── What a scheme makes of a source, before any file is laid out.
+@dataclass(frozen=True)
+class Design:
+    script: str  # the one that repeats the run
+    options: Json  # as the manifest records them, with all that was left open now decided
+    rules: int
+    summary: str  # completes "200 weights ..."
+    jobs: Sequence[Job]
+    kept: Mapping[str, str]  # the reason for each kept tensor
+    config: Json
+    recipe: Json  # targets, scheme and ignore, in llm-compressor's terms
+    largest_error: float = ABSURD_ERROR  # beyond this, a weight's values do not suit the format
+    texts: Mapping[str, bytes] = field(default_factory=dict)  # more files
+    warnings: Sequence[str] = ()  # these go into the notice too
+    unpacking: str | None = None  # the config with which transformers unpacks the weights while it loads them
+    parallelism: str | None = None  # over how many GPUs it can be split, where its blocks limit that
+    # For whoever converts, and not for the notice, which must be the same when a run is repeated with all decided.
+    choice: str | None = None  # why options that were left open are as they are
+    advice: Sequence[str] = ()
 
-MATCH_SECONDS = 4
-MATCH_PROGRAM = """
-import json, re, sys
-expressions, names = json.load(sys.stdin)
-json.dump([list(filter(re.compile(expression).match, names)) for expression in expressions], sys.stdout)
-"""
-
-
-def match_apart(expressions: Sequence[str], names: Collection[str]) -> list[list[str]]:
-    """The names that each expression matches. `re` can backtrack for ever, and only a process can be stopped."""
-    if not expressions:
-        return []
-    command = [sys.executable, "-I", "-S", "-c", MATCH_PROGRAM]
-    given = json.dumps([expressions, list(names)]).encode()
-    patience = MATCH_SECONDS + len(expressions) * len(names) / 50_000
-    try:
-        done = subprocess.run(command, input=given, capture_output=True, timeout=patience, check=True)
-    except subprocess.SubprocessError:
-        raise ConversionError(
-            f"Matching re:{' re:'.join(expressions):.200} did not end in {patience:.0f} s, and would hold up "
-            "llm-compressor too. Avoid a repeat inside a repeat, such as (.*)*."
-        ) from None
-    return list(json.loads(done.stdout))
+    @property
+    def converting(self) -> list[Job]:
+        return [job for job in self.jobs if job.converts]
 
 
-def find_modules(modules: Iterable[str], patterns: Sequence[str], flag: str = "--ignore") -> set[str]:
-    """A pattern that matches nothing is refused, unless it is one of the recipe's own."""
-    names = {*modules, "lm_head"}
-    foreign = [pattern for pattern in patterns if pattern.startswith("re:") and pattern not in DEFAULT_IGNORE]
-    matches = dict(zip(foreign, match_apart([pattern[3:] for pattern in foreign], names), strict=True))
-    found: set[str] = set()
-    for pattern in patterns:
-        if pattern not in matches and pattern.startswith("re:"):
-            found.update(filter(re.compile(pattern[3:]).match, names))
-        elif pattern in names:
-            found.add(pattern)
-        elif matches.get(pattern):
-            found.update(matches[pattern])
-        else:
-            raise ConversionError(
-                f"{flag} {pattern!r} matches no module. Give a tensor's whole name without `.weight`, "
-                r"or a regular expression such as 're:.*layers\.0\.'."
-            )
-    return found
-
-
-# ──── formats/compressed_tensors.py ───────────────────────────────────────────────────────────────────────────────────
-# The compressed-tensors config, which llm-compressor writes and vLLM reads.
-
-COMPRESSED = "compressed-tensors"
-UNPACK_COMPRESSED = "CompressedTensorsConfig(run_compressed=False)"
-
-
-def quantization_args(kind: str, strategy: str, **changes: Any) -> Json:
-    """Its QuantizationArgs, in the order of the fields."""
-    return {
-        "num_bits": 8, "type": kind, "symmetric": True, "group_size": None, "strategy": strategy,
-        "block_structure": None, "dynamic": False, "actorder": None, "scale_dtype": None, "zp_dtype": None,
-        "observer": None, "observer_kwargs": {},
-    } | changes  # fmt: skip
-
-
-def block_config_group(rows: int, columns: int) -> Json:
-    return {
-        "targets": ["Linear"],
-        "weights": quantization_args("float", "block", block_structure=[rows, columns], observer="memoryless_minmax"),
-        "input_activations": quantization_args("float", "group", group_size=columns, dynamic=True),
-        "output_activations": None,
-        "format": None,
-    }
-
-
-def compressed_tensors_limits(jobs: Sequence[Job], *, reads_experts: bool = False) -> Iterator[str]:
-    """What the pinned transformers gets wrong in this format, whoever wrote it."""
-    scaled = [job.outputs[:2] for job in jobs if len(job.outputs) > 1]
-    if not reads_experts and any(".experts." in weight.name for weight, _ in scaled):
-        yield "transformers 5.12 drops the scales of experts in this format and loads wrong weights. Use vLLM."
-    if any(scale.shape[1] == 1 and 1 < scale.shape[0] < weight.shape[0] for weight, scale in scaled):
-        yield "transformers 5.12 cannot unpack a weight that is only one block wide. Use vLLM, or narrower blocks."
-
-
-def renaming_limits(model_type: object) -> Iterator[str]:
-    if model_type in RENAMED_OTHERWISE.split():
-        yield (
-            "transformers 5.12 renames this architecture's modules, and in this format may take kept ones as "
-            "quantized. It reads convert-weights' fp8 format."
-        )
-
-
-# ──── formats/recipe.py ───────────────────────────────────────────────────────────────────────────────────────────────
+# ──── make/decide/recipe.py ────
 # The recipe: block FP8 from BF16, with every file as llm-compressor's FP8_BLOCK preset writes it.
-
-RECIPE_SCHEME = "FP8_BLOCK"
-REFERENCE_VERSIONS = {
-    "llmcompressor": "0.13.0", "compressed_tensors": "0.18.0", "transformers": "5.12.1", "torch": "2.10.0"
-}  # fmt: skip
-OLD_READERS = "Readers with compressed-tensors 0.12 or older refuse llm-compressor's keys scale_dtype and zp_dtype."
 PLAIN_MIXERS = "vLLM 0.22 cannot load this architecture's mixers quantized. Use convert-weights, which keeps them."
 # What is wrong with the recipe's copy of some model types.
 RECIPE_LIMITS = {
@@ -2609,23 +2581,6 @@ RECIPE_LIMITS = {
     "Use convert-weights.",
     "deepseek_v4": "vLLM 0.22 needs a scale_fmt for DeepSeek-V4. Use convert-weights.",
 } | dict.fromkeys(("jamba", "lfm2", "lfm2_moe", "lfm2_vl"), PLAIN_MIXERS)
-
-
-def choose_recipe_scales(peaks: Array) -> Array:
-    scales = narrow(peaks / E4M3_MAX)
-    return np.where(scales == 0, narrow(np.array([2**-7], f32)), scales)
-
-
-@scalar
-def encode_recipe(weight: f32, scale: f32) -> np.uint8:
-    """llm-compressor divides in BF16, and adds a zero point of 0, which turns −0 into +0."""
-    # A quotient of two BF16 numbers is never a tie unless it is subnormal. There only the tie with zero reaches the
-    # code, and it goes down, so rounding every tie down, which is cheaper, gives the same bytes as ties to even.
-    bits: Any = f32(weight / scale).view(u32)
-    return to_e4m3(u32((bits + 0x7FFF) & 0xFFFF0000).view(f32) + f32(0))
-
-
-RECIPE_CODEC = Codec("F8_E4M3", "BF16", choose_recipe_scales, encode_recipe, from_e4m3)
 
 
 def why_not_recipe(block: tuple[int, int], weight: Tensor) -> str | None:
@@ -2703,22 +2658,6 @@ def recipe_quantization_config(block: Sequence[int], ignore: Sequence[str]) -> J
     return oneshot_config("float-quantized", block_config_group(*block), ignore)
 
 
-def oneshot_config(layout: str, group: Json, ignore: Sequence[str]) -> Json:
-    config = {
-        "config_groups": {"group_0": group | {"format": layout}},
-        "format": layout,
-        "global_compression_ratio": None,
-        "ignore": ignore,
-        "kv_cache_scheme": None,
-        "quant_method": COMPRESSED,
-        "quantization_status": "compressed",
-        "sparsity_config": {},
-        "transform_config": {},
-        "version": REFERENCE_VERSIONS["compressed_tensors"],
-    }
-    return dict(json.loads(encode_json(config, sort_keys=True)))
-
-
 def recipe_modifier(block: Sequence[int], ignore: Sequence[str]) -> Json:
     """The arguments of llm-compressor's QuantizationModifier."""
     if tuple(block) == DEFAULT_BLOCK:
@@ -2734,9 +2673,8 @@ def recipe_yaml(modifier: Json) -> bytes:
     )
 
 
-# ──── engine/notice.py ────────────────────────────────────────────────────────────────────────────────────────────────
+# ──── make/quantization_md.py ────
 # QUANTIZATION.md, the notice of changes. It depends on the design alone, so its hash is the same anywhere.
-
 # By the edition of the rules.
 HOW_TO_CHECK = {
     1: "Check this folder against it with `python {script} --verify .`\n",
@@ -2829,10 +2767,7 @@ def write_notice(source: Source, design: Design) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
-# ──── engine/plan.py ──────────────────────────────────────────────────────────────────────────────────────────────────
-# The plan: every output byte's place, known from the headers alone.
-
-
+# ──── make/plan.py ──── The plan: every output byte's place, known from the headers alone.
 @dataclass(frozen=True)
 class Plan:
     source: Source
@@ -2912,10 +2847,8 @@ def make_plan(source: Source, design: Design) -> Plan:
     return Plan(source, replace(design, jobs=jobs), texts, sizes, watched)
 
 
-# ──── engine/aside.py ─────────────────────────────────────────────────────────────────────────────────────────────────
+# ──── make/lookahead.py ────
 # Reading out of turn. What a job needs ahead of the stream is checksummed, and again when the stream passes it.
-
-
 def changed_meanwhile(file: str) -> MismatchError:
     return MismatchError(f"{file} changed during the run. Run again when it is at rest.")
 
@@ -2971,9 +2904,8 @@ class Aside:
         return largest, watcher.intdigest()
 
 
-# ──── engine/stream.py ────────────────────────────────────────────────────────────────────────────────────────────────
+# ──── make/stream.py ────
 # One read of each source file, from start to end: the bytes that are hashed are the bytes that are converted.
-
 REMOTE_FILES_AT_ONCE = 4
 MAX_ROUNDS = 3  # a file that is fetched again can make the output of another stale
 
@@ -3216,9 +3148,7 @@ def require_sane_errors(plan: Plan, records: Mapping[str, Record]) -> None:
             )
 
 
-# ──── engine/output.py ────────────────────────────────────────────────────────────────────────────────────────────────
-# Writing output files in pieces, and reading them back to prove that they hold those pieces.
-
+# ──── make/output.py ──── Writing output files in pieces, and reading them back to prove that they hold those pieces.
 UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP}  # as some mounts answer flock and fsync
 
 
@@ -3327,12 +3257,9 @@ def flushing(paths: Sequence[Path]) -> Iterator[None]:
     flushed.result()
 
 
-# ──── engine/workdir.py ───────────────────────────────────────────────────────────────────────────────────────────────
-# The destination.
-#
+# ──── make/workdir.py ──── The destination.
 # The copy grows in a hidden folder inside it, since it may be a mount point, beside a journal of the source files that
 # are done. Files move up only when all is proven, config.json and MANIFEST.json last.
-
 PARTIAL, JOURNAL, LOCK = ".partial", ".journal", ".lock"
 
 
@@ -3523,58 +3450,34 @@ def find_changed_inputs(
     return sorted(touched - innocent)
 
 
-# ──── engine/results.py ───────────────────────────────────────────────────────────────────────────────────────────────
-# What the commands return. `--json` writes the same fields.
+# ──── make/card.py ──── The model card. It stays out of a manifest's `files`, so people may edit it.
+# These name formats of the source's files, which the copy does not have.
+STALE_TAGS = {"onnx", "openvino", "gguf", "coreml", "transformers.js", "fp8", "int8", "compressed-tensors"}
 
+
+def write_card(source_card: Json, origin: Origin, design: Design, notice: bytes) -> bytes | None:
+    if design.rules == 1:
+        return None
+    from huggingface_hub import ModelCardData  # slow to import
+
+    repo, _, revision = (origin.name or "").partition("@")
+    method = design.config.get("quantization_config", {}).get("quant_method")
+    tags = source_card.get("tags", [])
+    tags = [tag for tag in ([tags] if isinstance(tags, str) else tags) if tag.lower() not in STALE_TAGS]
+    metadata: Json = source_card | {"tags": [*tags, method] if method else tags or None}
+    if repo:
+        metadata |= {"base_model": repo, "base_model_relation": "quantized" if method else None}
+        about = f"A copy of [{repo}](https://huggingface.co/{repo}) at revision `{revision}`, under its licence."
+    else:
+        about = "The original was a folder with no checked name. Before you publish this, add its name as `base_model`."
+    changes = notice.decode().partition("\n\n")[2]
+    title = f"{repo.partition('/')[2] or 'A model'} in {design.recipe['scheme']}"
+    text = f"---\n{ModelCardData(**metadata).to_yaml()}\n---\n\n# {title}\n\n{about}\n\n{changes}"
+    return text.encode(errors="backslashreplace")
+
+
+# ──── prove/results.py ──── What the checks return. `--json` writes the same fields.
 Status: TypeAlias = Literal["same", "differs", "missing", "extra"]
-
-
-@dataclass(frozen=True)
-class TensorGroup:
-    names: Sequence[str]
-    size: int  # in the source, in bytes
-
-
-@dataclass(frozen=True)
-class Preview:
-    """What a conversion would do, judged from the headers."""
-
-    source: str  # its name if that was checked, and otherwise where it is
-    source_check: str
-    source_claim: str | None  # a name that a manifest gives it, and nothing has checked
-    source_config: Mapping[str, Any]
-    source_files: Sequence[str]
-    options: Mapping[str, Any]  # as the manifest will record them
-    summary: str
-    converted: TensorGroup
-    kept: Mapping[str, TensorGroup]  # by the reason
-    copied: Sequence[str]
-    left_behind: Mapping[str, str]  # the reason for each file
-    output_files: Mapping[str, int]
-    source_bytes: int
-    download_bytes: int
-    output_bytes: int
-    free_bytes: int
-    disk_shortage: str | None
-    notes: Sequence[str]  # why the scheme was chosen, and over how many GPUs the copy can be split
-    advice: Sequence[str]  # what would convert weights that stay plain
-    known_limits: Sequence[str]  # who refuses or misreads the result
-    warnings: Sequence[str]  # those two, and the warnings about the source
-
-
-@dataclass(frozen=True)
-class Copy:
-    """A copy that was made, read back and published."""
-
-    path: Path
-    summary: str  # says just what was checked
-    plan: Preview
-    files: Mapping[str, str]  # the SHA-256 of each
-    converted_weights: int
-    relative_error_mean: float
-    relative_error_max: float
-    worst_weight: str
-    warnings: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -3592,10 +3495,8 @@ class Verdict:
         return self.ok
 
 
-# ──── engine/check.py ─────────────────────────────────────────────────────────────────────────────────────────────────
+# ──── prove/check.py ────
 # Holding a folder against a manifest, and against a whole plan: each file, each tensor, nothing more.
-
-
 @dataclass
 class Findings:
     files: dict[str, Status] = field(default_factory=dict)
@@ -3757,9 +3658,7 @@ def prove_copy(plan: Plan, copy: Store, manifest: Manifest, tuning: Tuning) -> t
     return findings, records
 
 
-# ──── engine/convert.py ───────────────────────────────────────────────────────────────────────────────────────────────
-# From a plan to a published copy.
-
+# ──── make/run.py ──── From a plan to a published copy.
 Outcome: TypeAlias = tuple[dict[str, Record], dict[str, str]]  # by source file; SHA-256 by output file
 
 
@@ -3897,102 +3796,57 @@ def confirm_finished(plan: Plan, work: Work, engine: Engine, tuning: Tuning) -> 
     return fresh.document
 
 
-# ──── reference.py ────────────────────────────────────────────────────────────────────────────────────────────────────
-# The original route as an engine: llm-compressor makes the files, and they get the checks that ours get.
+# ──── make/results.py ──── What the commands return. `--json` writes the same fields.
+@dataclass(frozen=True)
+class TensorGroup:
+    names: Sequence[str]
+    size: int  # in the source, in bytes
 
 
-def check_reference_engine(plan: Plan) -> None:
-    if plan.design.recipe["scheme"] != RECIPE_SCHEME:
-        raise ConversionError("There is no engine 'llmcompressor' for this scheme.")
-    if plan.design.options.get("keep_shards"):
-        raise ConversionError("llm-compressor cannot keep the source's shards. Use --engine stream.")
-    for package, pinned in REFERENCE_VERSIONS.items():
-        try:
-            found = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            found = "none"
-        if found.partition("+")[0] != pinned:
-            raise ConversionError(
-                f"--engine llmcompressor needs {package} {pinned}, and found {found}. "
-                "Install the extra `reference`, or pass --engine stream for the same files."
-            )
-    is_tied = plan.source.config.get("tie_word_embeddings")
-    for tensor in plan.source.tensors.values():
-        if tensor.name.startswith("mtp.") or (is_tied and tensor.name == "lm_head.weight"):
-            raise ConversionError(f"llm-compressor would drop {tensor.name}. --engine stream keeps it.")
-        if tensor.dtype in {"F16", "F32", "F64"}:
-            raise ConversionError(f"llm-compressor would cast {tensor.name} to BF16. --engine stream keeps it.")
+@dataclass(frozen=True)
+class Preview:
+    """What a conversion would do, judged from the headers."""
+
+    source: str  # its name if that was checked, and otherwise where it is
+    source_check: str
+    source_claim: str | None  # a name that a manifest gives it, and nothing has checked
+    source_config: Mapping[str, Any]
+    source_files: Sequence[str]
+    options: Mapping[str, Any]  # as the manifest will record them
+    summary: str
+    converted: TensorGroup
+    kept: Mapping[str, TensorGroup]  # by the reason
+    copied: Sequence[str]
+    left_behind: Mapping[str, str]  # the reason for each file
+    output_files: Mapping[str, int]
+    source_bytes: int
+    download_bytes: int
+    output_bytes: int
+    free_bytes: int
+    disk_shortage: str | None
+    notes: Sequence[str]  # why the scheme was chosen, and over how many GPUs the copy can be split
+    advice: Sequence[str]  # what would convert weights that stay plain
+    known_limits: Sequence[str]  # who refuses or misreads the result
+    warnings: Sequence[str]  # those two, and the warnings about the source
 
 
-def call_llmcompressor(plan: Plan, source: Path, saved: Path) -> None:
-    """Load the whole model on the CPU, run `oneshot`, and save."""
-    os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
-    import torch
-    import transformers
-    from llmcompressor import oneshot
-    from llmcompressor.modifiers.quantization import QuantizationModifier
+@dataclass(frozen=True)
+class Copy:
+    """A copy that was made, read back and published."""
 
-    design = plan.design
-    architecture = getattr(transformers, (design.config.get("architectures") or ["AutoModelForCausalLM"])[0])
-    model, loading = architecture.from_pretrained(source, dtype=torch.bfloat16, output_loading_info=True)
-    for kind, harm in (("unexpected_keys", "drop"), ("missing_keys", "invent")):
-        if loading[kind]:
-            raise ConversionError(f"llm-compressor would {harm} {some_of(sorted(loading[kind]))}. Use --engine stream.")
-    modifier = QuantizationModifier(**recipe_modifier(design.options["block_size"], design.recipe["ignore"]))
-    # This context would rewrite Qwen's norm weights as 1 + w and back, which rounds them.
-    module = importlib.import_module("llmcompressor.entrypoints.oneshot")
-    with mock.patch.object(module, "norm_calibration_context", contextlib.nullcontext):
-        oneshot(model=model, recipe=modifier)
-    model.save_pretrained(saved, save_compressed=True, max_shard_size=design.options["max_shard_size"])
+    path: Path
+    summary: str  # says just what was checked
+    plan: Preview
+    files: Mapping[str, str]  # the SHA-256 of each
+    converted_weights: int
+    relative_error_mean: float
+    relative_error_max: float
+    worst_weight: str
+    warnings: Sequence[str]
 
 
-def gather_files(plan: Plan, source: Path, saved: Path, work: Path) -> None:
-    """As the original recipe does after saving."""
-    shards = [path.name for path in saved.glob("*.safetensors")]
-    if shards == [LONE_SHARD]:
-        weight_map = {tensor.name: LONE_SHARD for tensor in Folder(saved).header(LONE_SHARD).tensors}
-        (saved / INDEX).write_bytes(encode_json({"metadata": {}, "weight_map": weight_map}, sort_keys=True))
-    config = plan.source.config | {"quantization_config": read_json(saved / CONFIG)["quantization_config"]}
-    (work / CONFIG).write_bytes(encode_json(config))
-    (work / NOTICE).write_bytes(plan.texts[NOTICE])
-    for name in [*shards, INDEX, RECIPE]:
-        shutil.copymode(work / CONFIG, saved / name)  # it saves shards as 0600, whatever the umask
-        (saved / name).replace(work / name)
-    for name in plan.source.copied:
-        (work / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source / name, work / name)
-
-
-def run_reference_engine(plan: Plan, work: Work, tuning: Tuning, earlier: Sequence[Record]) -> Outcome:
-    source, saved = fetch_files(plan.source.store, plan.source.stamps), work.path / ".llmcompressor"
-    hold_to_pins(plan.source.store, plan.source.origin, plan.source.stamps, tuning.threads)
-    work.clear(sparing=[JOURNAL])
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            call_llmcompressor(plan, source, saved)
-    except (ConversionError, OSError):
-        raise
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}"
-        raise ConversionError(f"llm-compressor failed ({cause}). Use --engine stream.") from None
-    gather_files(plan, source, saved, work.path)
-
-    findings = Findings()
-    records = check_against_plan(plan, Folder(work.path), findings, tuning)
-    if findings.differences:
-        raise MismatchError(f"llm-compressor's output is not the recipe's in {some_of(list(findings.differences))}.")
-    with flushing([work.path / name for name in plan.sizes]):
-        hashes = hash_files(Folder(work.path), plan.sizes, {}, tuning.threads)
-    return records, {name: hashes[name].sha256 for name in plan.sizes}
-
-
-REFERENCE_ENGINE = Engine("llmcompressor", run_reference_engine, check_reference_engine, tuple(REFERENCE_VERSIONS))
-
-
-# ──── engine/commands.py ──────────────────────────────────────────────────────────────────────────────────────────────
+# ──── make/commands.py ────
 # The commands that make a copy, as typed functions. They log and return; the command line prints.
-
-
 @dataclass(frozen=True)
 class Converter:
     """What a command can make."""
@@ -4148,10 +4002,8 @@ def make_copy(order: Order, destination: Path, announce: Callable[[Preview], Non
     return carry_out(order, destination, announce)[0]
 
 
-# ──── engine/editions.py ──────────────────────────────────────────────────────────────────────────────────────────────
+# ──── prove/faults.py ────
 # What is now known to be wrong with a copy that was made under an earlier edition of the rules.
-
-
 def faults_in_files(names: Iterable[str]) -> Iterator[str]:
     for name in names:
         if name.startswith("consolidated") and name.endswith(".safetensors"):
@@ -4187,9 +4039,7 @@ def faults_in_design(old: tuple[Source, Design], new: tuple[Source, Design]) -> 
     yield from (warning for warning in (*new_design.advice, *new_design.warnings) if warning not in old_design.warnings)
 
 
-# ──── engine/verdicts.py ──────────────────────────────────────────────────────────────────────────────────────────────
-# The commands that prove: --verify, --reproduce and --diff.
-
+# ──── prove/commands.py ──── The commands that prove: --verify, --reproduce and --diff.
 HOW_IT_WAS_MADE = ("script_sha256", "versions", "rules", "options")
 
 
@@ -4324,9 +4174,7 @@ def verify_copy(order: Order, location: str | Path, manifest_path: Path | None) 
     return conclude(findings, copy, f"{manifest.path}, and what {source} gives", warnings)
 
 
-# ──── engine/arguments.py ─────────────────────────────────────────────────────────────────────────────────────────────
-# The flags that both converters have.
-
+# ──── cli/arguments.py ──── The flags that both converters have.
 OPTION_FLAGS = ("block_size", "ignore", "max_shard_size", "scheme", "format", "scale_fmt", *RECORDED_IF_SET)
 SOURCE_FLAGS = ("src", "expect", "unverified", "no_cache")
 RUN_FLAGS = ("dst", "resume", "engine", "dry_run", "download_only", "part", "merge")
@@ -4426,9 +4274,7 @@ def check_json_file(args: argparse.Namespace) -> None:
             raise ConversionError(f"--json {args.json} would change {path}. Name a file elsewhere.")
 
 
-# ──── engine/display.py ───────────────────────────────────────────────────────────────────────────────────────────────
-# Results as text on standard output, and as JSON.
-
+# ──── cli/display.py ──── Results as text on standard output, and as JSON.
 LISTED_DIFFERENCES = 10
 
 
@@ -4513,9 +4359,7 @@ def print_lines(*lines: str) -> None:
             raise OSError(error.errno, error.strerror, "standard output") from None
 
 
-# ──── engine/cli.py ───────────────────────────────────────────────────────────────────────────────────────────────────
-# Running a command line: every failure is a sentence and an exit status, and 1 is never a crash.
-
+# ──── cli/run.py ──── Running a command line: every failure is a sentence and an exit status, and 1 is never a crash.
 INTERRUPTED = 130
 
 
@@ -4634,9 +4478,97 @@ def run_cli(
     return status
 
 
-# ──── quantizer.py ────────────────────────────────────────────────────────────────────────────────────────────────────
-# The command quantize-fp8, which makes the recipe's copy and no other.
+# ──── prove/reference.py ────
+# The original route as an engine: llm-compressor makes the files, and they get the checks that ours get.
+def check_reference_engine(plan: Plan) -> None:
+    if plan.design.recipe["scheme"] != RECIPE_SCHEME:
+        raise ConversionError("There is no engine 'llmcompressor' for this scheme.")
+    if plan.design.options.get("keep_shards"):
+        raise ConversionError("llm-compressor cannot keep the source's shards. Use --engine stream.")
+    for package, pinned in REFERENCE_VERSIONS.items():
+        try:
+            found = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            found = "none"
+        if found.partition("+")[0] != pinned:
+            raise ConversionError(
+                f"--engine llmcompressor needs {package} {pinned}, and found {found}. "
+                "Install the extra `reference`, or pass --engine stream for the same files."
+            )
+    is_tied = plan.source.config.get("tie_word_embeddings")
+    for tensor in plan.source.tensors.values():
+        if tensor.name.startswith("mtp.") or (is_tied and tensor.name == "lm_head.weight"):
+            raise ConversionError(f"llm-compressor would drop {tensor.name}. --engine stream keeps it.")
+        if tensor.dtype in {"F16", "F32", "F64"}:
+            raise ConversionError(f"llm-compressor would cast {tensor.name} to BF16. --engine stream keeps it.")
 
+
+def call_llmcompressor(plan: Plan, source: Path, saved: Path) -> None:
+    """Load the whole model on the CPU, run `oneshot`, and save."""
+    os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
+    import torch
+    import transformers
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+
+    design = plan.design
+    architecture = getattr(transformers, (design.config.get("architectures") or ["AutoModelForCausalLM"])[0])
+    model, loading = architecture.from_pretrained(source, dtype=torch.bfloat16, output_loading_info=True)
+    for kind, harm in (("unexpected_keys", "drop"), ("missing_keys", "invent")):
+        if loading[kind]:
+            raise ConversionError(f"llm-compressor would {harm} {some_of(sorted(loading[kind]))}. Use --engine stream.")
+    modifier = QuantizationModifier(**recipe_modifier(design.options["block_size"], design.recipe["ignore"]))
+    # This context would rewrite Qwen's norm weights as 1 + w and back, which rounds them.
+    module = importlib.import_module("llmcompressor.entrypoints.oneshot")
+    with mock.patch.object(module, "norm_calibration_context", contextlib.nullcontext):
+        oneshot(model=model, recipe=modifier)
+    model.save_pretrained(saved, save_compressed=True, max_shard_size=design.options["max_shard_size"])
+
+
+def gather_files(plan: Plan, source: Path, saved: Path, work: Path) -> None:
+    """As the original recipe does after saving."""
+    shards = [path.name for path in saved.glob("*.safetensors")]
+    if shards == [LONE_SHARD]:
+        weight_map = {tensor.name: LONE_SHARD for tensor in Folder(saved).header(LONE_SHARD).tensors}
+        (saved / INDEX).write_bytes(encode_json({"metadata": {}, "weight_map": weight_map}, sort_keys=True))
+    config = plan.source.config | {"quantization_config": read_json(saved / CONFIG)["quantization_config"]}
+    (work / CONFIG).write_bytes(encode_json(config))
+    (work / NOTICE).write_bytes(plan.texts[NOTICE])
+    for name in [*shards, INDEX, RECIPE]:
+        shutil.copymode(work / CONFIG, saved / name)  # it saves shards as 0600, whatever the umask
+        (saved / name).replace(work / name)
+    for name in plan.source.copied:
+        (work / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, work / name)
+
+
+def run_reference_engine(plan: Plan, work: Work, tuning: Tuning, earlier: Sequence[Record]) -> Outcome:
+    source, saved = fetch_files(plan.source.store, plan.source.stamps), work.path / ".llmcompressor"
+    hold_to_pins(plan.source.store, plan.source.origin, plan.source.stamps, tuning.threads)
+    work.clear(sparing=[JOURNAL])
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            call_llmcompressor(plan, source, saved)
+    except (ConversionError, OSError):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise ConversionError(f"llm-compressor failed ({cause}). Use --engine stream.") from None
+    gather_files(plan, source, saved, work.path)
+
+    findings = Findings()
+    records = check_against_plan(plan, Folder(work.path), findings, tuning)
+    if findings.differences:
+        raise MismatchError(f"llm-compressor's output is not the recipe's in {some_of(list(findings.differences))}.")
+    with flushing([work.path / name for name in plan.sizes]):
+        hashes = hash_files(Folder(work.path), plan.sizes, {}, tuning.threads)
+    return records, {name: hashes[name].sha256 for name in plan.sizes}
+
+
+REFERENCE_ENGINE = Engine("llmcompressor", run_reference_engine, check_reference_engine, tuple(REFERENCE_VERSIONS))
+
+
+# ──── cli/quantize_fp8.py ──── The command quantize-fp8, which makes the recipe's copy and no other.
 USAGE = """Make the block-FP8 copy of a BF16 checkpoint with llm-compressor's exact bytes, and prove the copy right.
 
     quantize_fp8.py --src Cloudflare/clef-flash --dst clef-flash-fp8

@@ -10,9 +10,9 @@ an output is not what it should be. A check that finds a difference returns a fa
 import logging
 
 from clef_fp8.api import convert, plan, reproduce, verify
-from clef_fp8.audit.result import Audit
-from clef_fp8.engine.errors import ConversionError, MismatchError
-from clef_fp8.engine.results import Copy, Preview, Verdict
+from clef_fp8.base.errors import ConversionError, MismatchError
+from clef_fp8.make.results import Copy, Preview
+from clef_fp8.prove.results import Audit, Verdict
 
 __all__ = [
     "Audit",

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from clef_fp8.engine.errors import ConversionError, explaining_system_errors
-from clef_fp8.engine.options import DEFAULT_SHARD_BYTES, Options, Tuning
-from clef_fp8.engine.results import Copy, Preview, Verdict
+from clef_fp8.base.errors import ConversionError, explaining_system_errors
+from clef_fp8.base.options import DEFAULT_SHARD_BYTES, Options, Tuning
+from clef_fp8.make.results import Copy, Preview
+from clef_fp8.prove.results import Verdict
 
 if TYPE_CHECKING:
-    from clef_fp8.engine.commands import Order
+    from clef_fp8.make.commands import Order
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -39,7 +40,7 @@ def convert(
 
     The arguments are the flags of convert-weights. The scheme "FP8_BLOCK" gives the files of quantize-fp8.
     """
-    from clef_fp8.engine.commands import make_copy
+    from clef_fp8.make.commands import make_copy
 
     options = Options(
         block_size, ignore, max_shard_size, scheme, format, scale_fmt, keep_shards, include, group_size, search_scales
@@ -65,7 +66,7 @@ def plan(
     expect: Location | None = None,
 ) -> Preview:
     """What `convert` would do, from the headers alone. It writes nothing, and downloads no weights."""
-    from clef_fp8.engine.commands import preview_order
+    from clef_fp8.make.commands import preview_order
 
     options = Options(
         block_size, ignore, max_shard_size, scheme, format, scale_fmt, keep_shards, include, group_size, search_scales
@@ -92,7 +93,7 @@ def verify(
     With no manifest, or with `allow_faithful` or `sample`, it is held against its original alone: `src`, or else the
     base_model of its card. The verdict is then an `Audit`.
     """
-    from clef_fp8.audit.verdict import verify_any
+    from clef_fp8.prove.audit.verdict import verify_any
 
     if expect is not None and src is None:
         raise ConversionError("`expect` is about the source, so it needs `src`.")
@@ -113,14 +114,14 @@ def reproduce(
     threads: int | None = None,
 ) -> Verdict:
     """Repeat a manifest's run, and compare the files. Without `dst`, the copy is made in a temporary folder."""
-    from clef_fp8.engine.verdicts import reproduce_run
+    from clef_fp8.prove.commands import reproduce_run
 
     with explaining_system_errors():
         return reproduce_run(make_order(src, dst, expect, Options(), threads, no_cache), as_path(manifest), log_preview)
 
 
 def as_path(location: Location) -> Path:
-    from clef_fp8.engine.store import local_path
+    from clef_fp8.checkpoint.store import local_path
 
     return local_path(location)
 
@@ -134,9 +135,9 @@ def make_order(
     no_cache: bool = False,
     resume: bool = False,
 ) -> "Order":
-    from clef_fp8.converter import CONVERTER
-    from clef_fp8.engine.commands import Order
-    from clef_fp8.engine.origin import SourceRequest
+    from clef_fp8.checkpoint.origin import SourceRequest
+    from clef_fp8.cli.convert_weights import CONVERTER
+    from clef_fp8.make.commands import Order
 
     def name_or_path(location: Location | None) -> str | Path | None:
         return location if isinstance(location, str | None) else Path(location)

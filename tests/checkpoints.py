@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import convert_weights
-from clef_fp8 import quantizer
+from clef_fp8.cli import quantize_fp8 as quantizer
 
 ROOT = Path(__file__).parent.parent
 INDEX = "model.safetensors.index.json"

@@ -15,7 +15,7 @@ import sys
 import time
 from pathlib import Path
 
-from clef_fp8 import quantizer
+from clef_fp8.cli import quantize_fp8 as quantizer
 
 source, work, mode = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]
 copy = work / "copy"

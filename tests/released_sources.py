@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from clef_fp8.engine.tensors import Tensor, lay_out_shard
+from clef_fp8.checkpoint.tensors import Tensor, lay_out_shard
 from tools.make_standin import random_values
 
 RELEASED = Path(__file__).parent / "released"

@@ -15,12 +15,13 @@ from pathlib import Path
 
 import numpy as np
 
-from clef_fp8.engine.arguments import parse_size
-from clef_fp8.engine.jsonfile import Json, encode_json
-from clef_fp8.engine.kernels import narrow
-from clef_fp8.engine.store import Array, chunks
-from clef_fp8.engine.tensors import Tensor, count_totals, fill_shards, lay_out_shard
-from clef_fp8.models.files import CONFIG, INDEX
+from clef_fp8.base.jsonfile import Json, encode_json
+from clef_fp8.base.threads import Array
+from clef_fp8.checkpoint.files import CONFIG, INDEX
+from clef_fp8.checkpoint.store import chunks
+from clef_fp8.checkpoint.tensors import Tensor, count_totals, fill_shards, lay_out_shard
+from clef_fp8.cli.arguments import parse_size
+from clef_fp8.kernels.scalars import narrow
 
 SHARD_BYTES = 5_000_000_000
 TEXT_SIZES = {

@@ -24,9 +24,9 @@ import numba
 import numpy as np
 
 import convert_weights
-from clef_fp8.engine.jsonfile import read_json
-from clef_fp8.engine.store import Array
-from clef_fp8.engine.tensors import Tensor
+from clef_fp8.base.jsonfile import read_json
+from clef_fp8.base.threads import Array
+from clef_fp8.checkpoint.tensors import Tensor
 from tools import make_standin
 
 ROOT = Path(__file__).parent.parent

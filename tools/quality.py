@@ -9,9 +9,8 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from clef_fp8 import converter
-from clef_fp8.engine.jsonfile import Json, read_json
-from clef_fp8.quality import cli
+from clef_fp8.base.jsonfile import Json, read_json
+from clef_fp8.cli import compare_models as cli, convert_weights as converter
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
 BLOCKS, GROUPS = ("--block-size", "64", "64"), ("--group-size", "64")  # the model's width is 576

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import requests
 
+from clef_fp8.base.disk import require_room
+from clef_fp8.base.errors import ConversionError
 from clef_fp8.chain import ChainError
 from clef_fp8.chain.finished import digest, digest_files
 from clef_fp8.chain.fitness import judge
 from clef_fp8.chain.host import list_versions, read_host
 from clef_fp8.chain.runtimes import MODEL_NAME
 from clef_fp8.chain.serving import read_hashes
-from clef_fp8.engine.disk import require_room
-from clef_fp8.engine.errors import ConversionError
 from clef_fp8.serve import limits
 from clef_fp8.serve.release import NEEDED_FILES, ServeError, check_config, fingerprint, read_release
 

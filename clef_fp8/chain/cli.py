@@ -7,13 +7,13 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from clef_fp8.base.errors import ConversionError
 from clef_fp8.chain import ChainError, platforms
 from clef_fp8.chain.finished import Memo, digest, digest_files
 from clef_fp8.chain.jobs import Command, Interrupted, Runner, say
 from clef_fp8.chain.records import record_origins, remove_verdict
 from clef_fp8.chain.runtimes import Docker, Local, Runtime
 from clef_fp8.chain.serving import ask, claim_port, prepare_runtime
-from clef_fp8.engine.errors import ConversionError
 
 Handler = Callable[[Runner, argparse.Namespace], int | None]
 

@@ -5,13 +5,13 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.options import RULES
 from clef_fp8.chain import ChainError
 from clef_fp8.chain.jobs import Command, Runner, say
-from clef_fp8.engine.errors import ConversionError
-from clef_fp8.engine.manifest import read_manifest
-from clef_fp8.engine.options import RULES
-from clef_fp8.engine.workdir import PARTIAL, Work, list_destination
-from clef_fp8.models.files import MANIFEST
+from clef_fp8.checkpoint.files import MANIFEST
+from clef_fp8.checkpoint.manifest import read_manifest
+from clef_fp8.make.workdir import PARTIAL, Work, list_destination
 
 
 def make_copy(runner: Runner, converter: Sequence[str], recipe: Sequence[str], destination: Path) -> None:

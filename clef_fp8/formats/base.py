@@ -3,32 +3,23 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple
 
 import numpy as np
 
-from clef_fp8.engine.design import ABSURD_ERROR
-from clef_fp8.engine.errors import ConversionError
-from clef_fp8.engine.jobs import Converted, Decoder, Job, Kernel, Statistic, count_blocks
-from clef_fp8.engine.jsonfile import Json
-from clef_fp8.engine.kernels import Codec, narrow, widen
-from clef_fp8.engine.options import DEFAULT_BLOCK, Options
-from clef_fp8.engine.store import Array
-from clef_fp8.engine.tensors import Tensor
-from clef_fp8.engine.threads import Workspace
+from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.jsonfile import Json
+from clef_fp8.base.options import DEFAULT_BLOCK, Options
+from clef_fp8.base.threads import Array
+from clef_fp8.checkpoint.tensors import Tensor
+from clef_fp8.families.architectures import Architecture
 from clef_fp8.formats.compressed_tensors import COMPRESSED, quantization_args
-from clef_fp8.models.architectures import Architecture
+from clef_fp8.kernels.blocks import Codec
+from clef_fp8.kernels.jobs import ABSURD_ERROR, Decoder, Job, MatrixKernel, Statistic, count_blocks
+from clef_fp8.kernels.scalars import narrow, widen
 
 WHOLE = 2**40  # a block's side that no weight exceeds
 ROW, TENSOR = (1, WHOLE), (WHOLE, WHOLE)
-
-
-@runtime_checkable
-class MatrixKernel(Kernel, Protocol):
-    def convert(
-        self, job: Job, sides: Sequence[Array], first_row: int, earlier: None, data: Array, space: Workspace
-    ) -> Converted:
-        """Given all of a matrix's rows at once, this converts all of it."""
 
 
 @dataclass(frozen=True)

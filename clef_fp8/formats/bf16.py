@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy import float32 as f32
 
-from clef_fp8.engine.errors import ConversionError
-from clef_fp8.engine.jobs import Converted, FirstPass, Job, PlainDecoder, Quantizer
-from clef_fp8.engine.kernels import STORAGE, Codec, from_bf16, scalar
-from clef_fp8.engine.options import Options
-from clef_fp8.engine.store import Array
-from clef_fp8.engine.tensors import Tensor
-from clef_fp8.engine.threads import Workspace
+from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.options import Options
+from clef_fp8.base.threads import Array, Workspace
+from clef_fp8.checkpoint.tensors import Tensor
+from clef_fp8.families.architectures import Architecture
 from clef_fp8.formats.base import ROW, Format, choose_layout, refuse_block_options
-from clef_fp8.formats.floats import PLAIN_DECODERS, to_bf16
-from clef_fp8.models.architectures import Architecture
+from clef_fp8.kernels.blocks import Codec, FirstPass, Quantizer
+from clef_fp8.kernels.floats import PLAIN_DECODERS, to_bf16
+from clef_fp8.kernels.jobs import Converted, Job, PlainDecoder
+from clef_fp8.kernels.scalars import STORAGE, from_bf16, scalar
 
 MINUS_INFINITY = 0xFF80
 # The bits of the first and the last value that become −∞ in BF16.

@@ -2,16 +2,15 @@
 
 from functools import cache, partial
 
-from clef_fp8.engine.jobs import Quantizer
-from clef_fp8.engine.kernels import Codec
-from clef_fp8.engine.options import Options
+from clef_fp8.base.options import Options
+from clef_fp8.families.architectures import Architecture
 from clef_fp8.formats.base import ROW, Format, codes_and_scales
 from clef_fp8.formats.compressed_tensors import quantization_args
-from clef_fp8.formats.floats import from_f32
 from clef_fp8.formats.fp8 import CRASHES_MI210, llmcompressor_codec
 from clef_fp8.formats.packed_int import integer_encoder
 from clef_fp8.formats.preset import NOT_ON_A_CPU, minmax_scales, preset
-from clef_fp8.models.architectures import Architecture
+from clef_fp8.kernels.blocks import Codec, Quantizer
+from clef_fp8.kernels.floats import from_f32
 
 FP8_CARDS = "On NVIDIA cards vLLM needs Turing or later, and before Ada it leaves the activations in 16 bits."
 INT8_CARDS = "On NVIDIA cards vLLM needs Turing or later, and has no INT8 kernel from Blackwell on."

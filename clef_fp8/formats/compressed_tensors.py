@@ -1,11 +1,12 @@
 """The compressed-tensors config, which llm-compressor writes and vLLM reads."""
 
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from clef_fp8.engine.jobs import Job
-from clef_fp8.engine.jsonfile import Json
-from clef_fp8.models.names import RENAMED_OTHERWISE
+from clef_fp8.base.jsonfile import Json, encode_json
+from clef_fp8.families.names import RENAMED_OTHERWISE
+from clef_fp8.kernels.jobs import Job
 
 COMPRESSED = "compressed-tensors"
 UNPACK_COMPRESSED = "CompressedTensorsConfig(run_compressed=False)"
@@ -45,3 +46,26 @@ def renaming_limits(model_type: object) -> Iterator[str]:
             "transformers 5.12 renames this architecture's modules, and in this format may take kept ones as "
             "quantized. It reads convert-weights' fp8 format."
         )
+
+
+RECIPE_SCHEME = "FP8_BLOCK"
+REFERENCE_VERSIONS = {
+    "llmcompressor": "0.13.0", "compressed_tensors": "0.18.0", "transformers": "5.12.1", "torch": "2.10.0"
+}  # fmt: skip
+OLD_READERS = "Readers with compressed-tensors 0.12 or older refuse llm-compressor's keys scale_dtype and zp_dtype."
+
+
+def oneshot_config(layout: str, group: Json, ignore: Sequence[str]) -> Json:
+    config = {
+        "config_groups": {"group_0": group | {"format": layout}},
+        "format": layout,
+        "global_compression_ratio": None,
+        "ignore": ignore,
+        "kv_cache_scheme": None,
+        "quant_method": COMPRESSED,
+        "quantization_status": "compressed",
+        "sparsity_config": {},
+        "transform_config": {},
+        "version": REFERENCE_VERSIONS["compressed_tensors"],
+    }
+    return dict(json.loads(encode_json(config, sort_keys=True)))

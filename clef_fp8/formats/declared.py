@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from clef_fp8.engine.advice import MODELOPT_CONFIG, has_modelopt_file
-from clef_fp8.engine.checkpoint import quantization_of
-from clef_fp8.engine.errors import ConversionError
-from clef_fp8.engine.jsonfile import parse_json_object, require_json_size
-from clef_fp8.engine.source import Source
-from clef_fp8.engine.store import read_range
+from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.jsonfile import parse_json_object, require_json_size
+from clef_fp8.checkpoint.headers import quantization_of
+from clef_fp8.checkpoint.source import Source
+from clef_fp8.checkpoint.store import read_range
 from clef_fp8.formats.base import ROW, TENSOR, WHOLE, Declared, Way
 from clef_fp8.formats.compressed_tensors import COMPRESSED
+from clef_fp8.make.advice import MODELOPT_CONFIG, has_modelopt_file
 
 MODELOPT = "modelopt"
 READABLE = (

@@ -8,15 +8,13 @@ from typing import Any
 import numpy as np
 from numpy import float32 as f32, uint32 as u32
 
-from clef_fp8.engine.errors import ConversionError
-from clef_fp8.engine.jobs import Job, Quantizer
-from clef_fp8.engine.jsonfile import Json
-from clef_fp8.engine.kernels import E4M3_MAX, Codec, from_e4m3, narrow, scalar, to_e4m3, widen
-from clef_fp8.engine.options import Options
-from clef_fp8.engine.report import some_of
-from clef_fp8.engine.selection import fused_group, leaf, misfit_reason
-from clef_fp8.engine.store import Array
-from clef_fp8.engine.tensors import Tensor
+from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.jsonfile import Json
+from clef_fp8.base.log import some_of
+from clef_fp8.base.options import Options
+from clef_fp8.base.threads import Array
+from clef_fp8.checkpoint.tensors import Tensor, leaf
+from clef_fp8.families.architectures import Architecture
 from clef_fp8.formats.base import (
     ROW,
     TENSOR,
@@ -34,9 +32,12 @@ from clef_fp8.formats.compressed_tensors import (
     block_config_group,
     compressed_tensors_limits,
 )
-from clef_fp8.formats.floats import ROUND_THROUGH
-from clef_fp8.formats.recipe import RECIPE_CODEC
-from clef_fp8.models.architectures import Architecture
+from clef_fp8.kernels.blocks import Codec, Quantizer
+from clef_fp8.kernels.floats import ROUND_THROUGH
+from clef_fp8.kernels.jobs import Job
+from clef_fp8.kernels.recipe import RECIPE_CODEC
+from clef_fp8.kernels.scalars import E4M3_MAX, from_e4m3, narrow, scalar, to_e4m3, widen
+from clef_fp8.make.decide.selection import fused_group, misfit_reason
 
 FP8 = "fp8"  # the layout that DeepSeek and Qwen publish
 UNPACK_FP8 = "FineGrainedFP8Config(dequantize=True)"

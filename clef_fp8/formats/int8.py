@@ -6,10 +6,9 @@ from functools import partial
 import numpy as np
 from numpy import float32 as f32, int32 as i32
 
-from clef_fp8.engine.jobs import Quantizer
-from clef_fp8.engine.kernels import Codec, scalar
-from clef_fp8.engine.options import Options
-from clef_fp8.engine.store import Array
+from clef_fp8.base.options import Options
+from clef_fp8.base.threads import Array
+from clef_fp8.families.architectures import Architecture
 from clef_fp8.formats.base import (
     ROW,
     Format,
@@ -20,8 +19,9 @@ from clef_fp8.formats.base import (
     storing_scales_as,
 )
 from clef_fp8.formats.compressed_tensors import COMPRESSED, UNPACK_COMPRESSED, compressed_tensors_limits
-from clef_fp8.formats.floats import from_f32
-from clef_fp8.models.architectures import Architecture
+from clef_fp8.kernels.blocks import Codec, Quantizer
+from clef_fp8.kernels.floats import from_f32
+from clef_fp8.kernels.scalars import scalar
 
 
 def choose_scales(peaks: Array) -> Array:

@@ -7,19 +7,20 @@ from typing import NamedTuple
 import numpy as np
 from numpy import float32 as f32, int32 as i32
 
-from clef_fp8.engine.design import ABSURD_ERROR
-from clef_fp8.engine.errors import ConversionError
-from clef_fp8.engine.kernels import Encode, scalar, to_e4m3
-from clef_fp8.engine.options import Options
-from clef_fp8.engine.tensors import Tensor
+from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.options import Options
+from clef_fp8.checkpoint.tensors import Tensor
+from clef_fp8.families.architectures import Architecture
 from clef_fp8.formats.base import Declared, Format, Stored, Way
 from clef_fp8.formats.compressed_tensors import quantization_args
-from clef_fp8.formats.elements import E2M1, E4M3, Element, to_e2m1
-from clef_fp8.formats.floats import ROUND_THROUGH
-from clef_fp8.formats.grouped import GroupQuantizer, Scales, Strip
 from clef_fp8.formats.preset import NOT_ON_A_CPU, packed_tensor, preset, scale_tensor
-from clef_fp8.formats.scaled import EXPONENT_DTYPES, ScaledDecoder, as_weight, find_scale, fits, from_e8m0
-from clef_fp8.models.architectures import Architecture
+from clef_fp8.formats.stored import as_weight, find_scale, fits
+from clef_fp8.kernels.decoding import EXPONENT_DTYPES, ScaledDecoder, from_e8m0
+from clef_fp8.kernels.elements import E2M1, E4M3, Element, to_e2m1
+from clef_fp8.kernels.floats import ROUND_THROUGH
+from clef_fp8.kernels.groups import GroupQuantizer, Scales, Strip
+from clef_fp8.kernels.jobs import ABSURD_ERROR
+from clef_fp8.kernels.scalars import Encode, scalar, to_e4m3
 
 GROUP = 32
 

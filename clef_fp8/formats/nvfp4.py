@@ -7,21 +7,22 @@ from functools import cache, partial
 import numpy as np
 from numpy import float32 as f32, int32 as i32, uint64 as u64
 
-from clef_fp8.engine.errors import DamagedError
-from clef_fp8.engine.jobs import Job, Statistic
-from clef_fp8.engine.kernels import E4M3_MAX, Load, compiling, from_e4m3, loop, scalar, to_e4m3
-from clef_fp8.engine.options import Options
-from clef_fp8.engine.selection import GROUP_OF, leaf
-from clef_fp8.engine.store import Array
-from clef_fp8.engine.tensors import Tensor
+from clef_fp8.base.errors import DamagedError
+from clef_fp8.base.options import Options
+from clef_fp8.base.threads import Array
+from clef_fp8.checkpoint.tensors import Tensor, leaf
+from clef_fp8.families.architectures import Architecture
 from clef_fp8.formats.base import Declared, Format, Stored, Way
 from clef_fp8.formats.compressed_tensors import quantization_args
-from clef_fp8.formats.elements import E2M1, E2M1_MAX, rounder_for_e2m1, to_e2m1
-from clef_fp8.formats.floats import PLAIN_DECODERS, ROUND_THROUGH
-from clef_fp8.formats.grouped import GroupQuantizer, Scales, Strip, largest_magnitude
 from clef_fp8.formats.preset import FROM_TURING, NOT_ON_A_CPU, packed_tensor, preset, round_to, scale_tensor
-from clef_fp8.formats.scaled import ScaledDecoder, as_weight, find_scale, fits
-from clef_fp8.models.architectures import Architecture
+from clef_fp8.formats.stored import as_weight, find_scale, fits
+from clef_fp8.kernels.decoding import ScaledDecoder
+from clef_fp8.kernels.elements import E2M1, E2M1_MAX, rounder_for_e2m1, to_e2m1
+from clef_fp8.kernels.floats import PLAIN_DECODERS, ROUND_THROUGH
+from clef_fp8.kernels.groups import GroupQuantizer, Scales, Strip, largest_magnitude
+from clef_fp8.kernels.jobs import Job, Statistic
+from clef_fp8.kernels.scalars import E4M3_MAX, Load, compiling, from_e4m3, loop, scalar, to_e4m3
+from clef_fp8.make.decide.selection import GROUP_OF
 
 LAYOUT = "nvfp4-pack-quantized"
 GROUP = 16

@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 from numpy import float32 as f32, int32 as i32
 
-from clef_fp8.engine.design import ABSURD_ERROR
-from clef_fp8.engine.errors import ConversionError
-from clef_fp8.engine.jobs import Job
-from clef_fp8.engine.kernels import Encode, scalar, widen
-from clef_fp8.engine.options import Options
-from clef_fp8.engine.store import Array
-from clef_fp8.engine.tensors import Tensor
+from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.options import Options
+from clef_fp8.base.threads import Array
+from clef_fp8.checkpoint.tensors import Tensor
+from clef_fp8.families.architectures import Architecture
 from clef_fp8.formats.base import Declared, Format, Stored
 from clef_fp8.formats.compressed_tensors import quantization_args
-from clef_fp8.formats.elements import Element
-from clef_fp8.formats.floats import PLAIN_DECODERS, ROUND_THROUGH
-from clef_fp8.formats.grouped import GroupQuantizer, Scales, Strip
 from clef_fp8.formats.preset import FROM_TURING, NOT_ON_A_CPU, minmax_scales, packed_tensor, preset, scale_tensor
-from clef_fp8.formats.scaled import ScaledDecoder, as_weight, find_scale, fits, read_scales
-from clef_fp8.models.architectures import Architecture
+from clef_fp8.formats.stored import as_weight, find_scale, fits
+from clef_fp8.kernels.decoding import ScaledDecoder, read_scales
+from clef_fp8.kernels.elements import Element
+from clef_fp8.kernels.floats import PLAIN_DECODERS, ROUND_THROUGH
+from clef_fp8.kernels.groups import GroupQuantizer, Scales, Strip
+from clef_fp8.kernels.jobs import ABSURD_ERROR, Job
+from clef_fp8.kernels.scalars import Encode, scalar, widen
 
 LAYOUT = "pack-quantized"
 DEFAULT_GROUP = 128

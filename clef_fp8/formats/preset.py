@@ -8,17 +8,22 @@ from typing import Any
 import numpy as np
 from numpy import float32 as f32
 
-from clef_fp8.engine.errors import ConversionError
-from clef_fp8.engine.jobs import Job
-from clef_fp8.engine.jsonfile import Json
-from clef_fp8.engine.kernels import narrow, widen
-from clef_fp8.engine.options import Options
-from clef_fp8.engine.store import Array
-from clef_fp8.engine.tensors import DTYPE_BITS, Tensor
+from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.jsonfile import Json
+from clef_fp8.base.options import Options
+from clef_fp8.base.threads import Array
+from clef_fp8.checkpoint.tensors import DTYPE_BITS, Tensor
+from clef_fp8.families.architectures import Architecture
 from clef_fp8.formats.base import Format, choose_layout, refuse_block_options
-from clef_fp8.formats.compressed_tensors import COMPRESSED, UNPACK_COMPRESSED, compressed_tensors_limits
-from clef_fp8.formats.recipe import OLD_READERS, oneshot_config
-from clef_fp8.models.architectures import Architecture
+from clef_fp8.formats.compressed_tensors import (
+    COMPRESSED,
+    OLD_READERS,
+    UNPACK_COMPRESSED,
+    compressed_tensors_limits,
+    oneshot_config,
+)
+from clef_fp8.kernels.jobs import Job
+from clef_fp8.kernels.scalars import narrow, widen
 
 NOT_ON_A_CPU = "vLLM's CPU build refuses this. It runs W4A16 and W8A8."
 FROM_TURING = "On NVIDIA cards vLLM needs Turing or later."

@@ -2,12 +2,12 @@
 
 import re
 
-from clef_fp8.engine.errors import ConversionError
-from clef_fp8.engine.options import Options
+from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.options import Options
 from clef_fp8.formats import bf16, channel, fp8, int8, mx, nvfp4, packed_int
 from clef_fp8.formats.base import Scheme
-from clef_fp8.formats.recipe import RECIPE_SCHEME
-from clef_fp8.formats.scaled import read_bytes
+from clef_fp8.formats.compressed_tensors import RECIPE_SCHEME
+from clef_fp8.formats.stored import read_bytes
 
 GROUP_SIZE, SEARCH = ("group_size",), ("search_scales",)
 SCHEMES = {

@@ -1,1 +1,1 @@
-"""How far a copy's answers move from its original's. `compare.py` is the outline."""
+"""`python -m clef_fp8.quality` is compare-models."""

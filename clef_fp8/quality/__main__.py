@@ -1,5 +1,5 @@
 import sys
 
-from clef_fp8.quality.cli import main
+from clef_fp8.cli.compare_models import main
 
 sys.exit(main())

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
-from clef_fp8.engine.errors import ConversionError
-from clef_fp8.engine.jsonfile import read_json
-from clef_fp8.engine.tensors import Tensor
-from clef_fp8.models.files import CONFIG, INDEX, MANIFEST
+from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.jsonfile import read_json
+from clef_fp8.checkpoint.files import CONFIG, INDEX, MANIFEST
+from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.serve.release import HEAD_CODE, LM_HEAD, Release, ServeError, is_published
 
 LANGUAGE_LAYER = re.compile(r"model\.language_model\.layers\.(\d+)\.")

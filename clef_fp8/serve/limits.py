@@ -9,7 +9,7 @@ from typing import Any
 
 from PIL import Image, UnidentifiedImageError
 
-from clef_fp8.engine.jsonfile import MAX_JSON_DEPTH, is_too_deep
+from clef_fp8.base.jsonfile import MAX_JSON_DEPTH, is_too_deep
 
 MAX_BODY_BYTES = 48 * 2**20  # room for MAX_IMAGES images of MAX_IMAGE_BYTES, as base64
 MAX_TEXT_BYTES = 2**20  # far above MAX_TOKENS of any text; it bounds the time spent tokenizing

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from transformers import AutoProcessor
 
-from clef_fp8.engine.jsonfile import read_json
+from clef_fp8.base.jsonfile import read_json
 from clef_fp8.serve.backends import Backend
 from clef_fp8.serve.limits import MAX_TOKENS, BadRequest, decode_images
 from clef_fp8.serve.release import HEAD_CODE, HEAD_CONFIG, HEAD_WEIGHTS, LM_HEAD, Release, ServeError, import_head_code

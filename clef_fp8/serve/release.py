@@ -10,13 +10,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from clef_fp8.engine.checkpoint import read_checkpoint
-from clef_fp8.engine.errors import ConversionError
-from clef_fp8.engine.jsonfile import read_json
-from clef_fp8.engine.store import Folder
-from clef_fp8.engine.tensors import Tensor
-from clef_fp8.models.clef import CLEF_CODE, CLEF_FLASH_FILES
-from clef_fp8.models.files import CONFIG, INDEX, LONE_SHARD
+from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.jsonfile import read_json
+from clef_fp8.checkpoint.clef import CLEF_CODE, CLEF_FLASH_FILES
+from clef_fp8.checkpoint.files import CONFIG, INDEX, LONE_SHARD
+from clef_fp8.checkpoint.headers import read_checkpoint
+from clef_fp8.checkpoint.store import Folder
+from clef_fp8.checkpoint.tensors import Tensor
 
 HEAD_WEIGHTS = "joint_head.safetensors"
 HEAD_CONFIG = "joint_head_config.json"

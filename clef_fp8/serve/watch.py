@@ -1,6 +1,6 @@
 """Keep the fingerprint true while the server runs."""
 
-from clef_fp8.engine.store import Folder
+from clef_fp8.checkpoint.store import Folder
 from clef_fp8.serve.release import Release, ServeError, hash_file, hash_weights
 
 

@@ -15,12 +15,12 @@ from checkpoints import (
     same_bits,
     save,
 )
-from models.families import FAMILIES, save_miniature
+from families.miniatures import FAMILIES, save_miniature
 from presets import DTYPES, EXHAUSTIVE, PRESETS, assert_same_copy, awkward_llama, decompress, oneshot, smollm
 
 import clef_fp8
-from clef_fp8.engine.aside import Aside
-from clef_fp8.engine.store import Folder
+from clef_fp8.checkpoint.store import Folder
+from clef_fp8.make.lookahead import Aside
 
 # Each dtype needs kernels of its own, which take seconds to compile. F16 has the most corners.
 CASES = [(scheme, dtype) for scheme in PRESETS for dtype in DTYPES]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from checkpoints import INDEX, convert, hashes_of, llama_tensors, load, manifest_of, read, save
 
-from clef_fp8.engine import aside, stream, workdir
+from clef_fp8.make import lookahead as aside, stream, workdir
 
 Q, K, V = (f"model.layers.0.self_attn.{name}_proj.weight" for name in "qkv")
 NVFP4 = ("--scheme", "NVFP4A16")

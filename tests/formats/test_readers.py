@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import bell, convert, load, manifest_of, quantization_config, read, relative_error, same_bits, save
-from models.families import FAMILIES, save_miniature
+from families.miniatures import FAMILIES, save_miniature
 from presets import PRESETS, decompress
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors

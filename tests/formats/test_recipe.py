@@ -10,15 +10,15 @@ import transformers
 from checkpoints import INDEX, ROOT, bell, hashes_of, load, manifest_of, quantize, read, same_bits, save
 from safetensors.torch import load_file, save_file
 
-from clef_fp8.engine.errors import MismatchError
-from clef_fp8.engine.jsonfile import encode_json
-from clef_fp8.engine.options import Options
-from clef_fp8.engine.origin import published_origin
-from clef_fp8.engine.plan import make_plan
-from clef_fp8.engine.source import Source
-from clef_fp8.engine.store import Folder
-from clef_fp8.formats.recipe import design_recipe
-from clef_fp8.models.clef import CLEF_FLASH_FILES
+from clef_fp8.base.errors import MismatchError
+from clef_fp8.base.jsonfile import encode_json
+from clef_fp8.base.options import Options
+from clef_fp8.checkpoint.clef import CLEF_FLASH_FILES
+from clef_fp8.checkpoint.origin import published_origin
+from clef_fp8.checkpoint.source import Source
+from clef_fp8.checkpoint.store import Folder
+from clef_fp8.make.decide.recipe import design_recipe
+from clef_fp8.make.plan import make_plan
 from tools import make_standin
 
 SMALL = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 300, "head_dim": 64}

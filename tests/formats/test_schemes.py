@@ -23,7 +23,6 @@ from checkpoints import (
 from formulas import FP8
 from hypothesis import given, settings, strategies as st
 
-from clef_fp8.engine import jobs
 from tools.make_standin import write_minimax
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -72,7 +71,9 @@ def test_each_scheme_equals_its_formula(tmp_path_factory, scheme, dtype, block, 
     weight, folder = awkward((rows, block[1] * grid[1]), dtype, seed), tmp_path_factory.mktemp("property")
     flags = [*flags, "--block-size", *block] if flags[0] == "fp8-block" else flags
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jobs, "MAX_STRIP_VALUES", 1000 if seed % 3 else 2**22)  # with and without a first pass
+        patch.setattr(
+            "clef_fp8.kernels.blocks.MAX_STRIP_VALUES", 1000 if seed % 3 else 2**22
+        )  # with and without a first pass
         source = save(folder / "source", {DOWN: weight})
         copy = load(convert(source, folder / "copy", "--scheme", *flags, "--chunk-rows", 1 + seed % 40))
     codes, scales = formula(weight, block)

@@ -2,12 +2,10 @@
 
 import pytest
 from presets import PRESETS
-from serve_support import (
-    link_files,
-)
+from serve_support import link_files
 
 import convert_weights
-from clef_fp8 import quantizer
+from clef_fp8.cli import quantize_fp8 as quantizer
 from tools.make_miniature import make_miniature
 
 COPIES = {

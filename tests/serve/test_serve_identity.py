@@ -9,15 +9,10 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file
-from serve_support import (
-    ROOT,
-    TEXT_REQUEST,
-    edit_json,
-    replace_file,
-)
+from serve_support import ROOT, TEXT_REQUEST, edit_json, replace_file
 
 import serve_clef
-from clef_fp8.models.files import CONFIG
+from clef_fp8.checkpoint.files import CONFIG
 from clef_fp8.serve import release as clef_release
 from clef_fp8.serve.cli import FOLDER_VARIABLES, load_predictor, parse_arguments
 from clef_fp8.serve.model import Clef

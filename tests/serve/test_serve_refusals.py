@@ -5,15 +5,10 @@ import socket
 import pytest
 import torch
 from safetensors.torch import load_file, save
-from serve_support import (
-    edit_json,
-    free_port,
-    link_files,
-    replace_file,
-)
+from serve_support import edit_json, free_port, link_files, replace_file
 
 import serve_clef
-from clef_fp8.models.files import CONFIG, INDEX
+from clef_fp8.checkpoint.files import CONFIG, INDEX
 from clef_fp8.serve.release import HEAD_CODE, HEAD_WEIGHTS, LM_HEAD, read_release
 
 UP = "model.language_model.layers.0.mlp.up_proj.weight"

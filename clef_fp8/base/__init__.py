@@ -1,0 +1,1 @@
+"""What every other folder uses: errors, warnings, options, the log, threads and JSON."""

@@ -1,0 +1,217 @@
+"""A model on the Hugging Face Hub as a store. Its client is slow to import, and a folder does not need it."""
+
+import contextlib
+import itertools
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from clef_fp8.base.disk import find_shortage
+from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.jsonfile import MAX_JSON_BYTES
+from clef_fp8.base.log import format_size, log, shows_bars
+from clef_fp8.base.threads import Array
+from clef_fp8.checkpoint.hashes import Pin
+from clef_fp8.checkpoint.store import Folder, Reader, Stamp, read_range
+from clef_fp8.checkpoint.tensors import Header, parse_header
+
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
+COMMIT_HASH = re.compile("[0-9a-f]{40}")
+LOG_IN = "A private or gated model needs `hf auth login`, or HF_TOKEN."
+RETRY_PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)  # in seconds
+MAX_RETRY_AFTER = 300
+Answer = TypeVar("Answer")
+
+
+class HubError(ConversionError):
+    """The Hub did not supply something."""
+
+
+def ask_hub(what: str, request: Callable[[], Answer], *, retries_without_answer: int = len(RETRY_PAUSES)) -> Answer:
+    """Make a request, and again while the Hub is busy or the connection fails."""
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE:
+        raise HubError(f"{what} is not here, and HF_HUB_OFFLINE forbids asking the Hugging Face Hub for it.")
+    for attempt in itertools.count():
+        try:
+            return request()
+        except Exception as error:  # the client raises its HTTP library's errors, and which library varies
+            response: Any = getattr(error, "response", None)
+            cause = " ".join(str(error).split())[:300] or type(error).__name__
+            if response is None:
+                retries = 0 if getattr(error, "errno", None) else retries_without_answer  # an errno is the disk's
+            else:
+                retries = len(RETRY_PAUSES) if response.status_code in (408, 429) or response.status_code >= 500 else 0
+            if attempt >= retries:
+                raise HubError(
+                    f"{what} is not here as a folder or file, and the Hugging Face Hub did not supply it ({cause}). "
+                    f"Check the name and the network. {LOG_IN}"
+                ) from None
+            pause = RETRY_PAUSES[attempt]
+            asked = "" if response is None else response.headers.get("Retry-After", "")
+            if asked.isdecimal():
+                pause = max(pause, min(int(asked), MAX_RETRY_AFTER))
+            log.info("%s: %s; trying again in %g s", what, cause, pause)
+            time.sleep(pause)
+    raise AssertionError
+
+
+class RemoteReader:
+    """A range of a file over HTTP. A connection that is cut or stalls carries on from its offset."""
+
+    def __init__(self, model: "HubModel", name: str, offset: int, size: int) -> None:
+        self.model, self.name = model, name
+        self.offset, self.end = offset, offset + size
+        self.is_partial = size < model.stamp(name).size
+        self.blocks: Iterator[bytes] | None = None
+        self.block = memoryview(b"")
+
+    def download_rest(self) -> Iterator[bytes]:
+        import requests
+        from huggingface_hub import constants, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        url = hf_hub_url(self.model.repo, self.name, revision=self.model.revision)
+        headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+        if self.is_partial or self.offset:
+            headers["Range"] = f"bytes={self.offset}-{self.end - 1}"
+        with requests.get(url, headers=headers, stream=True, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
+            response.raise_for_status()
+            unwanted = 0 if response.status_code == 206 else self.offset  # a server may ignore Range
+            for block in response.iter_content(1 << 17):
+                if len(block) > unwanted:
+                    yield block[unwanted:]
+                unwanted = max(0, unwanted - len(block))
+        raise ConnectionError("the answer ended early")
+
+    def next_block(self) -> bytes:
+        blocks, self.blocks = self.blocks or self.download_rest(), None  # after a failure, connect again
+        block = next(blocks)
+        self.blocks = blocks
+        return block
+
+    def fill(self, buffer: Array) -> Array:
+        filled = 0
+        while filled < buffer.size:
+            if not self.block:
+                self.block = memoryview(ask_hub(f"{self.model}/{self.name}", self.next_block))
+            count = min(len(self.block), buffer.size - filled)
+            buffer[filled : filled + count] = np.frombuffer(self.block[:count], np.uint8)
+            self.block = self.block[count:]
+            self.offset += count
+            filled += count
+        return buffer
+
+
+@dataclass(frozen=True)
+class HubModel:
+    """One commit. A file is read from the Hub cache if it is there, and otherwise over HTTP."""
+
+    repo: str
+    revision: str
+    pins: Mapping[str, Pin]  # every file, as the Hub lists it
+    spoiled: set[str] = field(default_factory=set)  # files whose cached bytes are wrong
+
+    def __str__(self) -> str:
+        return f"{self.repo}@{self.revision}"
+
+    def names(self) -> list[str]:
+        return sorted(self.pins)
+
+    def stamp(self, name: str) -> Stamp:
+        return Stamp(self.pins[name].size or 0)
+
+    def fault(self, name: str) -> str | None:
+        return None if name in self.pins else "missing"
+
+    def cached(self, name: str) -> Folder | None:
+        snapshot = hub_snapshot(self.repo, self.revision)
+        whole = (snapshot.path / name).is_file() and snapshot.stamp(name).size == self.stamp(name).size
+        return snapshot if whole and name not in self.spoiled else None
+
+    def is_remote(self, name: str) -> bool:
+        return not self.cached(name)
+
+    def refetch(self, name: str) -> bool:
+        log.warning("%s of %s is not what the Hub lists. Fetching it again.", name, self)
+        if self.cached(name):
+            self.spoiled.add(name)
+            if not find_shortage({hub_cache(): self.stamp(name).size}):
+                self.download(name)
+        return True
+
+    def header(self, name: str) -> Header:
+        if snapshot := self.cached(name):
+            return snapshot.header(name)
+        size = self.stamp(name).size
+        text = read_range(self, name, 0, min(size, 100_000)).tobytes()
+        length = min(size, 8 + int.from_bytes(text[:8], "little"))
+        if len(text) < length <= 8 + MAX_JSON_BYTES:
+            text += read_range(self, name, len(text), length - len(text)).tobytes()
+        # The library judges only whole files, so it gets a sparse one.
+        with tempfile.NamedTemporaryFile() as sparse:
+            sparse.write(text[:length])
+            sparse.truncate(size)
+            return parse_header(Path(sparse.name), name, f"{self}/{name}")
+
+    @contextlib.contextmanager
+    def open(self, name: str, offset: int, size: int, *, once: bool = False) -> Iterator[Reader]:
+        if snapshot := self.cached(name):
+            with snapshot.open(name, offset, size, once=once) as reader:
+                yield reader
+        else:
+            yield RemoteReader(self, name, offset, size)
+
+    def download(self, name: str) -> None:
+        """Into the Hub cache, in place of whatever is there."""
+        from huggingface_hub import hf_hub_download, utils
+
+        log.info("Downloading %s (%s)", name, format_size(self.stamp(name).size))
+        again = (hub_snapshot(self.repo, self.revision).path / name).exists()
+        with contextlib.ExitStack() as stack:
+            if not shows_bars() and not utils.are_progress_bars_disabled():  # type: ignore[attr-defined]
+                utils.disable_progress_bars()  # type: ignore[attr-defined]
+                stack.callback(utils.enable_progress_bars)  # type: ignore[attr-defined]
+            ask_hub(
+                f"{self}/{name}", lambda: hf_hub_download(self.repo, name, revision=self.revision, force_download=again)
+            )
+        self.spoiled.discard(name)
+
+
+def hub_cache() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
+def hub_snapshot(repo: str, commit: str) -> Folder:
+    """Where the cache keeps a commit's files. The layout is documented, and shared by all clients."""
+    return Folder(hub_cache() / f"models--{repo.replace('/', '--')}" / "snapshots" / commit)
+
+
+def list_hub_model(name: str) -> HubModel:
+    """`org/name[@revision]`, with the hashes that the Hub publishes."""
+    from huggingface_hub import HfApi
+
+    repo, _, revision = name.partition("@")
+
+    def list_files() -> HubModel:
+        commit = revision
+        if not COMMIT_HASH.fullmatch(commit):
+            commit = str(HfApi().model_info(repo, revision=revision or None).sha)
+        entries: Iterable[Any] = HfApi().list_repo_tree(repo, revision=commit, recursive=True)
+        files = (entry for entry in entries if hasattr(entry, "blob_id"))
+        pins = {file.path: Pin(file.size, (file.lfs.sha256 if file.lfs else file.blob_id,)) for file in files}
+        return HubModel(repo, commit, pins)
+
+    model = ask_hub(name, list_files, retries_without_answer=1)
+    if any("*" in pin.digests[0] for pin in model.pins.values()):
+        raise HubError(f"{repo} is gated, and the Hub hides its hashes from you. Ask for access, and log in. {LOG_IN}")
+    return model

@@ -1,0 +1,224 @@
+"""Trust: what a source is held against. `decide_origin` alone decides it."""
+
+import enum
+import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from clef_fp8.base.errors import ConversionError, MismatchError
+from clef_fp8.base.log import log, printable, some_of
+from clef_fp8.checkpoint.clef import (
+    CLEF_FLASH,
+    CLEF_FLASH_EXTRAS,
+    CLEF_FLASH_FILES,
+    CLEF_FLASH_REPO,
+    CLEF_FLASH_REVISION,
+)
+from clef_fp8.checkpoint.files import CONFIG, READ_BY_LOADERS
+from clef_fp8.checkpoint.hashes import SHA256_DIGITS, Pin, hash_files
+from clef_fp8.checkpoint.hub import COMMIT_HASH, HUB_NAME, HubError, HubModel, hub_snapshot, list_hub_model
+from clef_fp8.checkpoint.manifest import Manifest, read_manifest
+from clef_fp8.checkpoint.store import Folder, Store, local_path
+
+
+class Trust(enum.StrEnum):
+    PINNED = "pinned"  # the hashes in this code
+    HUB = "hub"  # those that the Hub publishes
+    MANIFEST = "manifest"  # those in a manifest, which vouch for no name
+    UNVERIFIED = "unverified"
+
+
+@dataclass(frozen=True)
+class Origin:
+    kind: Trust
+    pins: Mapping[str, Pin] = field(default_factory=dict)
+    name: str | None = None  # only if the pins prove it
+    claim: str | None = None  # a name that nothing has checked
+    unpinned: frozenset[str] = frozenset()  # files that are read too if they are there
+
+    @property
+    def is_clef_flash(self) -> bool:
+        """By content, since several revisions hold the same files."""
+        large = {name: digest for name, (_, digest) in CLEF_FLASH_FILES.items() if len(digest) == SHA256_DIGITS}
+        return all(name in self.pins and digest in self.pins[name].digests for name, digest in large.items())
+
+
+@dataclass(frozen=True)
+class SourceRequest:
+    """What the user said of the source."""
+
+    src: str | Path | None = None  # a Path is never a name on the Hub
+    expect: str | Path | None = None
+    unverified: bool = False
+    no_cache: bool = False
+    clef_by_default: bool = False  # a folder must be Clef-Flash unless something else is said
+
+    def __post_init__(self) -> None:
+        if "" in (self.src, self.expect):  # as from a variable that is not set; a check would silently be left out
+            raise ConversionError("--src and --expect cannot be empty.")
+
+
+def decide_origin(request: SourceRequest, manifest: Manifest | None, *, distrust: bool = False) -> tuple[Store, Origin]:
+    """Find the source, and what holds it. With `distrust`, a manifest cannot hide a source's file by omitting it."""
+    try:
+        store = open_store(request.src, manifest)
+    except HubError:
+        if not (offline := find_in_cache(request.src, manifest)):
+            raise
+        log.warning("The Hub did not answer. Its cache has every file, and their hashes are known.")
+        store, request = offline, replace(request, unverified=False, clef_by_default=True)
+    if request.expect:
+        origin = expected_origin(request.expect, store)
+    elif request.unverified:
+        origin = Origin(Trust.UNVERIFIED)
+    elif manifest:
+        origin = manifest_origin(manifest)
+        if distrust:
+            candidates = CLEF_FLASH_EXTRAS if origin.is_clef_flash else store.names()
+            origin = replace(origin, unpinned=origin.unpinned.union(filter(READ_BY_LOADERS.fullmatch, candidates)))
+    elif request.clef_by_default and isinstance(store, Folder):
+        origin = published_origin(CLEF_FLASH)
+    else:
+        origin = Origin(Trust.UNVERIFIED)
+
+    if not isinstance(store, HubModel):
+        return store, origin
+    published = hub_origin(store)
+    if origin.kind is Trust.UNVERIFIED:
+        return store, published
+    wanted = origin.pins.keys() | origin.unpinned
+    listed = {name: published.pins.get(name, pin) for name, pin in store.pins.items() if name in wanted}
+    return store, replace(published, pins=join_pins(origin.pins, listed))
+
+
+def open_store(src: str | Path | None, manifest: Manifest | None) -> Store:
+    name = src or (manifest and manifest.source)
+    if src and local_path(src).is_dir():
+        return Folder(Path(src))
+    if isinstance(name, str) and HUB_NAME.fullmatch(name):
+        return list_hub_model(CLEF_FLASH if names_clef_flash(name) else name)
+    if src:
+        raise ConversionError(f"--src {src} is neither a folder nor a Hub model (org/name[@revision]).")
+    raise ConversionError("The manifest names no source on the Hub. Give its folder with --src.")
+
+
+def find_in_cache(src: str | Path | None, manifest: Manifest | None) -> Folder | None:
+    """A commit's snapshot, if it holds all the files of which we or the manifest have hashes."""
+    name = str(src or (manifest and manifest.source))
+    needed = manifest.inputs.keys() if manifest else set[str]()
+    if names_clef_flash(name):
+        name, needed = CLEF_FLASH, needed | CLEF_FLASH_FILES.keys()
+    repo, _, revision = name.partition("@")
+    if not (needed and COMMIT_HASH.fullmatch(revision)):
+        return None
+    snapshot = hub_snapshot(repo, revision)
+    return None if any(map(snapshot.fault, needed)) else snapshot
+
+
+def names_clef_flash(name: str) -> bool:
+    repo, _, revision = name.strip().lower().partition("@")
+    return repo == CLEF_FLASH_REPO.lower() and CLEF_FLASH_REVISION.startswith(revision)
+
+
+def clef_flash_pins() -> dict[str, Pin]:
+    return {name: Pin(size, (digest,)) for name, (size, digest) in CLEF_FLASH_FILES.items()}
+
+
+def hub_origin(model: HubModel) -> Origin:
+    """Of Clef-Flash, only the recipe's files are read, and our hashes outrank the Hub's."""
+    origin = Origin(Trust.HUB, model.pins, str(model))
+    if origin.is_clef_flash or names_clef_flash(str(model)):
+        extras = {name: pin for name, pin in model.pins.items() if name in CLEF_FLASH_EXTRAS}
+        return replace(origin, pins=extras | clef_flash_pins())
+    return origin
+
+
+def published_origin(name: str) -> Origin:
+    """What a folder must hold to be `org/name[@revision]`. The pinned release needs no network."""
+    if names_clef_flash(name):
+        name = CLEF_FLASH
+    else:
+        origin = hub_origin(list_hub_model(name))
+        if not origin.is_clef_flash:
+            return origin
+        name = str(origin.name)
+    return Origin(Trust.PINNED, clef_flash_pins(), name, unpinned=frozenset(CLEF_FLASH_EXTRAS))
+
+
+def manifest_origin(manifest: Manifest) -> Origin:
+    """The source that a manifest's run read."""
+    name, inputs = manifest.source, manifest.inputs
+    if name and names_clef_flash(name):
+        refuse_false_name(manifest)
+        origin = published_origin(name)
+        return replace(origin, pins=join_pins(origin.pins, inputs), unpinned=frozenset()) if inputs else origin
+    if inputs:
+        return Origin(Trust.MANIFEST, inputs, claim=name)
+    if name and HUB_NAME.fullmatch(name):
+        return published_origin(name)
+    return Origin(Trust.UNVERIFIED, claim=name)
+
+
+def expected_origin(expect: str | Path, store: Store) -> Origin:
+    if (
+        isinstance(expect, str)
+        and HUB_NAME.fullmatch(expect)
+        and not (Path(expect).exists() or expect.endswith(".json"))
+    ):
+        return published_origin(expect)
+    manifest = read_manifest(local_path(expect))
+    # The store may hold the copy that the manifest describes rather than its source. A conversion changes the config.
+    if not store.fault(CONFIG) and hash_files(store, [CONFIG], {})[CONFIG].sha256 == manifest.files.get(CONFIG):
+        return Origin(Trust.MANIFEST, {name: Pin(None, (sha256,)) for name, sha256 in manifest.files.items()})
+    origin = manifest_origin(manifest)
+    if origin.kind is Trust.UNVERIFIED:
+        raise ConversionError(f"{expect} has no hashes of its source, and names none on the Hub.")
+    return origin
+
+
+def join_pins(first: Mapping[str, Pin], second: Mapping[str, Pin]) -> dict[str, Pin]:
+    both = {name: first[name].join(second[name]) for name in first.keys() & second.keys()}
+    return {**first, **second, **both}
+
+
+def find_contradictions(wanted: Mapping[str, Pin], listed: Mapping[str, Pin]) -> set[str]:
+    return {name for name, pin in wanted.items() if name not in listed or pin.contradicts(listed[name])}
+
+
+def refuse_false_name(manifest: Manifest) -> None:
+    """We hold Clef-Flash's hashes, so a manifest that names it must agree with them."""
+    if not names_clef_flash(manifest.source or ""):
+        return
+    pins, inputs = clef_flash_pins(), manifest.inputs
+    wrong: set[str] = set()
+    if inputs:
+        wrong.update(find_contradictions(pins, inputs), inputs.keys() - pins.keys() - CLEF_FLASH_EXTRAS.keys())
+    # All but the backbone is copied as it is.
+    copied = {name: pin for name, pin in join_pins(pins, inputs).items() if not name.startswith(("model", CONFIG))}
+    wrong.update(find_contradictions(copied, {name: Pin(None, (sha256,)) for name, sha256 in manifest.files.items()}))
+    if wrong:
+        raise MismatchError(
+            f"The source of {manifest.path} is not {CLEF_FLASH}, as it claims: "
+            f"it disagrees with that release in {some_of(sorted(wrong))}."
+        )
+
+
+def advise_fetching(store: Store, origin: Origin, names: Iterable[str]) -> str:
+    if not origin.name:
+        return "Fetch it again: `hf download` replaces a damaged file with --force-download."
+    repo, _, revision = origin.name.partition("@")
+    command = ["hf", "download", repo, *sorted(names), "--revision", revision, "--force-download"]
+    if isinstance(store, Folder):
+        command += ["--local-dir", str(store)]
+    return f"Fetch it again: {shlex.join(command)}"
+
+
+def refuse_source(store: Store, origin: Origin, problems: Mapping[str, str]) -> None:
+    if problems:
+        lines = "".join(f"\n  {printable(name)}: {problem}" for name, problem in sorted(problems.items()))
+        raise MismatchError(
+            f"{store} is not {origin.name or 'the source that the manifest describes'}:{lines}\n"
+            f"{advise_fetching(store, origin, problems)}\n"
+            "For another model, --expect takes its name on the Hub or a manifest; --unverified accepts any folder."
+        )

@@ -1,0 +1,1 @@
+"""The commands: flags become values here, and results become text."""

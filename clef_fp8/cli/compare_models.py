@@ -1,0 +1,95 @@
+"""The command compare-models. It loads torch only once the command line is known to be right."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+import parity
+from clef_fp8.base.errors import ConversionError, describe_os_error
+from clef_fp8.base.log import log
+from clef_fp8.checkpoint.files import MANIFEST, READ_BY_LOADERS
+from clef_fp8.cli.compare_arguments import make_parser
+from clef_fp8.compare.errors import BrokenCopy
+
+NEEDED = ("torch", "transformers", "accelerate")
+INSTALL = "Install the extra, in a clone of the project: pip install '.[quality]'"
+RUN_FILES = ("original.json", "copy.json", "noise.json")
+
+
+def check_outputs(args: argparse.Namespace) -> None:
+    """Before the long part. An earlier verdict goes first, so that no failure leaves its PASS behind."""
+    parity.remove_earlier_verdict(args.report, args.json)
+    outputs = [args.report, args.report and parity.figure_of(args.report), args.json]
+    outputs += [args.runs / name for name in RUN_FILES] if args.runs else []
+    in_models = [path for name in (args.original, args.copy) for path in Path(name).glob("*")]
+    vital = [path for path in in_models if READ_BY_LOADERS.fullmatch(path.name) or path.name.endswith("index.json")]
+    vital += [path for path in in_models if path.name == MANIFEST]
+    parity.require_distinct(outputs, [*args.text, *args.requests, *vital])
+    for path in filter(None, outputs):
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def run(args: argparse.Namespace) -> int:
+    check_outputs(args)
+    if missing := [name for name in NEEDED if not find_spec(name)]:
+        raise ConversionError(f"compare-models needs {', '.join(missing)}. {INSTALL}")
+    import transformers
+
+    from clef_fp8.cli.compare_figure import draw_figure
+    from clef_fp8.cli.compare_report import as_markdown, as_text
+    from clef_fp8.cli.display import print_lines
+    from clef_fp8.compare.run import compare
+
+    transformers.logging.set_verbosity_error()
+    try:
+        result, shifts = compare(args)
+    except BrokenCopy as error:
+        result, shifts = {"verdict": "FAIL", "error": str(error), "kl_mean": None, "same_top_token": None}, {}
+    print_lines(*as_text(result).split("\n"))
+    if args.report:
+        figure = parity.figure_of(args.report)
+        if shifts:
+            parity.write_file(figure, draw_figure(result, shifts))
+        parity.write_file(args.report, as_markdown(result, figure).encode(errors="backslashreplace"))
+    if args.json:
+        parity.write_file(args.json, json.dumps(result, indent=2, allow_nan=False).encode() + b"\n")
+    return 1 if result["verdict"] == "FAIL" else 0
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, ConversionError | parity.ParityError):
+        return str(error)
+    if isinstance(error, OSError):
+        return describe_os_error(error)
+    if isinstance(error, ImportError):
+        return f"A library could not be loaded ({str(error).strip():.300}). {INSTALL}"
+    if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("out of memory", "allocate memory")):
+        return "There is not enough memory for one layer in F32 and its activations. Try a smaller --batch."
+    if os.environ.get("CLEF_TRACEBACK"):
+        raise error
+    return f"Unforeseen {type(error).__name__}: {error}. CLEF_TRACEBACK=1 shows where."
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    try:
+        args = make_parser().parse_args(argv)
+    except SystemExit as stop:
+        if stop.code:
+            parity.clear_outputs_of_bad_command(argv)
+        return int(stop.code or 0)
+    from clef_fp8.cli.run import INTERRUPTED, as_a_command
+
+    with as_a_command(quiet=False):
+        try:
+            return run(args)
+        except KeyboardInterrupt:
+            log.error("Interrupted.")
+            return INTERRUPTED
+        except Exception as error:  # uncaught, it would exit with 1, which means FAIL
+            log.error("%s", explain(error))
+            return 2

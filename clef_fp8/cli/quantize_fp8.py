@@ -1,0 +1,51 @@
+"""The command quantize-fp8, which makes the recipe's copy and no other."""
+
+from collections.abc import Sequence
+
+from clef_fp8.cli.arguments import make_parser
+from clef_fp8.cli.run import run_cli
+from clef_fp8.make.commands import Converter
+from clef_fp8.make.run import STREAM_ENGINE
+from clef_fp8.formats.compressed_tensors import RECIPE_SCHEME
+from clef_fp8.make.decide.recipe import design_recipe
+from clef_fp8.checkpoint.files import QUANTIZER_SCRIPT
+from clef_fp8.prove.reference import REFERENCE_ENGINE
+
+USAGE = """Make the block-FP8 copy of a BF16 checkpoint with llm-compressor's exact bytes, and prove the copy right.
+
+    quantize_fp8.py --src Cloudflare/clef-flash --dst clef-flash-fp8
+    quantize_fp8.py --reproduce MANIFEST.json [--src DIR] [--dst DIR]
+    quantize_fp8.py --verify DIR [--manifest FILE] [--src DIR]
+    quantize_fp8.py --diff A.json B.json
+
+This is the recipe for Clef-Flash, in one file. convert-weights takes more models, makes the other schemes, and
+proves copies that others made.
+
+Exit status: 0 done or the same, 1 something differs, 2 the job could not be done.
+"""
+CONVERTER_FLAGS = (
+    "--scheme",
+    "--strategy",
+    "--format",
+    "--scale-fmt",
+    "--include",
+    "--keep-shards",
+    "--part",
+    "--merge",
+    "--allow-faithful",
+    "--sample",
+)
+QUANTIZER = Converter(design_recipe, {QUANTIZER_SCRIPT: RECIPE_SCHEME}, (STREAM_ENGINE, REFERENCE_ENGINE))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser(USAGE)
+    engines = [engine.name for engine in QUANTIZER.engines]
+    parser.add_argument("--engine", choices=engines, help="stream (the default), or the original route")
+    args, unknown = parser.parse_known_args(argv)
+    for word in unknown:
+        if word.partition("=")[0] in CONVERTER_FLAGS:
+            parser.error(f"{word} is a flag of convert-weights (convert_weights.py), which makes the other schemes")
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    return run_cli(args, QUANTIZER, clef_by_default=True)

@@ -1,0 +1,143 @@
+"""Running a command line: every failure is a sentence and an exit status, and 1 is never a crash."""
+
+import argparse
+import contextlib
+import io
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from clef_fp8.base.errors import ConversionError, explaining_system_errors
+from clef_fp8.base.jsonfile import Json
+from clef_fp8.base.log import Console, log
+from clef_fp8.base.options import Options, Tuning, default_threads
+from clef_fp8.checkpoint.manifest import read_manifest
+from clef_fp8.checkpoint.origin import SourceRequest
+from clef_fp8.cli.arguments import OPTION_FLAGS, check_arguments, check_json_file
+from clef_fp8.cli.display import as_json, describe_copy, describe_preview, describe_verdict, print_lines
+from clef_fp8.make.commands import Converter, Order, download_source, make_copy, preview_order
+from clef_fp8.make.results import Copy, Preview
+from clef_fp8.prove.commands import diff_manifests, reproduce_run, verify_copy
+from clef_fp8.prove.results import Verdict
+
+INTERRUPTED = 130
+
+
+def read_order(args: argparse.Namespace, converter: Converter, *, clef_by_default: bool) -> Order:
+    options = {name: getattr(args, name) for name in OPTION_FLAGS if getattr(args, name) is not None}
+    return Order(
+        converter=converter,
+        source=SourceRequest(args.src, args.expect, args.unverified, args.no_cache, clef_by_default),
+        options=Options(**options),
+        destination=args.dst,
+        resume=args.resume,
+        engine=args.engine,
+        tuning=Tuning(args.threads or default_threads(), args.strip_rows),
+    )
+
+
+def announce_plan(args: argparse.Namespace, preview: Preview) -> None:
+    if args.quiet:
+        for warning in preview.known_limits:
+            log.warning("%s", warning)
+    else:
+        print_lines(*describe_preview(preview, in_full=args.dry_run))
+
+
+def report_copy(args: argparse.Namespace, copy: Copy) -> Json:
+    if not args.quiet:
+        print_lines(*describe_copy(copy))
+    return as_json(copy) if args.json else {"ok": True}
+
+
+def run_command(args: argparse.Namespace, order: Order) -> Json:
+    """Run it and print its result. Returns what --json writes."""
+    announce = partial(announce_plan, args)
+
+    def report(verdict: Verdict) -> Json:
+        if not (args.quiet and verdict.ok):
+            print_lines(*describe_verdict(verdict, in_full=not args.quiet))
+        return as_json(verdict)
+
+    if args.diff:
+        return report(diff_manifests(*args.diff))
+    if args.verify:
+        return report(verify_copy(order, args.verify, args.manifest))
+    if args.reproduce and not (args.dry_run or args.download_only):
+        return report(reproduce_run(order, args.reproduce, announce))
+    if args.reproduce:
+        order = order.repeating(read_manifest(args.reproduce))
+    if args.dry_run:
+        preview = preview_order(order)
+        announce(preview)
+        return as_json(preview) if args.json else {"ok": True}
+    if args.download_only:
+        folder = download_source(order)
+        print_lines(str(folder))
+        return {"ok": True, "path": str(folder)}
+    return report_copy(args, make_copy(order, args.dst, announce))
+
+
+@contextlib.contextmanager
+def as_a_command(*, quiet: bool) -> Iterator[None]:
+    """Log to standard error, and take SIGTERM as Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for any name in any locale
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        # While one thread compiles, the one that hashes would wait 5 ms for each of its turns.
+        stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(0.0002)
+        console = Console()
+        stack.callback(log.removeHandler, console)
+        stack.callback(log.setLevel, log.level)
+        stack.callback(setattr, log, "propagate", log.propagate)
+        log.addHandler(console)
+        log.setLevel(logging.WARNING if quiet else logging.INFO)
+        log.propagate = False
+        yield
+
+
+def run_cli(
+    args: argparse.Namespace,
+    converter: Converter,
+    run: Callable[[argparse.Namespace, Order], Json] = run_command,
+    *,
+    clef_by_default: bool = False,
+) -> int:
+    json_file = None
+    with as_a_command(quiet=args.quiet):
+        try:
+            with explaining_system_errors():
+                if args.json:  # emptied first, so that no failure leaves an earlier run's OK in it
+                    check_json_file(args)
+                    json_file = args.json.open("w")
+                check_arguments(args)
+                outcome = run(args, read_order(args, converter, clef_by_default=clef_by_default))
+            status = 0 if outcome["ok"] else 1
+        except KeyboardInterrupt:
+            advice = " Run the same command with --resume to carry on." if args.dst else ""
+            status, outcome = INTERRUPTED, {"ok": False, "error": f"Interrupted.{advice}"}
+        except ConversionError as error:
+            status, outcome = error.exit_status, {"ok": False, "error": str(error)}
+        except Exception as error:
+            if os.environ.get("CLEF_TRACEBACK"):
+                raise
+            cause = f"{type(error).__name__}: {error}"
+            status, outcome = 2, {"ok": False, "error": f"Unforeseen {cause}. CLEF_TRACEBACK=1 shows where."}
+        if "error" in outcome:
+            log.error("%s", outcome["error"])
+        if json_file:
+            try:
+                with json_file:
+                    json_file.write(json.dumps(outcome | {"exit_status": status}, indent=2) + "\n")
+            except OSError as error:
+                log.error("%s: %s.", args.json, error.strerror)
+                return 2
+    return status

@@ -1,0 +1,1 @@
+"""Running a copy beside its original, with torch. `run.py` is the outline."""

@@ -1,0 +1,187 @@
+"""The outline of a comparison: open both models, choose the trial, run them, and judge."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import transformers
+
+import parity
+from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.jsonfile import Json
+from clef_fp8.base.log import format_size, log, some_of
+from clef_fp8.cli.compare_arguments import CLEF_FLAGS, DEFAULT_CONTEXT, DEFAULT_TOKENS, TEXT_FLAGS, refuse_flags
+from clef_fp8.compare.differences import compare_declarations, compare_idle, list_idle_experts
+from clef_fp8.compare.errors import first_line
+from clef_fp8.compare.language import LanguageTrial
+from clef_fp8.compare.model import Model, open_model
+from clef_fp8.compare.shifts import Shift, break_down, pooled, summarize
+from clef_fp8.compare.streamed import Streamed
+from clef_fp8.compare.suggest import advise, describe_advice, keeping_plain
+from clef_fp8.compare.text import built_in_documents, cut_passages, read_documents
+from clef_fp8.compare.trial import ADVISED, COPY, NOISE, ORIGINAL, Trial
+from clef_fp8.compare.weights import ModelFiles, open_files
+from clef_fp8.serve.release import HEAD_WEIGHTS
+
+
+def choose_device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.zeros(1, device=device).item()
+    except (AssertionError, ImportError, RuntimeError) as error:  # a torch built without CUDA asserts
+        raise ConversionError(f"The device {name!r} cannot be used: {first_line(error)}") from error
+    return device
+
+
+def load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> Any:
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # each kind of tokenizer fails in its own way
+        raise ConversionError(f"{files.name} has no tokenizer that loads: {first_line(error)}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what transformers makes of a folder that has none
+        raise ConversionError(f"{files.name} has no tokenizer.")
+    return tokenizer
+
+
+def count_outputs(model: Model) -> int:
+    return int(model.config.get_text_config().vocab_size)
+
+
+def language_trial(args: argparse.Namespace, original: Model, tokenizer: Any, warnings: list[str]) -> LanguageTrial:
+    refuse_flags(args, CLEF_FLAGS, "goes with a Clef release. For a language model, see --text")
+    documents = [document for path in args.text for document in read_documents(path)]
+    documents = documents or list(built_in_documents(has_template=bool(tokenizer.chat_template)))
+    longest = getattr(original.config.get_text_config(), "max_position_embeddings", None) or DEFAULT_CONTEXT
+    if args.context and args.context > max(longest, DEFAULT_CONTEXT):
+        raise ConversionError(f"--context is more than the {longest:,} positions of {original.files.name}.")
+    budget, context = args.tokens or DEFAULT_TOKENS, min(args.context or DEFAULT_CONTEXT, longest)
+    passages = cut_passages(documents, tokenizer, budget, context)
+    count = sum(len(passage.tokens) for passage in passages)
+    if not passages:
+        raise ConversionError("There is no passage of two tokens or more to compare on.")
+    if max(max(passage.tokens) for passage in passages) >= count_outputs(original):
+        raise ConversionError(f"The tokenizer of {original.files.name} gives tokens that its model does not have.")
+    if args.tokens and count < budget - 1:
+        warnings.append(f"The text has only {count:,} tokens, without repeats, of the {budget:,} asked for.")
+    if args.text and not args.tokens and count >= budget - 1:
+        warnings.append(f"Only the text's first {count:,} tokens were used. --tokens N takes more.")
+    return LanguageTrial(passages, tokenizer, args.batch)
+
+
+def clef_trial(args: argparse.Namespace, original: Model, copy: Model, device: torch.device) -> Any:
+    from clef_fp8.compare.clef import ClefTrial  # its processor needs torchvision
+
+    refuse_flags(args, TEXT_FLAGS, "goes with a language model. For a Clef release, see --requests")
+    asked = parity.build_parser().parse_args(["prepare"])
+    vars(asked).update({flag: getattr(args, flag) for flag in CLEF_FLAGS if getattr(args, flag)})
+    return ClefTrial(parity.gather_requests(asked), original, copy, device, args.batch)
+
+
+def start_noise(original: Model, device: torch.device, warnings: list[str]) -> Streamed | None:
+    """Unless a few tokens show that transformers cannot run it in BF16 here."""
+    try:
+        with torch.no_grad():
+            model = Streamed(original, torch.bfloat16, device)
+            model.read_through(input_ids=torch.zeros(1, 2, dtype=torch.long, device=device))
+    except RuntimeError as error:
+        warnings.append(f"The noise was not measured, as the original does not run in BF16: {first_line(error)}")
+        return None
+    return model
+
+
+def describe_model(model: Model) -> Json:
+    weights = model.weights.values()
+    return {
+        "name": model.files.name,
+        "bytes": sum(tensor.size for tensor in model.files.source.tensors.values()),
+        "quantized_weights": sum(len(weight.stored_as) for weight in weights if weight.quantized),
+        "rounds_activations": any(weight.rounding for weight in weights),
+    }
+
+
+def find_warnings(trial: Trial, models: dict[str, Streamed], shifts: Sequence[Shift]) -> Iterator[str]:
+    original, kl = models[ORIGINAL].model, pooled(shifts, "kl")
+    if original.files.source.config.get("random_weights") is True:
+        yield parity.RANDOM_WEIGHTS
+    if len(kl) < trial.fewest:
+        yield f"{len(kl):,} {trial.predictions} are too few to judge a copy by."
+    if not kl.any():
+        yield "The two give the very same predictions. Is the second really the quantized copy?"
+    if original.files.quantization:
+        yield "The original is itself quantized, so this change comes on top of its own."
+    if original.strays:
+        yield f"transformers has no use for the original's {some_of(list(original.strays), 3)}."
+    if idle := list_idle_experts(models[COPY]):
+        count = len({(name.rpartition(".")[0], expert) for name, experts in idle.items() for expert in experts})
+        yield f"No token reached {parity.counted(count, 'expert')}. Only their weights were checked."
+
+
+def judge(args: argparse.Namespace, figures: Json, unmeasured: Sequence[str]) -> str | None:
+    if args.max_kl is None and args.min_agreement is None:
+        return None
+    within = args.max_kl is None or figures["kl_mean"] <= args.max_kl
+    agrees = args.min_agreement is None or figures["same_top_token"] >= args.min_agreement
+    return "PASS" if within and agrees and (args.accept_unmeasured or not unmeasured) else "FAIL"
+
+
+def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[Shift]]]:
+    """All that the report says, as `--json` writes it, and the shifts that it sums up."""
+    device, trust = choose_device(args.device), args.trust_remote_code
+    original, copy = (
+        open_model(open_files(name), trust_remote_code=trust, weights_only=args.weights_only)
+        for name in (args.original, args.copy)
+    )
+    if count_outputs(original) != count_outputs(copy):
+        raise ConversionError(f"{args.copy} has another size of vocabulary than {args.original}, so it is no copy.")
+    warnings: list[str] = []
+    tokenizer, unmeasured = load_tokenizer(original.files, trust), list(compare_declarations(original, copy))
+    try:
+        load_tokenizer(copy.files, trust)
+    except ConversionError as error:
+        unmeasured.append(str(error))
+    is_clef = (original.files.folder / HEAD_WEIGHTS).exists()
+    clef = clef_trial(args, original, copy, device) if is_clef else None
+    trial: Trial = clef or language_trial(args, original, tokenizer, warnings)
+
+    models = {ORIGINAL: Streamed(original, torch.float32, device), COPY: Streamed(copy, torch.float32, device)}
+    log.info(
+        "%s, %s tokens, on %s. The largest part that is held takes %s in F32.",
+        *(parity.counted(len(trial.lengths), trial.cases[:-1]), f"{sum(trial.lengths):,}"),
+        *(device, format_size(models[ORIGINAL].largest)),
+    )
+    if not args.no_noise and (noise := start_noise(original, device, warnings)):
+        models[NOISE] = noise
+    advice = advise(original, copy, trial, args.suggest, device) if args.suggest else None
+    if advice and advice.kept:
+        models[ADVISED] = Streamed(keeping_plain(original, copy, advice.kept), torch.float32, device)
+    shifts = trial.measure(models)
+    unmeasured += compare_idle(models[ORIGINAL], models[COPY])
+    warnings += find_warnings(trial, models, shifts[COPY])
+
+    figures, count = summarize(shifts[COPY]), len(pooled(shifts[COPY], "kl"))
+    verdict = judge(args, figures, unmeasured)
+    if verdict == "PASS" and count < trial.fewest:
+        raise ConversionError(
+            f"The limits are met, but on {count:,} {trial.predictions}, and a PASS takes {trial.fewest:,} or more."
+        )
+    if clef and args.runs:
+        clef.save_runs(args.runs)
+    result = {"verdict": verdict, **figures} | {
+        "limits": {"max_kl": args.max_kl, "min_agreement": args.min_agreement},
+        "noise": summarize(shifts[NOISE]) if NOISE in shifts else None,
+        "unmeasured": unmeasured,
+        "unmeasured_accepted": args.accept_unmeasured,
+        "warnings": warnings,
+        "original": describe_model(original),
+        "copy": describe_model(copy),
+        "device": str(device),
+        "trial": {"cases": trial.cases, "predictions": trial.predictions},
+        trial.cases: len(trial.lengths),
+        trial.predictions: count,
+        **break_down(shifts[COPY], shifts.get(NOISE, ())),
+    }
+    if advice:
+        result["suggested_ignore"] = [pattern for group in advice.kept for pattern in group.patterns]
+        result["suggestion"] = describe_advice(advice, args.suggest, shifts[COPY], shifts.get(ADVISED, shifts[COPY]))
+    return result, shifts

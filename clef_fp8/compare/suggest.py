@@ -1,0 +1,196 @@
+"""Which fused groups are most worth keeping plain.
+
+To second order, KL is half the variance of the change in log-probability of answers that the original itself draws.
+One backward pass gives the gradient g of that log-probability at every layer's output. If quantizing the layer changes
+its output at a token by d, the layer's share of the KL is about the sum over tokens of (g · d)² / 2.
+"""
+
+import ctypes
+import math
+import platform
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.jsonfile import Json
+from clef_fp8.checkpoint.tensors import leaf
+from clef_fp8.compare.differences import same_values
+from clef_fp8.compare.hooks import Product, Tap
+from clef_fp8.compare.model import Model
+from clef_fp8.compare.shifts import Shift, interval, pooled
+from clef_fp8.compare.streamed import Streamed, holds_experts
+from clef_fp8.compare.trial import Trial
+from clef_fp8.families.layers import ALWAYS_KEPT, EMBEDDING
+from clef_fp8.families.linears import CONV1D_NAMES, is_linear
+from clef_fp8.make.decide.selection import fused_group
+
+CHOOSING_TOKENS = 2048  # at most, and about a third of the cases
+EVERY = 3
+
+
+class Group(NamedTuple):
+    name: str
+    parameters: Sequence[str]
+    patterns: Sequence[str]  # for --ignore
+    size: int  # values
+    score: float = 0.0  # its part of the mean KL, as estimated
+
+
+class Advice(NamedTuple):
+    ranking: Sequence[Group]
+    kept: Sequence[Group]
+    seen: Sequence[int]  # the cases by which it was chosen
+    size: int  # the values of all the Linears
+
+
+def trim_heap() -> None:
+    """The graph's small nodes lie among each layer's freed tensors, and glibc would not give those back unasked."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+class Scorer(Streamed):
+    """The original, with the copy's version beside each weight that differs. The backward pass reads layers again."""
+
+    def __init__(self, original: Model, copy: Model, scored: set[str], device: torch.device) -> None:
+        self.copy = copy
+        self.scores = dict.fromkeys(scored, 0.0)
+        super().__init__(original, torch.float32, device)
+
+    def load(self, name: str) -> Any:
+        values = self.read(name, self.model.weights)
+        if name not in self.scores:
+            return values
+        return Tap(name, [values, self.read(name, self.copy.weights)], partial(self.multiply, name))
+
+    def multiply(self, name: str, product: Product, inputs: Any, plain: Any, quantized: Any) -> torch.Tensor:
+        output, rounding = product(inputs, plain), self.copy.weights[name].rounding
+        with torch.no_grad():
+            change = product(rounding(inputs) if rounding else inputs, quantized) - output
+
+        def add_score(gradient: torch.Tensor) -> None:
+            self.scores[name] += float(gradient.cpu().double().square().sum()) / 2
+
+        # None of the change is added, and the gradient of that amount is g · d for each token.
+        amount = output.new_zeros(*output.shape[:-1], 1, requires_grad=True)
+        amount.register_hook(add_score)
+        return output + amount * change
+
+    def call(self, forward: Callable[..., Any], names: Sequence[str], size: int, /, *args: Any, **kwargs: Any) -> Any:
+        if "past_key_values" in kwargs:  # some models make a cache unasked, and a second run would add to it
+            kwargs["past_key_values"] = None
+        run = partial(super().call, forward, names, size, *args, **kwargs)
+
+        def run_after_trimming() -> Any:
+            trim_heap()
+            return run()
+
+        return checkpoint(run_after_trimming, use_reentrant=False)
+
+
+def list_linears(copy: Model) -> Iterator[tuple[str, str]]:
+    """Each parameter that is quantized or could be, and its module in the checkpoint. Shares are of all of these."""
+    for name, weight in copy.weights.items():
+        module = weight.stored_as[0].removesuffix(".weight")
+        is_projection = is_linear(leaf(module), copy.config.model_type) or leaf(module) in CONV1D_NAMES
+        could_be = holds_experts(name, weight) or (is_projection and len(weight.shape) == 2)
+        if not EMBEDDING.search(module) and (weight.quantized or (could_be and not ALWAYS_KEPT.search(module))):
+            yield name, module
+
+
+def list_groups(original: Model, copy: Model) -> list[Group]:
+    """Those that the copy quantizes, or holds plain with other values."""
+    fused, members = original.files.architecture.fused, defaultdict(list)
+    for name, module in list_linears(copy):
+        weight = copy.weights[name]
+        if name not in original.weights or original.weights[name].shape != weight.shape:
+            raise ConversionError(f"--suggest needs a copy with the original's layers, and {name} is not one of them.")
+        if weight.quantized or not same_values(weight, original.weights[name]):
+            together = f"{module.rpartition('.')[0]}.{'/'.join(sorted(fused))}"
+            members[together if leaf(module) in fused else fused_group(module)].append(name)
+
+    groups = []
+    for group, names in members.items():
+        modules = [stored.removesuffix(".weight") for name in names for stored in original.weights[name].stored_as]
+        patterns = dict.fromkeys(map(pattern_for, modules))
+        groups.append(Group(group, names, list(patterns), sum(math.prod(copy.weights[name].shape) for name in names)))
+    return groups
+
+
+def pattern_for(module: str) -> str:
+    layer, experts, _ = module.partition(".experts.")
+    return f"re:{re.escape(layer + experts)}" if experts else module
+
+
+def choose_cases(trial: Trial) -> list[int]:
+    if len(trial.lengths) < 2:
+        raise ConversionError(
+            f"--suggest chooses by some {trial.cases} and measures on the others, so it needs two or more."
+        )
+    chosen, tokens = [], 0
+    for case in range(0, len(trial.lengths), EVERY):
+        if tokens < CHOOSING_TOKENS:
+            chosen.append(case)
+            tokens += trial.lengths[case]
+    return chosen
+
+
+def fill_room(groups: Sequence[Group], room: float) -> list[Group]:
+    """In their order, each that still fits."""
+    kept = []
+    for group in groups:
+        if group.score > 0 and group.size <= room:
+            kept.append(group)
+            room -= group.size
+    return kept
+
+
+def advise(original: Model, copy: Model, trial: Trial, share: float, device: torch.device) -> Advice:
+    seen, groups = choose_cases(trial), list_groups(original, copy)
+    scorer = Scorer(original, copy, {name for group in groups for name in group.parameters}, device)
+    for surprise in trial.surprises(scorer, seen, torch.Generator().manual_seed(0)) if groups else ():
+        if surprise.requires_grad:
+            surprise.backward()
+    scored = (group._replace(score=sum(scorer.scores[name] for name in group.parameters)) for group in groups)
+    ranking = sorted(scored, key=lambda group: -group.score / group.size)
+    size = sum(math.prod(copy.weights[name].shape) for name, _ in list_linears(copy))
+    return Advice(ranking, fill_room(ranking, share * size), seen, size)
+
+
+def keeping_plain(original: Model, copy: Model, kept: Sequence[Group]) -> Model:
+    """What the converter would make with these groups ignored."""
+    plain = {name: original.weights[name]._replace(rounding=None) for group in kept for name in group.parameters}
+    return replace(copy, weights={**copy.weights, **plain})
+
+
+def describe_advice(advice: Advice, share: float, before: Sequence[Shift], after: Sequence[Shift]) -> Json:
+    predictions = sum(len(before[case].kl) for case in advice.seen)
+    before, after = ([each for n, each in enumerate(shifts) if n not in advice.seen] for shifts in (before, after))
+    size = max(advice.size, 1)
+
+    def describe(group: Group) -> Mapping[str, Any]:
+        estimate = group.score / predictions
+        return {"group": group.name, "share": group.size / size, "kl_estimate": estimate, "kept": group in advice.kept}
+
+    totals = [shift.kl.sum() for shift in before]
+    gains = [total - shift.kl.sum() for total, shift in zip(totals, after, strict=True)]
+    return {
+        "share": share,
+        "kept_share": sum(group.size for group in advice.kept) / size,
+        "kept_weights": sum(group.size for group in advice.kept),
+        "chosen_by": predictions,
+        "measured_on": len(pooled(before, "kl")),
+        "kl_before": float(pooled(before, "kl").mean()),
+        "kl_after": float(pooled(after, "kl").mean()),
+        "gain_interval": interval(gains, totals),
+        "same_top_token_before": float((~pooled(before, "changed")).mean()),
+        "same_top_token_after": float((~pooled(after, "changed")).mean()),
+        "ranking": list(map(describe, advice.ranking)),
+    }

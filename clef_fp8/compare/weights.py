@@ -1,0 +1,150 @@
+"""A model's folder as plain tensors, each read and decoded when it is asked for."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.options import RULES
+from clef_fp8.base.threads import Array, Workspace
+from clef_fp8.checkpoint.hub import HUB_NAME
+from clef_fp8.checkpoint.origin import SourceRequest, decide_origin
+from clef_fp8.checkpoint.source import Source, fetch_files, open_source
+from clef_fp8.checkpoint.store import Folder, read_range
+from clef_fp8.checkpoint.tensors import Tensor
+from clef_fp8.compare.activations import GLOBAL_SCALE, SCALE_ENDINGS, ZERO_POINT, calibrate, read_roundings
+from clef_fp8.compare.rounding import Rounding, widest
+from clef_fp8.families.architectures import Architecture, Stacks
+from clef_fp8.formats.base import Stored
+from clef_fp8.formats.declared import find_quantization
+from clef_fp8.kernels.jobs import Job
+from clef_fp8.kernels.stacks import Stacker
+from clef_fp8.make.decide.designer import architecture_of
+from clef_fp8.make.decide.requantize import list_experts, read_quantized, refuse_unread
+from clef_fp8.make.decide.stacking import restack
+
+DTYPES = {
+    "BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64, "BOOL": torch.bool,
+    "U8": torch.uint8, "I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64,
+}  # fmt: skip
+
+
+class Weight(NamedTuple):
+    """Any tensor of a model, as it would be in a plain checkpoint."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], torch.Tensor]
+    stored_as: tuple[str, ...]  # the checkpoint's names for it, or for its members
+    quantized: bool = False
+    rounding: Rounding | None = None  # of what it is multiplied by
+
+
+def combine(members: Sequence[Weight], shape: Sequence[int], read: Callable[[], torch.Tensor]) -> Weight:
+    names = tuple(name for member in members for name in member.stored_as)
+    rounding = widest([member.rounding for member in members])
+    return Weight(tuple(shape), read, names, any(member.quantized for member in members), rounding)
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str  # as the user gave it
+    folder: Path
+    source: Source
+    quantization: Any
+
+    @property
+    def architecture(self) -> Architecture:
+        return architecture_of(self.source, RULES)
+
+    def read_bytes(self, tensor: Tensor) -> Array:
+        return read_range(Folder(self.folder), tensor.file, tensor.offset, tensor.size)
+
+    def read_plain(self, tensor: Tensor) -> torch.Tensor:
+        if tensor.dtype not in DTYPES:
+            raise ConversionError(f"{tensor.name} of {self.name} is {tensor.dtype}, which no plain model holds.")
+        if not tensor.size:
+            return torch.empty(tensor.shape, dtype=DTYPES[tensor.dtype])
+        return torch.from_numpy(self.read_bytes(tensor)).view(DTYPES[tensor.dtype]).reshape(tensor.shape)
+
+    def read_number(self, name: str) -> float | None:
+        """Of a stack's calibrated scales, the largest."""
+        tensor = self.source.tensors.get(name)
+        return float(self.read_plain(tensor).max()) if tensor else None
+
+    def decode(self, stored: Stored) -> torch.Tensor:
+        def decode_matrix(codes: Tensor, sides: tuple[Tensor, ...]) -> torch.Tensor:
+            job, side_bytes = Job(codes, (), None, sides), [self.read_bytes(side) for side in sides]
+            return torch.from_numpy(stored.decoder.rows(job, side_bytes, 0, self.read_bytes(codes), Workspace()))
+
+        if len(stored.weight.shape) == 2:
+            return decode_matrix(stored.weight, stored.side_inputs)
+        stack = torch.empty(stored.weight.shape)
+        for expert, (codes, sides) in zip(stack, list_experts(stored), strict=True):
+            expert.copy_(decode_matrix(codes, sides))
+        return stack.mT if stored.transposes else stack
+
+
+def open_files(name: str) -> ModelFiles:
+    """A model on the Hub is fetched into its cache."""
+    if not (name and Path(name).is_dir()) and not HUB_NAME.fullmatch(name):
+        raise ConversionError(f"{name!r} is neither a folder nor a Hub model (org/name[@revision]).")
+    source = open_source(*decide_origin(SourceRequest(name), None), rules=RULES, threads=1)
+    return ModelFiles(name, fetch_files(source.store, source.stamps), source, find_quantization(source))
+
+
+def list_weights(files: ModelFiles, *, weights_only: bool) -> dict[str, Weight]:
+    """Every tensor of the files is one of these, or serves to decode one, or to round its input."""
+    tensors = files.source.tensors
+    if files.quantization:
+        quantized = read_quantized(files.source)
+    else:
+        quantized = {}
+        refuse_unread(list(tensors.values()), tensors)
+    modules = [stored.weight.module for stored in quantized.values()]
+    model_type = files.source.config.get("model_type")
+    roundings = read_roundings(files.quantization, modules, model_type) if modules and not weights_only else {}
+
+    weights, used = {}, set(quantized)
+    for stored in quantized.values():
+        name, module, shape = stored.weight.name, stored.weight.module, stored.weight.shape
+        if stored.transposes:
+            shape = (shape[0], shape[2], shape[1])
+        if rounding := roundings.get(module):
+            rounding = calibrate(rounding, module, files.read_number)
+        weights[name] = Weight(shape, partial(files.decode, stored), (name,), True, rounding)
+        used.update(side.name for side in stored.side_inputs)
+        used.update(module + ending for ending in (*SCALE_ENDINGS, GLOBAL_SCALE, ZERO_POINT))
+    for name in tensors.keys() - used:
+        if name in weights:
+            raise ConversionError(f"{files.name} holds {name} twice, plain and quantized.")
+        weights[name] = Weight(tensors[name].shape, partial(files.read_plain, tensors[name]), (name,))
+    architecture = files.architecture
+    return dict(stack_experts(weights, architecture.stacks)) if architecture.reads_only_stacks else weights
+
+
+def stack_experts(weights: Mapping[str, Weight], layout: Stacks) -> Iterator[tuple[str, Weight]]:
+    """As `--scheme bf16` does, for the architectures whose single experts transformers does not read."""
+    stacks: dict[Tensor, list[Weight]] = defaultdict(list)
+    for job in restack([Job(Tensor(name, "F32", weight.shape), ()) for name, weight in weights.items()], layout):
+        if isinstance(job.kernel, Stacker):
+            stacks[job.outputs[0]] += [weights[member.source.name] for member in job.kernel.members]
+        else:
+            yield job.source.name, weights[job.source.name]
+
+    def read_stack(stack: Tensor) -> torch.Tensor:
+        members = stacks[stack]
+        matrices = torch.empty(len(members), *members[0].shape)
+        for matrix, member in zip(matrices, members, strict=True):
+            matrix.copy_(member.read())
+        experts = matrices.reshape(stack.shape[0], -1, matrices.shape[-1])
+        return experts.mT if layout.transposed else experts
+
+    for stack, members in stacks.items():
+        if stack.name in weights:
+            raise ConversionError(f"{stack.name} is stored twice, as a stack and as single experts.")
+        yield stack.name, combine(members, stack.shape, partial(read_stack, stack))

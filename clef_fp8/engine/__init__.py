@@ -1,1 +1,0 @@
-"""From a source to a proven copy. Nothing here knows a format by name, and nothing here is public."""

@@ -1,0 +1,1 @@
+"""What becomes of each tensor. `conversion.py` has the types."""

@@ -1,0 +1,70 @@
+"""Reading out of turn. What a job needs ahead of the stream is checksummed, and again when the stream passes it."""
+
+import math
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import xxhash
+
+from clef_fp8.base.errors import MismatchError
+from clef_fp8.base.threads import Array, Task, Workspace, no_task
+from clef_fp8.checkpoint.hashes import checksum
+from clef_fp8.checkpoint.store import CHUNK_BYTES, Store, chunks, read_range
+from clef_fp8.checkpoint.tensors import Tensor
+from clef_fp8.kernels.jobs import Job, Statistic
+
+
+def changed_meanwhile(file: str) -> MismatchError:
+    return MismatchError(f"{file} changed during the run. Run again when it is at rest.")
+
+
+@dataclass
+class Aside:
+    """For the jobs of one source file."""
+
+    store: Store
+    surveyed: dict[Statistic, tuple[float, int]]  # for one tensor, with its checksum; shared by all files
+    used: dict[str, int] = field(default_factory=dict)
+    window: tuple[str, int, Array] | None = None  # a file, an offset, and the bytes from there
+
+    def gather(self, job: Job) -> Generator[Task, None, Sequence[Array]]:
+        """What the job's kernel gets as `sides`."""
+        sides = []
+        for tensor in job.side_inputs:
+            sides.append(self.read(tensor))
+            self.note_use(tensor, checksum(sides[-1]))
+        for tensor in job.statistic.tensors:
+            key = job.statistic._replace(tensors=(tensor,))
+            if key not in self.surveyed:
+                self.surveyed[key] = yield from self.survey(job.statistic, tensor)
+            largest, seen = self.surveyed[key]
+            self.note_use(tensor, seen)
+            sides.append(np.array(largest))
+        return sides
+
+    def note_use(self, tensor: Tensor, seen: int) -> None:
+        if self.used.setdefault(tensor.name, seen) != seen:
+            raise changed_meanwhile(tensor.file)
+
+    def read(self, tensor: Tensor) -> Array:
+        """Scales lie together, so over the network one request brings many."""
+        if self.window:
+            file, offset, data = self.window
+            if file == tensor.file and offset <= tensor.offset <= offset + data.size - tensor.size:
+                return data[tensor.offset - offset :][: tensor.size].copy()
+        if not self.store.is_remote(tensor.file):
+            return read_range(self.store, tensor.file, tensor.offset, tensor.size)
+        size = min(max(tensor.size, CHUNK_BYTES // 2), self.store.stamp(tensor.file).size - tensor.offset)
+        self.window = tensor.file, tensor.offset, read_range(self.store, tensor.file, tensor.offset, size)
+        return self.read(tensor)
+
+    def survey(self, statistic: Statistic, tensor: Tensor) -> Generator[Task, None, tuple[float, int]]:
+        largest, watcher, space = -math.inf, xxhash.xxh3_64(), Workspace()
+        with self.store.open(tensor.file, tensor.offset, tensor.size) as reader:
+            for _, size in chunks(tensor.size):
+                data = reader.fill(space.buffer("read", size))
+                watcher.update(data.data)
+                largest = max(largest, statistic.measure(tensor, data))
+                yield no_task
+        return largest, watcher.intdigest()

@@ -1,0 +1,66 @@
+"""Every quantization config of a copy, held against its tensors. Proving and comparing both rely on this."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from clef_fp8.base.jsonfile import Json
+from clef_fp8.base.options import RULES
+from clef_fp8.checkpoint.files import CONFIG
+from clef_fp8.checkpoint.source import Source
+from clef_fp8.checkpoint.tensors import leaf
+from clef_fp8.families.architectures import Architecture
+from clef_fp8.formats.declared import MODELOPT
+from clef_fp8.make.advice import MODELOPT_CONFIG
+from clef_fp8.make.decide.designer import architecture_of
+from clef_fp8.prove.audit.description import Description
+from clef_fp8.prove.audit.layout import Layout, read_layout_alone
+from clef_fp8.prove.audit.sides import Side, open_side
+from clef_fp8.prove.audit.targets import HEADS, list_modules
+
+
+def list_holders(config: Json) -> list[Json]:
+    return [each for each in (config, config.get("text_config")) if isinstance(each, dict)]
+
+
+def list_quantization_configs(config: Json) -> list[Any]:
+    """Wherever some loader looks for one."""
+    keys = "quantization_config", "compression_config"
+    return [holder[key] for holder in list_holders(config) for key in keys if holder.get(key)]
+
+
+def list_config_faults(config: Json, description: Description) -> Iterator[str]:
+    found = list_quantization_configs(config)
+    if any(each != found[0] for each in found):
+        yield "it has several quantization configs, which disagree"
+    if found and not config.get("quantization_config"):
+        yield "it has no quantization_config at its top level, and transformers reads no other key"
+    if found:
+        yield from description.check(found[0])
+    layout = description.layout
+    if not (layout.quantized or layout.unread):
+        yield "no weight is quantized" if layout.method else "it has no quantization_config"
+    is_tied = any(holder.get("tie_word_embeddings") for holder in list_holders(config))
+    if is_tied and any(leaf(module) in HEADS for module in description.modules.quantized):
+        yield "its head is quantized, yet tie_word_embeddings puts the embedding in its place"
+
+
+def check_declarations(
+    copy: Side, model: Architecture, layout: Layout, *, any_activations: bool = False
+) -> tuple[Description, dict[str, list[str]]]:
+    """What the configs say, and what is wrong in each file that holds one."""
+    weights = (coded.weight for coded in layout.quantized.values())
+    modules = list_modules(copy.source, model, layout.method, weights, layout.plain.values())
+    description = Description(layout, modules, any_activations)
+    faults = {CONFIG: list(list_config_faults(copy.source.config, description))}
+    if layout.method == MODELOPT and MODELOPT_CONFIG in copy.others:
+        faults[MODELOPT_CONFIG] = description.check(copy.read_object(MODELOPT_CONFIG))
+    return description, faults
+
+
+def find_misdeclared(copy: Source) -> dict[str, list[str]]:
+    """With no original, for a caller that measures what rounding the activations does."""
+    side, layout = open_side(copy.store, copy.origin, threads=1), read_layout_alone(copy)
+    _, faults = check_declarations(side, architecture_of(copy, RULES), layout, any_activations=True)
+    if layout.unread:
+        faults[CONFIG].append(f"it does not describe the tensors of {min(layout.unread)}")
+    return {file: found for file, found in faults.items() if found}

@@ -1,0 +1,257 @@
+"""Whether the quantization_config describes the copy's tensors, and asks for nothing more."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from clef_fp8.base.jsonfile import Json
+from clef_fp8.base.log import some_of
+from clef_fp8.checkpoint.tensors import leaf
+from clef_fp8.families.layers import ALWAYS_KEPT
+from clef_fp8.formats import mx, nvfp4, packed_int
+from clef_fp8.formats.base import ROW, TENSOR, Way
+from clef_fp8.formats.compressed_tensors import COMPRESSED
+from clef_fp8.formats.declared import MODELOPT, MODELOPT_WAYS, compressed_way
+from clef_fp8.formats.fp8 import FP8
+from clef_fp8.kernels.floats import PLAIN_DECODERS
+from clef_fp8.prove.audit.layout import Coded, Layout
+from clef_fp8.prove.audit.targets import (
+    ENGINES,
+    TRANSFORMERS,
+    VLLM,
+    Modules,
+    match_globs,
+    match_loosely,
+    match_names,
+    match_whole,
+)
+from clef_fp8.prove.audit.tensors.arithmetic import NVFP4
+
+UNREAD_ARGS = ("observer", "observer_kwargs", "zp_dtype")  # when a symmetric layer runs
+SCALE_DTYPES: dict[str, list[Any]] = {"U8": ["torch.uint8"], "F8_E4M3": [None, "torch.float8_e4m3fn"]}
+# By the name and dtype of the codes, and the dtype of the scales.
+LAYOUTS = {
+    ("weight", "F8_E4M3", "plain"): "float-quantized",
+    ("weight", "I8", "plain"): "int-quantized",
+    ("weight", "F8_E4M3", "U8"): mx.MXFP8.layout,
+    ("weight_packed", "I32", "plain"): packed_int.LAYOUT,
+    ("weight_packed", "U8", "U8"): mx.MXFP4.layout,
+    ("weight_packed", "U8", "F8_E4M3"): nvfp4.LAYOUT,
+}
+FP8_CACHE: dict[str, list[Any]] = {
+    "type": ["float"], "num_bits": [8], "dynamic": [False], "symmetric": [None, True], "strategy": [None, "tensor"]
+}  # fmt: skip
+CACHE_SCALE = re.compile(r"\.\w*att\w*(\.[kv]_proj)?\.[kv]_scale$")
+KEY_PROJECTIONS = {"k_proj", "qkv_proj", "kv_a_proj_with_mqa", "query_key_value", "c_attn", "W_pack", "wk", "wkv"}
+KEY_PROJECTIONS |= {"wqkv", "Wqkv"}
+MISDESCRIBED = "it does not describe the tensors of"
+
+
+def layout_of(coded: Coded) -> str | None:
+    """The `format` under which compressed-tensors looks for tensors of these names and dtypes."""
+    codes, scale = coded.tensors[:2]
+    if scale.name != f"{coded.weight.name}_scale" or len(scale.shape) != (1 if coded.way.block == TENSOR else 2):
+        return None
+    return LAYOUTS.get((leaf(codes.name), codes.dtype, "plain" if scale.dtype in PLAIN_DECODERS else scale.dtype))
+
+
+def unexpected(settings: Json, allowed: Mapping[str, Sequence[Any]], *free: str) -> list[str]:
+    """The settings that have none of their allowed values. One that is not known must be null or empty."""
+    keys = sorted((settings.keys() | allowed.keys()).difference(free))
+    wrong = (key for key in keys if settings.get(key) not in allowed.get(key, [None, {}, []]))
+    return [f"{key} is {json.dumps(settings.get(key)):.80}" for key in wrong]
+
+
+def activation_options(way: Way, layout: str) -> Iterator[tuple[str, Any, int | None, str | None]]:
+    """The strategy, `dynamic` and group size that go with such weights, and the calibrated tensor that they need."""
+    if layout == nvfp4.LAYOUT:
+        yield "tensor_group", "local", nvfp4.GROUP, "input_global_scale"
+    elif way.block in (ROW, TENSOR) and layout != packed_int.LAYOUT:
+        yield "token", True, None, None
+        yield "tensor", False, None, "input_scale"
+    elif layout != packed_int.LAYOUT:
+        yield "group", True, way.block[1], None
+
+
+@dataclass
+class Description:
+    layout: Layout
+    modules: Modules
+    any_activations: bool = False  # may go with the weights, and not only those of a known scheme
+    activation_scales: set[str] = field(default_factory=set)  # the tensors that the config calls for
+    activations: set[str] = field(default_factory=set)  # what it says of them
+    faults: dict[str, set[str]] = field(default_factory=dict)  # the modules that each concerns
+
+    def check(self, quantization: Any) -> list[str]:
+        """What is wrong with it."""
+        if self.layout.calibration:
+            return [self.layout.calibration]
+        self.faults = {}
+        for module in self.modules.never_decoded:
+            self.add("engines decode only Linears, and would take codes for the weights of", module)
+        checks = {COMPRESSED: self.check_compressed, FP8: self.check_fp8, MODELOPT: self.check_modelopt}
+        try:
+            general = list(checks[str(self.layout.method)](quantization))
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            general = [f"it is malformed ({type(error).__name__}: {error})"]
+        return general + [f"{fault} {some_of(sorted(modules), 3)}" for fault, modules in self.faults.items()]
+
+    def add(self, fault: str, module: str) -> None:
+        self.faults.setdefault(fault, set()).add(module)
+
+    def is_one_number(self, name: str) -> bool:
+        tensor = self.layout.plain.get(name)
+        return bool(tensor and tensor.dtype in PLAIN_DECODERS and tensor.shape in {(), (1,)})
+
+    def take_activations(self, coded: Coded, scale: str | None) -> None:
+        self.activations.add(f"{'static' if scale else 'dynamic'} {coded.way.bits}-bit {coded.way.type}")
+        if scale and self.is_one_number(name := f"{coded.weight.module}.{scale}"):
+            self.activation_scales.add(name)
+        elif scale:
+            self.add(f"its static activations need one {scale} in", coded.weight.module)
+
+    def take_cache(self, scheme: Json | None) -> Iterator[str]:
+        if not scheme:
+            return
+        yield from (f"in kv_cache_scheme, {each}" for each in unexpected(scheme, FP8_CACHE, *UNREAD_ARGS))
+        self.activations.add("KV cache in 8-bit float")
+        self.activation_scales.update(filter(self.is_one_number, filter(CACHE_SCALE.search, self.layout.plain)))
+        # Those of a tower or a draft layer need none.
+        keys = (module for module in self.modules.all if leaf(module) in KEY_PROJECTIONS)
+        layers = {module.rpartition(".")[0] for module in keys if not ALWAYS_KEPT.search(module)}
+        if not layers:
+            yield "it quantizes the KV cache, and no attention layer is known here to hold its scales"
+        for layer, part in itertools.product(layers, "kv"):
+            holders = [layer, f"{layer}.{part}_proj"] if self.layout.method == MODELOPT else [layer]
+            scales = set(filter(self.is_one_number, (f"{holder}.{part}_scale" for holder in holders)))
+            self.activation_scales |= scales
+            if not scales:
+                self.add("its KV cache needs one k_scale and one v_scale in", layer)
+
+    def check_fp8(self, quantization: Json) -> Iterator[str]:
+        block: Any = tuple(quantization.get("weight_block_size") or TENSOR)
+        allowed: dict[str, list[Any]] = {
+            "quant_method": [FP8],
+            "fmt": [None, "e4m3", "float8_e4m3fn"],
+            "activation_scheme": ["dynamic", "static"] if block == TENSOR else ["dynamic"],
+            "scale_fmt": [None] if block == TENSOR else [None, "ue8m0"],
+        }
+        keys = "modules_to_not_convert", "ignored_layers"
+        yield from unexpected(quantization, allowed, "weight_block_size", *keys)
+        modules = self.modules
+        for listed in [quantization[key] for key in keys if quantization.get(key) is not None] or [["lm_head"]]:
+            loosely, whole = modules.find(listed, match_loosely), modules.find(listed, match_whole)
+            yield from modules.wrongly_ignored(listed, loosely)
+            yield from modules.wrongly_targeted(TRANSFORMERS, modules.all, loosely.by_engine[TRANSFORMERS])
+            yield from modules.wrongly_targeted(VLLM, modules.all, whole.by_engine[VLLM] | modules.plain_heads)
+
+        for name, coded in self.layout.quantized.items():
+            scale = coded.tensors[1]
+            is_named = scale.name == name + ("_scale" if block == TENSOR else "_scale_inv")
+            is_grid = scale.dtype in PLAIN_DECODERS and (block == TENSOR or len(scale.shape) == 2)
+            if not (coded.way == Way("float", 8, block) and is_named and is_grid) or "lm_head" in name:
+                self.add(MISDESCRIBED, coded.weight.module)
+            self.take_activations(coded, "input_scale" if quantization["activation_scheme"] == "static" else None)
+
+    def check_modelopt(self, quantization: Json) -> Iterator[str]:
+        settings, modules = quantization.get("quantization", quantization), self.modules
+        allowed: dict[str, list[Any]] = {"kv_cache_quant_algo": [None, "FP8"], "group_size": [None, nvfp4.GROUP]}
+        free = "quant_algo", "quantized_layers", "quant_method", "producer", "config_groups", "kv_cache_scheme"
+        yield from unexpected(settings, allowed, *free, "exclude_modules", "ignore")
+        cache = {"type": "float", "num_bits": 8, "dynamic": False} if settings.get("kv_cache_quant_algo") else None
+        yield from self.take_cache(settings.get("kv_cache_scheme") or cache)
+        layers = settings["quantized_layers"] if settings["quant_algo"] == "MIXED_PRECISION" else None
+        listed = settings.get("exclude_modules" if "quantization" in quantization else "ignore") or []
+        ignored = modules.find(listed, match_globs)
+        targeted = modules.all if layers is None else modules.find(list(layers), match_whole).by_any_name
+        yield from modules.wrongly_ignored(listed, ignored)
+        # transformers does not read this format.
+        yield from modules.wrongly_targeted(VLLM, targeted, ignored.by_engine[VLLM])
+
+        for name, coded in self.layout.quantized.items():
+            layer = settings if layers is None else layers.get(coded.weight.module, {})
+            algorithm, stored = layer.get("quant_algo"), [tensor.name for tensor in coded.tensors]
+            wanted = [name, f"{name}_scale", f"{name}_scale_2"][: 3 if coded.way == NVFP4 else 2]
+            if (
+                MODELOPT_WAYS.get(algorithm) != coded.way
+                or stored != wanted
+                or layer.get("group_size") not in (None, 16)
+            ):
+                self.add(MISDESCRIBED, coded.weight.module)
+            elif algorithm.startswith("W4A16"):
+                self.activations.add("not quantized")
+            else:
+                self.take_activations(coded, "input_scale" if algorithm in {"FP8", "NVFP4"} else None)
+
+    def check_compressed(self, quantization: Json) -> Iterator[str]:
+        allowed = {"quant_method": [COMPRESSED], "quantization_status": ["compressed"]}
+        free = "config_groups", "format", "ignore", "version", "kv_cache_scheme"
+        yield from unexpected(quantization, allowed, *free, "global_compression_ratio", "provider")
+        yield from self.take_cache(quantization.get("kv_cache_scheme"))
+        modules, groups = self.modules, list(quantization["config_groups"].values())
+        listed = quantization.get("ignore") or []
+        ignored = modules.find(listed, match_names)
+        yield from modules.wrongly_ignored(listed, ignored)
+        named = [modules.find(group["targets"], match_names) for group in groups]
+        general = [group for group in groups if "Linear" in group["targets"]]
+        targeted = modules.all if general else {module for found in named for module in found.by_any_name}
+        yield from modules.wrongly_targeted(TRANSFORMERS, targeted, ignored.by_engine[TRANSFORMERS])
+        yield from modules.wrongly_targeted(VLLM, targeted, ignored.by_engine[VLLM] | modules.plain_heads)
+        for group in groups:
+            yield from unexpected(group, {}, "targets", "weights", "input_activations", "format")
+            others = set(group["targets"]) - modules.names - {"Linear"}
+            if strays := [each for each in others if not each.startswith("re:")]:
+                yield f"it targets {min(strays)}, which is no Linear of the copy"
+            if embeddings := match_names(group["targets"], modules.embeddings) - set(listed):
+                yield f"it targets {min(embeddings)}, which is plain"
+
+        for coded in self.layout.quantized.values():
+            module, chosen = coded.weight.module, []
+            for engine in ENGINES:
+                own = [group for group, found in zip(groups, named, strict=True) if module in found.by_engine[engine]]
+                chosen += own or general
+                if len(own or general) != 1:
+                    self.add(f"in {engine}, not just one of its groups targets", module)
+            if any(group is not chosen[0] for group in chosen):
+                self.add("engines may choose different groups for", module)
+            elif chosen:
+                for fault in self.check_group(quantization.get("format"), chosen[0], coded):
+                    self.add(fault, module)
+
+    def check_group(self, common_layout: object, group: Json, coded: Coded) -> Iterator[str]:
+        way, layout, weights = coded.way, layout_of(coded), group["weights"]
+        declared = group.get("format") or common_layout
+        if not layout or declared != layout or common_layout not in (layout, "mixed-precision"):
+            yield "its format does not describe the tensors of"
+            return
+        if compressed_way(weights) != way or (weights["strategy"] == "tensor_group") != (layout == nvfp4.LAYOUT):
+            yield "its type, bits or blocks do not describe the tensors of"
+        common: dict[str, list[Any]] = {
+            "type": [way.type],
+            "num_bits": [way.bits],
+            "symmetric": [True],
+            "scale_dtype": SCALE_DTYPES.get(coded.tensors[1].dtype, [None]),
+        }
+        allowed = common | {
+            "dynamic": [None, False],
+            "actorder": [None, False, "weight", "static"],
+            "group_size": [way.block[1]] if weights["strategy"].endswith("group") else [None, -1],
+            "block_structure": [list(way.block)] if weights["strategy"] == "block" else [None],
+        }
+        for setting in unexpected(weights, allowed, "strategy", *UNREAD_ARGS):
+            yield f"{setting} for the weights of"
+
+        activations = group.get("input_activations")
+        if activations is None and layout != "int-quantized":
+            self.activations.add("not quantized")
+            return
+        for strategy, dynamic, group_size, scale in activation_options(way, layout):
+            allowed = common | {"strategy": [strategy], "dynamic": [dynamic], "group_size": [group_size]}
+            if activations and not unexpected(activations, allowed, *UNREAD_ARGS):
+                self.take_activations(coded, scale)
+                return
+        if not (activations and self.any_activations):
+            yield "its input_activations are none that go with the weights of"

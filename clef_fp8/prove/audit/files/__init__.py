@@ -1,0 +1,1 @@
+"""A copy's other files, held against the original's."""

@@ -1,0 +1,152 @@
+"""Finding the copy and its original, and making sure that what is read is what they are."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from clef_fp8.base.errors import ConversionError, DamagedError
+from clef_fp8.base.jsonfile import Json, parse_json_object, require_json_size
+from clef_fp8.base.options import RULES
+from clef_fp8.base.threads import Stream, no_task, run_streams
+from clef_fp8.checkpoint.card import read_card
+from clef_fp8.checkpoint.clef import CLEF_FLASH_EXTRAS
+from clef_fp8.checkpoint.files import CARD, INDEX, LONE_SHARD
+from clef_fp8.checkpoint.hashes import Pin
+from clef_fp8.checkpoint.headers import Checkpoint
+from clef_fp8.checkpoint.hub import HUB_NAME, HubModel
+from clef_fp8.checkpoint.origin import Origin, Trust, decide_origin
+from clef_fp8.checkpoint.source import Source, hold_to_pins, open_source
+from clef_fp8.checkpoint.store import Store, read_range
+from clef_fp8.checkpoint.tensors import Header
+from clef_fp8.make.commands import Order, fetch_if_room
+from clef_fp8.prove.check import take_stamps
+
+SMALL_BYTES = 40_000_000  # a file that is read whole even in a sample. The largest tokenizers are a little less.
+CONNECTIONS = 8  # for small reads, whose time goes in waiting
+
+
+@dataclass(frozen=True)
+class Surveyed(HubModel):
+    """A model whose headers were fetched side by side. One after another, a terabyte's would take minutes."""
+
+    headers: dict[str, Header] = field(default_factory=dict)
+
+    def header(self, name: str) -> Header:
+        return self.headers[name] if name in self.headers and self.is_remote(name) else super().header(name)
+
+
+def survey_headers(store: Store, *, sampling: bool) -> Store:
+    if not isinstance(store, HubModel):
+        return store
+    shards = [name for name in store.names() if name.endswith(".safetensors") and "/" not in name]
+    # A sample has no time to hash what is cached, so it asks the Hub.
+    uncached = {name for name in store.names() if sampling and (name in shards or store.stamp(name).size > SMALL_BYTES)}
+    model = Surveyed(store.repo, store.revision, store.pins, uncached)
+
+    def fetch(name: str) -> Stream:
+        with contextlib.suppress(DamagedError):  # it is reported if it is needed
+            model.headers[name] = model.header(name)
+        yield no_task
+
+    run_streams([(1, fetch(name)) for name in shards if model.is_remote(name)], CONNECTIONS)
+    return model
+
+
+@dataclass(frozen=True)
+class Side:
+    source: Source
+    stamps: Mapping[str, object]  # from before anything was read
+    weight_map: Mapping[str, str]  # empty without an index
+    others: set[str]  # the files that are not the config, the index or a shard
+
+    @property
+    def name(self) -> str:
+        return self.source.origin.name or str(self.source.store)
+
+    def read(self, name: str) -> bytes:
+        store = self.source.store
+        require_json_size(store.stamp(name).size, f"{store}/{name}")
+        return read_range(store, name, 0, store.stamp(name).size).tobytes()
+
+    def read_object(self, name: str) -> Json:
+        return parse_json_object(self.read(name), f"{self.source.store}/{name}")
+
+    def unlisted_modules(self) -> set[str]:
+        """Those with a tensor that the index lacks or, with no index, that is outside the lone shard."""
+        tensors = self.source.tensors.values()
+        listed = self.weight_map or {tensor.name for tensor in tensors if tensor.file == LONE_SHARD}
+        return {tensor.name.rpartition(".")[0] for tensor in tensors if tensor.name not in listed}
+
+    def require_unchanged(self) -> None:
+        if take_stamps(self.source.store) != self.stamps:
+            raise ConversionError(
+                f"{self.source.store} changed while it was being checked. Check it when it is at rest."
+            )
+
+
+def read_weight_map(source: Source) -> Mapping[str, str]:
+    checkpoint = Checkpoint(source.store)
+    if INDEX in source.beginnings:
+        checkpoint.read_index()
+    return checkpoint.weight_map
+
+
+def open_side(store: Store, origin: Origin, threads: int) -> Side:
+    stamps = take_stamps(store)
+    source = open_source(store, origin, RULES, threads)
+    others = set(store.names()) - source.beginnings.keys()
+    if origin.kind is not Trust.UNVERIFIED and not isinstance(store, HubModel):
+        others &= origin.pins.keys() | origin.unpinned  # a file that nothing vouches for is not the original's
+    return Side(source, stamps, read_weight_map(source), others)
+
+
+def open_copy_side(store: Store, order: Order, *, sampling: bool) -> Side:
+    store = survey_headers(store, sampling=sampling)
+    origin = Origin(Trust.HUB, store.pins, str(store)) if isinstance(store, HubModel) else Origin(Trust.UNVERIFIED)
+    return open_side(store, origin, order.tuning.threads)
+
+
+def read_base_model(copy: Store) -> str:
+    named = read_card(copy, ["base_model"]).get("base_model", [])
+    names = [named] if isinstance(named, str) else named
+    if len(names) != 1:
+        found = f"{len(names)} models as its base_model" if names else "no base_model"
+        raise ConversionError(
+            f"{copy} is to be held against its original, but its {CARD} names {found}. Give the original with --src."
+        )
+    # A stranger's card must not choose a folder of this machine.
+    if not HUB_NAME.fullmatch(names[0]) or Path(names[0]).exists():
+        raise ConversionError(
+            f"The base_model of {copy}, {names[0]!r:.200}, is a path or no name on the Hub. Give --src."
+        )
+    return str(names[0])
+
+
+def open_original_side(copy: Store, order: Order, *, sampling: bool) -> Side:
+    request = order.source if order.source.src else replace(order.source, src=read_base_model(copy))
+    store, origin = decide_origin(request, None)
+    original = open_side(survey_headers(store, sampling=sampling), origin, order.tuning.threads)
+    if LONE_SHARD in original.others:
+        raise ConversionError(f"{store} has {LONE_SHARD} beside an index. Engines disagree on which is the model.")
+    return original
+
+
+def vouch_for(side: Side, compared: set[str], order: Order, *, sampling: bool) -> Side:
+    """Fetch it, and hold what is on this machine against the hashes that are known."""
+    store, origin = side.source.store, side.source.origin
+    if not sampling:
+        fetch_if_room(order, store, side.source.stamps, {})
+
+    def is_hashed(name: str) -> bool:
+        is_small = store.stamp(name).size <= SMALL_BYTES and not name.endswith(".safetensors")
+        return not store.is_remote(name) or (is_small and name in side.source.stamps)
+
+    # A conversion lets Clef-Flash's template be another. Here the verdict would carry that release's name.
+    extras = {name: Pin(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items() if name in origin.unpinned}
+    pins = {**extras, **(store.pins if isinstance(store, HubModel) else {}), **origin.pins}
+    names = [name for name in (compared | side.source.stamps.keys()) & pins.keys() if is_hashed(name)]
+    hold_to_pins(store, replace(origin, pins=pins), names, order.tuning.threads)
+    if isinstance(store, HubModel) and not sampling:  # a header may have come from a file that was then replaced
+        return open_side(store, origin, order.tuning.threads)
+    return side

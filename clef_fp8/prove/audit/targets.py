@@ -1,0 +1,203 @@
+"""Whether each engine would take for quantized just those modules that are. They seldom say when it is otherwise."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+from clef_fp8.base.jsonfile import Json
+from clef_fp8.base.log import some_of
+from clef_fp8.base.options import require_patterns
+from clef_fp8.checkpoint.patterns import match_apart
+from clef_fp8.checkpoint.source import Source
+from clef_fp8.checkpoint.tensors import Tensor, is_stacked_experts, leaf
+from clef_fp8.families.architectures import Architecture
+from clef_fp8.families.layers import EMBEDDING
+from clef_fp8.families.linears import TIED_HEADS, is_linear
+from clef_fp8.families.names import TRANSFORMERS_NAMES, rename, rename_for_vllm
+from clef_fp8.formats.compressed_tensors import COMPRESSED
+from clef_fp8.formats.fp8 import FP8
+from clef_fp8.make.decide.designer import list_tied_heads
+
+TRANSFORMERS, VLLM = ENGINES = "transformers", "vLLM"
+FUSED_NAMES = {
+    "q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj", "gate_proj": "gate_up_proj",
+    "up_proj": "gate_up_proj", "in_proj_qkv": "in_proj_qkvz", "in_proj_z": "in_proj_qkvz",
+}  # fmt: skip
+# We keep these, and others need not.
+OTHER_LINEARS = {"in_proj_a", "in_proj_b", "in_proj_ba", "qkv", "proj", "linear_fc1", "linear_fc2"}
+OTHER_LINEARS |= {"per_layer_model_projection"}
+OTHER_EMBEDDINGS = {"embed", "embed_in", "relative_attention_bias"}  # our own copies list these with the kept Linears
+HEADS = {"lm_head", *map(leaf, TIED_HEADS.values())} - {"out_proj"}
+CLASSES_WITH_HEAD = ("CausalLM", "ConditionalGeneration", "LMHead")
+RENAMED_ONLY_AS_TEXT_MODELS = ("qwen3_5", "qwen3_5_moe")
+ROUTER = re.compile(r"(^|\.)(router|gate|shared_expert_gate)($|\.)")
+CLASS_NAME = re.compile(r"[A-Z]\w*")
+
+Matcher: TypeAlias = Callable[[Sequence[str], Collection[str]], set[str]]
+
+
+def match_names(patterns: Sequence[str], names: Collection[str]) -> set[str]:
+    """As compressed-tensors does, in transformers and in vLLM."""
+    expressions = [pattern.removeprefix("re:") for pattern in patterns if pattern.startswith("re:")]
+    return match_whole(patterns, names).union(*match_apart(expressions, names))
+
+
+def match_whole(patterns: Sequence[str], names: Collection[str]) -> set[str]:
+    """As vLLM does in the fp8 format."""
+    return set(patterns).intersection(names)
+
+
+def match_loosely(patterns: Sequence[str], names: Collection[str]) -> set[str]:
+    """As transformers does in the fp8 format."""
+    endings = tuple(patterns)
+    return {name for name in names if name.endswith(endings)} | match_names([f"re:{each}" for each in patterns], names)
+
+
+def match_globs(patterns: Sequence[str], names: Collection[str]) -> set[str]:
+    """As vLLM does in ModelOpt's format, where an entry may also be any part of a name."""
+    return {name for each in patterns for name in names if each in name or fnmatch.fnmatchcase(name, each)}
+
+
+def within_layers(module: str) -> str:
+    """From the first number on: what is left of a name when an engine changes its prefix."""
+    match = re.search(r"\.\d+\..*", module)
+    return match[0] if match else module
+
+
+def is_embedding(module: str) -> bool:
+    return bool(EMBEDDING.search(module)) or leaf(module) in OTHER_EMBEDDINGS
+
+
+def has_head(config: Json) -> bool:
+    """A config that names no class is taken for a language model's."""
+    classes = config.get("architectures")
+    return not classes or any(word in str(classes) for word in CLASSES_WITH_HEAD)
+
+
+class Names(NamedTuple):
+    """Under which the engines look for one module."""
+
+    in_transformers: set[str]
+    in_vllm: set[str]
+    mapped: set[str]  # vLLM translates an entry that is just one of these, but never an expression
+    others: set[str]  # which may reach it, though nothing can rely on that
+
+
+class Found(NamedTuple):
+    """The modules that one of a config's lists reaches."""
+
+    by_engine: Mapping[str, set[str]]
+    by_any_name: set[str]
+
+
+@dataclass(frozen=True)
+class Modules:
+    quantized: Mapping[str, Names]
+    kept: Mapping[str, Names]  # those that may be Linears
+    never_decoded: Sequence[str]  # quantized, though engines would take their codes for the weights
+    unknown: Sequence[str]  # quantized, and not known to be Linears
+    embeddings: Sequence[str]  # which are plain
+
+    @cached_property
+    def all(self) -> dict[str, Names]:
+        return {**self.quantized, **self.kept}
+
+    @cached_property
+    def names(self) -> set[str]:
+        return {name for names in self.all.values() for kind in names for name in kind}
+
+    @property
+    def plain_heads(self) -> set[str]:
+        """To vLLM a head is no Linear, so it need not be listed."""
+        return {module for module in self.kept if "lm_head" in module}
+
+    def find(self, listed: Sequence[str], match: Matcher) -> Found:
+        require_patterns(listed, "In the quantization_config,")
+        matched, entries, modules = match(listed, self.names), set(listed), self.all.items()
+        by_engine = {
+            TRANSFORMERS: {module for module, names in modules if names.in_transformers & matched},
+            VLLM: {module for module, names in modules if names.in_vllm & matched or names.mapped & entries},
+        }
+        return Found(by_engine, {module for module, names in modules if any(kind & matched for kind in names)})
+
+    def wrongly_ignored(self, listed: Sequence[str], ignored: Found) -> Iterator[str]:
+        strays = {within_layers(entry) for entry in set(listed) - self.names if not entry.startswith("re:")}
+        if wrong := [name for name in self.quantized if name in ignored.by_any_name or within_layers(name) in strays]:
+            yield f"its list of kept modules covers quantized ones: {some_of(sorted(wrong), 3)}"
+        if classes := [entry for entry in listed if CLASS_NAME.fullmatch(entry) and entry not in self.kept]:
+            yield f"its list of kept modules names the class {classes[0]}, which may cover quantized ones"
+
+    def wrongly_targeted(self, engine: str, targeted: Iterable[str], ignored: set[str]) -> Iterator[str]:
+        wrong = (self.kept.keys() & targeted) - ignored
+        if engine == TRANSFORMERS:  # as the list would have to spell them
+            wrong = {min(self.kept[module].in_transformers) for module in wrong}
+        if wrong:
+            yield f"{engine} would take plain modules for quantized: {some_of(sorted(wrong), 3)}"
+
+
+def name_in_transformers(module: str, config: Json) -> str:
+    """In the class that the config names."""
+    model_type = config.get("model_type")
+    if model_type in RENAMED_ONLY_AS_TEXT_MODELS or (module.startswith("layers.") and not has_head(config)):
+        return module
+    [name] = rename([module], TRANSFORMERS_NAMES, model_type)
+    return "lm_head" if name == "model.language_model.lm_head" else name  # the head stays outside the inner model
+
+
+def list_names(module: str, config: Json, method: str | None, layers: Collection[str]) -> Names:
+    """`module` may also be a stack of experts. `layers` are the names from which vLLM counts them."""
+    model_type = config.get("model_type")
+    parent, _, name = module.rpartition(".")
+    layer, is_expert, member = f"{module}.".partition(".experts.")
+    experts = {f"{layer}.experts"} if is_expert else set()
+    matrices = {f"{module}.0.gate_proj" if is_expert and not member else module}
+    fused = {f"{parent}.{FUSED_NAMES[name]}"} if name in FUSED_NAMES and not is_expert else set()
+
+    def for_transformers(modules: set[str]) -> set[str]:
+        return {name_in_transformers(each, config) for each in modules}
+
+    def for_vllm(modules: set[str]) -> set[str]:
+        """Where the table only respells a prefix, as it does for every type, vLLM takes the stored name too."""
+        renamed = rename_for_vllm(modules, model_type, layers)
+        return renamed | modules if renamed == rename(modules, {}, model_type) else renamed
+
+    in_transformers = for_transformers({module} | matrices)
+    if model_type == "nemotron_h" and ROUTER.search(module):  # it is no Linear there, so either name will do
+        in_transformers.add(module)
+    if method == FP8:  # it asks for experts as a whole, and translates the list's stored names
+        in_transformers = (experts or matrices) | for_transformers(experts or matrices)
+    asked = matrices | fused if method == COMPRESSED else matrices | fused | experts
+    every = {module} | matrices | fused | experts
+    others = every | rename(every, TRANSFORMERS_NAMES, model_type) | for_vllm(every)
+    return Names(in_transformers, for_vllm(asked), for_vllm(for_transformers(asked)), others)
+
+
+def list_modules(
+    copy: Source, model: Architecture, method: str | None, quantized: Iterable[Tensor], kept: Collection[Tensor]
+) -> Modules:
+    model_type = copy.config.get("model_type")
+    layers = {match[0] for name in copy.tensors if (match := re.search(r"layers\.\d+", name))}
+
+    def with_names(modules: Iterable[str]) -> dict[str, Names]:
+        return {module: list_names(module, copy.config, method, layers) for module in modules}
+
+    def is_decoded(module: str) -> bool | None:
+        name = leaf(module)
+        if is_embedding(module) or ROUTER.search(module):
+            return False
+        return name in model.linears or name in OTHER_LINEARS | HEADS or is_linear(name, model_type)
+
+    coded = {weight.module for weight in quantized}
+    matrices = (tensor.module for tensor in kept if len(tensor.shape) == 2 and tensor.is_weight)
+    linears = {name for name in matrices if not is_embedding(name) and is_linear(leaf(name), model_type) is not False}
+    linears |= list_tied_heads(copy) | model.tied_heads
+    if has_head(copy.config) and not any(leaf(module) in HEADS for module in coded | linears):
+        linears.add("lm_head")  # a tied head is not stored
+    for stack in filter(is_stacked_experts, kept):
+        linears.add(f"{stack.module.rpartition('.')[0].removesuffix('.experts')}.experts")
+    embeddings = [tensor.module for tensor in kept if is_embedding(tensor.module)]
+    never_decoded, unknown = (sorted(name for name in coded if is_decoded(name) is each) for each in (False, None))
+    return Modules(with_names(coded), with_names(linears - coded), never_decoded, unknown, embeddings)

@@ -1,0 +1,1 @@
+"""A copy's tensors, held against the original's."""

@@ -1,0 +1,76 @@
+"""Running the comparisons: of every strip, or of some that chance picks."""
+
+import bisect
+import itertools
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+
+from clef_fp8.base.log import progress
+from clef_fp8.base.threads import Stream, Workspaces, run_streams
+from clef_fp8.checkpoint.store import Store
+from clef_fp8.checkpoint.tensors import Tensor
+from clef_fp8.make.lookahead import Aside
+from clef_fp8.prove.audit.tensors.spans import as_f32
+from clef_fp8.prove.audit.tensors.values import Outcome, Pair, QuantizedPair
+from clef_fp8.prove.results import Sample
+
+CHANCE = random.SystemRandom()  # whoever made the copy must not be able to tell which strips will be read
+MISSED = 0.05
+
+
+def draw_sample(pairs: Sequence[Pair], size: int) -> tuple[dict[int, list[int]], Sample]:
+    """Each strip is as likely as any other. Returns the numbers of the strips, by the number of their pair."""
+    starts = [0, *itertools.accumulate(len(pair.strips()) for pair in pairs)]
+    total, size = starts[-1], min(size, starts[-1])
+    drawn: dict[int, list[int]] = {}
+    strips = CHANCE.sample(range(total), size)
+    quantized = starts[sum(isinstance(pair, QuantizedPair) for pair in pairs)]  # these pairs come first
+    if quantized and min(strips) >= quantized:  # one more, or nothing could be said of the arithmetic
+        strips.append(CHANCE.randrange(quantized))
+    for strip in sorted(strips):
+        pair = bisect.bisect_right(starts, strip) - 1
+        drawn.setdefault(pair, []).append(strip - starts[pair])
+    return drawn, Sample(len(strips), total, find_detected_share(size, total))
+
+
+def find_detected_share(size: int, total: int) -> float:
+    """The fewest changed strips that a sample of this size misses at most once in twenty, as a share of all."""
+    missed = 1.0
+    for changed in range(1, total + 1):
+        missed *= max(0, total - size - changed + 1) / (total - changed + 1)
+        if missed <= MISSED:
+            return changed / total
+    return 1
+
+
+def compare_pairs(pairs: Sequence[Pair], drawn: Mapping[int, Sequence[int]] | None, threads: int) -> dict[int, Outcome]:
+    """The outcomes, by the number of the pair."""
+    outcomes: dict[int, Outcome] = {}
+    spaces = Workspaces()
+
+    def count_bytes(number: int) -> int:
+        pair = pairs[number]
+        return pair.original.size * len(drawn[number]) // len(pair.strips()) if drawn else pair.original.size
+
+    def stream(number: int) -> Stream:
+        strips, space = pairs[number].strips(), spaces.take()
+        if drawn is not None:
+            strips = [strips[each] for each in drawn[number]]
+        outcomes[number] = yield from pairs[number].compare(strips, space, sampling=drawn is not None)
+        spaces.give_back(space)
+        advance(count_bytes(number))
+
+    numbers = range(len(pairs)) if drawn is None else drawn
+    with progress("Comparing", sum(map(count_bytes, numbers))) as advance:
+        run_streams([(count_bytes(number), stream(number)) for number in numbers], threads)
+    return outcomes
+
+
+def find_unusable(store: Store, scales: Sequence[Tensor]) -> Iterator[tuple[str, str]]:
+    """No calibration gives an activation's scale that is not a positive number."""
+    reader = Aside(store, {})
+    for tensor in sorted(scales, key=lambda tensor: (tensor.file, tensor.offset)):
+        value = float(as_f32(tensor.dtype, reader.read(tensor))[0])
+        if not 0 < value < math.inf:
+            yield tensor.name, f"is {value:g}, which is no usable scale"

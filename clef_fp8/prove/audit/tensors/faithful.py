@@ -1,0 +1,137 @@
+"""Whether codes and scales that no known arithmetic gives are still a plain rounding of the original."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy import float64 as f64, uint64 as u64
+
+from clef_fp8.base.threads import Array
+from clef_fp8.kernels.elements import E4M3, Element
+from clef_fp8.kernels.scalars import Load, compiling, loop
+
+# The least share of the largest code that a block's peak must reach. A power of two, or an FP8 scale, may waste a bit.
+FILLED, FILLED_BY_COARSE_SCALE = 0.8, 0.45
+SCALE_ROUNDING = 1.01
+# FP4's codes lie so far apart that all of a weight's scales could grow by a sixth, and leave each a neighbour.
+LARGEST_DRIFT = 0.05
+NEGLIGIBLE = 1e-4  # of a strip's peak. Below this, scales underflow or are held at a floor.
+
+
+@dataclass
+class Error:
+    """‖restored − original‖ / ‖original‖."""
+
+    squared_error: float = 0
+    squared_norm: float = 0
+    product: float = 0  # of the two, where `survey` has measured it
+
+    def add(self, restored: Array, original: Array) -> None:
+        with np.errstate(all="ignore"):
+            self.squared_error += float(np.square(restored - original, dtype=f64).sum())
+            self.squared_norm += float(np.square(original, dtype=f64).sum())
+
+    @property
+    def relative(self) -> float | None:
+        """None if there is no such number."""
+        if self.squared_error == 0:
+            return 0
+        ratio = self.squared_error / self.squared_norm if self.squared_norm else math.inf
+        return math.sqrt(ratio) if math.isfinite(ratio) else None
+
+    @property
+    def drift(self) -> float:
+        """By how much the restored weight is larger as a whole."""
+        return self.product / self.squared_norm - 1 if self.squared_norm else 0
+
+
+class Ladder(NamedTuple):
+    """For each code, its value and the next values that there are."""
+
+    values: Array
+    below: Array
+    above: Array
+    top: float
+    beyond_top: float  # what one more code would be
+
+
+class Rounding(NamedTuple):
+    """What a strip's codes are to its original."""
+
+    far_codes: int
+    peaks: Array  # of each block of the original
+    restored_peaks: Array
+
+
+def decode_all(decode: Load, count: int) -> Array:
+    def fill(values: Array) -> None:
+        for code in range(len(values)):
+            values[code] = decode(np.uint8(code))
+
+    values = np.empty(count, f64)
+    loop(fill)(values)
+    return values
+
+
+@cache
+def ladder_of(element: Element) -> Ladder:
+    with compiling:
+        values = decode_all(element.decode, 2**element.bits)
+    if element == E4M3:
+        values[[0x7F, 0xFF]] = np.nan
+    rungs = np.concatenate([[-np.inf], np.unique(values[~np.isnan(values)]), [np.inf]])
+    place = np.searchsorted(rungs, np.nan_to_num(values))
+    below = np.where(np.isnan(values), np.nan, rungs[place - 1])  # NaN is nothing's neighbour
+    return Ladder(values, below, rungs[place + 1], float(rungs[-2]), float(2 * rungs[-2] - rungs[-3]))
+
+
+@loop
+def survey_blocks(
+    original: Array, codes: Array, height: int, width: int, scales: Array, table: Array, peaks: Array
+) -> tuple[int, float, float, float]:
+    far_codes, squared_error, squared_norm, product = 0, 0.0, 0.0, 0.0
+    for row in range(original.shape[0]):
+        band = row // height
+        for block in range(scales.shape[1]):
+            scale, peak, restored_peak = f64(scales[band, block]), peaks[0, band, block], peaks[1, band, block]
+            for column in range(u64(block * width), u64(min(block * width + width, original.shape[1]))):
+                value, code = f64(original[row, column]), codes[row, column]
+                wanted, restored = value / scale if scale else 0.0, table[0, code] * scale
+                far_codes += not (table[1, code] < wanted) & (wanted < table[2, code])
+                squared_error += (restored - value) ** 2
+                squared_norm += value**2
+                product += restored * value
+                peak, restored_peak = max(peak, abs(value)), max(restored_peak, abs(restored))
+            peaks[0, band, block], peaks[1, band, block] = peak, restored_peak
+    return far_codes, squared_error, squared_norm, product
+
+
+def survey(
+    element: Element, block: tuple[int, int], original: Array, codes: Array, scales: Array, error: Error
+) -> Rounding:
+    """A code is a neighbour of original ÷ scale if no other code lies between the two."""
+    peaks, table = np.zeros((2, *scales.shape)), np.stack(ladder_of(element)[:3])
+    far_codes, squared_error, squared_norm, product = survey_blocks(original, codes, *block, scales, table, peaks)
+    error.squared_error += squared_error
+    error.squared_norm += squared_norm
+    error.product += product
+    return Rounding(far_codes, *peaks)
+
+
+def is_power_of_two(scales: Array) -> Array:
+    return np.asarray(np.frexp(scales)[0] == 0.5)
+
+
+def find_unfit_scales(element: Element, scales: Array, rounding: Rounding, *, stored_as: str) -> Array:
+    """Those that are negative or no number, cut off their block's peak, or leave too many codes unused."""
+    ladder, peaks, scales = ladder_of(element), rounding.peaks, scales.astype(f64)
+    is_exponent = stored_as in {"U8", "F8_E8M0"}
+    is_coarse = is_power_of_two(scales) | (stored_as == "F8_E4M3")
+    least = scales * ladder.top * np.where(is_coarse, FILLED_BY_COARSE_SCALE, FILLED)
+    # The MX standard rounds its exponents down, which lets a peak come up to the next power of two.
+    most = scales * SCALE_ROUNDING * (2 ** math.ceil(math.log2(ladder.top)) if is_exponent else ladder.beyond_top)
+    is_negligible = np.maximum(peaks, rounding.restored_peaks) <= NEGLIGIBLE * peaks.max()
+    is_harmless = is_negligible & (scales >= 0) & (scales <= max(1, peaks.max()))
+    return np.asarray(~(((least <= peaks) & (peaks <= most)) | is_harmless))

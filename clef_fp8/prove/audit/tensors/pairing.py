@@ -1,0 +1,123 @@
+"""Which of the copy's tensors stand for which of the original's, from the headers alone."""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+
+from clef_fp8.base.jsonfile import Json
+from clef_fp8.base.log import some_of
+from clef_fp8.checkpoint.headers import quantization_of
+from clef_fp8.checkpoint.source import Source
+from clef_fp8.checkpoint.tensors import Tensor, is_stacked_experts, leaf
+from clef_fp8.families.architectures import Architecture
+from clef_fp8.formats.fp8 import FP8
+from clef_fp8.formats.nvfp4 import fused_peaks
+from clef_fp8.kernels.floats import PLAIN_DECODERS
+from clef_fp8.make.decide.stacking import Split, split_stack
+from clef_fp8.prove.audit.layout import Layout, describe
+from clef_fp8.prove.audit.targets import HEADS, is_embedding
+from clef_fp8.prove.audit.tensors.arithmetic import NVFP4
+from clef_fp8.prove.audit.tensors.spans import Original
+from clef_fp8.prove.audit.tensors.values import KeptPair, Pair, QuantizedPair
+
+FUSED_BUT_KEPT = frozenset({"in_proj_a", "in_proj_b"})  # by us, so the table of fused layers lacks them
+# Old checkpoints hold these, and every engine computes them.
+COMPUTED = re.compile(r"\.(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$")
+
+
+@dataclass
+class Pairing:
+    pairs: list[Pair] = field(default_factory=list)
+    differences: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def locate_transposed(split: Split) -> Iterator[tuple[Tensor, tuple[Tensor, int]]]:
+    stack = split.stack
+    members, size = len(split.matrices) // stack.shape[0], stack.size // stack.shape[0]
+    for number, matrix in enumerate(split.matrices):
+        expert, member = divmod(number, members)
+        whole = stack._replace(shape=stack.shape[1:], offset=stack.offset + expert * size)
+        yield matrix, (whole, member * matrix.shape[0])
+
+
+def unstack(layout: Layout, copy: Source, model: Architecture) -> tuple[dict[str, Tensor], Original]:
+    """The original's tensors, with each stack of experts that the copy has split seen as its matrices."""
+    original = layout.original
+    tensors, parents = dict(original.tensors), {name.rpartition(".")[0] for name in copy.tensors}
+    transposed: dict[Tensor, tuple[Tensor, int]] = {}
+    for stack in filter(is_stacked_experts, original.tensors.values()):
+        split = None if stack.name in copy.tensors else split_stack(stack, original.tensors, model.stacks)
+        if split and split.matrices[0].module in parents and not any(each.name in tensors for each in split.matrices):
+            del tensors[stack.name]
+            tensors |= {matrix.name: matrix for matrix in split.matrices}
+            transposed.update(locate_transposed(split) if split.transposed else ())
+    return tensors, Original(original.store, layout.decoded, transposed)
+
+
+def ties_head(config: Json) -> bool:
+    text_config = config.get("text_config")
+    inner = text_config.get("tie_word_embeddings") if isinstance(text_config, dict) else None
+    return config.get("tie_word_embeddings", inner) is True
+
+
+def find_tied_embedding(head: Tensor, copy: Source, layout: Layout) -> Tensor | None:
+    """The copy's tensor that engines put in the place of this one of the original's."""
+    if not (head.is_weight and leaf(head.module) in HEADS and ties_head(copy.config)):
+        return None
+    alike = [each for each in layout.plain.values() if is_embedding(each.module) and describe(each) == describe(head)]
+    return alike[0] if len(alike) == 1 and head.name not in layout.decoded else None
+
+
+def is_computed(name: str, original: Source) -> bool:
+    """A bias that has a weight beside it is no mask."""
+    return bool(COMPUTED.search(name)) and f"{name.rpartition('.')[0]}.weight" not in original.tensors
+
+
+def pair_tensors(copy: Source, model: Architecture, layout: Layout, activation_scales: Collection[str]) -> Pairing:
+    unpaired, source = unstack(layout, copy, model)
+    pairing, weights = Pairing(differences=dict(layout.unread)), {}
+    for name in layout.unread:
+        unpaired.pop(name, None)
+    for name, coded in layout.quantized.items():
+        weight = unpaired.pop(name, None)
+        if not weight:
+            pairing.differences[name] = "added"
+        elif weight.shape != coded.weight.shape or weight.dtype not in PLAIN_DECODERS:
+            pairing.differences[name] = f"holds {list(coded.weight.shape)}, and the original {describe(weight)}"
+        else:
+            weights[name] = weight
+
+    nvfp4 = [weight for name, weight in weights.items() if layout.quantized[name].way == NVFP4]
+    layers = fused_peaks(replace(model, fused=model.fused | FUSED_BUT_KEPT), nvfp4)
+    ue8m0 = layout.method == FP8 and bool(quantization_of(copy.config).get("scale_fmt"))
+    for name, weight in weights.items():
+        fused = layers[name].tensors if name in layers else ()
+        global_scales = tuple(layout.quantized[each.name].tensors[2] for each in fused) if len(fused) > 1 else ()
+        pair = QuantizedPair(source, weight, copy.store, layout.quantized[name], fused, global_scales, ue8m0)
+        pairing.pairs.append(pair)
+
+    for name, tensor in layout.plain.items():
+        wanted = unpaired.pop(name, None)
+        if name in layout.decoded:
+            pairing.differences[name] = f"recast: {describe(tensor)}, and in the original {layout.decoded[name].kind}"
+        elif wanted and describe(wanted) == describe(tensor):
+            pairing.pairs.append(KeptPair(source, wanted, copy.store, tensor))
+        elif wanted:
+            how = "recast" if wanted.shape == tensor.shape else "reshaped"
+            pairing.differences[name] = f"{how}: {describe(tensor)}, and in the original {describe(wanted)}"
+        elif name not in activation_scales:
+            pairing.differences[name] = "added"
+
+    computed = []
+    for name, tensor in unpaired.items():
+        if embedding := find_tied_embedding(tensor, copy, layout):
+            pairing.pairs.append(KeptPair(source, tensor, copy.store, embedding))
+            pairing.notes.append(f"{name} is tied and left out. The original's was held against {embedding.name}.")
+        elif is_computed(name, layout.original):
+            computed.append(name)
+        else:
+            pairing.differences[name] = "dropped"
+    if computed:
+        pairing.notes.append(f"The copy leaves out what engines compute: {some_of(computed, 3)}.")
+    return pairing

@@ -1,0 +1,79 @@
+"""Reading parts of tensors."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+
+from clef_fp8.base.threads import Array, Workspace
+from clef_fp8.checkpoint.store import Store, chunks, read_range
+from clef_fp8.checkpoint.tensors import DTYPE_BITS, Tensor
+from clef_fp8.formats.base import Stored
+from clef_fp8.kernels.groups import largest_magnitude
+from clef_fp8.kernels.jobs import Job
+from clef_fp8.kernels.scalars import STORAGE, widen
+
+Span: TypeAlias = tuple[int, int]  # the first byte or row, and how many
+
+
+def as_f32(dtype: str, data: Array) -> Array:
+    return widen(data.view(np.float16 if dtype == "F16" else STORAGE[dtype]))
+
+
+def read_whole(store: Store, tensor: Tensor) -> Array:
+    return read_range(store, tensor.file, tensor.offset, tensor.size)
+
+
+def read_spans(store: Store, tensor: Tensor, spans: Sequence[Span]) -> Iterator[Array]:
+    """Spans of bytes. Those that follow one another come in one request."""
+    runs: list[list[Span]] = []
+    for start, size in spans:
+        if runs and sum(runs[-1][-1]) == start:
+            runs[-1].append((start, size))
+        else:
+            runs.append([(start, size)])
+    for run in runs:
+        with store.open(tensor.file, tensor.offset + run[0][0], sum(run[-1]) - run[0][0]) as reader:
+            for _, size in run:
+                yield reader.fill(np.empty(size, np.uint8))
+
+
+def in_bytes(tensor: Tensor, rows: int, spans: Sequence[Span]) -> list[Span]:
+    row_bytes = tensor.size // rows
+    return [(first * row_bytes, count * row_bytes) for first, count in spans]
+
+
+@dataclass(frozen=True)
+class Original:
+    """Reads the original's tensors. Some may be quantized already, or be experts that lie in a stack as [in, out]."""
+
+    store: Store
+    quantized: Mapping[str, Stored] = field(default_factory=dict)  # these are read as F32
+    transposed: Mapping[Tensor, tuple[Tensor, int]] = field(default_factory=dict)  # its expert, and its first column
+    peaks: dict[Tensor, float] = field(default_factory=dict)
+
+    def read(self, tensor: Tensor, spans: Sequence[Span]) -> Iterator[Array]:
+        if tensor.name in self.quantized:
+            return self.decode(self.quantized[tensor.name], spans)
+        if tensor not in self.transposed:
+            return read_spans(self.store, tensor, spans)
+        expert, first = self.transposed[tensor]
+        columns = read_whole(self.store, expert).view(f"u{DTYPE_BITS[expert.dtype] // 8}").reshape(expert.shape)
+        data = np.ascontiguousarray(columns.T[first : first + tensor.shape[0]]).reshape(-1).view(np.uint8)
+        return (data[start : start + size] for start, size in spans)
+
+    def decode(self, stored: Stored, spans: Sequence[Span]) -> Iterator[Array]:
+        job, (rows, columns) = Job(stored.weight, (), None, stored.side_inputs), stored.weight.shape
+        sides, space, row_bytes = [read_whole(self.store, side) for side in job.side_inputs], Workspace(), 4 * columns
+        covers = [(start // row_bytes, -(-(start % row_bytes + size) // row_bytes)) for start, size in spans]
+        parts = read_spans(self.store, stored.weight, in_bytes(stored.weight, rows, covers))
+        for (start, size), (first, _), codes in zip(spans, covers, parts, strict=True):
+            values = stored.decoder.rows(job, sides, first, codes, space)
+            yield values.reshape(-1).view(np.uint8)[start % row_bytes :][:size]
+
+    def peak(self, tensor: Tensor) -> float:
+        if tensor not in self.peaks:
+            parts = self.read(tensor, list(chunks(tensor.size)))
+            self.peaks[tensor] = max(largest_magnitude(tensor, data) for data in parts)
+        return self.peaks[tensor]

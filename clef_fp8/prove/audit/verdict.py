@@ -1,0 +1,139 @@
+"""The outline: from a copy and its original to one verdict."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from clef_fp8.base.errors import ConversionError, MismatchError
+from clef_fp8.base.log import log, some_of
+from clef_fp8.base.options import RULES, is_count
+from clef_fp8.checkpoint.files import CARD, MANIFEST
+from clef_fp8.checkpoint.hub import HubModel
+from clef_fp8.checkpoint.store import Store
+from clef_fp8.checkpoint.tensors import natural_key
+from clef_fp8.families.names import RENAMED_OTHERWISE
+from clef_fp8.formats.compressed_tensors import COMPRESSED
+from clef_fp8.formats.declared import MODELOPT
+from clef_fp8.make.advice import MODELOPT_CONFIG
+from clef_fp8.make.commands import Order
+from clef_fp8.make.decide.designer import architecture_of
+from clef_fp8.prove.audit.declarations import check_declarations
+from clef_fp8.prove.audit.description import Description
+from clef_fp8.prove.audit.files.comparison import FileComparison
+from clef_fp8.prove.audit.layout import Layout, read_layout
+from clef_fp8.prove.audit.sides import CONNECTIONS, Side, open_copy_side, open_original_side, vouch_for
+from clef_fp8.prove.audit.tally import Tally, count_outcomes, summarize
+from clef_fp8.prove.audit.tensors.comparing import compare_pairs, draw_sample, find_unusable
+from clef_fp8.prove.audit.tensors.pairing import pair_tensors
+from clef_fp8.prove.commands import find_copy, verify_copy
+from clef_fp8.prove.results import Audit, Verdict
+
+
+def verify_any(
+    order: Order, location: str | Path, manifest: Path | None, *, allow_faithful: bool, sample: int | None
+) -> Verdict:
+    """Against its manifest if it has one. The two options always ask for a comparison with the original."""
+    if not (sample is None or is_count(sample, 2**63)):
+        raise ConversionError(f"The size of a sample must be a positive whole number, not {sample!r:.50}.")
+    if not isinstance(allow_faithful, bool):
+        raise ConversionError(f"allow_faithful must be true or false, not {allow_faithful!r:.50}.")
+    if manifest and (allow_faithful or sample):
+        raise ConversionError("--allow-faithful and --sample read no manifest, so --manifest does not go with them.")
+    if sample and order.source.expect:
+        raise ConversionError("--expect hashes all of the original, so it does not go with --sample.")
+    store = find_copy(location)
+    if not manifest and (store.fault(MANIFEST) == "missing" or allow_faithful or sample):
+        return audit_copy(order, store, allow_faithful=allow_faithful, sample_size=sample)
+    try:
+        return verify_copy(order, str(store) if isinstance(store, HubModel) else location, manifest)
+    except MismatchError as error:
+        if manifest:
+            raise
+        raise MismatchError(
+            f"{error}\nIf another tool made this copy and took {MANIFEST} along, --allow-faithful leaves that unread."
+        ) from None
+
+
+def list_caveats(description: Description, tally: Tally, model_type: object) -> Iterator[str]:
+    """What the verdict on the copy's origin does not say, and whoever serves it must know."""
+    if tally.unshared:
+        yield (
+            "Layers that vLLM fuses do not share their global scale, so it makes some of them too small: "
+            f"{some_of(tally.unshared, 3)}. That is a fault of llm-compressor's; --scheme NVFP4A16 avoids it."
+        )
+    if description.layout.method == COMPRESSED and model_type in RENAMED_OTHERWISE.split():
+        yield "transformers renames this architecture's modules in ways not known here. It may misread the ignore list."
+    if description.modules.unknown:
+        yield (
+            "Engines decode only Linears, and these quantized modules are not known to be such: "
+            f"{some_of(description.modules.unknown, 3)}."
+        )
+
+
+def list_notes(order: Order, copy: Side, layout: Layout) -> Iterator[str]:
+    if not order.source.src:
+        yield f"The original is the base_model of the copy's {CARD}, at its newest commit unless that names one."
+    if layout.decoded:
+        yield "The original is quantized itself. Its weights were decoded to F32, and errors are measured from those."
+    if not copy.source.store.fault(MANIFEST):
+        yield f"{MANIFEST} was not read."
+
+
+def audit_copy(order: Order, store: Store, *, allow_faithful: bool, sample_size: int | None) -> Audit:
+    sampling = sample_size is not None
+    copy = open_copy_side(store, order, sampling=sampling)
+    original = open_original_side(store, order, sampling=sampling)
+    if not original.source.tensors:
+        raise ConversionError(f"{original.name} holds no tensor.")
+    read_layout(copy.source, original.source)  # it may refuse, and had better do so before the download
+    original = vouch_for(original, original.others & copy.others, order, sampling=sampling)
+    copy = vouch_for(copy, copy.others, order, sampling=sampling)
+
+    model, layout = architecture_of(original.source, RULES), read_layout(copy.source, original.source)
+    files = FileComparison(original, copy)
+    description, faults = check_declarations(copy, model, layout)
+    for name, found in faults.items():
+        files.fail(name, found)
+    files.compare(model, [MODELOPT_CONFIG] if layout.method == MODELOPT else [])
+    pairing = pair_tensors(copy.source, model, layout, description.activation_scales)
+    unchecked = sorted(description.activation_scales - layout.original.tensors.keys(), key=natural_key)
+
+    pairs, threads = [*pairing.pairs, *files.queued], order.tuning.threads
+    drawn, sample = draw_sample(pairs, sample_size) if sample_size else (None, None)
+    if sampling and any(isinstance(side.source.store, HubModel) for side in (original, copy)):
+        threads = max(threads, CONNECTIONS)
+    outcomes = compare_pairs(pairs, drawn, threads)
+    if not sampling:
+        pairing.differences.update(find_unusable(copy.source.store, [layout.plain[name] for name in unchecked]))
+    original.require_unchanged()
+    copy.require_unchanged()
+
+    files.take_outcomes([outcomes.get(number) for number in range(len(pairing.pairs), len(pairs))], sampling=sampling)
+    tally, findings = count_outcomes(pairing, outcomes), files.findings
+    grade = tally.grade(len(findings.differences))
+    caveats = list_caveats(description, tally, copy.source.config.get("model_type"))
+    warnings = [] if grade == "DIFFERENT" else [*files.warnings, *caveats]
+    summary = summarize(copy.name, original.name, tally, len(findings.differences), sample)
+    if grade != "DIFFERENT":
+        summary += f"; {len(unchecked):,} calibrated scales of activations are unchecked" if unchecked else ""
+        summary += "; but see the warnings" if warnings else ""
+    for warning in warnings:
+        log.warning("%s", warning)
+    return Audit(
+        ok=grade == "EXACT" or (grade == "FAITHFUL" and allow_faithful),
+        summary=summary,
+        files=dict(sorted(findings.files.items())),
+        differences=findings.differences | tally.differences,
+        notes=[*findings.notes, *pairing.notes, *list_notes(order, copy, layout)],
+        warnings=warnings,
+        grade=grade,
+        copy=copy.name,
+        original=original.name,
+        schemes=dict(Counter(coded.scheme for coded in layout.quantized.values())),
+        activations=sorted(description.activations),
+        arithmetics=tally.arithmetics,
+        tensors=tally.counts,
+        errors=tally.errors,
+        unchecked=unchecked,
+        sample=sample,
+    )

@@ -1,0 +1,184 @@
+"""Holding a folder against a manifest, and against a whole plan: each file, each tensor, nothing more."""
+
+import contextlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from clef_fp8.base.errors import ConversionError, DamagedError
+from clef_fp8.base.jsonfile import Json, encode_json
+from clef_fp8.base.log import some_of
+from clef_fp8.base.options import Tuning
+from clef_fp8.checkpoint.files import CONFIG, HARMLESS, NOTICE, SCRIPTS
+from clef_fp8.checkpoint.hashes import SHA256_DIGITS, changed_files, hash_files
+from clef_fp8.checkpoint.headers import Checkpoint
+from clef_fp8.checkpoint.hub import HubModel
+from clef_fp8.checkpoint.manifest import Manifest, hash_own_scripts
+from clef_fp8.checkpoint.store import Store, read_range
+from clef_fp8.checkpoint.tensors import Tensor, natural_key
+from clef_fp8.kernels.jobs import Part
+from clef_fp8.make.plan import Plan
+from clef_fp8.make.stream import Record, stream_source
+from clef_fp8.prove.results import Status
+
+
+@dataclass
+class Findings:
+    files: dict[str, Status] = field(default_factory=dict)
+    differences: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.differences and all(status == "same" for status in self.files.values())
+
+    def compare(self, expected: Mapping[str, str], found: Mapping[str, str | None]) -> None:
+        for name in sorted(expected.keys() | found.keys()):
+            if name not in found:
+                self.files[name] = "missing"
+            elif name not in expected:
+                self.files[name] = "extra"
+            else:
+                self.files[name] = "same" if expected[name] == found[name] else "differs"
+
+    def fail(self, name: str, status: Status, how: str) -> None:
+        self.files[name], self.differences[name] = status, how
+
+    def excuse(self, name: str, note: str) -> None:
+        if self.files.pop(name, None):
+            self.notes.append(f"{name} {note}")
+
+
+def hash_copy(copy: Store, names: Collection[str], threads: int) -> dict[str, str]:
+    """The Hub's own hashes answer for a published copy's large files. The small ones are read."""
+    pins = copy.pins if isinstance(copy, HubModel) else {}
+    listed = {name: sha256 for name in pins.keys() & names if (sha256 := pins[name].digest(SHA256_DIGITS))}
+    hashes = hash_files(copy, set(names) - listed.keys(), pins, threads)
+    if changed := sorted(changed_files(hashes, pins)):
+        raise ConversionError(
+            f"{some_of(changed)} of {copy} came otherwise than the Hub lists it. Check the Hub cache."
+        )
+    return listed | {name: found.sha256 for name, found in hashes.items()}
+
+
+def check_against_manifest(copy: Store, manifest: Manifest, threads: int) -> Findings:
+    expected, findings = manifest.files, Findings()
+    names = [name for name in copy.names() if name in expected or not HARMLESS.fullmatch(name)]
+    wanted = [name for name in names if (name in expected or name in SCRIPTS) and not copy.fault(name)]
+    hashes = hash_copy(copy, wanted, threads)
+    findings.compare(expected, {name: hashes.get(name) for name in names})
+
+    for name in sorted(hashes.keys() - expected.keys()):  # scripts that were published beside the copy
+        if hashes[name] == hash_own_scripts().get(name):
+            findings.files[name] = "same"
+        elif name not in manifest.scripts:
+            findings.excuse(name, "is code that no hash vouches for. No loader runs it; nor should you.")
+        elif hashes[name] == manifest.scripts[name]:
+            findings.excuse(name, "is the script that the manifest names, and not this release's.")
+        else:
+            findings.files[name] = "differs"
+    return findings
+
+
+def in_any_order(config: Json) -> bytes:
+    """For architectures that MODULE_ORDER does not cover, llm-compressor orders the same ignore list otherwise."""
+    quantization = config.get("quantization_config")
+    if isinstance(quantization, dict) and isinstance(quantization.get("ignore"), list):
+        quantization = quantization | {"ignore": sorted(quantization["ignore"], key=str)}
+        config = config | {"quantization_config": encode_json(quantization, sort_keys=True).decode()}
+    return encode_json(config)
+
+
+def has_planned_config(plan: Plan, copy: Store) -> bool:
+    """But for the order of the ignore list, which no loader minds."""
+    checkpoint = Checkpoint(copy)
+    try:
+        config = checkpoint.read_object(CONFIG)
+    except DamagedError:
+        return False
+    plainly_written = checkpoint.beginnings[CONFIG] == encode_json(config)
+    return plainly_written and in_any_order(config) == in_any_order(plan.design.config)
+
+
+def check_layout(plan: Plan, copy: Store, findings: Findings, spared: Collection[str]) -> None:
+    """The names and sizes of the files, and all of their bytes that the plan holds."""
+    for name in copy.names():
+        if name not in plan.sizes and name not in spared and not HARMLESS.fullmatch(name):
+            findings.fail(name, "extra", "not from the source")
+    for name, size in plan.sizes.items():
+        text = plan.texts.get(name, b"")
+        if copy.fault(name) == "missing":
+            findings.fail(name, "missing", "the source gives it. If it was left out with --expect, pass that again")
+        elif copy.fault(name):
+            findings.fail(name, "differs", str(copy.fault(name)))
+        elif copy.stamp(name).size == size and read_range(copy, name, 0, len(text)).tobytes() == text:
+            continue
+        elif name != CONFIG or not has_planned_config(plan, copy):
+            findings.fail(name, "differs", "not what the source gives")
+
+
+def locate_tensors(plan: Plan, copy: Store, findings: Findings) -> dict[str, Tensor]:
+    """The planned tensors that the copy holds with their dtype and shape. In a changed shard they may have moved."""
+    planned = {tensor.name: tensor for job in plan.design.jobs for tensor in job.outputs}
+    if not findings.differences.keys() & plan.shards:
+        return planned
+    found: dict[str, Tensor] = {}
+    for shard in plan.shards:
+        with contextlib.suppress(ConversionError):  # the file is reported already
+            found |= {} if copy.fault(shard) else {tensor.name: tensor for tensor in copy.header(shard).tensors}
+    for name in planned.keys() | found.keys():
+        ours, theirs = planned.get(name), found.get(name)
+        if not (ours and theirs):
+            findings.differences[name] = "missing" if ours else "not from the source"
+        elif (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+            findings.differences[name] = f"{theirs.dtype} {list(theirs.shape)}, not {ours.dtype} {list(ours.shape)}"
+    return {name: tensor for name, tensor in found.items() if name not in findings.differences}
+
+
+def check_against_plan(
+    plan: Plan, copy: Store, findings: Findings, tuning: Tuning, spared: Collection[str] = ()
+) -> dict[str, Record]:
+    """Convert again, and compare every byte of a copy that anything may have made."""
+    check_layout(plan, copy, findings, spared)
+    located = locate_tensors(plan, copy, findings)
+    copied = {name for name in plan.source.copied if name not in findings.differences}
+
+    unequal: set[tuple[Tensor, int]] = set()
+
+    def compare(part: Part) -> None:
+        stored = part.tensor if part.tensor.file in copied else located.get(part.tensor.name)
+        if not stored:
+            return
+        if np.array_equal(read_range(copy, stored.file, stored.offset + part.start, part.data.size), part.data):
+            unequal.discard((stored, part.start))  # it may have come from a source file that was then fetched again
+        else:
+            unequal.add((stored, part.start))
+
+    records = stream_source(plan, tuning, compare)
+    for tensor, _ in unequal:
+        findings.differences[tensor.name] = "other values"
+        findings.files[tensor.file] = "differs"
+    # Files first: an added one may matter more than any number of tensors.
+    in_order = sorted(findings.differences, key=lambda name: (name not in findings.files, natural_key(name)))
+    findings.differences = {name: findings.differences[name] for name in in_order}
+    return records
+
+
+def take_stamps(store: Store) -> dict[str, object]:
+    return {name: store.fault(name) or store.stamp(name) for name in store.names() if not HARMLESS.fullmatch(name)}
+
+
+def prove_copy(plan: Plan, copy: Store, manifest: Manifest, tuning: Tuning) -> tuple[Findings, dict[str, Record]]:
+    """Hold a copy against its manifest and, trusting that in nothing, against what the source gives."""
+    before = take_stamps(copy)
+    findings = check_against_manifest(copy, manifest, tuning.threads)
+    notice = findings.files.get(NOTICE)
+    judged_scripts = [name for name in SCRIPTS if name not in manifest.files]
+    records = check_against_plan(plan, copy, findings, tuning, judged_scripts)
+    if manifest.is_original and notice == "same" and NOTICE in findings.differences:
+        del findings.differences[NOTICE]
+        findings.excuse(NOTICE, "is the original recipe's own text, and holds no part of the model.")
+    if take_stamps(copy) != before:
+        raise ConversionError(f"{copy} changed while it was being checked. Check again when it is at rest.")
+    return findings, records

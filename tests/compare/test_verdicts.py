@@ -1,0 +1,337 @@
+"""No wrong PASS, and a clear refusal of what cannot be compared."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from checkpoints import ROOT
+from compare_support import edit_json, with_tensors
+from safetensors.torch import load_file
+
+LAX = ("--tokens", 260, "--no-noise", "--max-kl", 10)
+DOWN = "model.layers.1.mlp.down_proj"
+OWN_CODE = """
+import transformers
+
+class Config(transformers.LlamaConfig):
+    model_type = "own"
+
+class Own(transformers.LlamaForCausalLM):
+    config_class = Config
+
+    def forward(self, **inputs):
+        output = super().forward(**inputs)
+        output.logits *= 2
+        return output
+"""
+SPARE_MODULE = """
+import torch
+
+class WithSpare(Own):
+    def __init__(self, config):
+        super().__init__(config)
+        self.model.layers[1].spare = torch.nn.Linear(4, 4, bias=False)
+"""
+
+
+@pytest.fixture
+def original(miniature):
+    return miniature("Llama 3")
+
+
+@pytest.fixture
+def copy(miniature, tmp_path):
+    return shutil.copytree(miniature("Llama 3", "int8"), tmp_path / "copy")
+
+
+def test_each_limit_decides_at_its_value(compare, original, copy, tmp_path):
+    status, result, _ = compare(original, copy, *LAX[:3])
+    assert (status, result["verdict"]) == (0, None)
+    kl, same = result["kl_mean"], result["same_top_token"]
+    assert compare(original, copy, *LAX[:3], "--max-kl", kl, "--min-agreement", same - 1e-9)[0] == 0
+    assert compare(original, copy, *LAX, "--min-agreement", same + 0.001)[0] == 1
+    status, result, said = compare(original, copy, *LAX[:3], "--max-kl", kl * 0.999, "--report", tmp_path / "a b.md")
+    assert (status, result["verdict"]) == (1, "FAIL")
+    assert "--suggest 5%" in said
+    report = (tmp_path / "a b.md").read_text()
+    assert report.startswith("# FAIL: ")
+    assert "(a%20b.png)" in report
+    assert (tmp_path / "a b.png").read_bytes().startswith(b"\x89PNG")
+
+
+def set_in(file, **changes):
+    return lambda copy: edit_json(copy / file, lambda document: document.update(changes))
+
+
+def in_quantization(**changes):
+    return lambda copy: edit_json(copy / "config.json", lambda config: config["quantization_config"].update(changes))
+
+
+def use_old_key(config):
+    config["compression_config"] = config.pop("quantization_config")
+
+
+def with_bare_index(copy):
+    shard = (copy / "model.safetensors").rename(copy / "part.safetensors")
+    index = {"weight_map": dict.fromkeys(load_file(shard), shard.name)}
+    (copy / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def swap_tokens(document):
+    vocabulary = document["model"]["vocab"]
+    vocabulary["Q"], vocabulary["Z"] = vocabulary["Z"], vocabulary["Q"]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (set_in("config.json", max_position_embeddings=128), "max_position_embeddings is 128, and in the original 256"),
+        (set_in("config.json", dtype="float16"), "run it in F16"),
+        (set_in("generation_config.json", eos_token_id=7), "eos_token_id is 7, and in the original 2"),
+        (set_in("tokenizer_config.json", eos_token="<pad>"), "eos_token is"),
+        (set_in("tokenizer_config.json", split_special_tokens=True), "split_special_tokens is true"),
+        (set_in("tokenizer_config.json", model_max_length=4), "model_max_length is 4"),
+        (set_in("tokenizer_config.json", pad_token="<s>"), "pad_token is"),
+        (set_in("tokenizer_config.json", truncation_side="left"), "truncation_side is"),
+        (with_bare_index, "has no metadata"),
+        (lambda copy: (copy / "video_preprocessor_config.json").write_text("{}"), "not in the original"),
+        (lambda copy: (copy / "generation_config.json").write_text("{}"), "eos_token_id is absent"),
+        (lambda copy: (copy / "chat_template.jinja").write_text("{{ messages }}"), "chat template"),
+        (lambda copy: (copy / "chat_template.jinja").unlink(), "chat template"),
+        (lambda copy: edit_json(copy / "tokenizer.json", swap_tokens), "model.vocab.Q is"),
+        (
+            lambda copy: [path.unlink() for path in [*copy.glob("tokenizer*"), *copy.glob("*.jinja")]],
+            "has no tokenizer",
+        ),
+        (lambda copy: (copy / "adapter_config.json").write_text("{}"), "may load the copy's adapter_config.json"),
+        (in_quantization(ignore=["lm_head", "re:.*1.mlp.down"]), f"covers quantized ones: {DOWN}"),
+        (in_quantization(ignore=[]), "transformers would take plain modules for quantized: lm_head"),
+        (in_quantization(ignore=["lm_head", "Linear"]), "names the class Linear"),
+        (in_quantization(quantization_status="frozen"), 'quantization_status is "frozen"'),
+        (in_quantization(format="dense"), "its format does not describe"),
+        (lambda copy: edit_json(copy / "config.json", use_old_key), "no quantization_config at its top level"),
+    ],
+)
+def test_what_the_figures_cannot_show_bars_a_pass(compare, original, copy, change, words):
+    change(copy)
+    status, result, said = compare(original, copy, *LAX)
+    assert (status, result["verdict"], len(result["unmeasured"])) == (1, "FAIL", 1)
+    assert words in result["unmeasured"][0]
+    assert words in said
+
+
+def test_a_quantized_cache_bars_a_pass(compare, original, copy):
+    in_quantization(kv_cache_scheme={"num_bits": 8})(copy)
+    status, _, said = compare(original, copy, *LAX)
+    assert status == 1
+    assert "its KV cache, which is not simulated" in said
+
+
+def test_a_format_whose_config_cannot_be_checked_is_measured_and_bars_a_pass(compare, original, miniature, tmp_path):
+    copy = shutil.copytree(miniature("Llama 3", "fp8-channel"), tmp_path / "copy")
+    set_in("config.json", quantization_config={"quant_method": "fbgemm_fp8"})(copy)
+    status, result, said = compare(original, copy, *LAX)
+    assert (status, len(result["unmeasured"])) == (1, 1)
+    assert result["kl_mean"] > 0
+    assert "its quant_method is fbgemm_fp8" in said
+
+
+def test_an_unused_tensor_bars_a_pass_until_it_is_accepted(compare, original, copy, tmp_path):
+    changed = with_tensors(copy, tmp_path / "changed", lambda each: each.update({f"{DOWN}.bias": torch.ones(256)}))
+    assert compare(original, changed, *LAX)[0] == 1
+    status, _, said = compare(original, changed, *LAX, "--accept-unmeasured")
+    assert status == 0
+    assert f"Not measured: Nothing used the copy's {DOWN}.bias" in said
+    status, _, said = compare(changed, copy, *LAX)
+    assert status == 1
+    assert f"lacks the original's {DOWN}.bias" in said
+
+
+@pytest.mark.parametrize("name", ["model.visual.merger.linear_fc1.weight", "model.visual.blocks.0.attn.qkv.weight"])
+def test_a_damaged_tower_bars_a_pass(compare, miniature, tmp_path, name):
+    original = miniature("Qwen3.5-MoE")
+    status, result, _ = compare(original, with_tensors(original, tmp_path / "c", lambda each: each[name].neg_()), *LAX)
+    assert (status, result["kl_mean"]) == (1, 0)
+    assert name in result["unmeasured"][0]
+
+
+def test_a_damaged_row_of_the_embedding_bars_a_pass(compare, original, tmp_path):
+    copy = with_tensors(original, tmp_path / "c", lambda each: each["model.embed_tokens.weight"][400:].zero_())
+    status, result, _ = compare(original, copy, *LAX)
+    assert (status, result["kl_mean"]) == (1, 0)
+    assert "row 400 of model.embed_tokens.weight" in result["unmeasured"][0]
+
+
+@pytest.mark.parametrize("scheme", [None, "int8"])
+def test_a_damaged_expert_that_no_token_reaches_bars_a_pass(compare, miniature, tmp_path, scheme):
+    def never_route(tensors):  # of equal scores, the same one always wins
+        for layer in (0, 1):
+            tensors[f"model.layers.{layer}.mlp.gate.weight"].zero_()
+
+    def damage(tensors):
+        never_route(tensors)
+        tensors["model.layers.1.mlp.experts.21.down_proj.weight"].zero_()
+
+    original = with_tensors(miniature("sparse"), tmp_path / "original", never_route)
+    status, _, said = compare(original, with_tensors(miniature("sparse", scheme), tmp_path / "a", never_route), *LAX)
+    assert status == 0
+    assert "No token reached 94 experts" in said
+    status, _, said = compare(original, with_tensors(miniature("sparse", scheme), tmp_path / "b", damage), *LAX)
+    assert status == 1
+    assert "expert 21 of model.layers.1.mlp.experts.down_proj" in said
+
+
+def test_so_does_one_of_a_model_that_calls_each_expert_with_or_without_tokens(compare, miniature, tmp_path):
+    def never_route(tensors):  # of equal scores, the same ones always win
+        tensors[f"{moe}.router.layer.weight"].zero_()
+
+    moe = "model.layers.1.block_sparse_moe"
+    original = with_tensors(miniature("Granite 4 MoE"), tmp_path / "original", never_route)
+    set_in("config.json", num_experts_per_tok=1)(original)
+    assert compare(original, original, *LAX)[0] == 0
+    idle = 1 - torch.zeros(2).topk(1).indices.item()
+    copy = with_tensors(original, tmp_path / "c", lambda each: each[f"{moe}.output_linear.weight"][idle].neg_())
+    status, result, said = compare(original, copy, *LAX)
+    assert (status, result["kl_mean"]) == (1, 0)
+    assert f"expert {idle} of {moe}.output_linear.weight" in said
+
+
+def test_so_does_a_module_that_its_layer_never_calls(compare, original, tmp_path):
+    """As an expert is in most models that bring their own code."""
+    spare = "model.layers.1.spare.weight"
+    folders = [
+        with_tensors(original, tmp_path / name, lambda each, sign=sign: each.update({spare: sign * torch.eye(4)}))
+        for name, sign in (("a", 1), ("b", -1))
+    ]
+    for folder in folders:
+        (folder / "own.py").write_text(OWN_CODE + SPARE_MODULE)
+        classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.WithSpare"}
+        set_in("config.json", model_type="own", auto_map=classes)(folder)
+    assert compare(folders[0], folders[0], *LAX, "--trust-remote-code")[0] == 0
+    status, result, _ = compare(*folders, *LAX, "--trust-remote-code")
+    assert (status, result["kl_mean"]) == (1, 0)
+    assert spare in result["unmeasured"][0]
+
+
+def test_another_sentencepiece_model_bars_a_pass(compare, original, tmp_path):
+    folders = [shutil.copytree(original, tmp_path / name) for name in "ab"]
+    for folder in folders:
+        (folder / "sentencepiece.bpe.model").write_text(folder.name)
+    status, result, _ = compare(*folders, *LAX)
+    assert status == 1
+    assert "sentencepiece.bpe.model" in result["unmeasured"][0]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda each: each.pop("model.norm.weight"), "lacks model.norm.weight"),
+        (lambda each: each.pop("lm_head.weight"), "lacks lm_head.weight"),
+        (lambda each: each.pop(f"{DOWN}.weight_scale"), "no shard holds its weight_scale"),
+        (lambda each: each.update({"model.norm.weight": torch.ones(1)}), "is [1], but by the config [256]"),
+        (lambda each: each.update({"norm.weight": torch.ones(256)}), "are the same parameter"),
+        (lambda each: each[f"{DOWN}.weight_scale"].fill_(torch.nan), "non-finite scale"),
+    ],
+)
+def test_a_copy_that_is_not_whole_is_refused(compare, original, copy, tmp_path, change, words):
+    (tmp_path / "result.json").write_text(json.dumps({"verdict": "PASS"}, indent=2))
+    status, result, said = compare(original, with_tensors(copy, tmp_path / "changed", change), *LAX)
+    assert (status, result) == (2, None)
+    assert words in said
+
+
+def test_a_missing_expert_is_refused(compare, miniature, tmp_path):
+    def drop(tensors):
+        del tensors["model.layers.0.block_sparse_moe.experts.1.w3.weight"]
+
+    status, _, said = compare(miniature("Mixtral"), with_tensors(miniature("Mixtral"), tmp_path / "c", drop), *LAX)
+    assert status == 2
+    assert "model.layers.0.mlp.experts.gate_up_proj is missing" in said
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("name", ["lm_head.weight", "model.layers.0.input_layernorm.weight"])
+def test_nan_fails_a_copy_even_with_no_limit(compare, original, copy, tmp_path, name, value):
+    broken = with_tensors(copy, tmp_path / "broken", lambda each: each[name][-1].fill_(value))
+    status, result, _ = compare(original, broken, *LAX[:3], "--suggest", "20%", "--context", 64)
+    assert (status, result["verdict"], result["kl_mean"]) == (1, "FAIL", None)
+    status, result, said = compare(broken, broken, *LAX)
+    assert (status, result) == (2, None)
+    assert "The original gives NaN" in said
+
+
+def test_too_little_text_cannot_pass(compare, original, copy, tmp_path):
+    (tmp_path / "echo.jsonl").write_text('{"text": "The same few words."}\n' * 500)
+    status, result, said = compare(original, copy, "--text", tmp_path / "echo.jsonl", "--max-kl", 10)
+    assert (status, result) == (2, None)
+    assert "on 20 tokens, and a PASS takes 250" in said
+    assert "20 tokens are too few" in compare(original, copy, "--tokens", 20)[2]
+
+
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize("model_type", ["own", "llama"])
+def test_a_models_own_code_runs_only_when_asked(compare, original, tmp_path, model_type, side):
+    own = shutil.copytree(original, tmp_path / "own")
+    (own / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\n")
+    auto_map = {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"}
+    set_in("config.json", model_type=model_type, auto_map=auto_map)(own)
+    set_in("tokenizer_config.json", auto_map={"AutoTokenizer": ["code.Tokenizer", None]})(own)
+    status, _, said = compare(*[own, original][:: 1 - 2 * side], *LAX)
+    assert not (tmp_path / "ran").exists()
+    assert status == (2 if model_type == "own" else 1)
+    assert ("--trust-remote-code" if model_type == "own" else "auto_map") in said
+
+
+def test_trusted_code_is_what_runs(compare, original, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    own = shutil.copytree(original, tmp_path / "own")
+    (own / "own.py").write_text(OWN_CODE)
+    set_in("config.json", model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Own"})(
+        own
+    )
+    _, result, _ = compare(original, own, *LAX, "--trust-remote-code")
+    assert (result["kl_mean"] > 0.01, result["same_top_token"]) == (True, 1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (("--device", "abacus"), "'abacus' cannot be used"),
+        (("--runs", "runs"), "--runs goes with a Clef release"),
+        (("--context", 9000), "the 256 positions"),
+        (("--text", "absent.txt"), "absent.txt: No such file"),
+        (("--suggest", "1"), "not a share"),
+        (("--max-kl", "nan"), "not a number"),
+        (("--suggest", "5%", "--tokens", 50), "needs two or more"),
+        (("--report", "copy/config.json"), "would be overwritten"),
+    ],
+)
+def test_a_wrong_command_is_explained(compare, original, copy, tmp_path, monkeypatch, flags, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "result.json").write_text(json.dumps({"verdict": "PASS"}, indent=2))
+    status, result, said = compare(original, copy, *flags)
+    assert (status, result) == (2, None)
+    assert words in said
+
+
+@pytest.mark.parametrize("family", ["T5", "MiniLM"])
+def test_other_kinds_of_model_are_refused(compare, miniature, family):
+    status, _, said = compare(miniature(family), miniature(family))
+    assert status == 2
+    assert "only causal language models" in said
+
+
+def test_without_torch_it_has_help_and_says_what_to_install():
+    program = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('clef_fp8.quality')"
+
+    def run(*arguments):
+        return subprocess.run([sys.executable, "-c", program, *arguments], cwd=ROOT, capture_output=True, text=True)
+
+    assert "--suggest" in run("--help").stdout
+    done = run("a", "b")
+    assert done.returncode == 2
+    assert "needs torch" in done.stderr
+    assert "[quality]" in done.stderr

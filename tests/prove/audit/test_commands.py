@@ -1,0 +1,186 @@
+"""The command and the API: folders and the Hub, the card's base_model, and samples."""
+
+import json
+import math
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from checkpoints import ROOT, convert, flip_byte, run_script
+from hub_server import COMMIT
+from prove.audit.copies import DOWN, assert_different, edit_tensors, move_code, ours, tiny_llama
+
+import clef_fp8
+from clef_fp8 import verify
+from clef_fp8.prove.audit.tensors import comparing
+
+
+@pytest.fixture
+def copy(own, original, hub):
+    folder = own("W4A16", "ours")
+    (folder / "README.md").write_text("\ufeff---\r\nbase_model:\r\n- org/original\r\n---\r\n")
+    hub.publish("org/original", original)
+    hub.publish("org/copy", folder)
+    return folder
+
+
+@pytest.mark.parametrize("flags", [(), ("--no-cache",), ("--sample", 3)])
+def test_both_may_be_on_the_hub_and_the_card_names_the_original(converter, copy, hub, tmp_path, flags):
+    words = f"org/copy@{COMMIT} is, bit for bit, what llm-compressor's oneshot makes of org/original@{COMMIT}"
+    converter("--verify", "org/copy", *flags).expect(0, out=words)
+    assert (tmp_path / "hub-cache").exists() == (not flags)
+
+
+@pytest.mark.parametrize(
+    ("card", "words"),
+    [
+        ("no front matter", "names no base_model"),
+        ("---\nbase_model: [org/a, org/b]\n---\n", "names 2 models"),
+        ("---\nbase_model: /models/original\n---\n", "is a path"),
+        ("---\nbase_model: tests/prove\n---\n", "is a path"),
+        ("---\nbase_model: org/absent\n---\n", "did not supply it"),
+        ("---\nbase_model: org/copy\n---\n", "is quantized itself"),
+    ],
+)
+def test_a_card_that_names_no_one_original_is_refused(converter, copy, monkeypatch, card, words):
+    monkeypatch.chdir(ROOT)
+    (copy / "README.md").write_text(card)
+    converter("--verify", copy).expect(2, err=words)
+
+
+def test_a_revision_that_moves_is_not_followed(converter, copy, hub, tmp_path):
+    edited = edit_tensors(shutil.copytree(copy, tmp_path / "edited"), lambda tensors: move_code(tensors, DOWN, 5, 2))
+    hub.publish("org/copy", edited)
+
+    def move(name, start):
+        if name == "config.json":
+            hub.publish("org/copy", copy, "1" * 40)
+
+    hub.fault = move
+    converter("--verify", "org/copy", "--no-cache").expect(2, err=f"org/copy@{COMMIT}/")
+
+
+def test_the_cache_cannot_stand_in_for_what_is_published(converter, copy, hub, tmp_path):
+    honest = (edit_tensors(copy, len) / "model.safetensors").read_bytes()
+    edit_tensors(copy, lambda tensors: move_code(tensors, DOWN, 5, 2))
+    converter("--verify", "org/copy").expect(1, out="DIFFERENT: ")
+    [cached] = (tmp_path / "hub-cache").glob("models--org--copy/snapshots/*/model.safetensors")
+    cached.write_bytes(honest)
+    converter("--verify", "org/copy", "--sample", 100).expect(1, out="DIFFERENT: ")
+    converter("--verify", "org/copy").expect(1, out="DIFFERENT: ", err="Fetching it again")
+
+
+def test_expect_holds_a_folder_to_its_name(converter, copy, original, tmp_path):
+    source = shutil.copytree(original, tmp_path / "source")
+    converter("--verify", copy, "--src", source, "--expect", "org/original").expect(0, out="of org/original@")
+    flip_byte(source / "part-0.safetensors")
+    forged = ours(source, tmp_path / "forged", "W4A16")
+    assert verify(forged, src=source).original == str(source)
+    converter("--verify", forged, "--src", source, "--expect", "org/original").expect(1, err="safetensors: changed")
+
+
+def test_a_copy_that_changes_meanwhile_gets_no_verdict(converter, copy, original, monkeypatch):
+    def compare_and_change(*arguments):
+        outcomes = comparing.compare_pairs(*arguments)
+        flip_byte(copy / "model.safetensors")
+        return outcomes
+
+    monkeypatch.setattr("clef_fp8.prove.audit.verdict.compare_pairs", compare_and_change)
+    converter("--verify", copy, "--src", original).expect(2, err="changed while it was being checked")
+
+
+def test_a_sample_says_that_it_is_one_and_reads_only_ranges(converter, hub, tmp_path, monkeypatch):
+    source = tiny_llama(tmp_path / "source", num_hidden_layers=4)
+    hub.publish("org/original", source)
+    hub.publish("org/copy", ours(source, tmp_path / "copy", "NVFP4A16"))
+    monkeypatch.setattr("clef_fp8.prove.audit.tensors.values.STRIP_VALUES", 16 * 256)
+    monkeypatch.setattr(comparing, "CHANCE", comparing.random.Random(0))
+    asked, out = [], tmp_path / "out.json"
+    hub.fault = lambda name, start: asked.append(name)
+    result = converter("--verify", "org/copy", "--src", "org/original", "--sample", 5, "--json", out)
+    result.expect(0, out="EXACT IN A SAMPLE: as far as 5 of 394 strips show").expect(0, out="a sample, and no proof")
+    assert json.loads(out.read_text())["sample"] == {"strips": 5, "all_strips": 394, "detects": 177 / 394}
+    assert not any(name.endswith(".safetensors") for name in hub.downloads)
+    assert sum(name.startswith("part-") for name in asked) == 3 + 5  # the headers, and the strips
+
+
+@pytest.mark.parametrize(("size", "total"), [(1, 1), (5, 394), (20, 298), (300, 500_000), (50, 50)])
+def test_what_a_sample_can_show_is_the_hypergeometric_bound(size, total):
+    changed = round(comparing.find_detected_share(size, total) * total)
+    missed = [math.comb(total - count, size) / math.comb(total, size) for count in (changed, changed - 1)]
+    assert missed[0] <= 0.05 < missed[1]
+
+
+def test_the_smallest_sample_tells_a_fine_tuned_model(original, own, tmp_path):
+    source = shutil.copytree(original, tmp_path / "source")
+    copy = own("W4A16", "ours")
+    assert {verify(copy, src=source, sample=1).grade for _ in range(10)} == {"EXACT"}
+    edit_tensors(source, lambda tensors: [tensor.mul_(1.5) for tensor in tensors.values()])
+    assert {verify(copy, src=source, sample=1).grade for _ in range(10)} == {"DIFFERENT"}
+
+
+def test_a_sample_does_not_believe_a_scale_that_wipes_a_weight_out(original, own):
+    def wipe(tensors):  # all that the arithmetic would give, if the weight had one huge value
+        tensors[f"{DOWN}.weight_scale"].fill_(2.0**40)
+        tensors[f"{DOWN}.weight"].view(torch.uint8).bitwise_and_(0x80)
+
+    verdict = verify(edit_tensors(own("fp8-tensor", "ours"), wipe), src=original, sample=100, allow_faithful=True)
+    assert_different(verdict, f"{DOWN}.weight", "unfit scales: 1")
+
+
+def test_a_manifest_is_followed_unless_an_option_asks_for_the_original(original, tmp_path):
+    copy = convert(original, tmp_path / "copy", "--scheme", "W4A16")
+    assert type(verify(copy, src=original)) is clef_fp8.Verdict
+    verdict = verify(copy, src=original, allow_faithful=True)
+    assert isinstance(verdict, clef_fp8.Audit)
+    assert (verdict.grade, verdict.notes[-1]) == ("EXACT", "MANIFEST.json was not read.")
+
+
+def test_a_manifest_that_came_along_with_the_original_is_pointed_out(converter, original, tmp_path):
+    plain = convert(convert(original, tmp_path / "int8", "--scheme", "int8"), tmp_path / "plain", "--scheme", "bf16")
+    copy = convert(plain, tmp_path / "copy", "--scheme", "W4A16")
+    shutil.copy(plain / "MANIFEST.json", copy)
+    converter("--verify", copy, "--src", plain).expect(1, err="--allow-faithful leaves that unread")
+    converter("--verify", copy, "--src", plain, "--allow-faithful").expect(0, out="EXACT")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (("--src", "a", "--dry-run", "--sample", 3), "go with --verify"),
+        (("--diff", "a", "b", "--allow-faithful"), "go with --verify"),
+        (("--verify", "a", "--manifest", "m", "--sample", 3), "read no manifest"),
+        (("--verify", "a", "--src", "b", "--expect", "c", "--sample", 3), "does not go with --sample"),
+        (("--verify", "a", "--sample", 0), "not a positive whole number"),
+    ],
+)
+def test_flags_that_would_be_ignored_are_refused(converter, flags, words):
+    converter(*flags).expect(2, err=words)
+
+
+@pytest.mark.parametrize("options", [{"sample": 0}, {"sample": True}, {"allow_faithful": "no"}])
+def test_so_are_bad_arguments(original, options):
+    with pytest.raises(clef_fp8.ConversionError, match="must be"):
+        verify(original, src=original, **options)
+
+
+def test_quiet_prints_only_what_fails(converter, original, copy):
+    assert converter("--verify", copy, "--src", original, "--quiet") == (0, "", "")
+    (copy / ".x\nEXACT: yes.safetensors").touch()
+    lines = converter("--verify", copy, "--src", original, "--quiet").expect(1).out.splitlines()
+    assert [line.split()[0] for line in lines] == ["EXTRA", "DIFFERENT:"]
+
+
+def test_the_lone_script_points_to_the_converter(original, copy):
+    run_script("quantize_fp8.py", "--verify", copy, "--src", original).expect(2, err="`convert-weights --verify` needs")
+    assert "FAITHFUL" not in (ROOT / "quantize_fp8.py").read_text()
+
+
+def test_it_never_imports_torch(original, copy):
+    program = "import sys, clef_fp8; print(clef_fp8.verify(sys.argv[1], src=sys.argv[2]).grade, 'torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program, copy, original], cwd=ROOT).split() == [
+        b"EXACT",
+        b"False",
+    ]

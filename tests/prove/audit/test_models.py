@@ -1,0 +1,64 @@
+"""Other architectures than Llama and, with CLEF_PRESETS=all, every family and the real SmolLM2-135M."""
+
+from pathlib import Path
+
+import pytest
+import transformers
+from checkpoints import SMOLLM
+from families.miniatures import FAMILIES, save_miniature
+from huggingface_hub import snapshot_download
+from presets import EXHAUSTIVE, oneshot as bare_oneshot
+from prove.audit.copies import assert_different, edit_tensors, gptq, model_free, move_code, oneshot, ours
+
+from clef_fp8 import verify
+
+slow = pytest.mark.skipif(not EXHAUSTIVE, reason="CLEF_PRESETS is not `all`")
+WRITTEN = [name for name in FAMILIES if "gpt-oss" not in name]
+BASE = "HuggingFaceTB/SmolLM2-135M"
+
+
+@pytest.mark.parametrize("family", WRITTEN if EXHAUSTIVE else ["Gemma 3", "DeepSeek-V3"])
+def test_our_copy_of_each_family_is_exact(tmp_path, family):
+    source = save_miniature(FAMILIES[family], tmp_path / "source")
+    verdict = verify(ours(source, tmp_path / "copy", "NVFP4A16"), src=source)
+    assert (verdict.grade, verdict.differences, verdict.warnings) == ("EXACT", {}, [])
+
+
+@pytest.mark.parametrize("family", ["Qwen3.5-MoE", "Qwen3-VL-MoE"])
+def test_experts_that_oneshot_took_out_of_their_stacks(tmp_path, family):
+    source = save_miniature(FAMILIES[family], tmp_path / "source")
+    ignore = ["lm_head", "re:.*visual.*", "re:.*gate$"]
+    copy = bare_oneshot(source, tmp_path / "copy", "W4A16", None, ignore, transformers.AutoModelForImageTextToText)
+    assert verify(copy, src=source).grade == "EXACT"
+
+    def swap(tensors):
+        for name in [name for name in tensors if "layers.0.mlp.experts.1.up_proj" in name]:
+            other = name.replace("up_proj", "gate_proj")
+            tensors[name], tensors[other] = tensors[other], tensors[name]
+
+    assert verify(edit_tensors(copy, swap), src=source).tensors["different"] == 2
+
+
+@pytest.fixture(scope="module")
+def instruct():
+    repo, revision = SMOLLM.split("@")
+    return Path(snapshot_download(repo, revision=revision, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+@slow
+@pytest.mark.parametrize("make", [oneshot, model_free])
+@pytest.mark.parametrize("scheme", ["FP8_DYNAMIC", "NVFP4A16", "MXFP4A16", "W8A8"])
+def test_real_copies_are_exact_of_their_own_model_only(instruct, tmp_path, make, scheme):
+    copy, module = make(instruct, tmp_path / "copy", scheme), "model.layers.17.mlp.up_proj"
+    assert verify(copy, src=SMOLLM).grade == "EXACT"
+    assert verify(copy, src=BASE).tensors == {"exact": 0, "faithful": 0, "kept": 0, "different": 272, "unread": 0}
+    edit_tensors(copy, lambda tensors: move_code(tensors, module, 400_000, 2))
+    verdict = verify(copy, src=SMOLLM, allow_faithful=True)
+    assert_different(verdict, f"{module}.weight", "no neighbour of original ÷ scale: 1")
+    assert len(verdict.differences) == 1
+
+
+@slow
+def test_a_real_gptq_copy_is_different(instruct, tmp_path):
+    verdict = verify(gptq(instruct, tmp_path / "copy", "static", "W8A8"), src=SMOLLM, allow_faithful=True)
+    assert (verdict.grade, verdict.tensors["different"], verdict.tensors["kept"]) == ("DIFFERENT", 210, 62)

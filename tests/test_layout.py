@@ -1,0 +1,52 @@
+"""The assembled script, and the shape of the package."""
+
+import ast
+import re
+
+import pytest
+
+from tools.assemble import SCRIPT, AssemblyError, assemble
+
+
+def test_the_script_is_not_stale():
+    is_current = SCRIPT.read_text(encoding="utf-8") == assemble()
+    assert is_current, "run `make`"
+
+
+def test_the_script_opens_with_contents_that_lead_to_each_part():
+    lines = SCRIPT.read_text(encoding="utf-8").split("\n")
+    entries = re.findall(r"(\d+)  (\w+/[\w/]+)", ast.get_docstring(ast.parse("\n".join(lines))))
+    assert len(entries) == sum(line.startswith("# ──── ") for line in lines) > 30
+    for number, module in entries:
+        assert lines[int(number) - 1].startswith(f"# ──── {module}.py ")
+
+
+def assemble_two(tmp_path, first, second):
+    (tmp_path / "clef_fp8").mkdir()
+    for name, code in (("a", first), ("b", second)):
+        (tmp_path / "clef_fp8" / f"{name}.py").write_text(f'"""A module."""\n{code}\n')
+    return assemble(tmp_path, ["a"])
+
+
+def test_only_what_main_reaches_is_joined(tmp_path):
+    first = "from clef_fp8.b import Y, z\ndef main(y: 'Y'): y.called()\ndef idle(): z"
+    second = "import csv\nz = csv\nclass Y:\n    def called(self): pass\n\n    def uncalled(self): z"
+    script = assemble_two(tmp_path, first, second)
+    assert "class Y:\n    def called(self): pass\n" in script
+    assert not re.search("idle|uncalled|csv", script)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "words"),
+    [
+        ("from clef_fp8.b import y\nx = 1\nmain = x, y", "def x(): pass\ny = x", "The name x is taken twice"),
+        ("from clef_fp8.b import y\nfrom os import path\nmain = y, path", "y = path = 2", "path is taken twice"),
+        ("from clef_fp8.b import y\nx = 1\nmain = y", "from clef_fp8.a import x\ny = x", "import each other"),
+        ("import clef_fp8.b", "y = 2", "simple `from` import"),
+        ("def main():\n    from clef_fp8.b import y", "y = 2", "simple `from` import"),
+        ("main = {}\nmain[1] = 2", "", "Line 3 of a defines no new name"),
+    ],
+)
+def test_what_cannot_be_joined_is_refused(tmp_path, first, second, words):
+    with pytest.raises(AssemblyError, match=words):
+        assemble_two(tmp_path, first, second)
