@@ -3,30 +3,30 @@
 
 Contents, by line. The data goes: store -> origin -> decide -> plan -> stream -> read back -> publish.
 
-The recipe, 378 lines:
-  1831  kernels/scalars               rounding to E4M3
-  1970  kernels/blocks                the loops over a block
-  2097  kernels/recipe                each block's scale, and each value
-  2369  make/decide/selection         which weights are skipped
-  2573  make/decide/recipe            the tensors, config.json and recipe.yaml
+The recipe, 380 lines:
+  1861  kernels/scalars               rounding to E4M3
+  2000  kernels/blocks                the loops over a block
+  2129  kernels/recipe                each block's scale, and each value
+  2401  make/decide/selection         which weights are skipped
+  2606  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   103  base/errors                     1631  checkpoint/inventory            3260  make/workdir
-   134  base/threads                    1705  checkpoint/source               3453  make/card
-   248  base/log                        1884  kernels/jobs                    3479  prove/results
-   318  base/jsonfile                   2115  checkpoint/patterns             3498  prove/check
-   378  checkpoint/files                2165  families/layers                 3661  make/run
-   427  checkpoint/tensors              2195  families/names                  3799  make/results
-   562  checkpoint/store                2254  formats/compressed_tensors      3848  make/commands
-   697  checkpoint/clef                 2318  families/linears                4005  prove/faults
-   730  checkpoint/hashes               2342  families/parallel               4042  prove/commands
-   867  base/disk                       2456  make/advice                     4177  cli/arguments
-   895  checkpoint/hub                  2548  make/decide/conversion          4277  cli/display
-  1093  base/options                    2676  make/quantization_md            4362  cli/run
-  1188  checkpoint/manifest             2770  make/plan                       4481  prove/reference
-  1328  checkpoint/origin               2850  make/lookahead                  4571  cli/quantize_fp8
-  1531  checkpoint/card                 2907  make/stream
-  1558  checkpoint/headers              3151  make/output
+   103  base/errors                     1654  checkpoint/inventory            3297  make/workdir
+   134  base/threads                    1728  checkpoint/source               3490  make/card
+   248  base/log                        1914  kernels/jobs                    3516  prove/results
+   318  base/jsonfile                   2147  checkpoint/patterns             3535  prove/check
+   378  checkpoint/files                2197  families/layers                 3698  make/run
+   427  checkpoint/tensors              2227  families/names                  3836  make/results
+   562  checkpoint/store                2286  formats/compressed_tensors      3885  make/commands
+   697  checkpoint/clef                 2350  families/linears                4044  prove/faults
+   730  checkpoint/hashes               2374  families/parallel               4081  prove/commands
+   871  base/disk                       2488  make/advice                     4216  cli/arguments
+   899  checkpoint/hub                  2581  make/decide/conversion          4316  cli/display
+  1099  base/options                    2709  make/quantization_md            4401  cli/run
+  1194  checkpoint/manifest             2803  make/plan                       4520  prove/reference
+  1334  checkpoint/origin               2883  make/lookahead                  4610  cli/quantize_fp8
+  1554  checkpoint/card                 2940  make/stream
+  1581  checkpoint/headers              3188  make/output
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -377,7 +377,7 @@ def encode_json(document: Json, *, sort_keys: bool = False) -> bytes:
 
 # ──── checkpoint/files.py ──── What the files of a model's folder are, by their names.
 CONFIG, INDEX, LONE_SHARD = "config.json", "model.safetensors.index.json", "model.safetensors"
-RECIPE, NOTICE, MANIFEST = "recipe.yaml", "QUANTIZATION.md", "MANIFEST.json"
+RECIPE, QUANTIZATION_MD, MANIFEST = "recipe.yaml", "QUANTIZATION.md", "MANIFEST.json"
 QUANTIZER_SCRIPT, CONVERTER_SCRIPT = "quantize_fp8.py", "convert_weights.py"
 SCRIPTS = (QUANTIZER_SCRIPT, CONVERTER_SCRIPT, "parity.py")  # people publish these beside a copy
 
@@ -563,10 +563,10 @@ def is_stacked_experts(tensor: Tensor) -> bool:
 # Where a model's files are: a store gives names, sizes, headers, ranges and streams. This one is a folder.
 CHUNK_BYTES = 2 << 20  # small enough to stay in the CPU's cache from reading to writing
 MAX_FOLDER_DEPTH = 4
-PLAIN_NAME = re.compile(r"[^./\\\0-\x1f\ud800-\udfff][^/\\\0-\x1f\ud800-\udfff]*")
+SAFE_NAME = re.compile(r"[^./\\\0-\x1f\ud800-\udfff][^/\\\0-\x1f\ud800-\udfff]*")
 
 
-class Stamp(NamedTuple):
+class FileStat(NamedTuple):
     size: int
     modified: int = 0
     status_changed: int = 0  # moves even when a writer puts the modification time back
@@ -581,7 +581,7 @@ class Store(Protocol):
     def names(self) -> list[str]:
         """Every file, as `a/b` in a subfolder. A folder that is empty or is not entered appears as `a/`."""
 
-    def stamp(self, name: str) -> Stamp: ...
+    def stat(self, name: str) -> FileStat: ...
 
     def fault(self, name: str) -> str | None:
         """Why the file cannot be what its name says, as far as a glance can tell."""
@@ -609,11 +609,11 @@ def chunks(size: int, limit: int = CHUNK_BYTES) -> Iterator[tuple[int, int]]:
     return ((start, min(limit, size - start)) for start in range(0, size, limit))
 
 
-def require_plain_names(names: Iterable[str], listed_in: object, *, nested: bool = True) -> None:
+def require_safe_names(names: Iterable[str], listed_in: object, *, nested: bool = True) -> None:
     """An index or a manifest may only name files inside its own folder."""
     for name in names:
         parts = name.split("/") if nested else [name]
-        if not all(map(PLAIN_NAME.fullmatch, parts)):
+        if not all(map(SAFE_NAME.fullmatch, parts)):
             raise DamagedError(f"{listed_in} names {name!r:.200}, which is not a plain file name inside the folder.")
 
 
@@ -666,9 +666,9 @@ class Folder:
     def names(self) -> list[str]:
         return list(list_folder(self.path))
 
-    def stamp(self, name: str) -> Stamp:
+    def stat(self, name: str) -> FileStat:
         status = (self.path / name).stat()
-        return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return FileStat(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
     def fault(self, name: str) -> str | None:
         path = self.path / name
@@ -737,7 +737,7 @@ class Hashes(NamedTuple):
     git_blob: str | None
 
 
-class Pin(NamedTuple):
+class ExpectedHash(NamedTuple):
     """What a file must be. Each digest is a SHA-256, or the git blob hash that the Hub publishes for a small file."""
 
     size: int | None
@@ -750,19 +750,21 @@ class Pin(NamedTuple):
     def is_impossible(self) -> bool:
         return any(self.digest(len(digest)) != digest for digest in self.digests)
 
-    def contradicts(self, other: "Pin") -> bool:
+    def contradicts(self, other: "ExpectedHash") -> bool:
         other_size = None not in (self.size, other.size) and self.size != other.size
         return other_size or self.join(other).is_impossible
 
-    def join(self, other: "Pin") -> "Pin":
-        return Pin(other.size if self.size is None else self.size, tuple(sorted({*self.digests, *other.digests})))
+    def join(self, other: "ExpectedHash") -> "ExpectedHash":
+        return ExpectedHash(
+            other.size if self.size is None else self.size, tuple(sorted({*self.digests, *other.digests}))
+        )
 
 
 class Hasher:
-    def __init__(self, size: int, pin: Pin | None) -> None:
+    def __init__(self, size: int, expected_hash: ExpectedHash | None) -> None:
         self.sha256 = hashlib.sha256()
         self.git_blob = None
-        if pin and pin.digest(GIT_BLOB_DIGITS):
+        if expected_hash and expected_hash.digest(GIT_BLOB_DIGITS):
             self.git_blob = hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)
 
     def update(self, data: Array) -> None:
@@ -832,14 +834,16 @@ class HashingReader:
         return self.hasher.finish()
 
 
-def hash_files(store: Store, names: Iterable[str], pins: Mapping[str, Pin], threads: int = 1) -> dict[str, Hashes]:
-    sizes = {name: store.stamp(name).size for name in names}
+def hash_files(
+    store: Store, names: Iterable[str], expected: Mapping[str, ExpectedHash], threads: int = 1
+) -> dict[str, Hashes]:
+    sizes = {name: store.stat(name).size for name in names}
     hashes: dict[str, Hashes] = {}
     spaces = Workspaces()
 
     def stream(name: str, size: int) -> Stream:
         with store.open(name, 0, size) as opened:
-            reader = HashingReader(opened, Hasher(size, pins.get(name)), spaces, advance)
+            reader = HashingReader(opened, Hasher(size, expected.get(name)), spaces, advance)
             yield from reader.pass_to(size)
         hashes[name] = yield from reader.finish()
 
@@ -848,10 +852,10 @@ def hash_files(store: Store, names: Iterable[str], pins: Mapping[str, Pin], thre
     return hashes
 
 
-def changed_files(hashes: Mapping[str, Hashes], pins: Mapping[str, Pin]) -> dict[str, str]:
+def changed_files(hashes: Mapping[str, Hashes], expected: Mapping[str, ExpectedHash]) -> dict[str, str]:
     changed = {}
-    for name in hashes.keys() & pins.keys():
-        for digest in pins[name].digests:
+    for name in hashes.keys() & expected.keys():
+        for digest in expected[name].digests:
             if digest not in hashes[name]:
                 changed[name] = f"changed (its hash is not {digest})"
     return changed
@@ -942,7 +946,7 @@ class RemoteReader:
     def __init__(self, model: "HubModel", name: str, offset: int, size: int) -> None:
         self.model, self.name = model, name
         self.offset, self.end = offset, offset + size
-        self.is_partial = size < model.stamp(name).size
+        self.is_partial = size < model.stat(name).size
         self.blocks: Iterator[bytes] | None = None
         self.block = memoryview(b"")
 
@@ -989,24 +993,24 @@ class HubModel:
 
     repo: str
     revision: str
-    pins: Mapping[str, Pin]  # every file, as the Hub lists it
+    expected: Mapping[str, ExpectedHash]  # every file, as the Hub lists it
     spoiled: set[str] = field(default_factory=set)  # files whose cached bytes are wrong
 
     def __str__(self) -> str:
         return f"{self.repo}@{self.revision}"
 
     def names(self) -> list[str]:
-        return sorted(self.pins)
+        return sorted(self.expected)
 
-    def stamp(self, name: str) -> Stamp:
-        return Stamp(self.pins[name].size or 0)
+    def stat(self, name: str) -> FileStat:
+        return FileStat(self.expected[name].size or 0)
 
     def fault(self, name: str) -> str | None:
-        return None if name in self.pins else "missing"
+        return None if name in self.expected else "missing"
 
     def cached(self, name: str) -> Folder | None:
         snapshot = hub_snapshot(self.repo, self.revision)
-        whole = (snapshot.path / name).is_file() and snapshot.stamp(name).size == self.stamp(name).size
+        whole = (snapshot.path / name).is_file() and snapshot.stat(name).size == self.stat(name).size
         return snapshot if whole and name not in self.spoiled else None
 
     def is_remote(self, name: str) -> bool:
@@ -1016,14 +1020,14 @@ class HubModel:
         log.warning("%s of %s is not what the Hub lists. Fetching it again.", name, self)
         if self.cached(name):
             self.spoiled.add(name)
-            if not find_shortage({hub_cache(): self.stamp(name).size}):
+            if not find_shortage({hub_cache(): self.stat(name).size}):
                 self.download(name)
         return True
 
     def header(self, name: str) -> Header:
         if snapshot := self.cached(name):
             return snapshot.header(name)
-        size = self.stamp(name).size
+        size = self.stat(name).size
         text = read_range(self, name, 0, min(size, 100_000)).tobytes()
         length = min(size, 8 + int.from_bytes(text[:8], "little"))
         if len(text) < length <= 8 + MAX_JSON_BYTES:
@@ -1046,7 +1050,7 @@ class HubModel:
         """Into the Hub cache, in place of whatever is there."""
         from huggingface_hub import hf_hub_download, utils
 
-        log.info("Downloading %s (%s)", name, format_size(self.stamp(name).size))
+        log.info("Downloading %s (%s)", name, format_size(self.stat(name).size))
         again = (hub_snapshot(self.repo, self.revision).path / name).exists()
         with contextlib.ExitStack() as stack:
             if not shows_bars() and not utils.are_progress_bars_disabled():  # type: ignore[attr-defined]
@@ -1081,11 +1085,13 @@ def list_hub_model(name: str) -> HubModel:
             commit = str(HfApi().model_info(repo, revision=revision or None).sha)
         entries: Iterable[Any] = HfApi().list_repo_tree(repo, revision=commit, recursive=True)
         files = (entry for entry in entries if hasattr(entry, "blob_id"))
-        pins = {file.path: Pin(file.size, (file.lfs.sha256 if file.lfs else file.blob_id,)) for file in files}
-        return HubModel(repo, commit, pins)
+        expected = {
+            file.path: ExpectedHash(file.size, (file.lfs.sha256 if file.lfs else file.blob_id,)) for file in files
+        }
+        return HubModel(repo, commit, expected)
 
     model = ask_hub(name, list_files, retries_without_answer=1)
-    if any("*" in pin.digests[0] for pin in model.pins.values()):
+    if any("*" in expected_hash.digests[0] for expected_hash in model.expected.values()):
         raise HubError(f"{repo} is gated, and the Hub hides its hashes from you. Ask for access, and log in. {LOG_IN}")
     return model
 
@@ -1207,9 +1213,9 @@ class Manifest:
         return {name: sha256.lower() for name, sha256 in self.document["files"].items()}
 
     @property
-    def inputs(self) -> dict[str, Pin]:
+    def inputs(self) -> dict[str, ExpectedHash]:
         entries = self.document.get("inputs", {})
-        return {name: Pin(entry["size"], (entry["sha256"].lower(),)) for name, entry in entries.items()}
+        return {name: ExpectedHash(entry["size"], (entry["sha256"].lower(),)) for name, entry in entries.items()}
 
     @property
     def source(self) -> str | None:
@@ -1272,8 +1278,8 @@ def parse_manifest(document: Json, path: Path) -> Manifest:
     require(isinstance(document.get("source"), str | dict | None), "`source` must be a text")
     require(type(document.get("rules", 1)) is int, "`rules` must be a whole number")
     files, inputs = document.get("files", {}), document.get("inputs", {})
-    require(files.keys() - {NOTICE}, "it lists no `files`")
-    require_plain_names([*files, *inputs], path)
+    require(files.keys() - {QUANTIZATION_MD}, "it lists no `files`")
+    require_safe_names([*files, *inputs], path)
     for name, sha256 in files.items():
         require_sha256(sha256, name)
     for name, entry in inputs.items():
@@ -1336,16 +1342,16 @@ class Trust(enum.StrEnum):
 @dataclass(frozen=True)
 class Origin:
     kind: Trust
-    pins: Mapping[str, Pin] = field(default_factory=dict)
+    expected: Mapping[str, ExpectedHash] = field(default_factory=dict)
     name: str | None = None  # only if the pins prove it
     claim: str | None = None  # a name that nothing has checked
-    unpinned: frozenset[str] = frozenset()  # files that are read too if they are there
+    unhashed: frozenset[str] = frozenset()  # files that are read too if they are there
 
     @property
     def is_clef_flash(self) -> bool:
         """By content, since several revisions hold the same files."""
         large = {name: digest for name, (_, digest) in CLEF_FLASH_FILES.items() if len(digest) == SHA256_DIGITS}
-        return all(name in self.pins and digest in self.pins[name].digests for name, digest in large.items())
+        return all(name in self.expected and digest in self.expected[name].digests for name, digest in large.items())
 
 
 @dataclass(frozen=True)
@@ -1380,7 +1386,7 @@ def decide_origin(request: SourceRequest, manifest: Manifest | None, *, distrust
         origin = manifest_origin(manifest)
         if distrust:
             candidates = CLEF_FLASH_EXTRAS if origin.is_clef_flash else store.names()
-            origin = replace(origin, unpinned=origin.unpinned.union(filter(READ_BY_LOADERS.fullmatch, candidates)))
+            origin = replace(origin, unhashed=origin.unhashed.union(filter(READ_BY_LOADERS.fullmatch, candidates)))
     elif request.clef_by_default and isinstance(store, Folder):
         origin = published_origin(CLEF_FLASH)
     else:
@@ -1391,9 +1397,13 @@ def decide_origin(request: SourceRequest, manifest: Manifest | None, *, distrust
     published = hub_origin(store)
     if origin.kind is Trust.UNVERIFIED:
         return store, published
-    wanted = origin.pins.keys() | origin.unpinned
-    listed = {name: published.pins.get(name, pin) for name, pin in store.pins.items() if name in wanted}
-    return store, replace(published, pins=join_pins(origin.pins, listed))
+    wanted = origin.expected.keys() | origin.unhashed
+    listed = {
+        name: published.expected.get(name, expected_hash)
+        for name, expected_hash in store.expected.items()
+        if name in wanted
+    }
+    return store, replace(published, expected=join_hashes(origin.expected, listed))
 
 
 def open_store(src: str | Path | None, manifest: Manifest | None) -> Store:
@@ -1425,16 +1435,16 @@ def names_clef_flash(name: str) -> bool:
     return repo == CLEF_FLASH_REPO.lower() and CLEF_FLASH_REVISION.startswith(revision)
 
 
-def clef_flash_pins() -> dict[str, Pin]:
-    return {name: Pin(size, (digest,)) for name, (size, digest) in CLEF_FLASH_FILES.items()}
+def clef_flash_hashes() -> dict[str, ExpectedHash]:
+    return {name: ExpectedHash(size, (digest,)) for name, (size, digest) in CLEF_FLASH_FILES.items()}
 
 
 def hub_origin(model: HubModel) -> Origin:
     """Of Clef-Flash, only the recipe's files are read, and our hashes outrank the Hub's."""
-    origin = Origin(Trust.HUB, model.pins, str(model))
+    origin = Origin(Trust.HUB, model.expected, str(model))
     if origin.is_clef_flash or names_clef_flash(str(model)):
-        extras = {name: pin for name, pin in model.pins.items() if name in CLEF_FLASH_EXTRAS}
-        return replace(origin, pins=extras | clef_flash_pins())
+        extras = {name: expected_hash for name, expected_hash in model.expected.items() if name in CLEF_FLASH_EXTRAS}
+        return replace(origin, expected=extras | clef_flash_hashes())
     return origin
 
 
@@ -1447,7 +1457,7 @@ def published_origin(name: str) -> Origin:
         if not origin.is_clef_flash:
             return origin
         name = str(origin.name)
-    return Origin(Trust.PINNED, clef_flash_pins(), name, unpinned=frozenset(CLEF_FLASH_EXTRAS))
+    return Origin(Trust.PINNED, clef_flash_hashes(), name, unhashed=frozenset(CLEF_FLASH_EXTRAS))
 
 
 def manifest_origin(manifest: Manifest) -> Origin:
@@ -1456,7 +1466,9 @@ def manifest_origin(manifest: Manifest) -> Origin:
     if name and names_clef_flash(name):
         refuse_false_name(manifest)
         origin = published_origin(name)
-        return replace(origin, pins=join_pins(origin.pins, inputs), unpinned=frozenset()) if inputs else origin
+        return (
+            replace(origin, expected=join_hashes(origin.expected, inputs), unhashed=frozenset()) if inputs else origin
+        )
     if inputs:
         return Origin(Trust.MANIFEST, inputs, claim=name)
     if name and HUB_NAME.fullmatch(name):
@@ -1474,33 +1486,44 @@ def expected_origin(expect: str | Path, store: Store) -> Origin:
     manifest = read_manifest(local_path(expect))
     # The store may hold the copy that the manifest describes rather than its source. A conversion changes the config.
     if not store.fault(CONFIG) and hash_files(store, [CONFIG], {})[CONFIG].sha256 == manifest.files.get(CONFIG):
-        return Origin(Trust.MANIFEST, {name: Pin(None, (sha256,)) for name, sha256 in manifest.files.items()})
+        return Origin(Trust.MANIFEST, {name: ExpectedHash(None, (sha256,)) for name, sha256 in manifest.files.items()})
     origin = manifest_origin(manifest)
     if origin.kind is Trust.UNVERIFIED:
         raise ConversionError(f"{expect} has no hashes of its source, and names none on the Hub.")
     return origin
 
 
-def join_pins(first: Mapping[str, Pin], second: Mapping[str, Pin]) -> dict[str, Pin]:
+def join_hashes(first: Mapping[str, ExpectedHash], second: Mapping[str, ExpectedHash]) -> dict[str, ExpectedHash]:
     both = {name: first[name].join(second[name]) for name in first.keys() & second.keys()}
     return {**first, **second, **both}
 
 
-def find_contradictions(wanted: Mapping[str, Pin], listed: Mapping[str, Pin]) -> set[str]:
-    return {name for name, pin in wanted.items() if name not in listed or pin.contradicts(listed[name])}
+def find_contradictions(wanted: Mapping[str, ExpectedHash], listed: Mapping[str, ExpectedHash]) -> set[str]:
+    return {
+        name for name, expected_hash in wanted.items() if name not in listed or expected_hash.contradicts(listed[name])
+    }
 
 
 def refuse_false_name(manifest: Manifest) -> None:
     """We hold Clef-Flash's hashes, so a manifest that names it must agree with them."""
     if not names_clef_flash(manifest.source or ""):
         return
-    pins, inputs = clef_flash_pins(), manifest.inputs
+    expected, inputs = clef_flash_hashes(), manifest.inputs
     wrong: set[str] = set()
     if inputs:
-        wrong.update(find_contradictions(pins, inputs), inputs.keys() - pins.keys() - CLEF_FLASH_EXTRAS.keys())
+        wrong.update(
+            find_contradictions(expected, inputs),
+            inputs.keys() - expected.keys() - CLEF_FLASH_EXTRAS.keys(),
+        )
     # All but the backbone is copied as it is.
-    copied = {name: pin for name, pin in join_pins(pins, inputs).items() if not name.startswith(("model", CONFIG))}
-    wrong.update(find_contradictions(copied, {name: Pin(None, (sha256,)) for name, sha256 in manifest.files.items()}))
+    copied = {
+        name: expected_hash
+        for name, expected_hash in join_hashes(expected, inputs).items()
+        if not name.startswith(("model", CONFIG))
+    }
+    wrong.update(
+        find_contradictions(copied, {name: ExpectedHash(None, (sha256,)) for name, sha256 in manifest.files.items()})
+    )
     if wrong:
         raise MismatchError(
             f"The source of {manifest.path} is not {CLEF_FLASH}, as it claims: "
@@ -1539,7 +1562,7 @@ def read_card(store: Store, keys: Iterable[str] = CARRIED_KEYS) -> Json:
     """What a copy carries over of the source's metadata: texts, and lists of them. A broken card gives nothing."""
     if store.fault(CARD):
         return {}
-    data = read_range(store, CARD, 0, min(store.stamp(CARD).size, MAX_CARD_BYTES)).tobytes()
+    data = read_range(store, CARD, 0, min(store.stat(CARD).size, MAX_CARD_BYTES)).tobytes()
     match = FRONT_MATTER.match(data.decode("utf-8-sig", errors="replace"))
     try:
         # This loader leaves all as text: Norwegian, `no`, does not become False.
@@ -1562,13 +1585,13 @@ class Checkpoint:
     config: Json = field(default_factory=dict)
     weight_map: dict[str, str] = field(default_factory=dict)  # empty without an index
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    beginnings: dict[str, bytes] = field(default_factory=dict)  # what was read of each file: the JSON, or the header
+    prefixes: dict[str, bytes] = field(default_factory=dict)  # what was read of each file: the JSON, or the header
 
     def read_object(self, name: str) -> Json:
-        size = self.store.stamp(name).size
+        size = self.store.stat(name).size
         require_json_size(size, f"{self.store}/{name}")
-        self.beginnings[name] = read_range(self.store, name, 0, size).tobytes()
-        return parse_json_object(self.beginnings[name], f"{self.store}/{name}")
+        self.prefixes[name] = read_range(self.store, name, 0, size).tobytes()
+        return parse_json_object(self.prefixes[name], f"{self.store}/{name}")
 
     def read_index(self) -> None:
         where = f"{self.store}/{INDEX}"
@@ -1577,11 +1600,11 @@ class Checkpoint:
             raise DamagedError(f"{where} has no weight_map from tensor names to files.")
         if not all(isinstance(shard, str) for shard in weight_map.values()):
             raise DamagedError(f"{where} maps a tensor to something that is not a file name.")
-        require_plain_names(set(weight_map.values()), where, nested=False)
+        require_safe_names(set(weight_map.values()), where, nested=False)
         self.weight_map = weight_map
 
     def add_shard(self, shard: str) -> None:
-        self.beginnings[shard], tensors = self.store.header(shard)
+        self.prefixes[shard], tensors = self.store.header(shard)
         for tensor in tensors:
             if tensor.name in self.tensors:
                 first = self.tensors[tensor.name].file
@@ -1630,7 +1653,7 @@ def quantization_of(config: Json) -> Any:
 
 # ──── checkpoint/inventory.py ────
 # Which of a source's files a conversion reads, and why it leaves each of the others behind.
-HIDDEN, UNVOUCHED, SECOND_SET = "hidden", "no hash vouches for them", "a second set of weights"
+HIDDEN, NO_HASH, SECOND_SET = "hidden", "no hash vouches for them", "a second set of weights"
 TOO_LARGE, UNREAD, MORE_LAYERS = "too large to be a head", "read by no loader", "more layers of the model"
 
 
@@ -1666,8 +1689,8 @@ def choose_inputs(store: Store, origin: Origin, rules: int) -> tuple[set[str], d
     """The files to read, and the reason for each file that is here and is not read."""
 
     def size_of(name: str) -> int:
-        pinned = origin.pins[name].size if name in origin.pins else None
-        return pinned or (0 if store.fault(name) else store.stamp(name).size)
+        size = origin.expected[name].size if name in origin.expected else None
+        return size or (0 if store.fault(name) else store.stat(name).size)
 
     present = store.names()
     by_name = leave_behind(dict.fromkeys(present, 0), rules)  # spares a look at what may not even be readable
@@ -1676,17 +1699,17 @@ def choose_inputs(store: Store, origin: Origin, rules: int) -> tuple[set[str], d
     if origin.kind is Trust.UNVERIFIED:
         return names, left
     # What is chosen of the pinned files must not depend on what else lies in the folder.
-    left_of_pinned = leave_behind({name: size_of(name) for name in origin.pins}, rules)
-    chosen = (origin.pins.keys() - left_of_pinned.keys()) | (origin.unpinned & names)
-    unchosen = "not of the recipe" if origin.is_clef_flash and not isinstance(store, Folder) else UNVOUCHED
-    reasons = left | left_of_pinned
+    left_of_expected = leave_behind({name: size_of(name) for name in origin.expected}, rules)
+    chosen = (origin.expected.keys() - left_of_expected.keys()) | (origin.unhashed & names)
+    unchosen = "not of the recipe" if origin.is_clef_flash and not isinstance(store, Folder) else NO_HASH
+    reasons = left | left_of_expected
     return chosen, {name: reasons.get(name, unchosen) for name in present if name not in chosen}
 
 
 def sort_unindexed(checkpoint: Checkpoint, names: Collection[str]) -> dict[str, str]:
     """Find the safetensors files outside the index that are no head of their own. More layers join the checkpoint."""
     kinds = {}
-    for name in sorted(set(names) - checkpoint.beginnings.keys()):
+    for name in sorted(set(names) - checkpoint.prefixes.keys()):
         # The plan refuses a lone shard beside an index: engines disagree on which of the two is the model.
         if "/" in name or not name.endswith(".safetensors") or name == LONE_SHARD:
             continue
@@ -1712,9 +1735,9 @@ class Source:
     origin: Origin
     config: Json
     tensors: Mapping[str, Tensor]
-    stamps: Mapping[str, Stamp] = field(default_factory=dict)  # every file that is read, before the first read
+    stats: Mapping[str, FileStat] = field(default_factory=dict)  # every file that is read, before the first read
     # The size and checksum of what planning read at a file's start. The stream must find the same there.
-    beginnings: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    prefixes: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     copied: Sequence[str] = ()
     left_behind: Mapping[str, str] = field(default_factory=dict)  # the reason for each file
     card: Json = field(default_factory=dict)  # the metadata of its model card
@@ -1728,84 +1751,91 @@ def open_source(store: Store, origin: Origin, rules: int, threads: int) -> Sourc
         if not isinstance(store, HubModel):
             raise
         # The cache may be to blame, or the network.
-        hold_to_pins(store, origin, [name for name in store.names() if store.cached(name)], threads)
+        check_hashes(store, origin, [name for name in store.names() if store.cached(name)], threads)
         return read_source(store, origin, rules, threads)
 
 
 def read_source(store: Store, origin: Origin, rules: int, threads: int) -> Source:
     names, left_behind = choose_inputs(store, origin, rules)
-    require_plain_names(names, store)
-    refuse_at_a_glance(store, origin, names)
-    stamps = {name: store.stamp(name) for name in sorted(names)}
+    require_safe_names(names, store)
+    refuse_early(store, origin, names)
+    stats = {name: store.stat(name) for name in sorted(names)}
     warnings = []
     try:
         checkpoint = read_checkpoint(store, names)
         kinds = sort_unindexed(checkpoint, names) if rules > 1 and not origin.is_clef_flash else {}
     except DamagedError as error:
         if isinstance(store, Folder):  # a flipped byte may first show as a broken header: report the changed file
-            hold_to_pins(store, origin, names, threads)
+            check_hashes(store, origin, names, threads)
         raise DamagedError(f"{error} {advise_fetching(store, origin, ())}") from None
     for name, kind in kinds.items():
         if kind == SECOND_SET:
             if isinstance(store, Folder):  # or a head could be swapped for a file that is then never hashed
-                hold_to_pins(store, origin, [name], threads)
+                check_hashes(store, origin, [name], threads)
             left_behind[name] = kind
-            del stamps[name]
+            del stats[name]
         else:
             warnings.append(f"{name} is not in the index, yet holds {kind}. It is treated as the shards are.")
 
     if origin.kind is Trust.PINNED:
-        known = {name: Pin(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items() if name in names}
+        known = {name: ExpectedHash(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items() if name in names}
         for name in sorted(changed_files(hash_files(store, known, known), known)):
             warnings.append(f"{name} is not the version that we know; it is copied as it is.")
-    for reason in (UNVOUCHED, SECOND_SET, TOO_LARGE):
+    for reason in (NO_HASH, SECOND_SET, TOO_LARGE):
         if left := [name for name in sorted(left_behind) if left_behind[name] == reason]:
             warnings.append(f"not copied, as {reason}: {some_of(left)}")
     card = read_card(store) if rules > 1 else {}
-    if rules > 1 and not card.get("license") and not any(map(LICENCE_FILE.fullmatch, stamps)):
+    if rules > 1 and not card.get("license") and not any(map(LICENCE_FILE.fullmatch, stats)):
         warnings.append(f"{store} names no licence. Find out whether you may publish the copy.")
-    beginnings = {name: (len(text), checksum(text)) for name, text in checkpoint.beginnings.items()}
-    copied = [name for name in stamps if name not in beginnings]
+    prefixes = {name: (len(text), checksum(text)) for name, text in checkpoint.prefixes.items()}
+    copied = [name for name in stats if name not in prefixes]
     config, tensors = checkpoint.config, checkpoint.tensors
-    return Source(store, origin, config, tensors, stamps, beginnings, copied, left_behind, card, warnings)
+    return Source(store, origin, config, tensors, stats, prefixes, copied, left_behind, card, warnings)
 
 
-def find_fault(store: Store, name: str, pin: Pin | None) -> str | None:
+def find_fault(store: Store, name: str, expected: ExpectedHash | None) -> str | None:
     if fault := store.fault(name):
         return fault
-    size = store.stamp(name).size
-    if pin and pin.size is not None and size != pin.size:
-        return f"{'cut off or changed' if size < pin.size else 'changed'} ({size:,} bytes, not {pin.size:,})"
-    if pin and pin.is_impossible:
+    size = store.stat(name).size
+    if expected and expected.size is not None and size != expected.size:
+        return f"{'cut off or changed' if size < expected.size else 'changed'} ({size:,} bytes, not {expected.size:,})"
+    if expected and expected.is_impossible:
         return "changed (the Hub lists another hash)"
     return None
 
 
-def refuse_at_a_glance(store: Store, origin: Origin, names: Collection[str]) -> None:
+def refuse_early(store: Store, origin: Origin, names: Collection[str]) -> None:
     """Refuse missing files, wrong sizes, and a changed config or index, since the plan is made from those two."""
-    problems = {name: fault for name in sorted(names) if (fault := find_fault(store, name, origin.pins.get(name)))}
+    problems = {name: fault for name in sorted(names) if (fault := find_fault(store, name, origin.expected.get(name)))}
     if problems and origin.kind is Trust.UNVERIFIED:
         lines = "".join(f"\n  {printable(name)}: {problem}" for name, problem in problems.items())
         raise ConversionError(f"In {store}:{lines}")
     if store.fault(CONFIG) and len(problems) == len(names):
         raise explain_absence(store)
-    backbone = {name for name in origin.pins if name.startswith(("model", CONFIG))}
+    backbone = {name for name in origin.expected if name.startswith(("model", CONFIG))}
     if origin.kind is Trust.PINNED and backbone <= problems.keys() and not store.fault(CONFIG):
         raise MismatchError(
             f"{store} is not Clef-Flash; to convert another model, pass --unverified, or --expect with its Hub name."
         )
-    sizes = {name: store.stamp(name).size for name in names if name in origin.pins and name not in problems}
-    problems |= changed_files(hash_files(store, sizes.keys() & {CONFIG, INDEX}, origin.pins), origin.pins)
+    sizes = {name: store.stat(name).size for name in names if name in origin.expected and name not in problems}
+    problems |= changed_files(hash_files(store, sizes.keys() & {CONFIG, INDEX}, origin.expected), origin.expected)
     if problems:  # a refusal lists all that is quick to find
         quick = [
             name for name, size in sizes.items() if size <= QUICK_HASH_BYTES / len(sizes) and not store.is_remote(name)
         ]
-        refuse_source(store, origin, problems | changed_files(hash_files(store, quick, origin.pins), origin.pins))
+        refuse_source(
+            store,
+            origin,
+            problems | changed_files(hash_files(store, quick, origin.expected), origin.expected),
+        )
 
 
-def hold_to_pins(store: Store, origin: Origin, names: Collection[str], threads: int) -> None:
+def check_hashes(store: Store, origin: Origin, names: Collection[str], threads: int) -> None:
     def find_changed(names: Collection[str]) -> dict[str, str]:
-        return changed_files(hash_files(store, origin.pins.keys() & names, origin.pins, threads), origin.pins)
+        return changed_files(
+            hash_files(store, origin.expected.keys() & names, origin.expected, threads),
+            origin.expected,
+        )
 
     changed = find_changed(names)
     if changed and all(map(store.refetch, sorted(changed))):
@@ -1814,7 +1844,7 @@ def hold_to_pins(store: Store, origin: Origin, names: Collection[str], threads: 
 
 
 def count_download(store: Store, names: Iterable[str]) -> int:
-    return sum(store.stamp(name).size for name in names if store.is_remote(name))
+    return sum(store.stat(name).size for name in names if store.is_remote(name))
 
 
 def fetch_files(store: Store, names: Collection[str]) -> Path:
@@ -1854,9 +1884,9 @@ def from_bf16(bits: Any) -> f32:
 
 
 @scalar
-def from_e4m3(code: Any) -> f32:
+def from_e4m3(qvalue: Any) -> f32:
     """The sign and the other seven bits go to their places in a float; the product corrects the exponent's bias."""
-    return f32(u32((np.int8(code) << 20) & 0x87F00000).view(f32) * f32(2.0**120))
+    return f32(u32((np.int8(qvalue) << 20) & 0x87F00000).view(f32) * f32(2.0**120))
 
 
 @scalar
@@ -1945,22 +1975,22 @@ class Decoder(Hashable, Protocol):
 
 
 @dataclass(frozen=True)
-class PlainDecoder:
+class FloatDecoder:
     load: Load
 
     def rows(self, job: Job, sides: Sequence[Array], first_row: int, data: Array, space: Workspace) -> Array:
         return data.view(STORAGE[job.source.dtype]).reshape(-1, job.source.shape[1])
 
 
-def keep(tensor: Tensor) -> Job:
+def copy_tensor(tensor: Tensor) -> Job:
     return Job(tensor, (tensor,))
 
 
-def keeping_steps(job: Job) -> Iterator[Step]:
-    def keep_bytes(start: int, data: Array, space: Workspace) -> Converted:
+def copying_steps(job: Job) -> Iterator[Step]:
+    def copy_bytes(start: int, data: Array, space: Workspace) -> Converted:
         return Converted([Part(output, start, data) for output in job.outputs])
 
-    return (Step(size, partial(keep_bytes, start)) for start, size in chunks(job.source.size))
+    return (Step(size, partial(copy_bytes, start)) for start, size in chunks(job.source.size))
 
 
 def count_blocks(shape: Sequence[int], block: Sequence[int]) -> tuple[int, int]:
@@ -1980,7 +2010,7 @@ class Codec(NamedTuple):
 
 
 class Loops(NamedTuple):
-    find_peaks: Callable[..., None]
+    find_absmax: Callable[..., None]
     encode: Callable[..., None]
     measure: Callable[..., None]
 
@@ -1992,23 +2022,23 @@ def compile_loops(load: Load, encode: Encode, decode: Load) -> Loops:
     Columns count in u64: with a signed index numba allows for negative ones, and the loop is not vectorized.
     """
 
-    def find_peaks(strip: Array, height: int, width: int, peaks: Array) -> None:
+    def find_absmax(strip: Array, height: int, width: int, absmaxes: Array) -> None:
         # As integers, magnitudes order as they do as floats, with infinity and NaN above them all.
         for row in range(strip.shape[0]):
-            for block in range(peaks.shape[1]):
-                peak = peaks[row // height, block]
+            for block in range(absmaxes.shape[1]):
+                absmax = absmaxes[row // height, block]
                 for column in range(u64(block * width), u64(min(block * width + width, strip.shape[1]))):
-                    peak = max(peak, i32(f32(load(strip[row, column])).view(i32) & 0x7FFFFFFF))
-                peaks[row // height, block] = peak
+                    absmax = max(absmax, i32(f32(load(strip[row, column])).view(i32) & 0x7FFFFFFF))
+                absmaxes[row // height, block] = absmax
 
-    def encode_strip(strip: Array, height: int, width: int, scales: Array, codes: Array) -> None:
+    def encode_strip(strip: Array, height: int, width: int, scales: Array, qvalues: Array) -> None:
         for row in range(strip.shape[0]):
             for block in range(scales.shape[1]):
                 scale = scales[row // height, block]
                 for column in range(u64(block * width), u64(min(block * width + width, strip.shape[1]))):
-                    codes[row, column] = encode(load(strip[row, column]), scale)
+                    qvalues[row, column] = encode(load(strip[row, column]), scale)
 
-    def measure(strip: Array, height: int, width: int, scales: Array, codes: Array, unit: f32, sums: Array) -> None:
+    def measure(strip: Array, height: int, width: int, scales: Array, qvalues: Array, unit: f32, sums: Array) -> None:
         # One sum a column needs no reordering to be vectorized, so the figures too are the same on every CPU.
         errors, norms = sums[0], sums[1]
         for row in range(strip.shape[0]):
@@ -2016,22 +2046,22 @@ def compile_loops(load: Load, encode: Encode, decode: Load) -> Loops:
                 scale = scales[row // height, block] * unit
                 for column in range(u64(block * width), u64(min(block * width + width, strip.shape[1]))):
                     original = load(strip[row, column]) * unit
-                    error = decode(codes[row, column]) * scale - original
+                    error = decode(qvalues[row, column]) * scale - original
                     errors[column] += error * error
                     norms[column] += original * original
 
-    return Loops(loop(find_peaks), loop(encode_strip), loop(measure))
+    return Loops(loop(find_absmax), loop(encode_strip), loop(measure))
 
 
 class FirstPass(NamedTuple):
     """What an earlier read of a strip found."""
 
     checksum: int
-    peaks: Array  # of the whole row of blocks that it is a part of
+    absmaxes: Array  # of the whole row of blocks that it is a part of
 
 
 @dataclass(frozen=True)
-class Quantizer:
+class BlockQuantizer:
     decoder: Decoder
     codec: Codec
     block: tuple[int, int]
@@ -2048,26 +2078,28 @@ class Quantizer:
         space = Workspace()
         for top, band_rows in chunks(rows, height):
             strips = [(top + first, count * row_bytes) for first, count in chunks(band_rows, strip_rows)]
-            peaks, checksums = np.zeros(count_blocks((1, columns), self.block), f32), []
+            absmaxes, checksums = np.zeros(count_blocks((1, columns), self.block), f32), []
             for first, size in strips:
                 data = space.buffer("read", size)
                 read_range(store, source.file, source.offset + first * row_bytes, size, data)
                 checksums.append(checksum(data))
-                peaks = np.maximum(peaks, self.find_peaks(job, self.decoder.rows(job, sides, first, data, space)))
+                absmaxes = np.maximum(
+                    absmaxes, self.find_absmax(job, self.decoder.rows(job, sides, first, data, space))
+                )
                 yield Step(0, lambda data, space: Converted())  # a long first pass must not hold up Ctrl-C
             for (first, size), seen in zip(strips, checksums, strict=True):
-                yield Step(size, partial(self.convert, job, sides, first, FirstPass(seen, peaks)))
+                yield Step(size, partial(self.convert, job, sides, first, FirstPass(seen, absmaxes)))
 
     def loops(self) -> Loops:
         with compiling:
             return compile_loops(self.decoder.load, self.codec.encode, self.codec.decode)
 
-    def find_peaks(self, job: Job, strip: Array) -> Array:
-        peaks = np.zeros(count_blocks(strip.shape, self.block), i32)
-        self.loops().find_peaks(strip, *self.block, peaks)
-        if peaks.max() >= 0x7F800000:
+    def find_absmax(self, job: Job, strip: Array) -> Array:
+        absmaxes = np.zeros(count_blocks(strip.shape, self.block), i32)
+        self.loops().find_absmax(strip, *self.block, absmaxes)
+        if absmaxes.max() >= 0x7F800000:
             raise DamagedError(f"{job.source.name} in {job.source.file} holds NaN or infinity; the source is broken.")
-        return peaks.view(f32)
+        return absmaxes.view(f32)
 
     def convert(
         self, job: Job, sides: Sequence[Array], first_row: int, earlier: FirstPass | None, data: Array, space: Workspace
@@ -2076,27 +2108,27 @@ class Quantizer:
             raise MismatchError(f"{job.source.file} changed during the run. Run again when it is at rest.")
         strip = self.decoder.rows(job, sides, first_row, data, space)
         loops, storage = self.loops(), np.dtype(STORAGE[self.codec.dtype])
-        peaks = earlier.peaks if earlier else self.find_peaks(job, strip)
-        stored_scales = self.codec.choose_scales(peaks)
+        absmaxes = earlier.absmaxes if earlier else self.find_absmax(job, strip)
+        stored_scales = self.codec.choose_scales(absmaxes)
         scales = widen(stored_scales)
-        codes = space.buffer("codes", strip.size * storage.itemsize).view(storage).reshape(strip.shape)
-        loops.encode(strip, *self.block, scales, codes)
-        parts = [Part(job.outputs[0], first_row * codes.strides[0], codes)]
+        qvalues = space.buffer("codes", strip.size * storage.itemsize).view(storage).reshape(strip.shape)
+        loops.encode(strip, *self.block, scales, qvalues)
+        parts = [Part(job.outputs[0], first_row * qvalues.strides[0], qvalues)]
         block_row, row_in_block = divmod(first_row, self.block[0])
         if row_in_block == 0:
             parts += [Part(tensor, block_row * stored_scales[0].nbytes, stored_scales) for tensor in job.outputs[1:]]
 
         # In units of the strip's largest value, squares neither overflow nor vanish.
-        unit = 2.0 ** -min(max(math.frexp(peaks.max())[1], -126), 126)
+        unit = 2.0 ** -min(max(math.frexp(absmaxes.max())[1], -126), 126)
         sums = np.zeros((2, strip.shape[1]), f32)
-        loops.measure(strip, *self.block, scales, codes, f32(unit), sums)
+        loops.measure(strip, *self.block, scales, qvalues, f32(unit), sums)
         squared_error, squared_norm = sums.sum(axis=1, dtype=np.float64) / unit**2
         return Converted(parts, float(squared_error), float(squared_norm))
 
 
 # ──── kernels/recipe.py ──── The recipe's arithmetic: FP8 from BF16, as llm-compressor rounds it.
-def choose_recipe_scales(peaks: Array) -> Array:
-    scales = narrow(peaks / E4M3_MAX)
+def choose_recipe_scales(absmaxes: Array) -> Array:
+    scales = narrow(absmaxes / E4M3_MAX)
     return np.where(scales == 0, narrow(np.array([2**-7], f32)), scales)
 
 
@@ -2369,7 +2401,7 @@ def allows_split(module: str, shape: Sequence[int], block: Sequence[int], config
 # ──── make/decide/selection.py ────
 # Which weights are quantized, why each of the others is kept, and which of those a config must list.
 NOT_A_MATRIX, IS_EMBEDDING, IGNORED, UNKNOWN = "not a matrix", "embedding", "--ignore", "not a known projection"
-FUSED_WITH_KEPT, MISFIT = "fused with a kept weight", "does not fit"
+FUSED_WITH_SKIPPED, SHAPE_MISMATCH = "fused with a kept weight", "does not fit"
 GROUP_OF = {member: "/".join(group) for group in FUSED_GROUPS for member in group}
 MODULE_RANK = {name: rank for rank, name in enumerate(MODULE_ORDER.split())}
 
@@ -2406,21 +2438,21 @@ def select_weights(
                 kept_groups.add(fused_group(module))
     for tensor in tensors:
         if tensor.name not in kept and fused_group(tensor.module) in kept_groups:
-            kept[tensor.name] = FUSED_WITH_KEPT
+            kept[tensor.name] = FUSED_WITH_SKIPPED
     return kept
 
 
-def misfit_reason(block: Sequence[int]) -> str:
-    return f"{MISFIT} {block[0]}×{block[1]} blocks"
+def mismatch_reason(block: Sequence[int]) -> str:
+    return f"{SHAPE_MISMATCH} {block[0]}×{block[1]} blocks"
 
 
 def require_something_to_quantize(tensors: Sequence[Tensor], kept: Mapping[str, str], block: Sequence[int]) -> None:
     if len(kept) < len(tensors):
         return
-    if misfits := [tensor for tensor in tensors if kept[tensor.name] == misfit_reason(block)]:
-        side = math.gcd(128, *(length for tensor in misfits for length in tensor.shape))
+    if mismatched := [tensor for tensor in tensors if kept[tensor.name] == mismatch_reason(block)]:
+        side = math.gcd(128, *(length for tensor in mismatched for length in tensor.shape))
         raise ConversionError(
-            f"No weight fits {block[0]}×{block[1]} blocks ({misfits[0].name} is {list(misfits[0].shape)}). "
+            f"No weight fits {block[0]}×{block[1]} blocks ({mismatched[0].name} is {list(mismatched[0].shape)}). "
             f"--block-size {side} {side} would fit."
         )
     counts = ", ".join(f"{reason}: {count}" for reason, count in Counter(kept.values()).most_common())
@@ -2471,26 +2503,27 @@ def advise_on_plain(
     tensors: Sequence[Tensor], kept: Mapping[str, str], block: Sequence[int], *, can_include: bool
 ) -> Iterator[str]:
     quantized = [tensor for tensor in tensors if tensor.name not in kept]
-    groups = {fused_group(tensor.module) for tensor in tensors if kept.get(tensor.name, "").startswith(MISFIT)}
-    misfits = [
+    groups = {fused_group(tensor.module) for tensor in tensors if kept.get(tensor.name, "").startswith(SHAPE_MISMATCH)}
+    mismatched = [
         tensor
         for tensor in tensors
-        if kept.get(tensor.name, "").startswith((MISFIT, FUSED_WITH_KEPT)) and fused_group(tensor.module) in groups
+        if kept.get(tensor.name, "").startswith((SHAPE_MISMATCH, FUSED_WITH_SKIPPED))
+        and fused_group(tensor.module) in groups
     ]
-    if (share := share_of(misfits, quantized + misfits)) > MUCH:
-        side = math.gcd(128, *(length for tensor in quantized + misfits for length in tensor.shape))
+    if (share := share_of(mismatched, quantized + mismatched)) > MUCH:
+        side = math.gcd(128, *(length for tensor in quantized + mismatched for length in tensor.shape))
         blocks = f", and so would --block-size {side} {side}" if side >= NARROWEST_BLOCK else ""
         yield (
-            f"{share:.0%} of the Linears' bytes stay plain: {misfits[0].name} {misfit_reason(block)}, or is fused with "
-            f"one that does not. convert-weights --scheme fp8-channel would convert them{blocks}."
+            f"{share:.0%} of the Linears' bytes stay plain: {mismatched[0].name} {mismatch_reason(block)}, or is "
+            f"fused with one that does not. convert-weights --scheme fp8-channel would convert them{blocks}."
         )
     in_layers = (tensor for tensor in tensors if tensor.is_weight and re.search(r"\.\d+\.", tensor.name))
     unknown = [tensor for tensor in in_layers if kept.get(tensor.name) == UNKNOWN]
     if (share := share_of(unknown, quantized + unknown)) > MUCH:
         names = "|".join(sorted({re.escape(leaf(tensor.module)) for tensor in unknown}))
         pattern = shlex.quote(rf"re:.*\.\d+\.(.*\.)?({names})$")
-        way_on = f"If they are, --include {pattern} converts them." if can_include else "convert-weights knows more."
-        yield f"{share:.0%} of the layers' bytes stay plain, as they are not known to be Linears. {way_on}"
+        remedy = f"If they are, --include {pattern} converts them." if can_include else "convert-weights knows more."
+        yield f"{share:.0%} of the layers' bytes stay plain, as they are not known to be Linears. {remedy}"
 
 
 def has_modelopt_file(source: Source) -> bool:
@@ -2547,7 +2580,7 @@ def describe_parallelism(weights: Sequence[Tensor], block: Sequence[int], config
 
 # ──── make/decide/conversion.py ──── What a scheme makes of a source, before any file is laid out.
 @dataclass(frozen=True)
-class Design:
+class Conversion:
     script: str  # the one that repeats the run
     options: Json  # as the manifest records them, with all that was left open now decided
     rules: int
@@ -2589,7 +2622,7 @@ def why_not_recipe(block: tuple[int, int], weight: Tensor) -> str | None:
     if weight.dtype != "BF16":
         raise ConversionError(f"{weight.name} is {weight.dtype}, and this recipe is for BF16.")
     fits = all(length % side == 0 for length, side in zip(weight.shape, block, strict=True))
-    return None if fits else misfit_reason(block)
+    return None if fits else mismatch_reason(block)
 
 
 def select_for_recipe(source: Source, ignored: set[str], block: tuple[int, int]) -> dict[str, str]:
@@ -2604,7 +2637,7 @@ def select_for_recipe(source: Source, ignored: set[str], block: tuple[int, int])
     return kept
 
 
-def design_recipe(source: Source, options: Options) -> Design:
+def decide_recipe(source: Source, options: Options) -> Conversion:
     if options.scheme not in (None, RECIPE_SCHEME) or options.format or options.scale_fmt or options.include:
         raise ConversionError(f"The {RECIPE_SCHEME} recipe takes no other scheme, --format, --scale-fmt or --include.")
     tensors, block = list(source.tensors.values()), options.block
@@ -2617,13 +2650,13 @@ def design_recipe(source: Source, options: Options) -> Design:
     if source.origin.is_clef_flash and not options.ignore and count != CLEF_FLASH_FP8_WEIGHTS:
         raise MismatchError(f"Clef-Flash must get {CLEF_FLASH_FP8_WEIGHTS} FP8 weights, and would get {count}.")
 
-    quantizer = Quantizer(PlainDecoder(from_bf16), RECIPE_CODEC, block)
+    quantizer = BlockQuantizer(FloatDecoder(from_bf16), RECIPE_CODEC, block)
 
     def quantize(weight: Tensor) -> Job:
         scale = Tensor(f"{weight.name}_scale", "BF16", count_blocks(weight.shape, block))
         return Job(weight, (weight._replace(dtype="F8_E4M3"), scale), quantizer)
 
-    jobs = [keep(tensor) if tensor.name in kept else quantize(tensor) for tensor in tensors]
+    jobs = [copy_tensor(tensor) if tensor.name in kept else quantize(tensor) for tensor in tensors]
     linears = list_kept_linears(tensors, kept)
     patterns = list(dict.fromkeys([*DEFAULT_IGNORE, *options.ignore]))
     patterns += in_module_order(linears - ignored - find_modules(linears, DEFAULT_IGNORE))
@@ -2637,7 +2670,7 @@ def design_recipe(source: Source, options: Options) -> Design:
         warnings += [*renaming_limits(model_type), *RECIPE_LIMITS.get(model_type, "").splitlines(), OLD_READERS]
         parallelism = describe_parallelism([job.source for job in jobs if job.kernel], block, source.config)
     listed = in_module_order(linears | norms | {module.removesuffix(".norm") for module in norms})
-    return Design(
+    return Conversion(
         script=QUANTIZER_SCRIPT,
         options=options.record(),
         rules=options.rules,
@@ -2729,13 +2762,13 @@ def name_loader(config: Json) -> str:
     return name if isinstance(name, str) and name.isascii() and name.isidentifier() else "AutoModel"
 
 
-def describe_loading(source: Source, design: Design) -> str:
-    unpacking, config = design.unpacking, str(design.unpacking).partition("(")[0]
-    if design.rules > 1 and any(warning.startswith(UNUSABLE) for warning in design.warnings):
+def describe_loading(source: Source, conversion: Conversion) -> str:
+    unpacking, config = conversion.unpacking, str(conversion.unpacking).partition("(")[0]
+    if conversion.rules > 1 and any(warning.startswith(UNUSABLE) for warning in conversion.warnings):
         return NOT_LOADING
     if unpacking and CLEF_CODE in source.copied:
         return LOADING_CLEF.format(config=config, unpacking=unpacking)
-    if design.rules == 1:
+    if conversion.rules == 1:
         return ""
     library, loader = "transformers", name_loader(source.config)
     call, option = f"{loader}.from_pretrained", f"quantization_config={unpacking}"
@@ -2749,21 +2782,21 @@ def describe_loading(source: Source, design: Design) -> str:
     return LOADING.format(library=library, imports=imports, call=f'{call}(".", {option})') + SAVES_NO_MEMORY
 
 
-def write_notice(source: Source, design: Design) -> bytes:
+def write_quantization_md(source: Source, conversion: Conversion) -> bytes:
     text = (
         f"# Changes to the original model\n\n"
-        f"This is a modified copy, made with `{design.script}` of clef-fp8 and no calibration data.\n\n"
-        f"- {len(design.converting):,} weights {design.summary}.\n"
-        f"- The other {len(design.kept):,} tensors are the original's, bit for bit.\n"
+        f"This is a modified copy, made with `{conversion.script}` of clef-fp8 and no calibration data.\n\n"
+        f"- {len(conversion.converting):,} weights {conversion.summary}.\n"
+        f"- The other {len(conversion.kept):,} tensors are the original's, bit for bit.\n"
         f"- `{CONFIG}` and the index describe the new weights. The files that were copied are unchanged.\n\n"
         f"`{MANIFEST}` names the source and gives the options, the measured error and each file's SHA-256.\n"
     )
-    text += HOW_TO_CHECK[design.rules].format(script=design.script, command=command_of(design.script))
-    text += describe_loading(source, design)
-    if design.parallelism:
-        text += f"\n## Several GPUs\n\n{design.parallelism}\n"
-    if design.warnings:
-        text += "\n## Known limits\n\n" + "".join(f"- {warning}\n" for warning in design.warnings)
+    text += HOW_TO_CHECK[conversion.rules].format(script=conversion.script, command=command_of(conversion.script))
+    text += describe_loading(source, conversion)
+    if conversion.parallelism:
+        text += f"\n## Several GPUs\n\n{conversion.parallelism}\n"
+    if conversion.warnings:
+        text += "\n## Known limits\n\n" + "".join(f"- {warning}\n" for warning in conversion.warnings)
     return text.encode(errors="backslashreplace")
 
 
@@ -2771,7 +2804,7 @@ def write_notice(source: Source, design: Design) -> bytes:
 @dataclass(frozen=True)
 class Plan:
     source: Source
-    design: Design  # with each job's outputs in their places
+    conversion: Conversion  # with each job's outputs in their places
     texts: Mapping[str, bytes]  # how output files begin: the small ones whole, and each shard's header
     sizes: Mapping[str, int]  # of every output file
     watched: Sequence[Tensor]  # the source's tensors that jobs read out of turn
@@ -2782,15 +2815,15 @@ class Plan:
 
     @property
     def warnings(self) -> list[str]:
-        return [*self.source.warnings, *self.design.advice, *self.design.warnings]
+        return [*self.source.warnings, *self.conversion.advice, *self.conversion.warnings]
 
     def jobs_by_source_file(self) -> dict[str, list[Job]]:
         """A file that is copied is one job."""
-        jobs: dict[str, list[Job]] = {name: [] for name in self.source.stamps}
-        for job in self.design.jobs:
+        jobs: dict[str, list[Job]] = {name: [] for name in self.source.stats}
+        for job in self.conversion.jobs:
             jobs[job.source.file].append(job)
         for name in self.source.copied:
-            jobs[name].append(keep(Tensor(name, "U8", (self.sizes[name],), name)))
+            jobs[name].append(copy_tensor(Tensor(name, "U8", (self.sizes[name],), name)))
         return jobs
 
     def digest(self) -> str:
@@ -2798,7 +2831,7 @@ class Plan:
         hasher = hashlib.sha256(repr(sorted(self.sizes.items())).encode())
         for name in sorted(self.texts):
             hasher.update(self.texts[name])
-        hasher.update(repr(sorted(self.source.beginnings.items())).encode())
+        hasher.update(repr(sorted(self.source.prefixes.items())).encode())
         return hasher.hexdigest()
 
 
@@ -2817,12 +2850,12 @@ def mirror_shards(jobs: Sequence[Job]) -> dict[str, list[Tensor]]:
     return shards
 
 
-def make_plan(source: Source, design: Design) -> Plan:
-    outputs = list(dict.fromkeys(tensor for job in design.jobs for tensor in job.outputs))  # jobs may share one
-    texts, sizes = dict(design.texts), {}
+def make_plan(source: Source, conversion: Conversion) -> Plan:
+    outputs = list(dict.fromkeys(tensor for job in conversion.jobs for tensor in job.outputs))  # jobs may share one
+    texts, sizes = dict(conversion.texts), {}
     placed: dict[str, Tensor] = {}
-    keeps_shards, limit = design.options.get("keep_shards"), design.options["max_shard_size"]
-    for file, tensors in (mirror_shards(design.jobs) if keeps_shards else fill_shards(outputs, limit)).items():
+    keeps_shards, limit = conversion.options.get("keep_shards"), conversion.options["max_shard_size"]
+    for file, tensors in (mirror_shards(conversion.jobs) if keeps_shards else fill_shards(outputs, limit)).items():
         texts[file], tensors = lay_out_shard(file, tensors)
         sizes[file] = tensors[-1].offset + tensors[-1].size
         placed |= {tensor.name: tensor for tensor in tensors}
@@ -2838,13 +2871,13 @@ def make_plan(source: Source, design: Design) -> Plan:
         "weight_map": {tensor.name: tensor.file for tensor in placed.values()},
     }
     texts[INDEX] = encode_json(index, sort_keys=True)
-    texts[CONFIG] = encode_json(design.config)
-    texts[NOTICE] = write_notice(source, design)
+    texts[CONFIG] = encode_json(conversion.config)
+    texts[QUANTIZATION_MD] = write_quantization_md(source, conversion)
     sizes = {name: len(text) for name, text in texts.items()} | sizes
-    sizes |= {name: source.stamps[name].size for name in source.copied}
-    jobs = [job._replace(outputs=tuple(placed[tensor.name] for tensor in job.outputs)) for job in design.jobs]
+    sizes |= {name: source.stats[name].size for name in source.copied}
+    jobs = [job._replace(outputs=tuple(placed[tensor.name] for tensor in job.outputs)) for job in conversion.jobs]
     watched = list({tensor for job in jobs for tensor in (*job.side_inputs, *job.statistic.tensors)})
-    return Plan(source, replace(design, jobs=jobs), texts, sizes, watched)
+    return Plan(source, replace(conversion, jobs=jobs), texts, sizes, watched)
 
 
 # ──── make/lookahead.py ────
@@ -2854,11 +2887,11 @@ def changed_meanwhile(file: str) -> MismatchError:
 
 
 @dataclass
-class Aside:
+class Lookahead:
     """For the jobs of one source file."""
 
     store: Store
-    surveyed: dict[Statistic, tuple[float, int]]  # for one tensor, with its checksum; shared by all files
+    measured: dict[Statistic, tuple[float, int]]  # for one tensor, with its checksum; shared by all files
     used: dict[str, int] = field(default_factory=dict)
     window: tuple[str, int, Array] | None = None  # a file, an offset, and the bytes from there
 
@@ -2870,9 +2903,9 @@ class Aside:
             self.note_use(tensor, checksum(sides[-1]))
         for tensor in job.statistic.tensors:
             key = job.statistic._replace(tensors=(tensor,))
-            if key not in self.surveyed:
-                self.surveyed[key] = yield from self.survey(job.statistic, tensor)
-            largest, seen = self.surveyed[key]
+            if key not in self.measured:
+                self.measured[key] = yield from self.measure(job.statistic, tensor)
+            largest, seen = self.measured[key]
             self.note_use(tensor, seen)
             sides.append(np.array(largest))
         return sides
@@ -2889,11 +2922,11 @@ class Aside:
                 return data[tensor.offset - offset :][: tensor.size].copy()
         if not self.store.is_remote(tensor.file):
             return read_range(self.store, tensor.file, tensor.offset, tensor.size)
-        size = min(max(tensor.size, CHUNK_BYTES // 2), self.store.stamp(tensor.file).size - tensor.offset)
+        size = min(max(tensor.size, CHUNK_BYTES // 2), self.store.stat(tensor.file).size - tensor.offset)
         self.window = tensor.file, tensor.offset, read_range(self.store, tensor.file, tensor.offset, size)
         return self.read(tensor)
 
-    def survey(self, statistic: Statistic, tensor: Tensor) -> Generator[Task, None, tuple[float, int]]:
+    def measure(self, statistic: Statistic, tensor: Tensor) -> Generator[Task, None, tuple[float, int]]:
         largest, watcher, space = -math.inf, xxhash.xxh3_64(), Workspace()
         with self.store.open(tensor.file, tensor.offset, tensor.size) as reader:
             for _, size in chunks(tensor.size):
@@ -2919,7 +2952,7 @@ class Piece(NamedTuple):
     checksum: int
 
 
-class Record(NamedTuple):
+class FileResult(NamedTuple):
     """All that came of one source file."""
 
     name: str
@@ -2935,40 +2968,40 @@ kernels_compiled = threading.Event()
 
 
 @dataclass(frozen=True)
-class Passage:
+class StreamContext:
     """What the streams of one round share."""
 
     plan: Plan
     tuning: Tuning
     sink: Sink
-    done: Callable[[Record, ConversionError | None], None]
+    done: Callable[[FileResult, ConversionError | None], None]
     advance: Advance
     once: bool  # the source need not stay in the page cache
     spaces: Workspaces = field(default_factory=Workspaces)
-    surveyed: dict[Statistic, tuple[float, int]] = field(default_factory=dict)
+    measured: dict[Statistic, tuple[float, int]] = field(default_factory=dict)
     compiling: threading.Lock = field(default_factory=threading.Lock)  # taken by the first step, and never released
 
 
 class FileStream:
-    def __init__(self, passage: Passage, name: str, jobs: Sequence[Job], watched: Iterable[Tensor]) -> None:
-        self.passage, self.source, self.name = passage, passage.plan.source, name
+    def __init__(self, context: StreamContext, name: str, jobs: Sequence[Job], watched: Iterable[Tensor]) -> None:
+        self.context, self.source, self.name = context, context.plan.source, name
         self.jobs, self.watched = jobs, set(watched)
-        self.aside = Aside(self.source.store, passage.surveyed)
+        self.lookahead = Lookahead(self.source.store, context.measured)
         self.pieces: list[Piece] = []
         self.sums: dict[str, list[tuple[float, float]]] = {}
         self.passed: dict[str, int] = {}
         self.failure: ConversionError | None = None
         # The kernels take seconds to compile. Meanwhile the hash goes on, and the steps are put off: each reads its
         # bytes again later, from the page cache, and holds them against their checksum.
-        self.may_put_off = passage.tuning.threads > 1 and not passage.once and not self.source.store.is_remote(name)
+        self.may_put_off = context.tuning.threads > 1 and not context.once and not self.source.store.is_remote(name)
         self.put_off: deque[Task] = deque()
         self.put_off_count, self.caught_up = 0, threading.Semaphore(0)
 
     def stream(self) -> Stream:
-        passage, size = self.passage, self.source.stamps[self.name].size
-        hasher = Hasher(size, self.source.origin.pins.get(self.name))
-        with self.source.store.open(self.name, 0, size, once=passage.once) as opened:
-            reader = HashingReader(opened, hasher, passage.spaces, passage.advance)
+        context, size = self.context, self.source.stats[self.name].size
+        hasher = Hasher(size, self.source.origin.expected.get(self.name))
+        with self.source.store.open(self.name, 0, size, once=context.once) as opened:
+            reader = HashingReader(opened, hasher, context.spaces, context.advance)
             try:
                 yield from self.walk(reader)
             except (DamagedError, MismatchError) as error:
@@ -2984,17 +3017,17 @@ class FileStream:
             squared_error = math.fsum(error for error, _ in strips)  # exact, so the order does not matter
             squared_norm = math.fsum(norm for _, norm in strips)
             errors[weight] = math.sqrt(squared_error / squared_norm) if squared_norm else squared_error
-        passage.done(Record(self.name, hashes, errors, self.pieces, self.aside.used, self.passed), self.failure)
+        context.done(FileResult(self.name, hashes, errors, self.pieces, self.lookahead.used, self.passed), self.failure)
 
     def fail(self, error: ConversionError) -> None:
         """A flipped byte may first show as a NaN. Where there is a pin, the hash goes on, to tell which it is."""
-        if self.name not in self.source.origin.pins:
+        if self.name not in self.source.origin.expected:
             raise error
         self.failure = self.failure or error
 
     def walk(self, reader: HashingReader) -> Stream:
-        if self.name in self.source.beginnings:
-            size, planned = self.source.beginnings[self.name]
+        if self.name in self.source.prefixes:
+            size, planned = self.source.prefixes[self.name]
             watcher = xxhash.xxh3_64()
             yield from reader.pass_to(size, [watcher])
             if watcher.intdigest() != planned:
@@ -3007,17 +3040,17 @@ class FileStream:
 
     def convert(self, job: Job, reader: HashingReader) -> Stream:
         watchers = [xxhash.xxh3_64()] if job.source in self.watched else []
-        steps = keeping_steps(job)
+        steps = copying_steps(job)
         if job.kernel:
-            sides = yield from self.aside.gather(job)
-            steps = job.kernel.steps(job, sides, self.source.store, self.passage.tuning.strip_rows)
+            sides = yield from self.lookahead.gather(job)
+            steps = job.kernel.steps(job, sides, self.source.store, self.context.tuning.strip_rows)
         for step in steps:
             if job.kernel and self.may_put_off and not kernels_compiled.is_set():
                 offset, seen = reader.position, xxhash.xxh3_64()
                 yield from reader.read(step.size, None, [*watchers, seen])
                 self.put_off.append(partial(self.catch_up, job, step, offset, seen.intdigest()))
                 self.put_off_count += 1
-                if job.converts and self.passage.compiling.acquire(blocking=False):
+                if job.converts and self.context.compiling.acquire(blocking=False):
                     yield self.put_off.pop()
                 continue
             yield from reader.read(step.size, partial(self.run_step, job, step), watchers)
@@ -3027,12 +3060,12 @@ class FileStream:
             self.passed[job.source.name] = watchers[0].intdigest()
 
     def catch_up(self, job: Job, step: Step, offset: int, seen: int) -> None:
-        space = self.passage.spaces.take()
+        space = self.context.spaces.take()
         data = read_range(self.source.store, self.name, offset, step.size, space.buffer("read", step.size))
         if checksum(data) != seen:
             self.fail(changed_meanwhile(self.name))
         self.run_step(job, step, data, space)
-        self.passage.spaces.give_back(space)
+        self.context.spaces.give_back(space)
         self.caught_up.release()
 
     def run_step(self, job: Job, step: Step, data: Array, space: Workspace) -> None:
@@ -3043,7 +3076,7 @@ class FileStream:
         except (DamagedError, MismatchError) as error:
             return self.fail(error)
         for tensor, start, values in converted.parts:
-            if piece := self.passage.sink(Part(tensor, start, values.reshape(-1).view(np.uint8))):
+            if piece := self.context.sink(Part(tensor, start, values.reshape(-1).view(np.uint8))):
                 self.pieces.append(piece)
         if job.converts:
             self.sums.setdefault(job.source.name, []).append((converted.squared_error, converted.squared_norm))
@@ -3052,7 +3085,7 @@ class FileStream:
 
 def crowds_the_cache(plan: Plan) -> bool:
     """If so, a cached source would push out the output, and reading that back would wait for the disk."""
-    traffic = sum(stamp.size for stamp in plan.source.stamps.values()) + sum(plan.sizes.values())
+    traffic = sum(stat.size for stat in plan.source.stats.values()) + sum(plan.sizes.values())
     return traffic > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3
 
 
@@ -3061,7 +3094,7 @@ def stream_files(
     names: Collection[str],
     tuning: Tuning,
     sink: Sink,
-    done: Callable[[Record, ConversionError | None], None],
+    done: Callable[[FileResult, ConversionError | None], None],
 ) -> None:
     source, jobs = plan.source, plan.jobs_by_source_file()
     watched = defaultdict(list)
@@ -3072,76 +3105,80 @@ def stream_files(
         threads = max(threads, REMOTE_FILES_AT_ONCE)
     elif crowded and threads > 1:  # at any moment, about one waits for the disk
         threads += 1
-    sizes = {name: source.stamps[name].size for name in sorted(names)}
+    sizes = {name: source.stats[name].size for name in sorted(names)}
     with progress("Converting", sum(sizes.values())) as advance:
-        passage = Passage(plan, tuning, sink, done, advance, crowded)
-        streams = [(sizes[name], FileStream(passage, name, jobs[name], watched[name]).stream()) for name in sizes]
+        context = StreamContext(plan, tuning, sink, done, advance, crowded)
+        streams = [(sizes[name], FileStream(context, name, jobs[name], watched[name]).stream()) for name in sizes]
         run_streams(streams, threads)
 
 
-def find_stale(plan: Plan, records: Mapping[str, Record]) -> set[str]:
+def find_stale(plan: Plan, results: Mapping[str, FileResult]) -> set[str]:
     """The files whose output was made with a tensor other than the one that was hashed."""
-    passed = {tensor: value for record in records.values() for tensor, value in record.passed.items()}
-    elsewhere = {tensor.name for tensor in plan.watched if tensor.file not in plan.source.stamps}  # in another part
+    passed = {tensor: value for result in results.values() for tensor, value in result.passed.items()}
+    elsewhere = {tensor.name for tensor in plan.watched if tensor.file not in plan.source.stats}  # in another part
     return {
         name
-        for name, record in records.items()
-        if any(passed.get(tensor) != value and tensor not in elsewhere for tensor, value in record.used.items())
+        for name, result in results.items()
+        if any(passed.get(tensor) != value and tensor not in elsewhere for tensor, value in result.used.items())
     }
 
 
 def stream_source(
-    plan: Plan, tuning: Tuning, sink: Sink, earlier: Iterable[Record] = (), save: Callable[[Record], None] | None = None
-) -> dict[str, Record]:
+    plan: Plan,
+    tuning: Tuning,
+    sink: Sink,
+    earlier: Iterable[FileResult] = (),
+    save: Callable[[FileResult], None] | None = None,
+) -> dict[str, FileResult]:
     """Pass every output byte to `sink`, and return only if the source was what it should be.
 
     The output of a file is passed again if the file was fetched again, or depended on one that changed.
     """
     source, store = plan.source, plan.source.store
-    records = {record.name: record for record in earlier}
+    results = {result.name: result for result in earlier}
     failures: dict[str, ConversionError] = {}
     if np.float32(1e-40) * np.float32(1) == 0:
         raise ConversionError("A library in this process makes the CPU flush tiny numbers to 0, which changes bytes.")
 
-    def done(record: Record, failure: ConversionError | None) -> None:
-        records[record.name] = record
-        if changed_files({record.name: record.hashes}, source.origin.pins):
+    def done(result: FileResult, failure: ConversionError | None) -> None:
+        results[result.name] = result
+        if changed_files({result.name: result.hashes}, source.origin.expected):
             return
-        if failure and not record.used and not store.is_remote(record.name):
+        if failure and not result.used and not store.is_remote(result.name):
             raise failure  # there is nothing else to blame
         if failure:
-            failures[record.name] = failure
+            failures[result.name] = failure
         elif save:
-            save(record)
+            save(result)
 
-    names, refetched = source.stamps.keys() - records.keys(), set[str]()
+    names, refetched = source.stats.keys() - results.keys(), set[str]()
     for _ in range(MAX_ROUNDS):
         failures.clear()
         stream_files(plan, names, tuning, sink, done)
-        changed = changed_files({name: record.hashes for name, record in records.items()}, source.origin.pins)
+        changed = changed_files({name: result.hashes for name, result in results.items()}, source.origin.expected)
         if refetched & changed.keys() or not all(map(store.refetch, sorted(changed))):
             refuse_source(store, source.origin, changed)
         refetched.update(changed)
-        names = find_stale(plan, records).union(changed, failures)
+        names = find_stale(plan, results).union(changed, failures)
         if not names:
             break
         log.info("Converting %s again: bytes that it depends on were wrong.", some_of(sorted(names)))
     if failures:
         raise failures[min(failures)]
-    names |= {name for name, stamp in source.stamps.items() if store.stamp(name) != stamp}
+    names |= {name for name, stat in source.stats.items() if store.stat(name) != stat}
     if names:
         raise changed_meanwhile(f"{some_of(sorted(names))} in {store}")
-    require_sane_errors(plan, records)
-    return records
+    require_sane_errors(plan, results)
+    return results
 
 
-def weight_errors(records: Mapping[str, Record]) -> dict[str, float]:
-    return {weight: error for record in records.values() for weight, error in record.errors.items()}
+def weight_errors(results: Mapping[str, FileResult]) -> dict[str, float]:
+    return {weight: error for result in results.values() for weight, error in result.errors.items()}
 
 
-def require_sane_errors(plan: Plan, records: Mapping[str, Record]) -> None:
-    for weight, error in sorted(weight_errors(records).items()):
-        if not error <= plan.design.largest_error:
+def require_sane_errors(plan: Plan, results: Mapping[str, FileResult]) -> None:
+    for weight, error in sorted(weight_errors(results).items()):
+        if not error <= plan.conversion.largest_error:
             raise MismatchError(
                 f"{weight} comes back with a relative error of {error:.0%}: this format cannot hold its values. "
                 "Keep it with --ignore."
@@ -3219,7 +3256,7 @@ def read_back(folder: Folder, sizes: Mapping[str, int], pieces: Iterable[Piece],
             for batch in in_batches(sorted(by_file[name])):
                 require(reader.position == batch[0].offset, name, reader.position)
                 yield from reader.read(sum(piece.size for piece in batch), partial(check, batch))
-        require(reader.position == size == folder.stamp(name).size, name, reader.position)
+        require(reader.position == size == folder.stat(name).size, name, reader.position)
         hashes[name] = (yield from reader.finish()).sha256
 
     with progress("Checking", sum(sizes.values())) as advance:
@@ -3277,7 +3314,7 @@ def check_destination(destination: Path, *, resume: bool) -> None:
         raise ConversionError(f"{destination} is a file. Name a new or empty folder.")
     names = list_destination(destination)
     if PARTIAL in names and not resume:
-        with Work(destination).locked():
+        with WorkDir(destination).locked():
             raise ConversionError(f"{destination} holds an unfinished run. Add --resume to carry on, or remove it.")
     if names and not (resume and names & {PARTIAL, MANIFEST}):
         raise ConversionError(f"{destination} is not empty. Name a new or empty folder.")
@@ -3297,10 +3334,10 @@ def require_same_run(destination: Path, before: Json, now: Json, other_files: Se
         )
 
 
-def read_record(entry: Sequence[Any]) -> Record:
+def read_file_result(entry: Sequence[Any]) -> FileResult:
     name, hashes, errors, pieces, used, passed = entry
     pieces = [Piece(sys.intern(file), *rest) for file, *rest in pieces]
-    return Record(name, Hashes(*hashes), errors, pieces, used, passed)
+    return FileResult(name, Hashes(*hashes), errors, pieces, used, passed)
 
 
 def in_publishing_order(names: Iterable[str]) -> list[str]:
@@ -3310,7 +3347,7 @@ def in_publishing_order(names: Iterable[str]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Work:
+class WorkDir:
     destination: Path
     warnings: list[str] = field(default_factory=list)
     journal_lock: threading.Lock = field(default_factory=threading.Lock)
@@ -3389,25 +3426,25 @@ class Work:
                     if claimed == b"%016x" % checksum(text):
                         yield json.loads(text)
 
-    def has_records(self) -> bool:
+    def has_results(self) -> bool:
         return any(isinstance(entry, list) for entry in self.read_journal())
 
-    def recover(self, plan: Plan, run: Json, digest: str, threads: int) -> list[Record]:
+    def recover(self, plan: Plan, run: Json, digest: str, threads: int) -> list[FileResult]:
         """The source files that an interrupted run finished. It starts the journal if there is none to go on from."""
         entries = self.read_journal()
         first = next(entries, None)
         if isinstance(first, dict):
             require_same_run(self.destination, first, run)
-            records = {record.name: record for record in map(read_record, entries)}
-            before = {name: Stamp(*stamp) for name, stamp in first["stamps"].items()}
-            require_same_run(self.destination, first, run, find_changed_inputs(plan, before, records, threads))
+            results = {result.name: result for result in map(read_file_result, entries)}
+            before = {name: FileStat(*stat) for name, stat in first["stamps"].items()}
+            require_same_run(self.destination, first, run, find_changed_inputs(plan, before, results, threads))
             self.take_back(plan)
             if first["plan"] == digest:  # if not, that run read a damaged header
-                return list(records.values())
+                return list(results.values())
         elif list_destination(self.destination) - {PARTIAL}:
             raise ConversionError(f"{self.destination} is not empty, and holds no run to resume. Name an empty folder.")
         self.clear()
-        self.append_to_journal(run | {"stamps": plan.source.stamps, "plan": digest})
+        self.append_to_journal(run | {"stamps": plan.source.stats, "plan": digest})
         return []
 
     def take_back(self, plan: Plan) -> None:
@@ -3439,14 +3476,14 @@ class Work:
 
 
 def find_changed_inputs(
-    plan: Plan, before: Mapping[str, Stamp], records: Mapping[str, Record], threads: int
+    plan: Plan, before: Mapping[str, FileStat], results: Mapping[str, FileResult], threads: int
 ) -> list[str]:
     """A file that was only touched is innocent if a hash can show it: the journal's, or a pin yet to be checked."""
     source = plan.source
-    touched = {name for name in before.keys() | source.stamps.keys() if before.get(name) != source.stamps.get(name)}
-    hashes = hash_files(source.store, touched & records.keys() & source.stamps.keys(), {}, threads)
-    innocent = {name for name in hashes if hashes[name].sha256 == records[name].hashes.sha256}
-    innocent |= (source.origin.pins.keys() & before.keys()) - records.keys()
+    touched = {name for name in before.keys() | source.stats.keys() if before.get(name) != source.stats.get(name)}
+    hashes = hash_files(source.store, touched & results.keys() & source.stats.keys(), {}, threads)
+    innocent = {name for name in hashes if hashes[name].sha256 == results[name].hashes.sha256}
+    innocent |= (source.origin.expected.keys() & before.keys()) - results.keys()
     return sorted(touched - innocent)
 
 
@@ -3455,13 +3492,13 @@ def find_changed_inputs(
 STALE_TAGS = {"onnx", "openvino", "gguf", "coreml", "transformers.js", "fp8", "int8", "compressed-tensors"}
 
 
-def write_card(source_card: Json, origin: Origin, design: Design, notice: bytes) -> bytes | None:
-    if design.rules == 1:
+def write_card(source_card: Json, origin: Origin, conversion: Conversion, quantization_md: bytes) -> bytes | None:
+    if conversion.rules == 1:
         return None
     from huggingface_hub import ModelCardData  # slow to import
 
     repo, _, revision = (origin.name or "").partition("@")
-    method = design.config.get("quantization_config", {}).get("quant_method")
+    method = conversion.config.get("quantization_config", {}).get("quant_method")
     tags = source_card.get("tags", [])
     tags = [tag for tag in ([tags] if isinstance(tags, str) else tags) if tag.lower() not in STALE_TAGS]
     metadata: Json = source_card | {"tags": [*tags, method] if method else tags or None}
@@ -3470,8 +3507,8 @@ def write_card(source_card: Json, origin: Origin, design: Design, notice: bytes)
         about = f"A copy of [{repo}](https://huggingface.co/{repo}) at revision `{revision}`, under its licence."
     else:
         about = "The original was a folder with no checked name. Before you publish this, add its name as `base_model`."
-    changes = notice.decode().partition("\n\n")[2]
-    title = f"{repo.partition('/')[2] or 'A model'} in {design.recipe['scheme']}"
+    changes = quantization_md.decode().partition("\n\n")[2]
+    title = f"{repo.partition('/')[2] or 'A model'} in {conversion.recipe['scheme']}"
     text = f"---\n{ModelCardData(**metadata).to_yaml()}\n---\n\n# {title}\n\n{about}\n\n{changes}"
     return text.encode(errors="backslashreplace")
 
@@ -3526,10 +3563,10 @@ class Findings:
 
 def hash_copy(copy: Store, names: Collection[str], threads: int) -> dict[str, str]:
     """The Hub's own hashes answer for a published copy's large files. The small ones are read."""
-    pins = copy.pins if isinstance(copy, HubModel) else {}
-    listed = {name: sha256 for name in pins.keys() & names if (sha256 := pins[name].digest(SHA256_DIGITS))}
-    hashes = hash_files(copy, set(names) - listed.keys(), pins, threads)
-    if changed := sorted(changed_files(hashes, pins)):
+    expected = copy.expected if isinstance(copy, HubModel) else {}
+    listed = {name: sha256 for name in expected.keys() & names if (sha256 := expected[name].digest(SHA256_DIGITS))}
+    hashes = hash_files(copy, set(names) - listed.keys(), expected, threads)
+    if changed := sorted(changed_files(hashes, expected)):
         raise ConversionError(
             f"{some_of(changed)} of {copy} came otherwise than the Hub lists it. Check the Hub cache."
         )
@@ -3571,8 +3608,8 @@ def has_planned_config(plan: Plan, copy: Store) -> bool:
         config = checkpoint.read_object(CONFIG)
     except DamagedError:
         return False
-    plainly_written = checkpoint.beginnings[CONFIG] == encode_json(config)
-    return plainly_written and in_any_order(config) == in_any_order(plan.design.config)
+    is_canonical = checkpoint.prefixes[CONFIG] == encode_json(config)
+    return is_canonical and in_any_order(config) == in_any_order(plan.conversion.config)
 
 
 def check_layout(plan: Plan, copy: Store, findings: Findings, spared: Collection[str]) -> None:
@@ -3586,7 +3623,7 @@ def check_layout(plan: Plan, copy: Store, findings: Findings, spared: Collection
             findings.fail(name, "missing", "the source gives it. If it was left out with --expect, pass that again")
         elif copy.fault(name):
             findings.fail(name, "differs", str(copy.fault(name)))
-        elif copy.stamp(name).size == size and read_range(copy, name, 0, len(text)).tobytes() == text:
+        elif copy.stat(name).size == size and read_range(copy, name, 0, len(text)).tobytes() == text:
             continue
         elif name != CONFIG or not has_planned_config(plan, copy):
             findings.fail(name, "differs", "not what the source gives")
@@ -3594,7 +3631,7 @@ def check_layout(plan: Plan, copy: Store, findings: Findings, spared: Collection
 
 def locate_tensors(plan: Plan, copy: Store, findings: Findings) -> dict[str, Tensor]:
     """The planned tensors that the copy holds with their dtype and shape. In a changed shard they may have moved."""
-    planned = {tensor.name: tensor for job in plan.design.jobs for tensor in job.outputs}
+    planned = {tensor.name: tensor for job in plan.conversion.jobs for tensor in job.outputs}
     if not findings.differences.keys() & plan.shards:
         return planned
     found: dict[str, Tensor] = {}
@@ -3612,7 +3649,7 @@ def locate_tensors(plan: Plan, copy: Store, findings: Findings) -> dict[str, Ten
 
 def check_against_plan(
     plan: Plan, copy: Store, findings: Findings, tuning: Tuning, spared: Collection[str] = ()
-) -> dict[str, Record]:
+) -> dict[str, FileResult]:
     """Convert again, and compare every byte of a copy that anything may have made."""
     check_layout(plan, copy, findings, spared)
     located = locate_tensors(plan, copy, findings)
@@ -3629,107 +3666,107 @@ def check_against_plan(
         else:
             unequal.add((stored, part.start))
 
-    records = stream_source(plan, tuning, compare)
+    results = stream_source(plan, tuning, compare)
     for tensor, _ in unequal:
         findings.differences[tensor.name] = "other values"
         findings.files[tensor.file] = "differs"
     # Files first: an added one may matter more than any number of tensors.
     in_order = sorted(findings.differences, key=lambda name: (name not in findings.files, natural_key(name)))
     findings.differences = {name: findings.differences[name] for name in in_order}
-    return records
+    return results
 
 
-def take_stamps(store: Store) -> dict[str, object]:
-    return {name: store.fault(name) or store.stamp(name) for name in store.names() if not HARMLESS.fullmatch(name)}
+def stat_files(store: Store) -> dict[str, object]:
+    return {name: store.fault(name) or store.stat(name) for name in store.names() if not HARMLESS.fullmatch(name)}
 
 
-def prove_copy(plan: Plan, copy: Store, manifest: Manifest, tuning: Tuning) -> tuple[Findings, dict[str, Record]]:
+def prove_copy(plan: Plan, copy: Store, manifest: Manifest, tuning: Tuning) -> tuple[Findings, dict[str, FileResult]]:
     """Hold a copy against its manifest and, trusting that in nothing, against what the source gives."""
-    before = take_stamps(copy)
+    before = stat_files(copy)
     findings = check_against_manifest(copy, manifest, tuning.threads)
-    notice = findings.files.get(NOTICE)
+    quantization_md = findings.files.get(QUANTIZATION_MD)
     judged_scripts = [name for name in SCRIPTS if name not in manifest.files]
-    records = check_against_plan(plan, copy, findings, tuning, judged_scripts)
-    if manifest.is_original and notice == "same" and NOTICE in findings.differences:
-        del findings.differences[NOTICE]
-        findings.excuse(NOTICE, "is the original recipe's own text, and holds no part of the model.")
-    if take_stamps(copy) != before:
+    results = check_against_plan(plan, copy, findings, tuning, judged_scripts)
+    if manifest.is_original and quantization_md == "same" and QUANTIZATION_MD in findings.differences:
+        del findings.differences[QUANTIZATION_MD]
+        findings.excuse(QUANTIZATION_MD, "is the original recipe's own text, and holds no part of the model.")
+    if stat_files(copy) != before:
         raise ConversionError(f"{copy} changed while it was being checked. Check again when it is at rest.")
-    return findings, records
+    return findings, results
 
 
 # ──── make/run.py ──── From a plan to a published copy.
-Outcome: TypeAlias = tuple[dict[str, Record], dict[str, str]]  # by source file; SHA-256 by output file
+Outcome: TypeAlias = tuple[dict[str, FileResult], dict[str, str]]  # by source file; SHA-256 by output file
 
 
-class Engine(NamedTuple):
+class Backend(NamedTuple):
     """What fills the work folder, and proves it."""
 
     name: str
-    run: Callable[[Plan, Work, Tuning, Sequence[Record]], Outcome]
+    run: Callable[[Plan, WorkDir, Tuning, Sequence[FileResult]], Outcome]
     check: Callable[[Plan], None] = lambda plan: None  # refuses before any work
     packages: Sequence[str] = ()
 
 
-def run_stream_engine(plan: Plan, work: Work, tuning: Tuning, earlier: Sequence[Record]) -> Outcome:
+def run_stream_backend(plan: Plan, work: WorkDir, tuning: Tuning, earlier: Sequence[FileResult]) -> Outcome:
     folder = Folder(work.path)
     work.make_files(plan.sizes)
     pieces = [write_part(work.path, part) for part in text_parts(plan)]
     for shard in plan.shards:
         folder.header(shard)  # the safetensors library must accept it; the read-back proves that it stays so
-    intact = [record for record in earlier if is_intact(folder, record.pieces)]
+    intact = [result for result in earlier if is_intact(folder, result.pieces)]
     if earlier:
-        log.info("Resuming: %d of %d source files are done, with intact output.", len(intact), len(plan.source.stamps))
-    records = stream_source(plan, tuning, partial(write_part, work.path), intact, work.append_to_journal)
-    pieces += (piece for record in records.values() for piece in record.pieces)
+        log.info("Resuming: %d of %d source files are done, with intact output.", len(intact), len(plan.source.stats))
+    results = stream_source(plan, tuning, partial(write_part, work.path), intact, work.append_to_journal)
+    pieces += (piece for result in results.values() for piece in result.pieces)
     with flushing([work.path / name for name in plan.sizes]):
         files = read_back(folder, plan.sizes, pieces, tuning.threads)
-    return records, files
+    return results, files
 
 
-STREAM_ENGINE = Engine("stream", run_stream_engine)
+STREAM_BACKEND = Backend("stream", run_stream_backend)
 
 
-def describe_run(plan: Plan, engine: Engine) -> Json:
+def describe_run(plan: Plan, backend: Backend) -> Json:
     """What a manifest says of how a copy is made, and what a resumed run must share with the first."""
-    origin, design = plan.source.origin, plan.design
+    origin, conversion = plan.source.origin, plan.conversion
     return {
         "source": origin.name,
         "source_claim": origin.claim,
         "source_check": origin.kind.value,
-        **describe_code(design.script),
-        "engine": engine.name,
-        "rules": design.rules,
-        "options": design.options,
+        **describe_code(conversion.script),
+        "engine": backend.name,
+        "rules": conversion.rules,
+        "options": conversion.options,
     }
 
 
-def make_manifest(plan: Plan, engine: Engine, records: Mapping[str, Record], files: Mapping[str, str]) -> Json:
-    errors, stamps = weight_errors(records), plan.source.stamps
-    outputs = (tensor for job in plan.design.converting for tensor in job.outputs)
+def make_manifest(plan: Plan, backend: Backend, results: Mapping[str, FileResult], files: Mapping[str, str]) -> Json:
+    errors, stats = weight_errors(results), plan.source.stats
+    outputs = (tensor for job in plan.conversion.converting for tensor in job.outputs)
     worst = max(sorted(errors), key=errors.__getitem__)
-    packages = ["numba", "numpy", "safetensors", *engine.packages]
+    packages = ["numba", "numpy", "safetensors", *backend.packages]
     return {
         "format_version": MANIFEST_VERSION,
-        **describe_run(plan, engine),
+        **describe_run(plan, backend),
         "versions": {"clef-fp8": VERSION} | {package: importlib.metadata.version(package) for package in packages},
-        "recipe": plan.design.recipe,
+        "recipe": plan.conversion.recipe,
         "converted_weights": len(errors),
         "fp8_weights": sum(tensor.dtype == "F8_E4M3" and tensor.is_weight for tensor in outputs),
         "relative_error_mean": round(math.fsum(errors.values()) / len(errors), 6),
         "relative_error_max": round(errors[worst], 6),
         "worst_weight": worst,
-        "inputs": {name: {"size": stamps[name].size, "sha256": records[name].hashes.sha256} for name in sorted(stamps)},
+        "inputs": {name: {"size": stats[name].size, "sha256": results[name].hashes.sha256} for name in sorted(stats)},
         "files": dict(sorted(files.items())),
     }
 
 
 def fill_work(
     plan: Plan,
-    work: Work,
-    engine: Engine,
+    work: WorkDir,
+    backend: Backend,
     tuning: Tuning,
-    describe: Callable[[Mapping[str, Record], Mapping[str, str]], Json],
+    describe: Callable[[Mapping[str, FileResult], Mapping[str, str]], Json],
     *,
     identity: str,
     card: bytes | None = None,
@@ -3739,15 +3776,15 @@ def fill_work(
 
     Returns that, and whether an interrupted run's work was used. `identity` must be the same as that run's.
     """
-    earlier = work.recover(plan, describe_run(plan, engine), identity, tuning.threads)
+    earlier = work.recover(plan, describe_run(plan, backend), identity, tuning.threads)
     earlier = earlier if reuse else []
     try:
-        manifest = describe(*engine.run(plan, work, tuning, earlier))
+        manifest = describe(*backend.run(plan, work, tuning, earlier))
         work.publish(manifest, card)
     except ConversionError as error:
         # What came over the network is dear, so there a bad file costs only itself.
         is_wrong = isinstance(error, MismatchError | DamagedError) and isinstance(plan.source.store, Folder)
-        if is_wrong or not work.has_records():
+        if is_wrong or not work.has_results():
             work.clear()
             raise
         raise type(error)(f"{error}\nThe files that are done are kept: --resume carries on.") from None
@@ -3756,15 +3793,15 @@ def fill_work(
     return manifest, bool(earlier)
 
 
-def convert_plan(plan: Plan, work: Work, engine: Engine, tuning: Tuning, *, reuse: bool) -> tuple[Json, str]:
+def convert_plan(plan: Plan, work: WorkDir, backend: Backend, tuning: Tuning, *, reuse: bool) -> tuple[Json, str]:
     """Make the copy. Returns its manifest, and what was checked."""
     with work.claimed():
         if (work.destination / MANIFEST).exists() and not (work.path / JOURNAL).exists():
-            return confirm_finished(plan, work, engine, tuning), "was finished already, and is what the source gives"
-        card = write_card(plan.source.card, plan.source.origin, plan.design, plan.texts[NOTICE])
-        describe = partial(make_manifest, plan, engine)
+            return confirm_finished(plan, work, backend, tuning), "was finished already, and is what the source gives"
+        card = write_card(plan.source.card, plan.source.origin, plan.conversion, plan.texts[QUANTIZATION_MD])
+        describe = partial(make_manifest, plan, backend)
         manifest, resumed = fill_work(
-            plan, work, engine, tuning, describe, identity=plan.digest(), card=card, reuse=reuse
+            plan, work, backend, tuning, describe, identity=plan.digest(), card=card, reuse=reuse
         )
     checked = f"holds every tensor as planned, read back and hashed in {MANIFEST}"
     if resumed:
@@ -3772,17 +3809,17 @@ def convert_plan(plan: Plan, work: Work, engine: Engine, tuning: Tuning, *, reus
     return manifest, checked
 
 
-def confirm_finished(plan: Plan, work: Work, engine: Engine, tuning: Tuning) -> Json:
+def confirm_finished(plan: Plan, work: WorkDir, backend: Backend, tuning: Tuning) -> Json:
     """Resuming a run that turns out to be finished changes nothing. The copy is proven from the source, afresh."""
     destination = work.destination
     stored = read_manifest(destination)
     refuse_false_name(stored)
     before = stored.document | {"rules": stored.rules}
-    run = {"engine": engine.name, "rules": plan.design.rules, "options": plan.design.options}
+    run = {"engine": backend.name, "rules": plan.conversion.rules, "options": plan.conversion.options}
     require_same_run(destination, before, run)
-    findings, records = prove_copy(plan, Folder(destination), stored, tuning)
+    findings, results = prove_copy(plan, Folder(destination), stored, tuning)
     files = {name: sha256 for name, sha256 in stored.files.items() if name in plan.sizes}
-    fresh = Manifest(stored.path, make_manifest(plan, engine, records, files))
+    fresh = Manifest(stored.path, make_manifest(plan, backend, results, files))
     names = sorted(stored.inputs.keys() | fresh.inputs.keys())
     require_same_run(destination, before, run, [n for n in names if stored.inputs.get(n) != fresh.inputs.get(n)])
     if not findings.ok:
@@ -3848,12 +3885,12 @@ class Copy:
 # ──── make/commands.py ────
 # The commands that make a copy, as typed functions. They log and return; the command line prints.
 @dataclass(frozen=True)
-class Converter:
+class Program:
     """What a command can make."""
 
-    design: Callable[[Source, Options], Design]
+    conversion: Callable[[Source, Options], Conversion]
     schemes: Mapping[str, str | None]  # for each script whose manifests it can repeat, the scheme that goes unsaid
-    engines: Sequence[Engine]
+    backends: Sequence[Backend]
 
     def options_of(self, manifest: Manifest) -> Options:
         if manifest.script not in self.schemes:
@@ -3861,29 +3898,29 @@ class Converter:
         options = manifest.options()
         return replace(options, scheme=options.scheme or self.schemes[manifest.script])
 
-    def engine(self, name: str | None) -> Engine:
-        for engine in self.engines:
-            if engine.name == (name or STREAM_ENGINE.name):
-                return engine
+    def backend(self, name: str | None) -> Backend:
+        for backend in self.backends:
+            if backend.name == (name or STREAM_BACKEND.name):
+                return backend
         raise ConversionError(f"There is no engine {name!r:.100} for this scheme.")
 
 
 @dataclass(frozen=True)
-class Order:
+class Request:
     """A conversion, as the user asked for it."""
 
-    converter: Converter
+    program: Program
     source: SourceRequest
     options: Options
     destination: Path | None = None
     resume: bool = False
-    engine: str | None = None
+    backend: str | None = None
     tuning: Tuning = field(default_factory=Tuning)
     manifest: Manifest | None = None  # of the run that this one repeats
 
-    def repeating(self, manifest: Manifest) -> "Order":
-        engine = self.engine or manifest.document.get("engine")
-        return replace(self, options=self.converter.options_of(manifest), engine=engine, manifest=manifest)
+    def repeating(self, manifest: Manifest) -> "Request":
+        backend = self.backend or manifest.document.get("engine")
+        return replace(self, options=self.program.options_of(manifest), backend=backend, manifest=manifest)
 
     def open_source(self, *, distrust: bool = False) -> Source:
         store, origin = decide_origin(self.source, self.manifest, distrust=distrust)
@@ -3900,18 +3937,18 @@ class Order:
             require_apart(self.destination, hub_snapshot(source.store.repo, source.store.revision).path)
         for warning in source.warnings:
             log.warning("%s", warning)
-        return make_plan(source, self.converter.design(source, self.options))
+        return make_plan(source, self.program.conversion(source, self.options))
 
 
 def count_disk(plan: Plan, destination: Path) -> dict[Path, int]:
     """The bytes that a conversion has yet to write."""
-    output = 0 if (destination / MANIFEST).exists() else sum(plan.sizes.values()) - Work(destination).bytes_written()
+    output = 0 if (destination / MANIFEST).exists() else sum(plan.sizes.values()) - WorkDir(destination).bytes_written()
     return {destination: output}
 
 
-def fetch_if_room(order: Order, store: Store, names: Collection[str], other_needs: Mapping[Path, int]) -> None:
+def fetch_if_room(request: Request, store: Store, names: Collection[str], other_needs: Mapping[Path, int]) -> None:
     download = count_download(store, names)
-    if not download or order.source.no_cache:
+    if not download or request.source.no_cache:
         return
     if shortage := find_shortage({**other_needs, hub_cache(): download}):
         log.warning("%s, so %s is read as it arrives and not stored, as with --no-cache.", shortage, store)
@@ -3923,68 +3960,70 @@ def preview_plan(plan: Plan, destination: Path) -> Preview:
     def group(tensors: Sequence[Tensor]) -> TensorGroup:
         return TensorGroup([tensor.name for tensor in tensors], sum(tensor.size for tensor in tensors))
 
-    source, design = plan.source, plan.design
+    source, conversion = plan.source, plan.conversion
     by_reason = defaultdict(list)
-    for name, reason in design.kept.items():
+    for name, reason in conversion.kept.items():
         by_reason[reason].append(source.tensors[name])
-    converted = group([job.source for job in design.converting])
+    converted = group([job.source for job in conversion.converting])
     return Preview(
         source=source.origin.name or str(source.store),
         source_check=source.origin.kind.value,
         source_claim=source.origin.claim,
         source_config=source.config,
-        source_files=list(source.stamps),
-        options=design.options,
-        summary=f"{len(converted.names):,} weights {design.summary}",
+        source_files=list(source.stats),
+        options=conversion.options,
+        summary=f"{len(converted.names):,} weights {conversion.summary}",
         converted=converted,
         kept={reason: group(tensors) for reason, tensors in sorted(by_reason.items())},
         copied=source.copied,
         left_behind=dict(sorted(source.left_behind.items())),
         output_files=plan.sizes,
-        source_bytes=sum(stamp.size for stamp in source.stamps.values()),
-        download_bytes=count_download(source.store, source.stamps),
+        source_bytes=sum(stat.size for stat in source.stats.values()),
+        download_bytes=count_download(source.store, source.stats),
         output_bytes=sum(plan.sizes.values()),
         free_bytes=free_disk(destination),
         disk_shortage=find_shortage(count_disk(plan, destination)),
-        notes=[note for note in (design.choice, design.parallelism) if note],
-        advice=design.advice,
-        known_limits=design.warnings,
+        notes=[note for note in (conversion.choice, conversion.parallelism) if note],
+        advice=conversion.advice,
+        known_limits=conversion.warnings,
         warnings=plan.warnings,
     )
 
 
-def preview_order(order: Order) -> Preview:
-    plan = order.plan()
-    order.converter.engine(order.engine).check(plan)
-    return preview_plan(plan, order.destination or Path())
+def preview_request(request: Request) -> Preview:
+    plan = request.plan()
+    request.program.backend(request.backend).check(plan)
+    return preview_plan(plan, request.destination or Path())
 
 
-def download_source(order: Order) -> Path:
-    source = order.open_source()
-    folder = fetch_files(source.store, source.stamps)
-    hold_to_pins(source.store, source.origin, source.stamps, order.tuning.threads)
-    if count_download(source.store, source.stamps):
+def download_source(request: Request) -> Path:
+    source = request.open_source()
+    folder = fetch_files(source.store, source.stats)
+    check_hashes(source.store, source.origin, source.stats, request.tuning.threads)
+    if count_download(source.store, source.stats):
         raise ConversionError(f"The Hub cache holds a damaged file of {source.store}, and has no room to replace it.")
     return folder
 
 
-def carry_out(order: Order, destination: Path, announce: Callable[[Preview], None]) -> tuple[Copy, Json, Plan]:
-    engine = order.converter.engine(order.engine)
-    if engine is not STREAM_ENGINE and order.source.no_cache:
-        raise ConversionError(f"--engine {engine.name} reads its source from the disk. Drop --no-cache, or the engine.")
-    plan = replace(order, destination=destination).plan()
-    engine.check(plan)
+def carry_out(request: Request, destination: Path, announce: Callable[[Preview], None]) -> tuple[Copy, Json, Plan]:
+    backend = request.program.backend(request.backend)
+    if backend is not STREAM_BACKEND and request.source.no_cache:
+        raise ConversionError(
+            f"--engine {backend.name} reads its source from the disk. Drop --no-cache, or the engine."
+        )
+    plan = replace(request, destination=destination).plan()
+    backend.check(plan)
     preview = preview_plan(plan, destination)
     announce(preview)
     require_room(count_disk(plan, destination))
-    fetch_if_room(order, plan.source.store, plan.source.stamps, count_disk(plan, destination))
-    work = Work(destination)
+    fetch_if_room(request, plan.source.store, plan.source.stats, count_disk(plan, destination))
+    work = WorkDir(destination)
     # A reproduction takes nothing on trust, not even a journal.
-    manifest, checked = convert_plan(plan, work, engine, order.tuning, reuse=not order.manifest)
+    manifest, checked = convert_plan(plan, work, backend, request.tuning, reuse=not request.manifest)
     return describe_made_copy(plan, work, preview, manifest, checked), manifest, plan
 
 
-def describe_made_copy(plan: Plan, work: Work, preview: Preview, manifest: Json, checked: str) -> Copy:
+def describe_made_copy(plan: Plan, work: WorkDir, preview: Preview, manifest: Json, checked: str) -> Copy:
     return Copy(
         path=work.destination,
         summary=f"{work.destination} {checked}",
@@ -3998,8 +4037,8 @@ def describe_made_copy(plan: Plan, work: Work, preview: Preview, manifest: Json,
     )
 
 
-def make_copy(order: Order, destination: Path, announce: Callable[[Preview], None]) -> Copy:
-    return carry_out(order, destination, announce)[0]
+def make_copy(request: Request, destination: Path, announce: Callable[[Preview], None]) -> Copy:
+    return carry_out(request, destination, announce)[0]
 
 
 # ──── prove/faults.py ────
@@ -4025,14 +4064,14 @@ def faults_in_names(config: Json, tensors: Sequence[Tensor]) -> Iterator[str]:
             yield f"An engine may take kept layers for quantized, as its ignore list lacks {some_of(unlisted, 3)}."
 
 
-def faults_in_design(old: tuple[Source, Design], new: tuple[Source, Design]) -> Iterator[str]:
+def faults_in_design(old: tuple[Source, Conversion], new: tuple[Source, Conversion]) -> Iterator[str]:
     """From what today's rules make of the same source and options."""
     (old_source, old_design), (new_source, new_design) = old, new
-    if lacking := sorted(new_source.stamps.keys() - old_source.stamps.keys()):
+    if lacking := sorted(new_source.stats.keys() - old_source.stats.keys()):
         yield f"It lacks {some_of(lacking)}."
 
-    def outputs_of(design: Design) -> set[tuple[str, str]]:
-        return {(tensor.name, tensor.dtype) for job in design.jobs for tensor in job.outputs}
+    def outputs_of(conversion: Conversion) -> set[tuple[str, str]]:
+        return {(tensor.name, tensor.dtype) for job in conversion.jobs for tensor in job.outputs}
 
     if others := sorted(name for name, _ in outputs_of(new_design) - outputs_of(old_design)):
         yield f"Today's rules give other tensors, such as {others[0]}."
@@ -4052,8 +4091,8 @@ def conclude(findings: Findings, subject: object, reference: object, warnings: S
 def note_unchecked(source: Source) -> Iterable[str]:
     if source.origin.claim:
         yield f"That the source is {source.origin.claim} is the manifest's claim. --expect with that name checks it."
-    if unvouched := sorted(name for name, reason in source.left_behind.items() if reason == UNVOUCHED):
-        yield f"The source has files that the manifest does not name, and the copy lacks: {some_of(unvouched)}"
+    if unhashed := sorted(name for name, reason in source.left_behind.items() if reason == NO_HASH):
+        yield f"The source has files that the manifest does not name, and the copy lacks: {some_of(unhashed)}"
 
 
 def warn_of_old_rules(manifest: Manifest, faults: Iterable[str]) -> list[str]:
@@ -4074,24 +4113,24 @@ def faults_of_copy(copy: Store) -> Iterator[str]:
         yield from faults_in_names(checkpoint.config, list(checkpoint.tensors.values()))
 
 
-def faults_of_plan(order: Order, plan: Plan) -> Iterator[str]:
-    old, store = plan.design, plan.source.store
+def faults_of_plan(request: Request, plan: Plan) -> Iterator[str]:
+    old, store = plan.conversion, plan.source.store
     yield from faults_in_names(old.config, [tensor for job in old.jobs for tensor in job.outputs])
     try:
         origin = plan.source.origin if plan.source.origin.is_clef_flash else Origin(Trust.UNVERIFIED)
-        source = open_source(store, origin, RULES, order.tuning.threads)
-        design = order.converter.design(source, replace(order.options, rules=RULES))
+        source = open_source(store, origin, RULES, request.tuning.threads)
+        conversion = request.program.conversion(source, replace(request.options, rules=RULES))
     except ConversionError as error:
         yield f"Today it would be refused: {error}"
     else:
-        yield from faults_in_design((plan.source, old), (source, design))
+        yield from faults_in_design((plan.source, old), (source, conversion))
 
 
 def compare_manifests(expected: Manifest, found: Manifest) -> Findings:
     findings = Findings()
     findings.compare(expected.files, found.files)
-    if findings.files.get(NOTICE) != "same":
-        findings.excuse(NOTICE, "differs, and holds no part of the model")
+    if findings.files.get(QUANTIZATION_MD) != "same":
+        findings.excuse(QUANTIZATION_MD, "differs, and holds no part of the model")
     findings.notes += note_differences(expected, found, (*HOW_IT_WAS_MADE, *FINDINGS))
     return findings
 
@@ -4103,21 +4142,21 @@ def diff_manifests(first: Path, second: Path) -> Verdict:
     return conclude(compare_manifests(*manifests), second, first)
 
 
-def reproduce_run(order: Order, path: Path, announce: Callable[[Preview], None]) -> Verdict:
+def reproduce_run(request: Request, path: Path, announce: Callable[[Preview], None]) -> Verdict:
     manifest = read_manifest(path)
     refuse_false_name(manifest)
-    order = order.repeating(manifest)
+    request = request.repeating(manifest)
     with contextlib.ExitStack() as stack:
-        destination = order.destination or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="clef-fp8-")))
-        copy, repeated, plan = carry_out(order, destination, announce)
+        destination = request.destination or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="clef-fp8-")))
+        copy, repeated, plan = carry_out(request, destination, announce)
     findings = compare_manifests(manifest, Manifest(destination, repeated))
     findings.notes += note_unchecked(plan.source)
     if isinstance(plan.source.store, HubModel) and manifest.rules > 1:
         # This OK vouches for the source's name, so the manifest must not hide a file of that model.
-        for name in order.open_source(distrust=True).stamps.keys() - plan.source.stamps.keys():
+        for name in request.open_source(distrust=True).stats.keys() - plan.source.stats.keys():
             findings.fail(name, "missing", "loaders read it and the source has it, yet the manifest omits it")
     return conclude(
-        findings, "the run", path, [*copy.warnings, *warn_of_old_rules(manifest, faults_of_plan(order, plan))]
+        findings, "the run", path, [*copy.warnings, *warn_of_old_rules(manifest, faults_of_plan(request, plan))]
     )
 
 
@@ -4144,11 +4183,11 @@ def open_copy(location: str | Path, manifest_path: Path | None) -> tuple[Store, 
     return copy, parse_manifest(Checkpoint(copy).read_object(MANIFEST), path)
 
 
-def verify_copy(order: Order, location: str | Path, manifest_path: Path | None) -> Verdict:
+def verify_copy(request: Request, location: str | Path, manifest_path: Path | None) -> Verdict:
     copy, manifest = open_copy(location, manifest_path)
     refuse_false_name(manifest)
-    if not order.source.src:
-        findings = check_against_manifest(copy, manifest, order.tuning.threads)
+    if not request.source.src:
+        findings = check_against_manifest(copy, manifest, request.tuning.threads)
         findings.notes.append(
             "Only the files' hashes were checked. The source, the recipe and the figures are the manifest's claims; "
             "--src ORIGINAL checks them."
@@ -4158,19 +4197,19 @@ def verify_copy(order: Order, location: str | Path, manifest_path: Path | None) 
         reference = f"the hashes in {manifest.path}"
         return conclude(findings, copy, reference, warn_of_old_rules(manifest, faults_of_copy(copy)))
 
-    order = order.repeating(manifest)
-    plan = order.plan(distrust=True)
-    fetch_if_room(order, plan.source.store, plan.source.stamps, {})
+    request = request.repeating(manifest)
+    plan = request.plan(distrust=True)
+    fetch_if_room(request, plan.source.store, plan.source.stats, {})
     if isinstance(copy, HubModel):
         names = plan.sizes.keys() & copy.names()
-        fetch_if_room(order, copy, names, {})
+        fetch_if_room(request, copy, names, {})
         cached = [name for name in names if copy.cached(name)]  # what is compared must be what is published
-        hold_to_pins(copy, Origin(Trust.HUB, copy.pins, str(copy)), cached, order.tuning.threads)
-    findings, records = prove_copy(plan, copy, manifest, order.tuning)
-    fresh = Manifest(manifest.path, make_manifest(plan, STREAM_ENGINE, records, manifest.files))
+        check_hashes(copy, Origin(Trust.HUB, copy.expected, str(copy)), cached, request.tuning.threads)
+    findings, results = prove_copy(plan, copy, manifest, request.tuning)
+    fresh = Manifest(manifest.path, make_manifest(plan, STREAM_BACKEND, results, manifest.files))
     findings.notes += [*note_differences(manifest, fresh, FINDINGS), *note_unchecked(plan.source)]
     source = plan.source.origin.name or plan.source.store
-    warnings = [*plan.warnings, *warn_of_old_rules(manifest, faults_of_plan(order, plan))]
+    warnings = [*plan.warnings, *warn_of_old_rules(manifest, faults_of_plan(request, plan))]
     return conclude(findings, copy, f"{manifest.path}, and what {source} gives", warnings)
 
 
@@ -4291,7 +4330,7 @@ def describe_preview(preview: Preview, *, in_full: bool) -> Iterator[str]:
     yield f"Source: {preview.source} ({preview.source_check}{claim})"
     yield from describe_group(preview.summary, preview.converted, with_names=in_full)
     for reason, group in preview.kept.items():
-        surprising = reason.startswith((UNKNOWN, MISFIT, FUSED_WITH_KEPT))
+        surprising = reason.startswith((UNKNOWN, SHAPE_MISMATCH, FUSED_WITH_SKIPPED))
         with_names = surprising or (in_full and reason != NOT_A_MATRIX)
         yield from describe_group(f"{len(group.names):,} kept: {reason}", group, with_names=with_names)
     names = f": {', '.join(preview.copied)}" if in_full and preview.copied else ""
@@ -4363,15 +4402,15 @@ def print_lines(*lines: str) -> None:
 INTERRUPTED = 130
 
 
-def read_order(args: argparse.Namespace, converter: Converter, *, clef_by_default: bool) -> Order:
+def read_request(args: argparse.Namespace, program: Program, *, clef_by_default: bool) -> Request:
     options = {name: getattr(args, name) for name in OPTION_FLAGS if getattr(args, name) is not None}
-    return Order(
-        converter=converter,
+    return Request(
+        program=program,
         source=SourceRequest(args.src, args.expect, args.unverified, args.no_cache, clef_by_default),
         options=Options(**options),
         destination=args.dst,
         resume=args.resume,
-        engine=args.engine,
+        backend=args.engine,
         tuning=Tuning(args.threads or default_threads(), args.strip_rows),
     )
 
@@ -4390,7 +4429,7 @@ def report_copy(args: argparse.Namespace, copy: Copy) -> Json:
     return as_json(copy) if args.json else {"ok": True}
 
 
-def run_command(args: argparse.Namespace, order: Order) -> Json:
+def run_command(args: argparse.Namespace, request: Request) -> Json:
     """Run it and print its result. Returns what --json writes."""
     announce = partial(announce_plan, args)
 
@@ -4402,20 +4441,20 @@ def run_command(args: argparse.Namespace, order: Order) -> Json:
     if args.diff:
         return report(diff_manifests(*args.diff))
     if args.verify:
-        return report(verify_copy(order, args.verify, args.manifest))
+        return report(verify_copy(request, args.verify, args.manifest))
     if args.reproduce and not (args.dry_run or args.download_only):
-        return report(reproduce_run(order, args.reproduce, announce))
+        return report(reproduce_run(request, args.reproduce, announce))
     if args.reproduce:
-        order = order.repeating(read_manifest(args.reproduce))
+        request = request.repeating(read_manifest(args.reproduce))
     if args.dry_run:
-        preview = preview_order(order)
+        preview = preview_request(request)
         announce(preview)
         return as_json(preview) if args.json else {"ok": True}
     if args.download_only:
-        folder = download_source(order)
+        folder = download_source(request)
         print_lines(str(folder))
         return {"ok": True, "path": str(folder)}
-    return report_copy(args, make_copy(order, args.dst, announce))
+    return report_copy(args, make_copy(request, args.dst, announce))
 
 
 @contextlib.contextmanager
@@ -4441,8 +4480,8 @@ def as_a_command(*, quiet: bool) -> Iterator[None]:
 
 def run_cli(
     args: argparse.Namespace,
-    converter: Converter,
-    run: Callable[[argparse.Namespace, Order], Json] = run_command,
+    program: Program,
+    run: Callable[[argparse.Namespace, Request], Json] = run_command,
     *,
     clef_by_default: bool = False,
 ) -> int:
@@ -4454,7 +4493,7 @@ def run_cli(
                     check_json_file(args)
                     json_file = args.json.open("w")
                 check_arguments(args)
-                outcome = run(args, read_order(args, converter, clef_by_default=clef_by_default))
+                outcome = run(args, read_request(args, program, clef_by_default=clef_by_default))
             status = 0 if outcome["ok"] else 1
         except KeyboardInterrupt:
             advice = " Run the same command with --resume to carry on." if args.dst else ""
@@ -4480,19 +4519,19 @@ def run_cli(
 
 # ──── prove/reference.py ────
 # The original route as an engine: llm-compressor makes the files, and they get the checks that ours get.
-def check_reference_engine(plan: Plan) -> None:
-    if plan.design.recipe["scheme"] != RECIPE_SCHEME:
+def check_reference_backend(plan: Plan) -> None:
+    if plan.conversion.recipe["scheme"] != RECIPE_SCHEME:
         raise ConversionError("There is no engine 'llmcompressor' for this scheme.")
-    if plan.design.options.get("keep_shards"):
+    if plan.conversion.options.get("keep_shards"):
         raise ConversionError("llm-compressor cannot keep the source's shards. Use --engine stream.")
-    for package, pinned in REFERENCE_VERSIONS.items():
+    for package, expected in REFERENCE_VERSIONS.items():
         try:
             found = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:
             found = "none"
-        if found.partition("+")[0] != pinned:
+        if found.partition("+")[0] != expected:
             raise ConversionError(
-                f"--engine llmcompressor needs {package} {pinned}, and found {found}. "
+                f"--engine llmcompressor needs {package} {expected}, and found {found}. "
                 "Install the extra `reference`, or pass --engine stream for the same files."
             )
     is_tied = plan.source.config.get("tie_word_embeddings")
@@ -4511,18 +4550,18 @@ def call_llmcompressor(plan: Plan, source: Path, saved: Path) -> None:
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import QuantizationModifier
 
-    design = plan.design
-    architecture = getattr(transformers, (design.config.get("architectures") or ["AutoModelForCausalLM"])[0])
+    conversion = plan.conversion
+    architecture = getattr(transformers, (conversion.config.get("architectures") or ["AutoModelForCausalLM"])[0])
     model, loading = architecture.from_pretrained(source, dtype=torch.bfloat16, output_loading_info=True)
     for kind, harm in (("unexpected_keys", "drop"), ("missing_keys", "invent")):
         if loading[kind]:
             raise ConversionError(f"llm-compressor would {harm} {some_of(sorted(loading[kind]))}. Use --engine stream.")
-    modifier = QuantizationModifier(**recipe_modifier(design.options["block_size"], design.recipe["ignore"]))
+    modifier = QuantizationModifier(**recipe_modifier(conversion.options["block_size"], conversion.recipe["ignore"]))
     # This context would rewrite Qwen's norm weights as 1 + w and back, which rounds them.
     module = importlib.import_module("llmcompressor.entrypoints.oneshot")
     with mock.patch.object(module, "norm_calibration_context", contextlib.nullcontext):
         oneshot(model=model, recipe=modifier)
-    model.save_pretrained(saved, save_compressed=True, max_shard_size=design.options["max_shard_size"])
+    model.save_pretrained(saved, save_compressed=True, max_shard_size=conversion.options["max_shard_size"])
 
 
 def gather_files(plan: Plan, source: Path, saved: Path, work: Path) -> None:
@@ -4533,7 +4572,7 @@ def gather_files(plan: Plan, source: Path, saved: Path, work: Path) -> None:
         (saved / INDEX).write_bytes(encode_json({"metadata": {}, "weight_map": weight_map}, sort_keys=True))
     config = plan.source.config | {"quantization_config": read_json(saved / CONFIG)["quantization_config"]}
     (work / CONFIG).write_bytes(encode_json(config))
-    (work / NOTICE).write_bytes(plan.texts[NOTICE])
+    (work / QUANTIZATION_MD).write_bytes(plan.texts[QUANTIZATION_MD])
     for name in [*shards, INDEX, RECIPE]:
         shutil.copymode(work / CONFIG, saved / name)  # it saves shards as 0600, whatever the umask
         (saved / name).replace(work / name)
@@ -4542,9 +4581,9 @@ def gather_files(plan: Plan, source: Path, saved: Path, work: Path) -> None:
         shutil.copyfile(source / name, work / name)
 
 
-def run_reference_engine(plan: Plan, work: Work, tuning: Tuning, earlier: Sequence[Record]) -> Outcome:
-    source, saved = fetch_files(plan.source.store, plan.source.stamps), work.path / ".llmcompressor"
-    hold_to_pins(plan.source.store, plan.source.origin, plan.source.stamps, tuning.threads)
+def run_reference_backend(plan: Plan, work: WorkDir, tuning: Tuning, earlier: Sequence[FileResult]) -> Outcome:
+    source, saved = fetch_files(plan.source.store, plan.source.stats), work.path / ".llmcompressor"
+    check_hashes(plan.source.store, plan.source.origin, plan.source.stats, tuning.threads)
     work.clear(sparing=[JOURNAL])
     try:
         with contextlib.redirect_stdout(sys.stderr):
@@ -4557,15 +4596,15 @@ def run_reference_engine(plan: Plan, work: Work, tuning: Tuning, earlier: Sequen
     gather_files(plan, source, saved, work.path)
 
     findings = Findings()
-    records = check_against_plan(plan, Folder(work.path), findings, tuning)
+    results = check_against_plan(plan, Folder(work.path), findings, tuning)
     if findings.differences:
         raise MismatchError(f"llm-compressor's output is not the recipe's in {some_of(list(findings.differences))}.")
     with flushing([work.path / name for name in plan.sizes]):
         hashes = hash_files(Folder(work.path), plan.sizes, {}, tuning.threads)
-    return records, {name: hashes[name].sha256 for name in plan.sizes}
+    return results, {name: hashes[name].sha256 for name in plan.sizes}
 
 
-REFERENCE_ENGINE = Engine("llmcompressor", run_reference_engine, check_reference_engine, tuple(REFERENCE_VERSIONS))
+REFERENCE_BACKEND = Backend("llmcompressor", run_reference_backend, check_reference_backend, tuple(REFERENCE_VERSIONS))
 
 
 # ──── cli/quantize_fp8.py ──── The command quantize-fp8, which makes the recipe's copy and no other.
@@ -4593,20 +4632,20 @@ CONVERTER_FLAGS = (
     "--allow-faithful",
     "--sample",
 )
-QUANTIZER = Converter(design_recipe, {QUANTIZER_SCRIPT: RECIPE_SCHEME}, (STREAM_ENGINE, REFERENCE_ENGINE))
+QUANTIZE_FP8 = Program(decide_recipe, {QUANTIZER_SCRIPT: RECIPE_SCHEME}, (STREAM_BACKEND, REFERENCE_BACKEND))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser(USAGE)
-    engines = [engine.name for engine in QUANTIZER.engines]
-    parser.add_argument("--engine", choices=engines, help="stream (the default), or the original route")
+    backends = [backend.name for backend in QUANTIZE_FP8.backends]
+    parser.add_argument("--engine", choices=backends, help="stream (the default), or the original route")
     args, unknown = parser.parse_known_args(argv)
     for word in unknown:
         if word.partition("=")[0] in CONVERTER_FLAGS:
             parser.error(f"{word} is a flag of convert-weights (convert_weights.py), which makes the other schemes")
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    return run_cli(args, QUANTIZER, clef_by_default=True)
+    return run_cli(args, QUANTIZE_FP8, clef_by_default=True)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from clef_fp8.make.results import Copy, Preview
 from clef_fp8.prove.results import Verdict
 
 if TYPE_CHECKING:
-    from clef_fp8.make.commands import Order
+    from clef_fp8.make.commands import Request
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -46,7 +46,7 @@ def convert(
         block_size, ignore, max_shard_size, scheme, format, scale_fmt, keep_shards, include, group_size, search_scales
     )
     with explaining_system_errors():
-        return make_copy(make_order(src, dst, expect, options, threads, no_cache, resume), as_path(dst), log_preview)
+        return make_copy(make_request(src, dst, expect, options, threads, no_cache, resume), as_path(dst), log_preview)
 
 
 def plan(
@@ -66,13 +66,13 @@ def plan(
     expect: Location | None = None,
 ) -> Preview:
     """What `convert` would do, from the headers alone. It writes nothing, and downloads no weights."""
-    from clef_fp8.make.commands import preview_order
+    from clef_fp8.make.commands import preview_request
 
     options = Options(
         block_size, ignore, max_shard_size, scheme, format, scale_fmt, keep_shards, include, group_size, search_scales
     )
     with explaining_system_errors():
-        preview = preview_order(make_order(src, dst, expect, options))
+        preview = preview_request(make_request(src, dst, expect, options))
     log_preview(preview)
     return preview
 
@@ -98,10 +98,10 @@ def verify(
     if expect is not None and src is None:
         raise ConversionError("`expect` is about the source, so it needs `src`.")
     with explaining_system_errors():
-        order = make_order(src, None, expect, Options(), threads, no_cache)
+        request = make_request(src, None, expect, Options(), threads, no_cache)
         location = copy if isinstance(copy, str) else Path(copy)
         manifest_path = None if manifest is None else as_path(manifest)
-        return verify_any(order, location, manifest_path, allow_faithful=allow_faithful, sample=sample)
+        return verify_any(request, location, manifest_path, allow_faithful=allow_faithful, sample=sample)
 
 
 def reproduce(
@@ -117,7 +117,9 @@ def reproduce(
     from clef_fp8.prove.commands import reproduce_run
 
     with explaining_system_errors():
-        return reproduce_run(make_order(src, dst, expect, Options(), threads, no_cache), as_path(manifest), log_preview)
+        return reproduce_run(
+            make_request(src, dst, expect, Options(), threads, no_cache), as_path(manifest), log_preview
+        )
 
 
 def as_path(location: Location) -> Path:
@@ -126,7 +128,7 @@ def as_path(location: Location) -> Path:
     return local_path(location)
 
 
-def make_order(
+def make_request(
     src: Location | None,
     dst: Location | None,
     expect: Location | None,
@@ -134,16 +136,16 @@ def make_order(
     threads: int | None = None,
     no_cache: bool = False,
     resume: bool = False,
-) -> "Order":
+) -> "Request":
     from clef_fp8.checkpoint.origin import SourceRequest
-    from clef_fp8.cli.convert_weights import CONVERTER
-    from clef_fp8.make.commands import Order
+    from clef_fp8.cli.convert_weights import CONVERT_WEIGHTS
+    from clef_fp8.make.commands import Request
 
     def name_or_path(location: Location | None) -> str | Path | None:
         return location if isinstance(location, str | None) else Path(location)
 
-    return Order(
-        converter=CONVERTER,
+    return Request(
+        program=CONVERT_WEIGHTS,
         source=SourceRequest(name_or_path(src), name_or_path(expect), no_cache=no_cache),
         options=options,
         destination=None if dst is None else as_path(dst),

@@ -11,7 +11,7 @@ from clef_fp8.chain import ChainError
 from clef_fp8.chain.jobs import Command, Runner, say
 from clef_fp8.checkpoint.files import MANIFEST
 from clef_fp8.checkpoint.manifest import read_manifest
-from clef_fp8.make.workdir import PARTIAL, Work, list_destination
+from clef_fp8.make.workdir import PARTIAL, WorkDir, list_destination
 
 
 def make_copy(runner: Runner, converter: Sequence[str], recipe: Sequence[str], destination: Path) -> None:
@@ -40,7 +40,7 @@ def make_copy(runner: Runner, converter: Sequence[str], recipe: Sequence[str], d
         return
     elif found == {PARTIAL}:
         say("The unfinished copy from an earlier run cannot be carried on: starting it again")
-        with Work(destination).locked():  # it may be unfinished because another run is writing it
+        with WorkDir(destination).locked():  # it may be unfinished because another run is writing it
             shutil.rmtree(destination / PARTIAL)
         runner.step("quantize", convert)
     elif is_default and made_by_us.exists():

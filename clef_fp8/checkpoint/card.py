@@ -19,7 +19,7 @@ def read_card(store: Store, keys: Iterable[str] = CARRIED_KEYS) -> Json:
     """What a copy carries over of the source's metadata: texts, and lists of them. A broken card gives nothing."""
     if store.fault(CARD):
         return {}
-    data = read_range(store, CARD, 0, min(store.stamp(CARD).size, MAX_CARD_BYTES)).tobytes()
+    data = read_range(store, CARD, 0, min(store.stat(CARD).size, MAX_CARD_BYTES)).tobytes()
     match = FRONT_MATTER.match(data.decode("utf-8-sig", errors="replace"))
     try:
         # This loader leaves all as text: Norwegian, `no`, does not become False.

@@ -21,7 +21,7 @@ class Hashes(NamedTuple):
     git_blob: str | None
 
 
-class Pin(NamedTuple):
+class ExpectedHash(NamedTuple):
     """What a file must be. Each digest is a SHA-256, or the git blob hash that the Hub publishes for a small file."""
 
     size: int | None
@@ -34,19 +34,21 @@ class Pin(NamedTuple):
     def is_impossible(self) -> bool:
         return any(self.digest(len(digest)) != digest for digest in self.digests)
 
-    def contradicts(self, other: "Pin") -> bool:
+    def contradicts(self, other: "ExpectedHash") -> bool:
         other_size = None not in (self.size, other.size) and self.size != other.size
         return other_size or self.join(other).is_impossible
 
-    def join(self, other: "Pin") -> "Pin":
-        return Pin(other.size if self.size is None else self.size, tuple(sorted({*self.digests, *other.digests})))
+    def join(self, other: "ExpectedHash") -> "ExpectedHash":
+        return ExpectedHash(
+            other.size if self.size is None else self.size, tuple(sorted({*self.digests, *other.digests}))
+        )
 
 
 class Hasher:
-    def __init__(self, size: int, pin: Pin | None) -> None:
+    def __init__(self, size: int, expected_hash: ExpectedHash | None) -> None:
         self.sha256 = hashlib.sha256()
         self.git_blob = None
-        if pin and pin.digest(GIT_BLOB_DIGITS):
+        if expected_hash and expected_hash.digest(GIT_BLOB_DIGITS):
             self.git_blob = hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)
 
     def update(self, data: Array) -> None:
@@ -116,14 +118,16 @@ class HashingReader:
         return self.hasher.finish()
 
 
-def hash_files(store: Store, names: Iterable[str], pins: Mapping[str, Pin], threads: int = 1) -> dict[str, Hashes]:
-    sizes = {name: store.stamp(name).size for name in names}
+def hash_files(
+    store: Store, names: Iterable[str], expected: Mapping[str, ExpectedHash], threads: int = 1
+) -> dict[str, Hashes]:
+    sizes = {name: store.stat(name).size for name in names}
     hashes: dict[str, Hashes] = {}
     spaces = Workspaces()
 
     def stream(name: str, size: int) -> Stream:
         with store.open(name, 0, size) as opened:
-            reader = HashingReader(opened, Hasher(size, pins.get(name)), spaces, advance)
+            reader = HashingReader(opened, Hasher(size, expected.get(name)), spaces, advance)
             yield from reader.pass_to(size)
         hashes[name] = yield from reader.finish()
 
@@ -132,10 +136,10 @@ def hash_files(store: Store, names: Iterable[str], pins: Mapping[str, Pin], thre
     return hashes
 
 
-def changed_files(hashes: Mapping[str, Hashes], pins: Mapping[str, Pin]) -> dict[str, str]:
+def changed_files(hashes: Mapping[str, Hashes], expected: Mapping[str, ExpectedHash]) -> dict[str, str]:
     changed = {}
-    for name in hashes.keys() & pins.keys():
-        for digest in pins[name].digests:
+    for name in hashes.keys() & expected.keys():
+        for digest in expected[name].digests:
             if digest not in hashes[name]:
                 changed[name] = f"changed (its hash is not {digest})"
     return changed

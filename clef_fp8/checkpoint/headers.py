@@ -8,7 +8,7 @@ from clef_fp8.base.errors import ConversionError, DamagedError
 from clef_fp8.base.jsonfile import Json, parse_json_object, require_json_size
 from clef_fp8.base.log import some_of
 from clef_fp8.checkpoint.files import CONFIG, INDEX, LONE_SHARD
-from clef_fp8.checkpoint.store import Store, read_range, require_plain_names
+from clef_fp8.checkpoint.store import Store, read_range, require_safe_names
 from clef_fp8.checkpoint.tensors import Tensor
 
 
@@ -18,13 +18,13 @@ class Checkpoint:
     config: Json = field(default_factory=dict)
     weight_map: dict[str, str] = field(default_factory=dict)  # empty without an index
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    beginnings: dict[str, bytes] = field(default_factory=dict)  # what was read of each file: the JSON, or the header
+    prefixes: dict[str, bytes] = field(default_factory=dict)  # what was read of each file: the JSON, or the header
 
     def read_object(self, name: str) -> Json:
-        size = self.store.stamp(name).size
+        size = self.store.stat(name).size
         require_json_size(size, f"{self.store}/{name}")
-        self.beginnings[name] = read_range(self.store, name, 0, size).tobytes()
-        return parse_json_object(self.beginnings[name], f"{self.store}/{name}")
+        self.prefixes[name] = read_range(self.store, name, 0, size).tobytes()
+        return parse_json_object(self.prefixes[name], f"{self.store}/{name}")
 
     def read_index(self) -> None:
         where = f"{self.store}/{INDEX}"
@@ -33,11 +33,11 @@ class Checkpoint:
             raise DamagedError(f"{where} has no weight_map from tensor names to files.")
         if not all(isinstance(shard, str) for shard in weight_map.values()):
             raise DamagedError(f"{where} maps a tensor to something that is not a file name.")
-        require_plain_names(set(weight_map.values()), where, nested=False)
+        require_safe_names(set(weight_map.values()), where, nested=False)
         self.weight_map = weight_map
 
     def add_shard(self, shard: str) -> None:
-        self.beginnings[shard], tensors = self.store.header(shard)
+        self.prefixes[shard], tensors = self.store.header(shard)
         for tensor in tensors:
             if tensor.name in self.tensors:
                 first = self.tensors[tensor.name].file

@@ -17,8 +17,8 @@ from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import MAX_JSON_BYTES
 from clef_fp8.base.log import format_size, log, shows_bars
 from clef_fp8.base.threads import Array
-from clef_fp8.checkpoint.hashes import Pin
-from clef_fp8.checkpoint.store import Folder, Reader, Stamp, read_range
+from clef_fp8.checkpoint.hashes import ExpectedHash
+from clef_fp8.checkpoint.store import FileStat, Folder, Reader, read_range
 from clef_fp8.checkpoint.tensors import Header, parse_header
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
@@ -69,7 +69,7 @@ class RemoteReader:
     def __init__(self, model: "HubModel", name: str, offset: int, size: int) -> None:
         self.model, self.name = model, name
         self.offset, self.end = offset, offset + size
-        self.is_partial = size < model.stamp(name).size
+        self.is_partial = size < model.stat(name).size
         self.blocks: Iterator[bytes] | None = None
         self.block = memoryview(b"")
 
@@ -116,24 +116,24 @@ class HubModel:
 
     repo: str
     revision: str
-    pins: Mapping[str, Pin]  # every file, as the Hub lists it
+    expected: Mapping[str, ExpectedHash]  # every file, as the Hub lists it
     spoiled: set[str] = field(default_factory=set)  # files whose cached bytes are wrong
 
     def __str__(self) -> str:
         return f"{self.repo}@{self.revision}"
 
     def names(self) -> list[str]:
-        return sorted(self.pins)
+        return sorted(self.expected)
 
-    def stamp(self, name: str) -> Stamp:
-        return Stamp(self.pins[name].size or 0)
+    def stat(self, name: str) -> FileStat:
+        return FileStat(self.expected[name].size or 0)
 
     def fault(self, name: str) -> str | None:
-        return None if name in self.pins else "missing"
+        return None if name in self.expected else "missing"
 
     def cached(self, name: str) -> Folder | None:
         snapshot = hub_snapshot(self.repo, self.revision)
-        whole = (snapshot.path / name).is_file() and snapshot.stamp(name).size == self.stamp(name).size
+        whole = (snapshot.path / name).is_file() and snapshot.stat(name).size == self.stat(name).size
         return snapshot if whole and name not in self.spoiled else None
 
     def is_remote(self, name: str) -> bool:
@@ -143,14 +143,14 @@ class HubModel:
         log.warning("%s of %s is not what the Hub lists. Fetching it again.", name, self)
         if self.cached(name):
             self.spoiled.add(name)
-            if not find_shortage({hub_cache(): self.stamp(name).size}):
+            if not find_shortage({hub_cache(): self.stat(name).size}):
                 self.download(name)
         return True
 
     def header(self, name: str) -> Header:
         if snapshot := self.cached(name):
             return snapshot.header(name)
-        size = self.stamp(name).size
+        size = self.stat(name).size
         text = read_range(self, name, 0, min(size, 100_000)).tobytes()
         length = min(size, 8 + int.from_bytes(text[:8], "little"))
         if len(text) < length <= 8 + MAX_JSON_BYTES:
@@ -173,7 +173,7 @@ class HubModel:
         """Into the Hub cache, in place of whatever is there."""
         from huggingface_hub import hf_hub_download, utils
 
-        log.info("Downloading %s (%s)", name, format_size(self.stamp(name).size))
+        log.info("Downloading %s (%s)", name, format_size(self.stat(name).size))
         again = (hub_snapshot(self.repo, self.revision).path / name).exists()
         with contextlib.ExitStack() as stack:
             if not shows_bars() and not utils.are_progress_bars_disabled():  # type: ignore[attr-defined]
@@ -208,10 +208,12 @@ def list_hub_model(name: str) -> HubModel:
             commit = str(HfApi().model_info(repo, revision=revision or None).sha)
         entries: Iterable[Any] = HfApi().list_repo_tree(repo, revision=commit, recursive=True)
         files = (entry for entry in entries if hasattr(entry, "blob_id"))
-        pins = {file.path: Pin(file.size, (file.lfs.sha256 if file.lfs else file.blob_id,)) for file in files}
-        return HubModel(repo, commit, pins)
+        expected = {
+            file.path: ExpectedHash(file.size, (file.lfs.sha256 if file.lfs else file.blob_id,)) for file in files
+        }
+        return HubModel(repo, commit, expected)
 
     model = ask_hub(name, list_files, retries_without_answer=1)
-    if any("*" in pin.digests[0] for pin in model.pins.values()):
+    if any("*" in expected_hash.digests[0] for expected_hash in model.expected.values()):
         raise HubError(f"{repo} is gated, and the Hub hides its hashes from you. Ask for access, and log in. {LOG_IN}")
     return model

@@ -18,7 +18,7 @@ from clef_fp8.checkpoint.headers import Checkpoint
 from clef_fp8.checkpoint.origin import Origin, Trust
 from clef_fp8.checkpoint.store import Folder, Store
 
-HIDDEN, UNVOUCHED, SECOND_SET = "hidden", "no hash vouches for them", "a second set of weights"
+HIDDEN, NO_HASH, SECOND_SET = "hidden", "no hash vouches for them", "a second set of weights"
 TOO_LARGE, UNREAD, MORE_LAYERS = "too large to be a head", "read by no loader", "more layers of the model"
 
 
@@ -54,8 +54,8 @@ def choose_inputs(store: Store, origin: Origin, rules: int) -> tuple[set[str], d
     """The files to read, and the reason for each file that is here and is not read."""
 
     def size_of(name: str) -> int:
-        pinned = origin.pins[name].size if name in origin.pins else None
-        return pinned or (0 if store.fault(name) else store.stamp(name).size)
+        size = origin.expected[name].size if name in origin.expected else None
+        return size or (0 if store.fault(name) else store.stat(name).size)
 
     present = store.names()
     by_name = leave_behind(dict.fromkeys(present, 0), rules)  # spares a look at what may not even be readable
@@ -64,17 +64,17 @@ def choose_inputs(store: Store, origin: Origin, rules: int) -> tuple[set[str], d
     if origin.kind is Trust.UNVERIFIED:
         return names, left
     # What is chosen of the pinned files must not depend on what else lies in the folder.
-    left_of_pinned = leave_behind({name: size_of(name) for name in origin.pins}, rules)
-    chosen = (origin.pins.keys() - left_of_pinned.keys()) | (origin.unpinned & names)
-    unchosen = "not of the recipe" if origin.is_clef_flash and not isinstance(store, Folder) else UNVOUCHED
-    reasons = left | left_of_pinned
+    left_of_expected = leave_behind({name: size_of(name) for name in origin.expected}, rules)
+    chosen = (origin.expected.keys() - left_of_expected.keys()) | (origin.unhashed & names)
+    unchosen = "not of the recipe" if origin.is_clef_flash and not isinstance(store, Folder) else NO_HASH
+    reasons = left | left_of_expected
     return chosen, {name: reasons.get(name, unchosen) for name in present if name not in chosen}
 
 
 def sort_unindexed(checkpoint: Checkpoint, names: Collection[str]) -> dict[str, str]:
     """Find the safetensors files outside the index that are no head of their own. More layers join the checkpoint."""
     kinds = {}
-    for name in sorted(set(names) - checkpoint.beginnings.keys()):
+    for name in sorted(set(names) - checkpoint.prefixes.keys()):
         # The plan refuses a lone shard beside an index: engines disagree on which of the two is the model.
         if "/" in name or not name.endswith(".safetensors") or name == LONE_SHARD:
             continue

@@ -12,9 +12,9 @@ from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json, read_json
 from clef_fp8.base.log import some_of
 from clef_fp8.base.options import Options
-from clef_fp8.checkpoint.files import MANIFEST, NOTICE, QUANTIZER_SCRIPT, SCRIPTS
-from clef_fp8.checkpoint.hashes import Pin
-from clef_fp8.checkpoint.store import require_plain_names
+from clef_fp8.checkpoint.files import MANIFEST, QUANTIZATION_MD, QUANTIZER_SCRIPT, SCRIPTS
+from clef_fp8.checkpoint.hashes import ExpectedHash
+from clef_fp8.checkpoint.store import require_safe_names
 
 MANIFEST_VERSION = 2
 VERSION = "0.2.0"
@@ -36,9 +36,9 @@ class Manifest:
         return {name: sha256.lower() for name, sha256 in self.document["files"].items()}
 
     @property
-    def inputs(self) -> dict[str, Pin]:
+    def inputs(self) -> dict[str, ExpectedHash]:
         entries = self.document.get("inputs", {})
-        return {name: Pin(entry["size"], (entry["sha256"].lower(),)) for name, entry in entries.items()}
+        return {name: ExpectedHash(entry["size"], (entry["sha256"].lower(),)) for name, entry in entries.items()}
 
     @property
     def source(self) -> str | None:
@@ -101,8 +101,8 @@ def parse_manifest(document: Json, path: Path) -> Manifest:
     require(isinstance(document.get("source"), str | dict | None), "`source` must be a text")
     require(type(document.get("rules", 1)) is int, "`rules` must be a whole number")
     files, inputs = document.get("files", {}), document.get("inputs", {})
-    require(files.keys() - {NOTICE}, "it lists no `files`")
-    require_plain_names([*files, *inputs], path)
+    require(files.keys() - {QUANTIZATION_MD}, "it lists no `files`")
+    require_safe_names([*files, *inputs], path)
     for name, sha256 in files.items():
         require_sha256(sha256, name)
     for name, entry in inputs.items():

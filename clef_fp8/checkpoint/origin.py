@@ -16,7 +16,7 @@ from clef_fp8.checkpoint.clef import (
     CLEF_FLASH_REVISION,
 )
 from clef_fp8.checkpoint.files import CONFIG, READ_BY_LOADERS
-from clef_fp8.checkpoint.hashes import SHA256_DIGITS, Pin, hash_files
+from clef_fp8.checkpoint.hashes import SHA256_DIGITS, ExpectedHash, hash_files
 from clef_fp8.checkpoint.hub import COMMIT_HASH, HUB_NAME, HubError, HubModel, hub_snapshot, list_hub_model
 from clef_fp8.checkpoint.manifest import Manifest, read_manifest
 from clef_fp8.checkpoint.store import Folder, Store, local_path
@@ -32,16 +32,16 @@ class Trust(enum.StrEnum):
 @dataclass(frozen=True)
 class Origin:
     kind: Trust
-    pins: Mapping[str, Pin] = field(default_factory=dict)
+    expected: Mapping[str, ExpectedHash] = field(default_factory=dict)
     name: str | None = None  # only if the pins prove it
     claim: str | None = None  # a name that nothing has checked
-    unpinned: frozenset[str] = frozenset()  # files that are read too if they are there
+    unhashed: frozenset[str] = frozenset()  # files that are read too if they are there
 
     @property
     def is_clef_flash(self) -> bool:
         """By content, since several revisions hold the same files."""
         large = {name: digest for name, (_, digest) in CLEF_FLASH_FILES.items() if len(digest) == SHA256_DIGITS}
-        return all(name in self.pins and digest in self.pins[name].digests for name, digest in large.items())
+        return all(name in self.expected and digest in self.expected[name].digests for name, digest in large.items())
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def decide_origin(request: SourceRequest, manifest: Manifest | None, *, distrust
         origin = manifest_origin(manifest)
         if distrust:
             candidates = CLEF_FLASH_EXTRAS if origin.is_clef_flash else store.names()
-            origin = replace(origin, unpinned=origin.unpinned.union(filter(READ_BY_LOADERS.fullmatch, candidates)))
+            origin = replace(origin, unhashed=origin.unhashed.union(filter(READ_BY_LOADERS.fullmatch, candidates)))
     elif request.clef_by_default and isinstance(store, Folder):
         origin = published_origin(CLEF_FLASH)
     else:
@@ -87,9 +87,13 @@ def decide_origin(request: SourceRequest, manifest: Manifest | None, *, distrust
     published = hub_origin(store)
     if origin.kind is Trust.UNVERIFIED:
         return store, published
-    wanted = origin.pins.keys() | origin.unpinned
-    listed = {name: published.pins.get(name, pin) for name, pin in store.pins.items() if name in wanted}
-    return store, replace(published, pins=join_pins(origin.pins, listed))
+    wanted = origin.expected.keys() | origin.unhashed
+    listed = {
+        name: published.expected.get(name, expected_hash)
+        for name, expected_hash in store.expected.items()
+        if name in wanted
+    }
+    return store, replace(published, expected=join_hashes(origin.expected, listed))
 
 
 def open_store(src: str | Path | None, manifest: Manifest | None) -> Store:
@@ -121,16 +125,16 @@ def names_clef_flash(name: str) -> bool:
     return repo == CLEF_FLASH_REPO.lower() and CLEF_FLASH_REVISION.startswith(revision)
 
 
-def clef_flash_pins() -> dict[str, Pin]:
-    return {name: Pin(size, (digest,)) for name, (size, digest) in CLEF_FLASH_FILES.items()}
+def clef_flash_hashes() -> dict[str, ExpectedHash]:
+    return {name: ExpectedHash(size, (digest,)) for name, (size, digest) in CLEF_FLASH_FILES.items()}
 
 
 def hub_origin(model: HubModel) -> Origin:
     """Of Clef-Flash, only the recipe's files are read, and our hashes outrank the Hub's."""
-    origin = Origin(Trust.HUB, model.pins, str(model))
+    origin = Origin(Trust.HUB, model.expected, str(model))
     if origin.is_clef_flash or names_clef_flash(str(model)):
-        extras = {name: pin for name, pin in model.pins.items() if name in CLEF_FLASH_EXTRAS}
-        return replace(origin, pins=extras | clef_flash_pins())
+        extras = {name: expected_hash for name, expected_hash in model.expected.items() if name in CLEF_FLASH_EXTRAS}
+        return replace(origin, expected=extras | clef_flash_hashes())
     return origin
 
 
@@ -143,7 +147,7 @@ def published_origin(name: str) -> Origin:
         if not origin.is_clef_flash:
             return origin
         name = str(origin.name)
-    return Origin(Trust.PINNED, clef_flash_pins(), name, unpinned=frozenset(CLEF_FLASH_EXTRAS))
+    return Origin(Trust.PINNED, clef_flash_hashes(), name, unhashed=frozenset(CLEF_FLASH_EXTRAS))
 
 
 def manifest_origin(manifest: Manifest) -> Origin:
@@ -152,7 +156,9 @@ def manifest_origin(manifest: Manifest) -> Origin:
     if name and names_clef_flash(name):
         refuse_false_name(manifest)
         origin = published_origin(name)
-        return replace(origin, pins=join_pins(origin.pins, inputs), unpinned=frozenset()) if inputs else origin
+        return (
+            replace(origin, expected=join_hashes(origin.expected, inputs), unhashed=frozenset()) if inputs else origin
+        )
     if inputs:
         return Origin(Trust.MANIFEST, inputs, claim=name)
     if name and HUB_NAME.fullmatch(name):
@@ -170,33 +176,44 @@ def expected_origin(expect: str | Path, store: Store) -> Origin:
     manifest = read_manifest(local_path(expect))
     # The store may hold the copy that the manifest describes rather than its source. A conversion changes the config.
     if not store.fault(CONFIG) and hash_files(store, [CONFIG], {})[CONFIG].sha256 == manifest.files.get(CONFIG):
-        return Origin(Trust.MANIFEST, {name: Pin(None, (sha256,)) for name, sha256 in manifest.files.items()})
+        return Origin(Trust.MANIFEST, {name: ExpectedHash(None, (sha256,)) for name, sha256 in manifest.files.items()})
     origin = manifest_origin(manifest)
     if origin.kind is Trust.UNVERIFIED:
         raise ConversionError(f"{expect} has no hashes of its source, and names none on the Hub.")
     return origin
 
 
-def join_pins(first: Mapping[str, Pin], second: Mapping[str, Pin]) -> dict[str, Pin]:
+def join_hashes(first: Mapping[str, ExpectedHash], second: Mapping[str, ExpectedHash]) -> dict[str, ExpectedHash]:
     both = {name: first[name].join(second[name]) for name in first.keys() & second.keys()}
     return {**first, **second, **both}
 
 
-def find_contradictions(wanted: Mapping[str, Pin], listed: Mapping[str, Pin]) -> set[str]:
-    return {name for name, pin in wanted.items() if name not in listed or pin.contradicts(listed[name])}
+def find_contradictions(wanted: Mapping[str, ExpectedHash], listed: Mapping[str, ExpectedHash]) -> set[str]:
+    return {
+        name for name, expected_hash in wanted.items() if name not in listed or expected_hash.contradicts(listed[name])
+    }
 
 
 def refuse_false_name(manifest: Manifest) -> None:
     """We hold Clef-Flash's hashes, so a manifest that names it must agree with them."""
     if not names_clef_flash(manifest.source or ""):
         return
-    pins, inputs = clef_flash_pins(), manifest.inputs
+    expected, inputs = clef_flash_hashes(), manifest.inputs
     wrong: set[str] = set()
     if inputs:
-        wrong.update(find_contradictions(pins, inputs), inputs.keys() - pins.keys() - CLEF_FLASH_EXTRAS.keys())
+        wrong.update(
+            find_contradictions(expected, inputs),
+            inputs.keys() - expected.keys() - CLEF_FLASH_EXTRAS.keys(),
+        )
     # All but the backbone is copied as it is.
-    copied = {name: pin for name, pin in join_pins(pins, inputs).items() if not name.startswith(("model", CONFIG))}
-    wrong.update(find_contradictions(copied, {name: Pin(None, (sha256,)) for name, sha256 in manifest.files.items()}))
+    copied = {
+        name: expected_hash
+        for name, expected_hash in join_hashes(expected, inputs).items()
+        if not name.startswith(("model", CONFIG))
+    }
+    wrong.update(
+        find_contradictions(copied, {name: ExpectedHash(None, (sha256,)) for name, sha256 in manifest.files.items()})
+    )
     if wrong:
         raise MismatchError(
             f"The source of {manifest.path} is not {CLEF_FLASH}, as it claims: "

@@ -11,12 +11,12 @@ from clef_fp8.base.log import printable, some_of
 from clef_fp8.checkpoint.card import LICENCE_FILE, read_card
 from clef_fp8.checkpoint.clef import CLEF_FLASH_EXTRAS
 from clef_fp8.checkpoint.files import CARD, CONFIG, INDEX
-from clef_fp8.checkpoint.hashes import Pin, changed_files, checksum, hash_files
+from clef_fp8.checkpoint.hashes import ExpectedHash, changed_files, checksum, hash_files
 from clef_fp8.checkpoint.headers import explain_absence, read_checkpoint
 from clef_fp8.checkpoint.hub import HubModel, hub_cache, hub_snapshot
-from clef_fp8.checkpoint.inventory import SECOND_SET, TOO_LARGE, UNVOUCHED, choose_inputs, sort_unindexed
+from clef_fp8.checkpoint.inventory import NO_HASH, SECOND_SET, TOO_LARGE, choose_inputs, sort_unindexed
 from clef_fp8.checkpoint.origin import Origin, Trust, advise_fetching, refuse_source
-from clef_fp8.checkpoint.store import Folder, Stamp, Store, require_plain_names
+from clef_fp8.checkpoint.store import FileStat, Folder, Store, require_safe_names
 from clef_fp8.checkpoint.tensors import Tensor
 
 QUICK_HASH_BYTES = 200_000_000  # what can be hashed well within a second
@@ -28,9 +28,9 @@ class Source:
     origin: Origin
     config: Json
     tensors: Mapping[str, Tensor]
-    stamps: Mapping[str, Stamp] = field(default_factory=dict)  # every file that is read, before the first read
+    stats: Mapping[str, FileStat] = field(default_factory=dict)  # every file that is read, before the first read
     # The size and checksum of what planning read at a file's start. The stream must find the same there.
-    beginnings: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    prefixes: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     copied: Sequence[str] = ()
     left_behind: Mapping[str, str] = field(default_factory=dict)  # the reason for each file
     card: Json = field(default_factory=dict)  # the metadata of its model card
@@ -44,84 +44,91 @@ def open_source(store: Store, origin: Origin, rules: int, threads: int) -> Sourc
         if not isinstance(store, HubModel):
             raise
         # The cache may be to blame, or the network.
-        hold_to_pins(store, origin, [name for name in store.names() if store.cached(name)], threads)
+        check_hashes(store, origin, [name for name in store.names() if store.cached(name)], threads)
         return read_source(store, origin, rules, threads)
 
 
 def read_source(store: Store, origin: Origin, rules: int, threads: int) -> Source:
     names, left_behind = choose_inputs(store, origin, rules)
-    require_plain_names(names, store)
-    refuse_at_a_glance(store, origin, names)
-    stamps = {name: store.stamp(name) for name in sorted(names)}
+    require_safe_names(names, store)
+    refuse_early(store, origin, names)
+    stats = {name: store.stat(name) for name in sorted(names)}
     warnings = []
     try:
         checkpoint = read_checkpoint(store, names)
         kinds = sort_unindexed(checkpoint, names) if rules > 1 and not origin.is_clef_flash else {}
     except DamagedError as error:
         if isinstance(store, Folder):  # a flipped byte may first show as a broken header: report the changed file
-            hold_to_pins(store, origin, names, threads)
+            check_hashes(store, origin, names, threads)
         raise DamagedError(f"{error} {advise_fetching(store, origin, ())}") from None
     for name, kind in kinds.items():
         if kind == SECOND_SET:
             if isinstance(store, Folder):  # or a head could be swapped for a file that is then never hashed
-                hold_to_pins(store, origin, [name], threads)
+                check_hashes(store, origin, [name], threads)
             left_behind[name] = kind
-            del stamps[name]
+            del stats[name]
         else:
             warnings.append(f"{name} is not in the index, yet holds {kind}. It is treated as the shards are.")
 
     if origin.kind is Trust.PINNED:
-        known = {name: Pin(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items() if name in names}
+        known = {name: ExpectedHash(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items() if name in names}
         for name in sorted(changed_files(hash_files(store, known, known), known)):
             warnings.append(f"{name} is not the version that we know; it is copied as it is.")
-    for reason in (UNVOUCHED, SECOND_SET, TOO_LARGE):
+    for reason in (NO_HASH, SECOND_SET, TOO_LARGE):
         if left := [name for name in sorted(left_behind) if left_behind[name] == reason]:
             warnings.append(f"not copied, as {reason}: {some_of(left)}")
     card = read_card(store) if rules > 1 else {}
-    if rules > 1 and not card.get("license") and not any(map(LICENCE_FILE.fullmatch, stamps)):
+    if rules > 1 and not card.get("license") and not any(map(LICENCE_FILE.fullmatch, stats)):
         warnings.append(f"{store} names no licence. Find out whether you may publish the copy.")
-    beginnings = {name: (len(text), checksum(text)) for name, text in checkpoint.beginnings.items()}
-    copied = [name for name in stamps if name not in beginnings]
+    prefixes = {name: (len(text), checksum(text)) for name, text in checkpoint.prefixes.items()}
+    copied = [name for name in stats if name not in prefixes]
     config, tensors = checkpoint.config, checkpoint.tensors
-    return Source(store, origin, config, tensors, stamps, beginnings, copied, left_behind, card, warnings)
+    return Source(store, origin, config, tensors, stats, prefixes, copied, left_behind, card, warnings)
 
 
-def find_fault(store: Store, name: str, pin: Pin | None) -> str | None:
+def find_fault(store: Store, name: str, expected: ExpectedHash | None) -> str | None:
     if fault := store.fault(name):
         return fault
-    size = store.stamp(name).size
-    if pin and pin.size is not None and size != pin.size:
-        return f"{'cut off or changed' if size < pin.size else 'changed'} ({size:,} bytes, not {pin.size:,})"
-    if pin and pin.is_impossible:
+    size = store.stat(name).size
+    if expected and expected.size is not None and size != expected.size:
+        return f"{'cut off or changed' if size < expected.size else 'changed'} ({size:,} bytes, not {expected.size:,})"
+    if expected and expected.is_impossible:
         return "changed (the Hub lists another hash)"
     return None
 
 
-def refuse_at_a_glance(store: Store, origin: Origin, names: Collection[str]) -> None:
+def refuse_early(store: Store, origin: Origin, names: Collection[str]) -> None:
     """Refuse missing files, wrong sizes, and a changed config or index, since the plan is made from those two."""
-    problems = {name: fault for name in sorted(names) if (fault := find_fault(store, name, origin.pins.get(name)))}
+    problems = {name: fault for name in sorted(names) if (fault := find_fault(store, name, origin.expected.get(name)))}
     if problems and origin.kind is Trust.UNVERIFIED:
         lines = "".join(f"\n  {printable(name)}: {problem}" for name, problem in problems.items())
         raise ConversionError(f"In {store}:{lines}")
     if store.fault(CONFIG) and len(problems) == len(names):
         raise explain_absence(store)
-    backbone = {name for name in origin.pins if name.startswith(("model", CONFIG))}
+    backbone = {name for name in origin.expected if name.startswith(("model", CONFIG))}
     if origin.kind is Trust.PINNED and backbone <= problems.keys() and not store.fault(CONFIG):
         raise MismatchError(
             f"{store} is not Clef-Flash; to convert another model, pass --unverified, or --expect with its Hub name."
         )
-    sizes = {name: store.stamp(name).size for name in names if name in origin.pins and name not in problems}
-    problems |= changed_files(hash_files(store, sizes.keys() & {CONFIG, INDEX}, origin.pins), origin.pins)
+    sizes = {name: store.stat(name).size for name in names if name in origin.expected and name not in problems}
+    problems |= changed_files(hash_files(store, sizes.keys() & {CONFIG, INDEX}, origin.expected), origin.expected)
     if problems:  # a refusal lists all that is quick to find
         quick = [
             name for name, size in sizes.items() if size <= QUICK_HASH_BYTES / len(sizes) and not store.is_remote(name)
         ]
-        refuse_source(store, origin, problems | changed_files(hash_files(store, quick, origin.pins), origin.pins))
+        refuse_source(
+            store,
+            origin,
+            problems | changed_files(hash_files(store, quick, origin.expected), origin.expected),
+        )
 
 
-def hold_to_pins(store: Store, origin: Origin, names: Collection[str], threads: int) -> None:
+def check_hashes(store: Store, origin: Origin, names: Collection[str], threads: int) -> None:
     def find_changed(names: Collection[str]) -> dict[str, str]:
-        return changed_files(hash_files(store, origin.pins.keys() & names, origin.pins, threads), origin.pins)
+        return changed_files(
+            hash_files(store, origin.expected.keys() & names, origin.expected, threads),
+            origin.expected,
+        )
 
     changed = find_changed(names)
     if changed and all(map(store.refetch, sorted(changed))):
@@ -130,7 +137,7 @@ def hold_to_pins(store: Store, origin: Origin, names: Collection[str], threads: 
 
 
 def count_download(store: Store, names: Iterable[str]) -> int:
-    return sum(store.stamp(name).size for name in names if store.is_remote(name))
+    return sum(store.stat(name).size for name in names if store.is_remote(name))
 
 
 def fetch_files(store: Store, names: Collection[str]) -> Path:

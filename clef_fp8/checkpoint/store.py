@@ -17,10 +17,10 @@ from clef_fp8.checkpoint.tensors import Header, parse_header
 
 CHUNK_BYTES = 2 << 20  # small enough to stay in the CPU's cache from reading to writing
 MAX_FOLDER_DEPTH = 4
-PLAIN_NAME = re.compile(r"[^./\\\0-\x1f\ud800-\udfff][^/\\\0-\x1f\ud800-\udfff]*")
+SAFE_NAME = re.compile(r"[^./\\\0-\x1f\ud800-\udfff][^/\\\0-\x1f\ud800-\udfff]*")
 
 
-class Stamp(NamedTuple):
+class FileStat(NamedTuple):
     size: int
     modified: int = 0
     status_changed: int = 0  # moves even when a writer puts the modification time back
@@ -35,7 +35,7 @@ class Store(Protocol):
     def names(self) -> list[str]:
         """Every file, as `a/b` in a subfolder. A folder that is empty or is not entered appears as `a/`."""
 
-    def stamp(self, name: str) -> Stamp: ...
+    def stat(self, name: str) -> FileStat: ...
 
     def fault(self, name: str) -> str | None:
         """Why the file cannot be what its name says, as far as a glance can tell."""
@@ -63,11 +63,11 @@ def chunks(size: int, limit: int = CHUNK_BYTES) -> Iterator[tuple[int, int]]:
     return ((start, min(limit, size - start)) for start in range(0, size, limit))
 
 
-def require_plain_names(names: Iterable[str], listed_in: object, *, nested: bool = True) -> None:
+def require_safe_names(names: Iterable[str], listed_in: object, *, nested: bool = True) -> None:
     """An index or a manifest may only name files inside its own folder."""
     for name in names:
         parts = name.split("/") if nested else [name]
-        if not all(map(PLAIN_NAME.fullmatch, parts)):
+        if not all(map(SAFE_NAME.fullmatch, parts)):
             raise DamagedError(f"{listed_in} names {name!r:.200}, which is not a plain file name inside the folder.")
 
 
@@ -120,9 +120,9 @@ class Folder:
     def names(self) -> list[str]:
         return list(list_folder(self.path))
 
-    def stamp(self, name: str) -> Stamp:
+    def stat(self, name: str) -> FileStat:
         status = (self.path / name).stat()
-        return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return FileStat(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
     def fault(self, name: str) -> str | None:
         path = self.path / name

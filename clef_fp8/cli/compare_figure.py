@@ -24,13 +24,13 @@ def draw_figure(result: Json, shifts: Mapping[str, Sequence[Shift]]) -> bytes:
     from matplotlib.figure import Figure
 
     cases, predictions = result["trial"].values()
-    order = np.argsort([-shift.kl.mean() for shift in shifts[COPY]])
+    request = np.argsort([-shift.kl.mean() for shift in shifts[COPY]])
     with style.context(["default", FIGURE_STYLE]):
         figure = Figure(figsize=(10, 4.2), dpi=130, layout="constrained")
         each, tail = figure.subplots(1, 2, width_ratios=[5, 4])
         for role, (label, color) in SERIES.items():
             if role in shifts:
-                means = np.array([shift.kl.mean() for shift in shifts[role]])[order]
+                means = np.array([shift.kl.mean() for shift in shifts[role]])[request]
                 each.plot(1 + np.arange(len(means)), means.clip(FLOOR), "o", ms=5, mew=0, color=color, label=label)
                 kl = pooled(shifts[role], "kl")
                 shares = np.geomspace(1 / len(kl), 0.9, POINTS)

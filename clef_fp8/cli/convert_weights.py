@@ -17,12 +17,12 @@ from clef_fp8.cli.run import announce_plan, as_a_command, report_copy, run_cli, 
 from clef_fp8.formats.compressed_tensors import COMPRESSED, RECIPE_SCHEME
 from clef_fp8.formats.fp8 import FP8
 from clef_fp8.formats.table import SCHEMES
-from clef_fp8.make.commands import Converter, Order, preview_plan
-from clef_fp8.make.decide.designer import RECIPE_ALIAS, design_any
+from clef_fp8.make.commands import Program, Request, preview_plan
+from clef_fp8.make.decide.designer import RECIPE_ALIAS, decide_any
 from clef_fp8.make.parts import Share, make_part, merge_parts, plan_part
-from clef_fp8.make.run import STREAM_ENGINE
+from clef_fp8.make.run import STREAM_BACKEND
 from clef_fp8.prove.audit.verdict import verify_any
-from clef_fp8.prove.reference import REFERENCE_ENGINE
+from clef_fp8.prove.reference import REFERENCE_BACKEND
 from clef_fp8.prove.results import Audit
 
 SCHEME_LINES = "\n".join(f"  {name:12} {scheme.about}" for name, scheme in SCHEMES.items())
@@ -40,8 +40,8 @@ With no scheme, a quantized source becomes int8, and a plain one fp8-block or, w
 
 Exit status: 0 done or the same, 1 something differs, 2 the job could not be done.
 """
-CONVERTER = Converter(
-    design_any, {CONVERTER_SCRIPT: None, QUANTIZER_SCRIPT: RECIPE_SCHEME}, (STREAM_ENGINE, REFERENCE_ENGINE)
+CONVERT_WEIGHTS = Program(
+    decide_any, {CONVERTER_SCRIPT: None, QUANTIZER_SCRIPT: RECIPE_SCHEME}, (STREAM_BACKEND, REFERENCE_BACKEND)
 )
 # The flags of slime's converter and of the MiniMax INT8 converter, so that their command lines work as they are.
 ALIASES = {"--src": ["--model-dir", "--source"], "--dst": ["--save-dir", "--output"], "--threads": ["--max-workers"]}
@@ -54,8 +54,8 @@ def parse_share(text: str) -> Share:
     return Share(int(match[1]), int(match[2]))
 
 
-def run_verify(args: argparse.Namespace, order: Order) -> Json:
-    verdict = verify_any(order, args.verify, args.manifest, allow_faithful=args.allow_faithful, sample=args.sample)
+def run_verify(args: argparse.Namespace, request: Request) -> Json:
+    verdict = verify_any(request, args.verify, args.manifest, allow_faithful=args.allow_faithful, sample=args.sample)
     if args.quiet and verdict.ok:
         return as_json(verdict)
     if isinstance(verdict, Audit):
@@ -65,21 +65,21 @@ def run_verify(args: argparse.Namespace, order: Order) -> Json:
     return as_json(verdict)
 
 
-def run_any(args: argparse.Namespace, order: Order) -> Json:
+def run_any(args: argparse.Namespace, request: Request) -> Json:
     if args.verify:
-        return run_verify(args, order)
+        return run_verify(args, request)
     if args.allow_faithful or args.sample:
         raise ConversionError("--allow-faithful and --sample go with --verify.")
     announce = partial(announce_plan, args)
     if args.merge:
-        return report_copy(args, merge_parts(order, args.dst, announce))
+        return report_copy(args, merge_parts(request, args.dst, announce))
     if not args.part:
-        return run_command(args, order)
+        return run_command(args, request)
     if args.dry_run:
-        preview = preview_plan(plan_part(order, args.part)[1], args.dst or Path())
+        preview = preview_plan(plan_part(request, args.part)[1], args.dst or Path())
         announce(preview)
         return as_json(preview)
-    summary = make_part(order, args.dst, args.part, announce)
+    summary = make_part(request, args.dst, args.part, announce)
     if not args.quiet:
         print_lines(f"Done: {summary}")
     return {"ok": True, "summary": summary}
@@ -121,4 +121,4 @@ def main(argv: Sequence[str] | None = None) -> int:
             with as_a_command(quiet=args.quiet):
                 log.warning("--block-size and --scale-fmt have no effect with --strategy %s.", args.strategy)
             args.block_size = args.scale_fmt = None
-    return run_cli(args, CONVERTER, run_any)
+    return run_cli(args, CONVERT_WEIGHTS, run_any)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.log import discard_rest, format_size, printable, some_of
 from clef_fp8.checkpoint.inventory import HIDDEN
-from clef_fp8.make.decide.selection import FUSED_WITH_KEPT, MISFIT, NOT_A_MATRIX, UNKNOWN
+from clef_fp8.make.decide.selection import FUSED_WITH_SKIPPED, NOT_A_MATRIX, SHAPE_MISMATCH, UNKNOWN
 from clef_fp8.make.results import Copy, Preview, TensorGroup
 from clef_fp8.prove.results import Verdict
 
@@ -29,7 +29,7 @@ def describe_preview(preview: Preview, *, in_full: bool) -> Iterator[str]:
     yield f"Source: {preview.source} ({preview.source_check}{claim})"
     yield from describe_group(preview.summary, preview.converted, with_names=in_full)
     for reason, group in preview.kept.items():
-        surprising = reason.startswith((UNKNOWN, MISFIT, FUSED_WITH_KEPT))
+        surprising = reason.startswith((UNKNOWN, SHAPE_MISMATCH, FUSED_WITH_SKIPPED))
         with_names = surprising or (in_full and reason != NOT_A_MATRIX)
         yield from describe_group(f"{len(group.names):,} kept: {reason}", group, with_names=with_names)
     names = f": {', '.join(preview.copied)}" if in_full and preview.copied else ""

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from clef_fp8.cli.arguments import make_parser
 from clef_fp8.cli.run import run_cli
-from clef_fp8.make.commands import Converter
-from clef_fp8.make.run import STREAM_ENGINE
+from clef_fp8.make.commands import Program
+from clef_fp8.make.run import STREAM_BACKEND
 from clef_fp8.formats.compressed_tensors import RECIPE_SCHEME
-from clef_fp8.make.decide.recipe import design_recipe
+from clef_fp8.make.decide.recipe import decide_recipe
 from clef_fp8.checkpoint.files import QUANTIZER_SCRIPT
-from clef_fp8.prove.reference import REFERENCE_ENGINE
+from clef_fp8.prove.reference import REFERENCE_BACKEND
 
 USAGE = """Make the block-FP8 copy of a BF16 checkpoint with llm-compressor's exact bytes, and prove the copy right.
 
@@ -35,17 +35,17 @@ CONVERTER_FLAGS = (
     "--allow-faithful",
     "--sample",
 )
-QUANTIZER = Converter(design_recipe, {QUANTIZER_SCRIPT: RECIPE_SCHEME}, (STREAM_ENGINE, REFERENCE_ENGINE))
+QUANTIZE_FP8 = Program(decide_recipe, {QUANTIZER_SCRIPT: RECIPE_SCHEME}, (STREAM_BACKEND, REFERENCE_BACKEND))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser(USAGE)
-    engines = [engine.name for engine in QUANTIZER.engines]
-    parser.add_argument("--engine", choices=engines, help="stream (the default), or the original route")
+    backends = [backend.name for backend in QUANTIZE_FP8.backends]
+    parser.add_argument("--engine", choices=backends, help="stream (the default), or the original route")
     args, unknown = parser.parse_known_args(argv)
     for word in unknown:
         if word.partition("=")[0] in CONVERTER_FLAGS:
             parser.error(f"{word} is a flag of convert-weights (convert_weights.py), which makes the other schemes")
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    return run_cli(args, QUANTIZER, clef_by_default=True)
+    return run_cli(args, QUANTIZE_FP8, clef_by_default=True)

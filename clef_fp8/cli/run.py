@@ -20,7 +20,7 @@ from clef_fp8.checkpoint.manifest import read_manifest
 from clef_fp8.checkpoint.origin import SourceRequest
 from clef_fp8.cli.arguments import OPTION_FLAGS, check_arguments, check_json_file
 from clef_fp8.cli.display import as_json, describe_copy, describe_preview, describe_verdict, print_lines
-from clef_fp8.make.commands import Converter, Order, download_source, make_copy, preview_order
+from clef_fp8.make.commands import Program, Request, download_source, make_copy, preview_request
 from clef_fp8.make.results import Copy, Preview
 from clef_fp8.prove.commands import diff_manifests, reproduce_run, verify_copy
 from clef_fp8.prove.results import Verdict
@@ -28,15 +28,15 @@ from clef_fp8.prove.results import Verdict
 INTERRUPTED = 130
 
 
-def read_order(args: argparse.Namespace, converter: Converter, *, clef_by_default: bool) -> Order:
+def read_request(args: argparse.Namespace, program: Program, *, clef_by_default: bool) -> Request:
     options = {name: getattr(args, name) for name in OPTION_FLAGS if getattr(args, name) is not None}
-    return Order(
-        converter=converter,
+    return Request(
+        program=program,
         source=SourceRequest(args.src, args.expect, args.unverified, args.no_cache, clef_by_default),
         options=Options(**options),
         destination=args.dst,
         resume=args.resume,
-        engine=args.engine,
+        backend=args.engine,
         tuning=Tuning(args.threads or default_threads(), args.strip_rows),
     )
 
@@ -55,7 +55,7 @@ def report_copy(args: argparse.Namespace, copy: Copy) -> Json:
     return as_json(copy) if args.json else {"ok": True}
 
 
-def run_command(args: argparse.Namespace, order: Order) -> Json:
+def run_command(args: argparse.Namespace, request: Request) -> Json:
     """Run it and print its result. Returns what --json writes."""
     announce = partial(announce_plan, args)
 
@@ -67,20 +67,20 @@ def run_command(args: argparse.Namespace, order: Order) -> Json:
     if args.diff:
         return report(diff_manifests(*args.diff))
     if args.verify:
-        return report(verify_copy(order, args.verify, args.manifest))
+        return report(verify_copy(request, args.verify, args.manifest))
     if args.reproduce and not (args.dry_run or args.download_only):
-        return report(reproduce_run(order, args.reproduce, announce))
+        return report(reproduce_run(request, args.reproduce, announce))
     if args.reproduce:
-        order = order.repeating(read_manifest(args.reproduce))
+        request = request.repeating(read_manifest(args.reproduce))
     if args.dry_run:
-        preview = preview_order(order)
+        preview = preview_request(request)
         announce(preview)
         return as_json(preview) if args.json else {"ok": True}
     if args.download_only:
-        folder = download_source(order)
+        folder = download_source(request)
         print_lines(str(folder))
         return {"ok": True, "path": str(folder)}
-    return report_copy(args, make_copy(order, args.dst, announce))
+    return report_copy(args, make_copy(request, args.dst, announce))
 
 
 @contextlib.contextmanager
@@ -106,8 +106,8 @@ def as_a_command(*, quiet: bool) -> Iterator[None]:
 
 def run_cli(
     args: argparse.Namespace,
-    converter: Converter,
-    run: Callable[[argparse.Namespace, Order], Json] = run_command,
+    program: Program,
+    run: Callable[[argparse.Namespace, Request], Json] = run_command,
     *,
     clef_by_default: bool = False,
 ) -> int:
@@ -119,7 +119,7 @@ def run_cli(
                     check_json_file(args)
                     json_file = args.json.open("w")
                 check_arguments(args)
-                outcome = run(args, read_order(args, converter, clef_by_default=clef_by_default))
+                outcome = run(args, read_request(args, program, clef_by_default=clef_by_default))
             status = 0 if outcome["ok"] else 1
         except KeyboardInterrupt:
             advice = " Run the same command with --resume to carry on." if args.dst else ""

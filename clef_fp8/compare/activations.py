@@ -78,7 +78,7 @@ def modelopt_rounding(quantization: Any, module: str) -> Rounding | None:
 def uniform_rounding(quantization: Any) -> Rounding | None:
     method, block = method_of(quantization), quantization.get("weight_block_size")
     if method == "fbgemm_fp8":
-        return Rounding("float", 8, TOKEN, largest_peak=quantization.get("activation_scale_ub", 1200.0))
+        return Rounding("float", 8, TOKEN, absmax_limit=quantization.get("activation_scale_ub", 1200.0))
     if method != "fp8":
         return {"mxfp8": MXFP8, "mxfp4": None}[method]
     if quantization.get("activation_scheme") == "static":

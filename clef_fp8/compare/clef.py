@@ -36,7 +36,7 @@ from clef_fp8.serve.release import (
 MODEL_NAME = "clef-flash"
 
 
-class Ahead:
+class PrecomputedBackend:
     """A back end whose hidden states were computed ahead, so that many requests share one reading of the layers."""
 
     name, version, simulated = "compare-models", str(transformers.__version__), True
@@ -56,7 +56,10 @@ class Answerer:
         if LM_HEAD not in source.tensors or model.weights[LM_HEAD].quantized:
             raise ConversionError(f"{files.name} has no unquantized {LM_HEAD}, whose rows Clef's head reads.")
         scheme = name_scheme(source.config) or "quantized"
-        self.release, self.backend = Release(files.folder, source.config, scheme, dict(source.tensors), {}), Ahead()
+        self.release, self.backend = (
+            Release(files.folder, source.config, scheme, dict(source.tensors), {}),
+            PrecomputedBackend(),
+        )
         try:
             code = read_head_code(self.release, trust_remote_code=model.trust_remote_code)
         except ServeError as error:
@@ -171,8 +174,8 @@ class ClefTrial:
             run["serving"] = {
                 "fingerprint": fingerprints[release.folder],
                 "scheme": release.scheme,
-                "backend": Ahead.name,
-                "backend_version": Ahead.version,
+                "backend": PrecomputedBackend.name,
+                "backend_version": PrecomputedBackend.version,
                 "simulated": release.scheme != "bf16",
                 "random_weights": release.has_random_weights,
             }

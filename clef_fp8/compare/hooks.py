@@ -25,7 +25,7 @@ def note_expert(index: Any, reached: set[int]) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class Watch:
+class ExpertHook:
     """A stack that only notes which experts are picked from it."""
 
     stack: torch.Tensor
@@ -40,11 +40,11 @@ class Watch:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        return function(*(each.stack if isinstance(each, Watch) else each for each in args), **kwargs or {})
+        return function(*(each.stack if isinstance(each, ExpertHook) else each for each in args), **kwargs or {})
 
 
 @dataclass(frozen=True, eq=False)
-class Tap:
+class WeightHook:
     """A weight that hands over each product in which it takes part. Any other use of its values is an error."""
 
     name: str
@@ -52,10 +52,10 @@ class Tap:
     multiply: Callable[..., torch.Tensor]  # given the product, the input and the versions
     reached: set[int] = field(default_factory=set)  # the experts that were picked from it
 
-    def each(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Tap":
-        return Tap(self.name, [change(version) for version in self.versions], self.multiply)
+    def each(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "WeightHook":
+        return WeightHook(self.name, [change(version) for version in self.versions], self.multiply)
 
-    def __getitem__(self, index: Any) -> "Tap":
+    def __getitem__(self, index: Any) -> "WeightHook":
         note_expert(index, self.reached)
         return self.each(lambda version: version[index])
 
@@ -71,15 +71,15 @@ class Tap:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         place = PRODUCTS.get(function.__name__)
-        if place is None or not isinstance(args[place + 1], Tap):
-            name = next((each.name for each in args if isinstance(each, Tap)), "A quantized weight")
+        if place is None or not isinstance(args[place + 1], WeightHook):
+            name = next((each.name for each in args if isinstance(each, WeightHook)), "A quantized weight")
             raise ConversionError(
                 f"{name} is used in {function.__name__}, whose input cannot be rounded or scored here. "
                 "Try --weights-only, without --suggest."
             )
-        before, (inputs, tap), after = args[:place], args[place : place + 2], args[place + 2 :]
+        before, (inputs, hook), after = args[:place], args[place : place + 2], args[place + 2 :]
 
         def product(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
             return function(*before, inputs, weight, *after, **kwargs or {})
 
-        return tap.multiply(product, inputs, *tap.versions)
+        return hook.multiply(product, inputs, *hook.versions)

@@ -30,7 +30,7 @@ class Rounding:
     calibrated: float = 1.0  # the static scale, or what NVFP4's scales are multiples of
     symmetric: bool = True
     zero_point: float = 0.0  # of a static scale
-    largest_peak: float | None = None
+    absmax_limit: float | None = None
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         columns = inputs.shape[-1]
@@ -58,12 +58,12 @@ class Rounding:
         scale = self.calibrated if self.scales == "static" else self.scale_for(groups.abs().amax(1, keepdim=True))
         return nearest_float(groups / scale, self.bits) * scale
 
-    def scale_for(self, peaks: torch.Tensor) -> torch.Tensor:
-        scales = peaks.clamp(TINY, self.largest_peak) / LARGEST_FLOAT[self.bits]
+    def scale_for(self, absmaxes: torch.Tensor) -> torch.Tensor:
+        scales = absmaxes.clamp(TINY, self.absmax_limit) / LARGEST_FLOAT[self.bits]
         if self.scales == "ue8m0":
             scales = scales.log2().ceil().exp2()
         elif self.scales == "mx":
-            fractions, exponents = peaks.frexp()  # a significand of 1.75 or more rounds up
+            fractions, exponents = absmaxes.frexp()  # a significand of 1.75 or more rounds up
             scales = (exponents.float() - (fractions < 0.875).float() - TOP_EXPONENT[self.bits]).exp2()
         elif self.scales == "nvfp4":
             stored = nearest_float(scales / self.calibrated, 8)

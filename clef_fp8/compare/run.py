@@ -18,7 +18,7 @@ from clef_fp8.compare.language import LanguageTrial
 from clef_fp8.compare.model import Model, open_model
 from clef_fp8.compare.shifts import Shift, break_down, pooled, summarize
 from clef_fp8.compare.streamed import Streamed
-from clef_fp8.compare.suggest import advise, describe_advice, keeping_plain
+from clef_fp8.compare.suggest import advise, describe_advice, with_unquantized
 from clef_fp8.compare.text import built_in_documents, cut_passages, read_documents
 from clef_fp8.compare.trial import ADVISED, COPY, NOISE, ORIGINAL, Trial
 from clef_fp8.compare.weights import ModelFiles, open_files
@@ -154,7 +154,7 @@ def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[Shift]]]:
         models[NOISE] = noise
     advice = advise(original, copy, trial, args.suggest, device) if args.suggest else None
     if advice and advice.kept:
-        models[ADVISED] = Streamed(keeping_plain(original, copy, advice.kept), torch.float32, device)
+        models[ADVISED] = Streamed(with_unquantized(original, copy, advice.kept), torch.float32, device)
     shifts = trial.measure(models)
     unmeasured += compare_idle(models[ORIGINAL], models[COPY])
     warnings += find_warnings(trial, models, shifts[COPY])

@@ -14,7 +14,7 @@ from torch.nn import Module
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.log import Advance, progress
 from clef_fp8.checkpoint.tensors import Tensor, is_stacked_experts
-from clef_fp8.compare.hooks import Product, Tap, Watch
+from clef_fp8.compare.hooks import ExpertHook, Product, WeightHook
 from clef_fp8.compare.model import Model
 from clef_fp8.compare.rounding import Rounding
 from clef_fp8.compare.weights import Weight
@@ -106,8 +106,8 @@ class Streamed:
     def load(self, name: str) -> Any:
         weight, values = self.model.weights[name], self.read(name, self.model.weights)
         if rounding := weight.rounding:
-            return Tap(name, [values], partial(multiply_rounded, rounding), self.reached[name])
-        return Watch(values, self.reached[name]) if holds_experts(name, weight) else values
+            return WeightHook(name, [values], partial(multiply_rounded, rounding), self.reached[name])
+        return ExpertHook(values, self.reached[name]) if holds_experts(name, weight) else values
 
     def call(self, forward: Callable[..., Any], names: Sequence[str], size: int, /, *args: Any, **kwargs: Any) -> Any:
         try:

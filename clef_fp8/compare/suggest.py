@@ -22,7 +22,7 @@ from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.checkpoint.tensors import leaf
 from clef_fp8.compare.differences import same_values
-from clef_fp8.compare.hooks import Product, Tap
+from clef_fp8.compare.hooks import Product, WeightHook
 from clef_fp8.compare.model import Model
 from clef_fp8.compare.shifts import Shift, interval, pooled
 from clef_fp8.compare.streamed import Streamed, holds_experts
@@ -68,7 +68,7 @@ class Scorer(Streamed):
         values = self.read(name, self.model.weights)
         if name not in self.scores:
             return values
-        return Tap(name, [values, self.read(name, self.copy.weights)], partial(self.multiply, name))
+        return WeightHook(name, [values, self.read(name, self.copy.weights)], partial(self.multiply, name))
 
     def multiply(self, name: str, product: Product, inputs: Any, plain: Any, quantized: Any) -> torch.Tensor:
         output, rounding = product(inputs, plain), self.copy.weights[name].rounding
@@ -164,7 +164,7 @@ def advise(original: Model, copy: Model, trial: Trial, share: float, device: tor
     return Advice(ranking, fill_room(ranking, share * size), seen, size)
 
 
-def keeping_plain(original: Model, copy: Model, kept: Sequence[Group]) -> Model:
+def with_unquantized(original: Model, copy: Model, kept: Sequence[Group]) -> Model:
     """What the converter would make with these groups ignored."""
     plain = {name: original.weights[name]._replace(rounding=None) for group in kept for name in group.parameters}
     return replace(copy, weights={**copy.weights, **plain})

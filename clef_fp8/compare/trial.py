@@ -51,5 +51,5 @@ def draw_surprise(logits: torch.Tensor, generator: torch.Generator) -> torch.Ten
 def not_finite(role: str, where: str) -> ConversionError:
     if role in (COPY, ADVISED):
         return BrokenCopy(f"The copy gives NaN or infinity on {where}.")
-    way_on = "in BF16. --no-noise leaves that run out" if role == NOISE else "so nothing can be compared with it"
-    return ConversionError(f"The original gives NaN or infinity on {where}, {way_on}.")
+    remedy = "in BF16. --no-noise leaves that run out" if role == NOISE else "so nothing can be compared with it"
+    return ConversionError(f"The original gives NaN or infinity on {where}, {remedy}.")

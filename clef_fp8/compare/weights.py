@@ -20,7 +20,7 @@ from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.compare.activations import GLOBAL_SCALE, SCALE_ENDINGS, ZERO_POINT, calibrate, read_roundings
 from clef_fp8.compare.rounding import Rounding, widest
 from clef_fp8.families.architectures import Architecture, Stacks
-from clef_fp8.formats.base import Stored
+from clef_fp8.formats.base import StoredWeight
 from clef_fp8.formats.declared import find_quantization
 from clef_fp8.kernels.jobs import Job
 from clef_fp8.kernels.stacks import Stacker
@@ -64,7 +64,7 @@ class ModelFiles:
     def read_bytes(self, tensor: Tensor) -> Array:
         return read_range(Folder(self.folder), tensor.file, tensor.offset, tensor.size)
 
-    def read_plain(self, tensor: Tensor) -> torch.Tensor:
+    def read_unquantized(self, tensor: Tensor) -> torch.Tensor:
         if tensor.dtype not in DTYPES:
             raise ConversionError(f"{tensor.name} of {self.name} is {tensor.dtype}, which no plain model holds.")
         if not tensor.size:
@@ -74,18 +74,18 @@ class ModelFiles:
     def read_number(self, name: str) -> float | None:
         """Of a stack's calibrated scales, the largest."""
         tensor = self.source.tensors.get(name)
-        return float(self.read_plain(tensor).max()) if tensor else None
+        return float(self.read_unquantized(tensor).max()) if tensor else None
 
-    def decode(self, stored: Stored) -> torch.Tensor:
-        def decode_matrix(codes: Tensor, sides: tuple[Tensor, ...]) -> torch.Tensor:
-            job, side_bytes = Job(codes, (), None, sides), [self.read_bytes(side) for side in sides]
-            return torch.from_numpy(stored.decoder.rows(job, side_bytes, 0, self.read_bytes(codes), Workspace()))
+    def decode(self, stored: StoredWeight) -> torch.Tensor:
+        def decode_matrix(qvalues: Tensor, sides: tuple[Tensor, ...]) -> torch.Tensor:
+            job, side_bytes = Job(qvalues, (), None, sides), [self.read_bytes(side) for side in sides]
+            return torch.from_numpy(stored.decoder.rows(job, side_bytes, 0, self.read_bytes(qvalues), Workspace()))
 
         if len(stored.weight.shape) == 2:
             return decode_matrix(stored.weight, stored.side_inputs)
         stack = torch.empty(stored.weight.shape)
-        for expert, (codes, sides) in zip(stack, list_experts(stored), strict=True):
-            expert.copy_(decode_matrix(codes, sides))
+        for expert, (qvalues, sides) in zip(stack, list_experts(stored), strict=True):
+            expert.copy_(decode_matrix(qvalues, sides))
         return stack.mT if stored.transposes else stack
 
 
@@ -94,7 +94,7 @@ def open_files(name: str) -> ModelFiles:
     if not (name and Path(name).is_dir()) and not HUB_NAME.fullmatch(name):
         raise ConversionError(f"{name!r} is neither a folder nor a Hub model (org/name[@revision]).")
     source = open_source(*decide_origin(SourceRequest(name), None), rules=RULES, threads=1)
-    return ModelFiles(name, fetch_files(source.store, source.stamps), source, find_quantization(source))
+    return ModelFiles(name, fetch_files(source.store, source.stats), source, find_quantization(source))
 
 
 def list_weights(files: ModelFiles, *, weights_only: bool) -> dict[str, Weight]:
@@ -122,7 +122,7 @@ def list_weights(files: ModelFiles, *, weights_only: bool) -> dict[str, Weight]:
     for name in tensors.keys() - used:
         if name in weights:
             raise ConversionError(f"{files.name} holds {name} twice, plain and quantized.")
-        weights[name] = Weight(tensors[name].shape, partial(files.read_plain, tensors[name]), (name,))
+        weights[name] = Weight(tensors[name].shape, partial(files.read_unquantized, tensors[name]), (name,))
     architecture = files.architecture
     return dict(stack_experts(weights, architecture.stacks)) if architecture.reads_only_stacks else weights
 

@@ -41,7 +41,7 @@ class Format:
     statistics: Callable[[Sequence[Tensor]], Mapping[str, Statistic]] = lambda weights: {}
 
 
-class Way(NamedTuple):
+class QuantizationArgs(NamedTuple):
     """Codes of one kind, with a scale for each block."""
 
     type: str  # "int" or "float"
@@ -52,12 +52,12 @@ class Way(NamedTuple):
 class Declared(NamedTuple):
     """A quantized source, with the ways in which its config allows a weight to be stored."""
 
-    ways: Sequence[Way]
+    declared_args: Sequence[QuantizationArgs]
     tensors: Mapping[str, Tensor]
     model_type: object
 
 
-class Stored(NamedTuple):
+class StoredWeight(NamedTuple):
     """How a source holds one quantized weight, or one stack of them."""
 
     kind: str  # such as "FP8"
@@ -73,7 +73,7 @@ class Scheme(NamedTuple):
     about: str  # its line in --help
     write: Callable[[Options, Architecture], Format]
     # From a tensor that holds codes. None if they are not this format's.
-    read: Callable[[Declared, Tensor], Stored | None] | None = None
+    read: Callable[[Declared, Tensor], StoredWeight | None] | None = None
     own_options: tuple[str, ...] = ()  # those that most schemes have no use for
 
 
@@ -91,7 +91,7 @@ def refuse_block_options(options: Options) -> None:
         raise ConversionError(f"--block-size goes with fp8-block, not {options.scheme}. A source's is in its config.")
 
 
-def codes_and_scales(
+def weight_and_scale(
     weight: Tensor, codec: Codec, block: tuple[int, int], suffix: str = "_scale"
 ) -> tuple[Tensor, ...]:
     grid = (1,) if block == TENSOR else count_blocks(weight.shape, block)
@@ -102,8 +102,8 @@ def codes_and_scales(
 def storing_scales_as(dtype: str, codec: Codec) -> Codec:
     """The codec with its F32 scales rounded up to 16 bits before it encodes, so that no value is cut off."""
 
-    def round_up(peaks: Array) -> Array:
-        scales = codec.choose_scales(peaks)
+    def round_up(absmaxes: Array) -> Array:
+        scales = codec.choose_scales(absmaxes)
         stored = narrow(scales) if dtype == "BF16" else scales.astype(np.float16)
         return np.asarray(stored.view(np.uint16) + (widen(stored) < scales)).view(stored.dtype)
 

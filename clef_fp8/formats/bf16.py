@@ -12,9 +12,9 @@ from clef_fp8.base.threads import Array, Workspace
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.families.architectures import Architecture
 from clef_fp8.formats.base import ROW, Format, choose_layout, refuse_block_options
-from clef_fp8.kernels.blocks import Codec, FirstPass, Quantizer
-from clef_fp8.kernels.floats import PLAIN_DECODERS, to_bf16
-from clef_fp8.kernels.jobs import Converted, Job, PlainDecoder
+from clef_fp8.kernels.blocks import BlockQuantizer, Codec, FirstPass
+from clef_fp8.kernels.floats import FLOAT_DECODERS, to_bf16
+from clef_fp8.kernels.jobs import Converted, FloatDecoder, Job
 from clef_fp8.kernels.scalars import STORAGE, from_bf16, scalar
 
 MINUS_INFINITY = 0xFF80
@@ -37,7 +37,7 @@ def find_masked(data: Array, dtype: str) -> Array | None:
 
 
 @dataclass(frozen=True)
-class UnmaskingDecoder(PlainDecoder):
+class UnmaskingDecoder(FloatDecoder):
     def rows(self, job: Job, sides: Sequence[Array], first_row: int, data: Array, space: Workspace) -> Array:
         if (masked := find_masked(data, job.source.dtype)) is not None:
             data = np.where(masked, 0, data.view(STORAGE[job.source.dtype]))
@@ -45,7 +45,7 @@ class UnmaskingDecoder(PlainDecoder):
 
 
 @dataclass(frozen=True)
-class Caster(Quantizer):
+class Caster(BlockQuantizer):
     """An attention mask holds −∞, or F32's lowest value. Those pass as zeros, so that all else is still checked."""
 
     def convert(
@@ -57,7 +57,7 @@ class Caster(Quantizer):
         return converted
 
 
-CASTERS = {dtype: Caster(UnmaskingDecoder(PLAIN_DECODERS[dtype].load), CODEC, ROW) for dtype in MASKED}
+CASTERS = {dtype: Caster(UnmaskingDecoder(FLOAT_DECODERS[dtype].load), CODEC, ROW) for dtype in MASKED}
 
 
 def plain(options: Options, model: Architecture) -> Format:
@@ -68,6 +68,6 @@ def plain(options: Options, model: Architecture) -> Format:
         options=replace(options, format=choose_layout(options, None)),
         summary="become BF16",
         outputs=lambda weight: (Tensor(weight.name, "BF16", weight.shape),),
-        kernel=lambda decoder, dtype: Quantizer(decoder, CODEC, ROW),
+        kernel=lambda decoder, dtype: BlockQuantizer(decoder, CODEC, ROW),
         config=None,
     )

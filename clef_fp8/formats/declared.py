@@ -7,7 +7,7 @@ from clef_fp8.base.jsonfile import parse_json_object, require_json_size
 from clef_fp8.checkpoint.headers import quantization_of
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.store import read_range
-from clef_fp8.formats.base import ROW, TENSOR, WHOLE, Declared, Way
+from clef_fp8.formats.base import ROW, TENSOR, WHOLE, Declared, QuantizationArgs
 from clef_fp8.formats.compressed_tensors import COMPRESSED
 from clef_fp8.make.advice import MODELOPT_CONFIG, has_modelopt_file
 
@@ -19,13 +19,13 @@ READABLE = (
 
 
 MODELOPT_WAYS = {
-    "FP8": Way("float", 8, TENSOR),
-    "FP8_PER_CHANNEL_PER_TOKEN": Way("float", 8, ROW),
-    "MXFP8": Way("float", 8, (1, 32)),
-    "NVFP4": Way("float", 4, (1, 16)),
-    "W4A16_NVFP4": Way("float", 4, (1, 16)),
+    "FP8": QuantizationArgs("float", 8, TENSOR),
+    "FP8_PER_CHANNEL_PER_TOKEN": QuantizationArgs("float", 8, ROW),
+    "MXFP8": QuantizationArgs("float", 8, (1, 32)),
+    "NVFP4": QuantizationArgs("float", 4, (1, 16)),
+    "W4A16_NVFP4": QuantizationArgs("float", 4, (1, 16)),
 }
-MXFP4_WAY = Way("float", 4, (1, 32))
+MXFP4_WAY = QuantizationArgs("float", 4, (1, 32))
 
 
 def find_quantization(source: Source) -> Any:
@@ -37,13 +37,13 @@ def find_quantization(source: Source) -> Any:
         return quantization
     if not has_modelopt_file(source):
         return None
-    size, where = source.store.stamp(MODELOPT_CONFIG).size, f"{source.store}/{MODELOPT_CONFIG}"
+    size, where = source.store.stat(MODELOPT_CONFIG).size, f"{source.store}/{MODELOPT_CONFIG}"
     require_json_size(size, where)
     data = read_range(source.store, MODELOPT_CONFIG, 0, size)
     return parse_json_object(data.tobytes(), where) | {"quant_method": MODELOPT}
 
 
-def modelopt_ways(quantization: Any) -> list[Way]:
+def modelopt_ways(quantization: Any) -> list[QuantizationArgs]:
     settings = quantization.get("quantization", quantization)
     layers = settings["quantized_layers"].values() if settings["quant_algo"] == "MIXED_PRECISION" else [settings]
     algorithms = sorted({layer["quant_algo"].upper() for layer in layers})
@@ -52,21 +52,23 @@ def modelopt_ways(quantization: Any) -> list[Way]:
     return [MODELOPT_WAYS[name] for name in algorithms]
 
 
-def compressed_way(weights: Any) -> Way:
+def compressed_way(weights: Any) -> QuantizationArgs:
     if not weights.get("symmetric", True):
         raise ConversionError(f"The source's weights are asymmetric, which is not read here. {READABLE}")
     group = (1, weights.get("group_size"))
     blocks = {"tensor": TENSOR, "channel": ROW, "group": group, "tensor_group": group}
     rows, columns = (blocks | {"block": weights.get("block_structure")})[weights["strategy"]]
-    return Way(weights.get("type", "int"), weights.get("num_bits", 8), (rows, columns))
+    return QuantizationArgs(weights.get("type", "int"), weights.get("num_bits", 8), (rows, columns))
 
 
-def list_ways(quantization: Any) -> list[Way]:
+def list_ways(quantization: Any) -> list[QuantizationArgs]:
     method = quantization.get("quant_method") or quantization["producer"]["name"]
     if method in {"fp8", "fbgemm_fp8", "mxfp8"}:
         block = quantization.get("weight_block_size") or ((1, 32) if method == "mxfp8" else None)
-        ways = [Way("float", 8, (rows, columns)) for rows, columns in ([block] if block else [TENSOR, ROW])]
-        return [*ways, MXFP4_WAY]  # as DeepSeek-V4's experts may be, whatever its config says of them
+        declared_args = [
+            QuantizationArgs("float", 8, (rows, columns)) for rows, columns in ([block] if block else [TENSOR, ROW])
+        ]
+        return [*declared_args, MXFP4_WAY]  # as DeepSeek-V4's experts may be, whatever its config says of them
     if method == "mxfp4":
         return [MXFP4_WAY]
     if method.startswith(MODELOPT):
@@ -79,12 +81,16 @@ def list_ways(quantization: Any) -> list[Way]:
 def read_declared(source: Source) -> Declared:
     quantization = find_quantization(source)
     try:
-        ways = list_ways(quantization)
+        declared_args = list_ways(quantization)
     except (AttributeError, KeyError, TypeError, ValueError):
-        ways = []
-    sides = (side for way in ways for side in way.block)
-    if ways and all(way.bits in (4, 8) for way in ways) and all(type(n) is int and 0 < n <= WHOLE for n in sides):
-        return Declared(ways, source.tensors, source.config.get("model_type"))
+        declared_args = []
+    sides = (side for args in declared_args for side in args.block)
+    if (
+        declared_args
+        and all(args.bits in (4, 8) for args in declared_args)
+        and all(type(n) is int and 0 < n <= WHOLE for n in sides)
+    ):
+        return Declared(declared_args, source.tensors, source.config.get("model_type"))
     raise ConversionError(
         f"The source's quantization is not one that can be read here: {str(quantization)[:200]}. {READABLE}"
     )

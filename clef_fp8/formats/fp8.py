@@ -20,11 +20,11 @@ from clef_fp8.formats.base import (
     TENSOR,
     Format,
     choose_layout,
-    codes_and_scales,
     lean_compressed_config,
     refuse_block_options,
     row_config,
     storing_scales_as,
+    weight_and_scale,
 )
 from clef_fp8.formats.compressed_tensors import (
     COMPRESSED,
@@ -32,25 +32,25 @@ from clef_fp8.formats.compressed_tensors import (
     block_config_group,
     compressed_tensors_limits,
 )
-from clef_fp8.kernels.blocks import Codec, Quantizer
+from clef_fp8.kernels.blocks import BlockQuantizer, Codec
 from clef_fp8.kernels.floats import ROUND_THROUGH
 from clef_fp8.kernels.jobs import Job
 from clef_fp8.kernels.recipe import RECIPE_CODEC
 from clef_fp8.kernels.scalars import E4M3_MAX, from_e4m3, narrow, scalar, to_e4m3, widen
-from clef_fp8.make.decide.selection import fused_group, misfit_reason
+from clef_fp8.make.decide.selection import fused_group, mismatch_reason
 
 FP8 = "fp8"  # the layout that DeepSeek and Qwen publish
 UNPACK_FP8 = "FineGrainedFP8Config(dequantize=True)"
 # 1e-12 in the weight's dtype. In F16 that is 0, which would make a zero block NaN, so F32's value stands in.
-SMALLEST_PEAK = {"BF16": widen(narrow(np.array([1e-12], f32)))[0], "F16": f32(1e-12), "F32": f32(1e-12)}
+SMALLEST_ABSMAX = {"BF16": widen(narrow(np.array([1e-12], f32)))[0], "F16": f32(1e-12), "F32": f32(1e-12)}
 CRASHES_MI210 = "vLLM crashes on this scheme on an AMD MI210 (gfx90a). int8 and fp8-block run there."
 
 
 # Each codec is made once for a dtype, so that its loops are compiled once.
 
 
-def choose_scales(dtype: str, peaks: Array) -> Array:
-    return np.asarray(np.maximum(peaks, SMALLEST_PEAK[dtype]) / E4M3_MAX)
+def choose_scales(dtype: str, absmaxes: Array) -> Array:
+    return np.asarray(np.maximum(absmaxes, SMALLEST_ABSMAX[dtype]) / E4M3_MAX)
 
 
 @scalar
@@ -65,8 +65,8 @@ def plain_codec(dtype: str) -> Codec:
 
 @cache
 def power_of_two_codec(dtype: str) -> Codec:
-    def round_scales_up(peaks: Array) -> Array:
-        bits = choose_scales(dtype, peaks).view(u32)
+    def round_scales_up(absmaxes: Array) -> Array:
+        bits = choose_scales(dtype, absmaxes).view(u32)
         return np.asarray((bits + u32(0x007FFFFF)) & u32(0x7F800000)).view(f32)
 
     return plain_codec(dtype)._replace(choose_scales=round_scales_up)
@@ -90,8 +90,8 @@ def llmcompressor_codec(dtype: str) -> Codec:
     rounded = ROUND_THROUGH[dtype]
     numpy_dtype: Any = np.float16 if dtype == "F16" else f32
 
-    def choose(peaks: Array) -> Array:
-        scales = (peaks / E4M3_MAX).astype(numpy_dtype)
+    def choose(absmaxes: Array) -> Array:
+        scales = (absmaxes / E4M3_MAX).astype(numpy_dtype)
         return np.where(scales == 0, np.finfo(numpy_dtype).eps, scales)
 
     def encode(weight: f32, scale: f32) -> np.uint8:
@@ -140,7 +140,7 @@ def by_block(options: Options, model: Architecture) -> Format:
             return "vLLM reorders its rows, and not its blocks"
         rows, columns = weight.shape
         rows_fit = rows % block[0] == 0 or (layout == FP8 and may_be_ragged(weight, block[0]))
-        return None if rows_fit and columns % block[1] == 0 else misfit_reason(block)
+        return None if rows_fit and columns % block[1] == 0 else mismatch_reason(block)
 
     def warnings(jobs: Sequence[Job]) -> Iterator[str]:
         if layout == COMPRESSED:
@@ -154,8 +154,8 @@ def by_block(options: Options, model: Architecture) -> Format:
     return Format(
         options=replace(options, format=layout),
         summary=f"become FP8 (E4M3), with one {scale} for each {block[0]}×{block[1]} block, in the {layout} format",
-        outputs=lambda weight: codes_and_scales(weight, codec(weight.dtype), block, suffix),
-        kernel=lambda decoder, dtype: Quantizer(decoder, codec(dtype), block),
+        outputs=lambda weight: weight_and_scale(weight, codec(weight.dtype), block, suffix),
+        kernel=lambda decoder, dtype: BlockQuantizer(decoder, codec(dtype), block),
         config=config,
         misfit=misfit,
         warnings=warnings,
@@ -173,8 +173,8 @@ def by_row(options: Options, model: Architecture) -> Format:
     return Format(
         options=replace(options, format=choose_layout(options, COMPRESSED)),
         summary=f"become FP8 (E4M3), with one scale for each row, in the {COMPRESSED} format",
-        outputs=lambda weight: codes_and_scales(weight, codec(weight.dtype), ROW),
-        kernel=lambda decoder, dtype: Quantizer(decoder, codec(dtype), ROW),
+        outputs=lambda weight: weight_and_scale(weight, codec(weight.dtype), ROW),
+        kernel=lambda decoder, dtype: BlockQuantizer(decoder, codec(dtype), ROW),
         config=partial(row_config, "float"),
         warnings=lambda jobs: [
             *compressed_tensors_limits(jobs, reads_experts=model.unstacks_compressed),
@@ -190,8 +190,8 @@ def by_tensor(options: Options, model: Architecture) -> Format:
     return Format(
         options=replace(options, format=choose_layout(options, FP8)),
         summary=f"become FP8 (E4M3), with one scale for each weight, in the {FP8} format",
-        outputs=lambda weight: codes_and_scales(weight, slime_codec(weight.dtype), TENSOR),
-        kernel=lambda decoder, dtype: Quantizer(decoder, slime_codec(dtype), TENSOR),
+        outputs=lambda weight: weight_and_scale(weight, slime_codec(weight.dtype), TENSOR),
+        kernel=lambda decoder, dtype: BlockQuantizer(decoder, slime_codec(dtype), TENSOR),
         config=fp8_config,
         warnings=lambda jobs: [CRASHES_MI210, misread],
         unpacking=UNPACK_FP8,

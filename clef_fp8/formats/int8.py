@@ -13,19 +13,19 @@ from clef_fp8.formats.base import (
     ROW,
     Format,
     choose_layout,
-    codes_and_scales,
     refuse_block_options,
     row_config,
     storing_scales_as,
+    weight_and_scale,
 )
 from clef_fp8.formats.compressed_tensors import COMPRESSED, UNPACK_COMPRESSED, compressed_tensors_limits
-from clef_fp8.kernels.blocks import Codec, Quantizer
+from clef_fp8.kernels.blocks import BlockQuantizer, Codec
 from clef_fp8.kernels.floats import from_f32
 from clef_fp8.kernels.scalars import scalar
 
 
-def choose_scales(peaks: Array) -> Array:
-    return np.where(peaks == 0, f32(1), np.maximum(peaks / f32(127), np.finfo(f32).tiny))
+def choose_scales(absmaxes: Array) -> Array:
+    return np.where(absmaxes == 0, f32(1), np.maximum(absmaxes / f32(127), np.finfo(f32).tiny))
 
 
 @scalar
@@ -44,8 +44,8 @@ def by_row(options: Options, model: Architecture) -> Format:
     return Format(
         options=replace(options, format=choose_layout(options, COMPRESSED)),
         summary=f"become INT8, with one scale for each row, in the {COMPRESSED} format",
-        outputs=lambda weight: codes_and_scales(weight, codec, ROW),
-        kernel=lambda decoder, dtype: Quantizer(decoder, codec, ROW),
+        outputs=lambda weight: weight_and_scale(weight, codec, ROW),
+        kernel=lambda decoder, dtype: BlockQuantizer(decoder, codec, ROW),
         config=partial(row_config, "int"),
         warnings=partial(compressed_tensors_limits, reads_experts=model.unstacks_compressed),
         unpacking=UNPACK_COMPRESSED,

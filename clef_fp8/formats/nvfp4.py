@@ -12,21 +12,21 @@ from clef_fp8.base.options import Options
 from clef_fp8.base.threads import Array
 from clef_fp8.checkpoint.tensors import Tensor, leaf
 from clef_fp8.families.architectures import Architecture
-from clef_fp8.formats.base import Declared, Format, Stored, Way
+from clef_fp8.formats.base import Declared, Format, QuantizationArgs, StoredWeight
 from clef_fp8.formats.compressed_tensors import quantization_args
 from clef_fp8.formats.preset import FROM_TURING, NOT_ON_A_CPU, packed_tensor, preset, round_to, scale_tensor
 from clef_fp8.formats.stored import as_weight, find_scale, fits
 from clef_fp8.kernels.decoding import ScaledDecoder
 from clef_fp8.kernels.elements import E2M1, E2M1_MAX, rounder_for_e2m1, to_e2m1
-from clef_fp8.kernels.floats import PLAIN_DECODERS, ROUND_THROUGH
-from clef_fp8.kernels.groups import GroupQuantizer, Scales, Strip, largest_magnitude
+from clef_fp8.kernels.floats import FLOAT_DECODERS, ROUND_THROUGH
+from clef_fp8.kernels.groups import GroupQuantizer, Scales, Strip, measure_absmax
 from clef_fp8.kernels.jobs import Job, Statistic
 from clef_fp8.kernels.scalars import E4M3_MAX, Load, compiling, from_e4m3, loop, scalar, to_e4m3
 from clef_fp8.make.decide.selection import GROUP_OF
 
 LAYOUT = "nvfp4-pack-quantized"
 GROUP = 16
-CODE_OF_AN_EIGHTH, LARGEST_CODE = 0x20, 0x7E
+ONE_EIGHTH, LARGEST_SCALE = 0x20, 0x7E
 CANDIDATES = (0, -1, 1, -2, 2, 3, 4, 5, 6)  # steps from the usual scale's code; of equals, the earlier wins
 SEARCH_TOP = f32(256)  # six codes below 448, which leaves the largest group all of its candidates
 TILE = 256  # groups that are searched at a time, within the CPU's first cache
@@ -35,62 +35,62 @@ LLMCOMPRESSOR_FUSES |= {"q_a_proj", "kv_a_proj_with_mqa"}
 CARDS = f"{FROM_TURING} It refuses this on an AMD MI210, where W4A16 runs."
 
 
-def fused_peaks(model: Architecture, weights: Sequence[Tensor]) -> dict[str, Statistic]:
+def list_fused_absmax(model: Architecture, weights: Sequence[Tensor]) -> dict[str, Statistic]:
     """vLLM keeps one global scale for a fused layer: a member that was encoded with another comes out too small."""
     layers: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
     for weight in weights:
         parent, _, name = weight.module.rpartition(".")
         layers[parent, "" if name in model.fused else GROUP_OF.get(name, name)].append(weight)
-    statistics = [Statistic(tuple(members), largest_magnitude) for members in layers.values()]
+    statistics = [Statistic(tuple(members), measure_absmax) for members in layers.values()]
     return {weight.name: statistic for statistic in statistics for weight in statistic.tensors}
 
 
 def choose_global_scale(strip: Strip, top: f32) -> f32:
     """It takes the largest group's scale to `top`. torch multiplies by the reciprocal, and so rounds twice."""
-    dtype, peak = strip.weight.dtype, np.array([np.max(strip.sides)], f32)
+    dtype, absmax = strip.weight.dtype, np.array([np.max(strip.sides)], f32)
     with np.errstate(divide="ignore", over="ignore"):
-        scale = round_to(dtype, round_to(dtype, f32(1) / peak) * (top * E2M1_MAX))[0]
+        scale = round_to(dtype, round_to(dtype, f32(1) / absmax) * (top * E2M1_MAX))[0]
     return f32(scale if np.isfinite(scale) else 1)
 
 
 @cache
-def compile_usual_codes(rounded: Load) -> Callable[..., None]:
-    def encode_peaks(peaks: Array, global_scale: f32, codes: Array) -> None:
-        for number in range(len(peaks)):
-            codes[number] = to_e4m3(rounded(peaks[number] / E2M1_MAX) * global_scale)
+def compile_absmax_scales(rounded: Load) -> Callable[..., None]:
+    def encode_scales(absmaxes: Array, global_scale: f32, qvalues: Array) -> None:
+        for number in range(len(absmaxes)):
+            qvalues[number] = to_e4m3(rounded(absmaxes[number] / E2M1_MAX) * global_scale)
 
-    return loop(encode_peaks)
+    return loop(encode_scales)
 
 
 @loop
-def decode_scales(codes: Array, values: Array) -> None:
-    for number in range(len(codes)):
-        values[number] = from_e4m3(codes[number])
+def decode_scales(qvalues: Array, values: Array) -> None:
+    for number in range(len(qvalues)):
+        values[number] = from_e4m3(qvalues[number])
 
 
-def widen_scales(codes: Array) -> Array:
-    values = np.empty(codes.shape, f32)
-    decode_scales(codes.reshape(-1), values.reshape(-1))
+def widen_scales(qvalues: Array) -> Array:
+    values = np.empty(qvalues.shape, f32)
+    decode_scales(qvalues.reshape(-1), values.reshape(-1))
     return values
 
 
-def usual_codes(strip: Strip, global_scale: f32) -> Array:
+def absmax_scales(strip: Strip, global_scale: f32) -> Array:
     with compiling:
-        encode_peaks = compile_usual_codes(ROUND_THROUGH[strip.weight.dtype])
-    codes = np.empty(len(strip.peaks), np.uint8)
-    encode_peaks(strip.peaks, global_scale, codes)
-    return codes
+        encode_scales = compile_absmax_scales(ROUND_THROUGH[strip.weight.dtype])
+    qvalues = np.empty(len(strip.absmaxes), np.uint8)
+    encode_scales(strip.absmaxes, global_scale, qvalues)
+    return qvalues
 
 
-def scales_of(codes: Array, global_scale: f32) -> Scales:
-    return Scales(codes, widen_scales(codes) / global_scale, [np.array([global_scale])])
+def scales_of(qvalues: Array, global_scale: f32) -> Scales:
+    return Scales(qvalues, widen_scales(qvalues) / global_scale, [np.array([global_scale])])
 
 
 def choose_scales(strip: Strip) -> Scales:
     global_scale = choose_global_scale(strip, E4M3_MAX)
-    codes = usual_codes(strip, global_scale)
-    codes[codes == 0] = CODE_OF_AN_EIGHTH
-    return scales_of(codes, global_scale)
+    qvalues = absmax_scales(strip, global_scale)
+    qvalues[qvalues == 0] = ONE_EIGHTH
+    return scales_of(qvalues, global_scale)
 
 
 @cache
@@ -107,8 +107,8 @@ def compile_search(load: Load) -> Callable[..., None]:
                     tile[member * u64(TILE) + group] = abs(value) * global_scale
             for step in CANDIDATES:
                 for group in range(count):
-                    code = min(max(i32(usual[first + group] + step), i32(1)), i32(LARGEST_CODE))
-                    scale, total = from_e4m3(code), f32(0)
+                    qvalue = min(max(i32(usual[first + group] + step), i32(1)), i32(LARGEST_SCALE))
+                    scale, total = from_e4m3(qvalue), f32(0)
                     inverse = f32(1) / scale
                     for member in range(u64(GROUP)):
                         wanted = tile[member * u64(TILE) + group] * inverse
@@ -117,7 +117,7 @@ def compile_search(load: Load) -> Callable[..., None]:
                         error = clamped + rounder - rounder - wanted
                         total += error * error
                     total *= scale * scale
-                    best[first + group] = code if total < least[group] else best[first + group]
+                    best[first + group] = qvalue if total < least[group] else best[first + group]
                     least[group] = min(total, least[group])
 
     return loop(search)
@@ -126,10 +126,10 @@ def compile_search(load: Load) -> Callable[..., None]:
 def search_scales(strip: Strip) -> Scales:
     """For each group, the candidate of least squared error."""
     global_scale = choose_global_scale(strip, SEARCH_TOP)
-    usual = usual_codes(strip, global_scale)
+    usual = absmax_scales(strip, global_scale)
     best = np.maximum(usual, 1)
     with compiling:
-        search = compile_search(PLAIN_DECODERS[strip.weight.dtype].load)
+        search = compile_search(FLOAT_DECODERS[strip.weight.dtype].load)
     search(strip.values, global_scale, usual, best, np.empty(GROUP * TILE, f32), np.empty(TILE, f32))
     return scales_of(best, global_scale)
 
@@ -167,28 +167,32 @@ def write(options: Options, model: Architecture) -> Format:
             Tensor(f"{weight.name}_global_scale", "F32", (1,)),
         ),
         kernel=lambda decoder, dtype: kernel,
-        statistics=partial(fused_peaks, model),
+        statistics=partial(list_fused_absmax, model),
     )
 
 
-def read_scales(job: Job, sides: Sequence[Array], codes: Array) -> Array:
+def read_scales(job: Job, sides: Sequence[Array], qvalues: Array) -> Array:
     """compressed-tensors divides by its global scale, and ModelOpt multiplies by its own."""
     tensor, global_scale = job.side_inputs[1], sides[1].view(f32)
     divides = tensor.name.endswith("_global_scale")
     if not 0 <= global_scale[0] < np.inf or (divides and global_scale[0] == 0):
         raise DamagedError(f"{tensor.name} in {tensor.file} is {global_scale[0]}, which is no usable scale.")
-    scales = widen_scales(codes)
-    scales[codes > LARGEST_CODE] = np.nan  # that, or negative
+    scales = widen_scales(qvalues)
+    scales[qvalues > LARGEST_SCALE] = np.nan  # that, or negative
     return np.asarray(scales / global_scale if divides else scales * global_scale)
 
 
-def read(declared: Declared, codes: Tensor) -> Stored | None:
-    if Way("float", 4, (1, GROUP)) not in declared.ways or codes.dtype != "U8" or len(codes.shape) != 2:
+def read(declared: Declared, qvalues: Tensor) -> StoredWeight | None:
+    if (
+        QuantizationArgs("float", 4, (1, GROUP)) not in declared.declared_args
+        or qvalues.dtype != "U8"
+        or len(qvalues.shape) != 2
+    ):
         return None
-    weight, scale = as_weight(codes, "F4"), find_scale(declared, codes)
-    global_scale = declared.tensors.get(weight.name + ("_scale_2" if codes.is_weight else "_global_scale"))
+    weight, scale = as_weight(qvalues, "F4"), find_scale(declared, qvalues)
+    global_scale = declared.tensors.get(weight.name + ("_scale_2" if qvalues.is_weight else "_global_scale"))
     if not (scale and scale.dtype == "F8_E4M3" and fits(weight, scale, (1, GROUP))):
         return None
     if not (global_scale and global_scale.dtype == "F32" and global_scale.shape in {(), (1,)}):
         return None
-    return Stored("NVFP4", weight, ScaledDecoder(E2M1, (1, GROUP), read_scales), (scale, global_scale))
+    return StoredWeight("NVFP4", weight, ScaledDecoder(E2M1, (1, GROUP), read_scales), (scale, global_scale))

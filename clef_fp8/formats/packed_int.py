@@ -13,13 +13,13 @@ from clef_fp8.base.options import Options
 from clef_fp8.base.threads import Array
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.families.architectures import Architecture
-from clef_fp8.formats.base import Declared, Format, Stored
+from clef_fp8.formats.base import Declared, Format, StoredWeight
 from clef_fp8.formats.compressed_tensors import quantization_args
 from clef_fp8.formats.preset import FROM_TURING, NOT_ON_A_CPU, minmax_scales, packed_tensor, preset, scale_tensor
 from clef_fp8.formats.stored import as_weight, find_scale, fits
 from clef_fp8.kernels.decoding import ScaledDecoder, read_scales
 from clef_fp8.kernels.elements import Element
-from clef_fp8.kernels.floats import PLAIN_DECODERS, ROUND_THROUGH
+from clef_fp8.kernels.floats import FLOAT_DECODERS, ROUND_THROUGH
 from clef_fp8.kernels.groups import GroupQuantizer, Scales, Strip
 from clef_fp8.kernels.jobs import ABSURD_ERROR, Job
 from clef_fp8.kernels.scalars import Encode, scalar, widen
@@ -48,14 +48,14 @@ def offset_integer(bits: int) -> Element:
     """The code 0 is the lowest integer."""
     offset = f32(2 ** (bits - 1))
 
-    def decode(code: Any) -> f32:
-        return f32(f32(code) - offset)
+    def decode(qvalue: Any) -> f32:
+        return f32(f32(qvalue) - offset)
 
     return Element(bits, scalar(decode))
 
 
 def choose_scales(bits: int, strip: Strip) -> Scales:
-    stored = minmax_scales(strip.weight.dtype, (2**bits - 1) / 2, strip.peaks)
+    stored = minmax_scales(strip.weight.dtype, (2**bits - 1) / 2, strip.absmaxes)
     return Scales(stored, widen(stored), [np.array(strip.weight.shape, np.int64)])
 
 
@@ -98,21 +98,23 @@ def read_scales_of_whole_words(job: Job, sides: Sequence[Array], data: Array) ->
     return read_scales(job, sides, data)
 
 
-def read(declared: Declared, codes: Tensor) -> Stored | None:
-    if not (codes.name.endswith(".weight_packed") and codes.dtype == "I32" and len(codes.shape) == 2):
+def read(declared: Declared, qvalues: Tensor) -> StoredWeight | None:
+    if not (qvalues.name.endswith(".weight_packed") and qvalues.dtype == "I32" and len(qvalues.shape) == 2):
         return None
-    stem = codes.name.removesuffix("_packed")
-    scale, shape = find_scale(declared, codes), declared.tensors.get(f"{stem}_shape")
-    if not (scale and scale.dtype in PLAIN_DECODERS) or f"{stem}_zero_point" in declared.tensors:
+    stem = qvalues.name.removesuffix("_packed")
+    scale, shape = find_scale(declared, qvalues), declared.tensors.get(f"{stem}_shape")
+    if not (scale and scale.dtype in FLOAT_DECODERS) or f"{stem}_zero_point" in declared.tensors:
         return None
     if not (shape and shape.dtype in {"I32", "I64"} and shape.shape == (2,)):
         return None
-    ways = {
-        way for way in declared.ways if way.type == "int" and fits(as_weight(codes, f"U{way.bits}"), scale, way.block)
+    declared_args = {
+        args
+        for args in declared.declared_args
+        if args.type == "int" and fits(as_weight(qvalues, f"U{args.bits}"), scale, args.block)
     }
-    if len(ways) != 1:
+    if len(declared_args) != 1:
         return None
-    [(_, bits, block)] = ways
+    [(_, bits, block)] = declared_args
     # AutoRound gives a scale the sign that lets its group's peak take the lowest code.
     decoder = ScaledDecoder(offset_integer(bits), block, read_scales_of_whole_words, signed_scales=True)
-    return Stored(f"packed INT{bits}", as_weight(codes, f"U{bits}"), decoder, (scale, shape))
+    return StoredWeight(f"packed INT{bits}", as_weight(qvalues, f"U{bits}"), decoder, (scale, shape))

@@ -40,9 +40,9 @@ def round_to(dtype: str, values: Array) -> Array:
     return widen(store_as(dtype, values))
 
 
-def minmax_scales(dtype: str, top: float, peaks: Array) -> Array:
+def minmax_scales(dtype: str, top: float, absmaxes: Array) -> Array:
     """The scales, as stored, that take each peak to `top`."""
-    scales = store_as(dtype, peaks / f32(top))
+    scales = store_as(dtype, absmaxes / f32(top))
     return np.where(scales == 0, store_as(dtype, np.array([EPSILON[dtype]])), scales)
 
 
@@ -60,10 +60,10 @@ def require_whole_groups(options: Options, group: int, weight: Tensor) -> None:
     columns = weight.shape[1]
     if columns % group:
         fitting = [size for size in (128, 64, 32) if options.group_size and columns % size == 0]
-        way_on = f"--group-size {fitting[0]}" if fitting else "--scheme W8A8"
+        remedy = f"--group-size {fitting[0]}" if fitting else "--scheme W8A8"
         raise ConversionError(
             f"{weight.name} has {columns:,} columns, which {options.scheme} cannot cut into groups of {group}. "
-            f"{way_on} fits it, and --ignore keeps it."
+            f"{remedy} fits it, and --ignore keeps it."
         )
 
 

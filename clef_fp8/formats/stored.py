@@ -2,26 +2,28 @@
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.checkpoint.tensors import DTYPE_BITS, Tensor
-from clef_fp8.formats.base import Declared, Stored
+from clef_fp8.formats.base import Declared, StoredWeight
 from clef_fp8.kernels.decoding import ScaledDecoder
 from clef_fp8.kernels.elements import E4M3, INT8
-from clef_fp8.kernels.floats import PLAIN_DECODERS
+from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.kernels.jobs import count_blocks
 
-CODES = {"F8_E4M3": ("FP8", E4M3), "I8": ("INT8", INT8)}
+ELEMENTS = {"F8_E4M3": ("FP8", E4M3), "I8": ("INT8", INT8)}
 
 
-def find_scale(declared: Declared, codes: Tensor) -> Tensor | None:
+def find_scale(declared: Declared, qvalues: Tensor) -> Tensor | None:
     """Under any of the names that releases use. The last two are DeepSeek-V4's, and ModelOpt's for stacks."""
-    stem = codes.name.removesuffix("_packed")
-    names = (f"{stem}_scale_inv", f"{stem}_scale", f"{codes.module}.scale", f"{stem}_weight_scale")
+    stem = qvalues.name.removesuffix("_packed")
+    names = (f"{stem}_scale_inv", f"{stem}_scale", f"{qvalues.module}.scale", f"{stem}_weight_scale")
     return next((declared.tensors[name] for name in names if name in declared.tensors), None)
 
 
-def as_weight(codes: Tensor, dtype: str) -> Tensor:
+def as_weight(qvalues: Tensor, dtype: str) -> Tensor:
     """Packed codes under the name and shape of the weight that they hold, as values of `dtype`."""
-    columns = codes.shape[-1] * DTYPE_BITS[codes.dtype] // DTYPE_BITS[dtype]
-    return codes._replace(name=codes.name.removesuffix("_packed"), dtype=dtype, shape=(*codes.shape[:-1], columns))
+    columns = qvalues.shape[-1] * DTYPE_BITS[qvalues.dtype] // DTYPE_BITS[dtype]
+    return qvalues._replace(
+        name=qvalues.name.removesuffix("_packed"), dtype=dtype, shape=(*qvalues.shape[:-1], columns)
+    )
 
 
 def fits(weight: Tensor, scale: Tensor, block: tuple[int, int]) -> bool:
@@ -33,20 +35,22 @@ def fits(weight: Tensor, scale: Tensor, block: tuple[int, int]) -> bool:
     return scale.shape == (*experts, *grid) or (grid == (1, 1) and scale.shape in {(), (1,), (*experts,)})
 
 
-def read_bytes(declared: Declared, codes: Tensor) -> Stored | None:
+def read_bytes(declared: Declared, qvalues: Tensor) -> StoredWeight | None:
     """A matrix, or a stack of FP8 experts."""
-    is_matrix = codes.is_weight and len(codes.shape) == 2
-    is_stack = len(codes.shape) == 3 and codes.dtype == "F8_E4M3"
-    blocks = [way.block for way in declared.ways if way.bits == 8]
-    if not (blocks and codes.dtype in CODES and (is_matrix or is_stack) and (scale := find_scale(declared, codes))):
+    is_matrix = qvalues.is_weight and len(qvalues.shape) == 2
+    is_stack = len(qvalues.shape) == 3 and qvalues.dtype == "F8_E4M3"
+    blocks = [args.block for args in declared.declared_args if args.bits == 8]
+    if not (
+        blocks and qvalues.dtype in ELEMENTS and (is_matrix or is_stack) and (scale := find_scale(declared, qvalues))
+    ):
         return None
-    kind, element = CODES[codes.dtype]
+    kind, element = ELEMENTS[qvalues.dtype]
     for block in blocks:
         is_mx = scale.dtype == "U8" and block == (1, 32)
-        if fits(codes, scale, block) and (scale.dtype in (*PLAIN_DECODERS, "F8_E8M0") or is_mx):
-            return Stored(kind, codes, ScaledDecoder(element, block), (scale,))
+        if fits(qvalues, scale, block) and (scale.dtype in (*FLOAT_DECODERS, "F8_E8M0") or is_mx):
+            return StoredWeight(kind, qvalues, ScaledDecoder(element, block), (scale,))
     raise ConversionError(
-        f"{scale.name} is {scale.dtype} {list(scale.shape)}, but by the config a weight of {list(codes.shape)} has "
-        f"floating-point scales of {[*codes.shape[:-2], *count_blocks(codes.shape[-2:], blocks[0])]}. "
+        f"{scale.name} is {scale.dtype} {list(scale.shape)}, but by the config a weight of {list(qvalues.shape)} has "
+        f"floating-point scales of {[*qvalues.shape[:-2], *count_blocks(qvalues.shape[-2:], blocks[0])]}. "
         "No other layout is read here."
     )

@@ -28,7 +28,7 @@ class Codec(NamedTuple):
 
 
 class Loops(NamedTuple):
-    find_peaks: Callable[..., None]
+    find_absmax: Callable[..., None]
     encode: Callable[..., None]
     measure: Callable[..., None]
 
@@ -40,23 +40,23 @@ def compile_loops(load: Load, encode: Encode, decode: Load) -> Loops:
     Columns count in u64: with a signed index numba allows for negative ones, and the loop is not vectorized.
     """
 
-    def find_peaks(strip: Array, height: int, width: int, peaks: Array) -> None:
+    def find_absmax(strip: Array, height: int, width: int, absmaxes: Array) -> None:
         # As integers, magnitudes order as they do as floats, with infinity and NaN above them all.
         for row in range(strip.shape[0]):
-            for block in range(peaks.shape[1]):
-                peak = peaks[row // height, block]
+            for block in range(absmaxes.shape[1]):
+                absmax = absmaxes[row // height, block]
                 for column in range(u64(block * width), u64(min(block * width + width, strip.shape[1]))):
-                    peak = max(peak, i32(f32(load(strip[row, column])).view(i32) & 0x7FFFFFFF))
-                peaks[row // height, block] = peak
+                    absmax = max(absmax, i32(f32(load(strip[row, column])).view(i32) & 0x7FFFFFFF))
+                absmaxes[row // height, block] = absmax
 
-    def encode_strip(strip: Array, height: int, width: int, scales: Array, codes: Array) -> None:
+    def encode_strip(strip: Array, height: int, width: int, scales: Array, qvalues: Array) -> None:
         for row in range(strip.shape[0]):
             for block in range(scales.shape[1]):
                 scale = scales[row // height, block]
                 for column in range(u64(block * width), u64(min(block * width + width, strip.shape[1]))):
-                    codes[row, column] = encode(load(strip[row, column]), scale)
+                    qvalues[row, column] = encode(load(strip[row, column]), scale)
 
-    def measure(strip: Array, height: int, width: int, scales: Array, codes: Array, unit: f32, sums: Array) -> None:
+    def measure(strip: Array, height: int, width: int, scales: Array, qvalues: Array, unit: f32, sums: Array) -> None:
         # One sum a column needs no reordering to be vectorized, so the figures too are the same on every CPU.
         errors, norms = sums[0], sums[1]
         for row in range(strip.shape[0]):
@@ -64,22 +64,22 @@ def compile_loops(load: Load, encode: Encode, decode: Load) -> Loops:
                 scale = scales[row // height, block] * unit
                 for column in range(u64(block * width), u64(min(block * width + width, strip.shape[1]))):
                     original = load(strip[row, column]) * unit
-                    error = decode(codes[row, column]) * scale - original
+                    error = decode(qvalues[row, column]) * scale - original
                     errors[column] += error * error
                     norms[column] += original * original
 
-    return Loops(loop(find_peaks), loop(encode_strip), loop(measure))
+    return Loops(loop(find_absmax), loop(encode_strip), loop(measure))
 
 
 class FirstPass(NamedTuple):
     """What an earlier read of a strip found."""
 
     checksum: int
-    peaks: Array  # of the whole row of blocks that it is a part of
+    absmaxes: Array  # of the whole row of blocks that it is a part of
 
 
 @dataclass(frozen=True)
-class Quantizer:
+class BlockQuantizer:
     decoder: Decoder
     codec: Codec
     block: tuple[int, int]
@@ -96,26 +96,28 @@ class Quantizer:
         space = Workspace()
         for top, band_rows in chunks(rows, height):
             strips = [(top + first, count * row_bytes) for first, count in chunks(band_rows, strip_rows)]
-            peaks, checksums = np.zeros(count_blocks((1, columns), self.block), f32), []
+            absmaxes, checksums = np.zeros(count_blocks((1, columns), self.block), f32), []
             for first, size in strips:
                 data = space.buffer("read", size)
                 read_range(store, source.file, source.offset + first * row_bytes, size, data)
                 checksums.append(checksum(data))
-                peaks = np.maximum(peaks, self.find_peaks(job, self.decoder.rows(job, sides, first, data, space)))
+                absmaxes = np.maximum(
+                    absmaxes, self.find_absmax(job, self.decoder.rows(job, sides, first, data, space))
+                )
                 yield Step(0, lambda data, space: Converted())  # a long first pass must not hold up Ctrl-C
             for (first, size), seen in zip(strips, checksums, strict=True):
-                yield Step(size, partial(self.convert, job, sides, first, FirstPass(seen, peaks)))
+                yield Step(size, partial(self.convert, job, sides, first, FirstPass(seen, absmaxes)))
 
     def loops(self) -> Loops:
         with compiling:
             return compile_loops(self.decoder.load, self.codec.encode, self.codec.decode)
 
-    def find_peaks(self, job: Job, strip: Array) -> Array:
-        peaks = np.zeros(count_blocks(strip.shape, self.block), i32)
-        self.loops().find_peaks(strip, *self.block, peaks)
-        if peaks.max() >= 0x7F800000:
+    def find_absmax(self, job: Job, strip: Array) -> Array:
+        absmaxes = np.zeros(count_blocks(strip.shape, self.block), i32)
+        self.loops().find_absmax(strip, *self.block, absmaxes)
+        if absmaxes.max() >= 0x7F800000:
             raise DamagedError(f"{job.source.name} in {job.source.file} holds NaN or infinity; the source is broken.")
-        return peaks.view(f32)
+        return absmaxes.view(f32)
 
     def convert(
         self, job: Job, sides: Sequence[Array], first_row: int, earlier: FirstPass | None, data: Array, space: Workspace
@@ -124,19 +126,19 @@ class Quantizer:
             raise MismatchError(f"{job.source.file} changed during the run. Run again when it is at rest.")
         strip = self.decoder.rows(job, sides, first_row, data, space)
         loops, storage = self.loops(), np.dtype(STORAGE[self.codec.dtype])
-        peaks = earlier.peaks if earlier else self.find_peaks(job, strip)
-        stored_scales = self.codec.choose_scales(peaks)
+        absmaxes = earlier.absmaxes if earlier else self.find_absmax(job, strip)
+        stored_scales = self.codec.choose_scales(absmaxes)
         scales = widen(stored_scales)
-        codes = space.buffer("codes", strip.size * storage.itemsize).view(storage).reshape(strip.shape)
-        loops.encode(strip, *self.block, scales, codes)
-        parts = [Part(job.outputs[0], first_row * codes.strides[0], codes)]
+        qvalues = space.buffer("codes", strip.size * storage.itemsize).view(storage).reshape(strip.shape)
+        loops.encode(strip, *self.block, scales, qvalues)
+        parts = [Part(job.outputs[0], first_row * qvalues.strides[0], qvalues)]
         block_row, row_in_block = divmod(first_row, self.block[0])
         if row_in_block == 0:
             parts += [Part(tensor, block_row * stored_scales[0].nbytes, stored_scales) for tensor in job.outputs[1:]]
 
         # In units of the strip's largest value, squares neither overflow nor vanish.
-        unit = 2.0 ** -min(max(math.frexp(peaks.max())[1], -126), 126)
+        unit = 2.0 ** -min(max(math.frexp(absmaxes.max())[1], -126), 126)
         sums = np.zeros((2, strip.shape[1]), f32)
-        loops.measure(strip, *self.block, scales, codes, f32(unit), sums)
+        loops.measure(strip, *self.block, scales, qvalues, f32(unit), sums)
         squared_error, squared_norm = sums.sum(axis=1, dtype=np.float64) / unit**2
         return Converted(parts, float(squared_error), float(squared_norm))

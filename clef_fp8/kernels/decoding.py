@@ -35,12 +35,12 @@ def read_scales(job: Job, sides: Sequence[Array], data: Array) -> Array:
 
 @cache
 def compile_restore(decode: Load) -> Callable[..., None]:
-    def restore(codes: Array, skipped_rows: int, height: int, width: int, scales: Array, values: Array) -> None:
-        for row in range(codes.shape[0]):
+    def restore(qvalues: Array, skipped_rows: int, height: int, width: int, scales: Array, values: Array) -> None:
+        for row in range(qvalues.shape[0]):
             for block in range(scales.shape[1]):
                 scale = scales[(skipped_rows + row) // height, block]
-                for column in range(u64(block * width), u64(min(block * width + width, codes.shape[1]))):
-                    values[row, column] = decode(codes[row, column]) * scale
+                for column in range(u64(block * width), u64(min(block * width + width, qvalues.shape[1]))):
+                    values[row, column] = decode(qvalues[row, column]) * scale
 
     return loop(restore)
 
@@ -57,22 +57,22 @@ class ScaledDecoder:
 
     def rows(self, job: Job, sides: Sequence[Array], first_row: int, data: Array, space: Workspace) -> Array:
         weight, scale = job.source, job.side_inputs[0]
-        codes = unpack(data, self.element.bits, space).reshape(-1, weight.shape[1])
+        qvalues = unpack(data, self.element.bits, space).reshape(-1, weight.shape[1])
         # The two NaN codes are the largest signed and the largest unsigned byte.
         if self.element == E4M3 and (data.max() == 0xFF or data.view(np.int8).max() == 0x7F):
             raise DamagedError(f"{weight.name} in {weight.file} holds NaN codes; the source is broken.")
 
         height, width = self.block
         top, skipped_rows = divmod(first_row, height)
-        block_rows, block_columns = count_blocks((skipped_rows + len(codes), codes.shape[1]), self.block)
+        block_rows, block_columns = count_blocks((skipped_rows + len(qvalues), qvalues.shape[1]), self.block)
         grid = sides[0].reshape(-1, block_columns * DTYPE_BITS[scale.dtype] // 8)
         with np.errstate(all="ignore"):
             scales = self.read_scales(job, sides, grid[top : top + block_rows])
         if not (np.isfinite(scales).all() and (self.signed_scales or scales.min() >= 0)):
             raise DamagedError(f"{scale.name} in {scale.file} holds a negative or non-finite scale.")
 
-        values = space.buffer("values", 4 * codes.size).view(f32).reshape(codes.shape)
+        values = space.buffer("values", 4 * qvalues.size).view(f32).reshape(qvalues.shape)
         with compiling:
             restore = compile_restore(self.element.decode)
-        restore(codes, skipped_rows, height, width, scales, values)
+        restore(qvalues, skipped_rows, height, width, scales, values)
         return values

@@ -34,16 +34,16 @@ def to_e2m1(value: f32) -> np.uint8:
 
 
 @scalar
-def from_e2m1(code: Any) -> f32:
+def from_e2m1(qvalue: Any) -> f32:
     """With no subnormal on the way, as a quarter of all codes would be one, and some CPUs are slow at those."""
-    steps = i32(code & 7)
+    steps = i32(qvalue & 7)
     magnitude = i32((steps + (126 << 1)) << 22) if steps > 1 else i32(-steps & (126 << 23))
-    return i32(magnitude | i32((code & 8) << 28)).view(f32)
+    return i32(magnitude | i32((qvalue & 8) << 28)).view(f32)
 
 
 @scalar
-def from_int8(code: Any) -> f32:
-    return f32(np.int8(code))
+def from_int8(qvalue: Any) -> f32:
+    return f32(np.int8(qvalue))
 
 
 E2M1, E4M3, INT8 = Element(4, from_e2m1), Element(8, from_e4m3), Element(8, from_int8)

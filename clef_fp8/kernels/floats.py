@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy import float32 as f32, int32 as i32, uint32 as u32
 
-from clef_fp8.kernels.jobs import PlainDecoder
+from clef_fp8.kernels.jobs import FloatDecoder
 from clef_fp8.kernels.scalars import from_bf16, scalar
 
 
@@ -47,5 +47,5 @@ def through_f16(value: f32) -> f32:
     return f32(math.copysign(f32(abs(value) + large) - large, value))
 
 
-PLAIN_DECODERS = {"BF16": PlainDecoder(from_bf16), "F16": PlainDecoder(from_f16), "F32": PlainDecoder(from_f32)}
+FLOAT_DECODERS = {"BF16": FloatDecoder(from_bf16), "F16": FloatDecoder(from_f16), "F32": FloatDecoder(from_f32)}
 ROUND_THROUGH = {"BF16": through_bf16, "F16": through_f16, "F32": through_f32}

@@ -14,7 +14,7 @@ from clef_fp8.base.threads import Array, Workspace
 from clef_fp8.checkpoint.store import Store, chunks
 from clef_fp8.checkpoint.tensors import DTYPE_BITS, Tensor
 from clef_fp8.kernels.elements import Element
-from clef_fp8.kernels.floats import PLAIN_DECODERS
+from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.kernels.jobs import MAX_STRIP_VALUES, STRIP_VALUES, Converted, Job, Part, Step
 from clef_fp8.kernels.scalars import STORAGE, Encode, Load, compiling, loop, widen
 
@@ -27,7 +27,7 @@ class Strip(NamedTuple):
 
     weight: Tensor
     values: Array  # as stored
-    peaks: Array  # each group's largest magnitude
+    absmaxes: Array  # each group's largest magnitude
     sides: Sequence[Array]
 
 
@@ -45,7 +45,7 @@ def magnitudes_to_f32(weight: Tensor, magnitudes: Array) -> Array:
     return values
 
 
-def largest_magnitude(weight: Tensor, data: Array) -> float:
+def measure_absmax(weight: Tensor, data: Array) -> float:
     """Positive values order as signed integers do, and negative ones, which come last, as unsigned ones."""
     size = DTYPE_BITS[weight.dtype] // 8
     extremes = np.array([data.view(f"i{size}").max(), data.view(f"u{size}").max()]).astype(f"u{size}")
@@ -55,13 +55,13 @@ def largest_magnitude(weight: Tensor, data: Array) -> float:
 @loop
 def fold(bits: Array, mask: int, largest: Array) -> None:
     for number in range(u64(len(largest))):
-        first, peak = number * u64(FOLD), bits[number * u64(FOLD)] & mask
+        first, absmax = number * u64(FOLD), bits[number * u64(FOLD)] & mask
         for member in range(u64(FOLD)):
-            peak = max(peak, bits[first + member] & mask)
-        largest[number] = peak
+            absmax = max(absmax, bits[first + member] & mask)
+        largest[number] = absmax
 
 
-def find_peaks(weight: Tensor, values: Array, group: int, space: Workspace) -> Array:
+def find_absmax(weight: Tensor, values: Array, group: int, space: Workspace) -> Array:
     """A few neighbours at a time, which is vector code however small the group is."""
     bits = values.view(f"u{values.itemsize}")
     mask = bits.dtype.type(np.iinfo(bits.dtype).max >> 1)
@@ -92,8 +92,8 @@ def compile_encoding(load: Load, encode: Encode, element: Element, group: int) -
             for place in range(size):
                 byte = u32(0)
                 for member in range(per_byte):
-                    code = encode(load(values[(start + place) * per_byte + member]), spread[place])
-                    byte = u32(byte | (u32(code) << u32(bits * member)))
+                    qvalue = encode(load(values[(start + place) * per_byte + member]), spread[place])
+                    byte = u32(byte | (u32(qvalue) << u32(bits * member)))
                 packed[start + place] = byte
             # One sum a place needs no reordering to be vectorized, so the figures too are the same on every CPU.
             for place in range(size):
@@ -129,13 +129,13 @@ class GroupQuantizer:
     ) -> Converted:
         weight, rows = job.source, job.source.shape[0]
         with compiling:
-            encode = compile_encoding(PLAIN_DECODERS[weight.dtype].load, self.encode, self.element, self.group)
+            encode = compile_encoding(FLOAT_DECODERS[weight.dtype].load, self.encode, self.element, self.group)
         values = data.view(STORAGE[weight.dtype])
-        peaks = find_peaks(weight, values, self.group, space)
-        scales = self.choose_scales(Strip(weight, values, peaks, sides))
+        absmaxes = find_absmax(weight, values, self.group, space)
+        scales = self.choose_scales(Strip(weight, values, absmaxes, sides))
 
         # In units of the strip's largest value, squares neither overflow nor vanish.
-        unit = 2.0 ** -min(max(math.frexp(peaks.max())[1], -126), 126)
+        unit = 2.0 ** -min(max(math.frexp(absmaxes.max())[1], -126), 126)
         packed = space.buffer("packed", values.size * self.element.bits // 8)
         tile = max(TILE_BYTES, self.group)
         sums = np.zeros((2, tile), f32)

@@ -73,22 +73,22 @@ class Decoder(Hashable, Protocol):
 
 
 @dataclass(frozen=True)
-class PlainDecoder:
+class FloatDecoder:
     load: Load
 
     def rows(self, job: Job, sides: Sequence[Array], first_row: int, data: Array, space: Workspace) -> Array:
         return data.view(STORAGE[job.source.dtype]).reshape(-1, job.source.shape[1])
 
 
-def keep(tensor: Tensor) -> Job:
+def copy_tensor(tensor: Tensor) -> Job:
     return Job(tensor, (tensor,))
 
 
-def keeping_steps(job: Job) -> Iterator[Step]:
-    def keep_bytes(start: int, data: Array, space: Workspace) -> Converted:
+def copying_steps(job: Job) -> Iterator[Step]:
+    def copy_bytes(start: int, data: Array, space: Workspace) -> Converted:
         return Converted([Part(output, start, data) for output in job.outputs])
 
-    return (Step(size, partial(keep_bytes, start)) for start, size in chunks(job.source.size))
+    return (Step(size, partial(copy_bytes, start)) for start, size in chunks(job.source.size))
 
 
 def count_blocks(shape: Sequence[int], block: Sequence[int]) -> tuple[int, int]:

@@ -10,8 +10,8 @@ from clef_fp8.kernels.blocks import Codec
 from clef_fp8.kernels.scalars import E4M3_MAX, from_e4m3, narrow, scalar, to_e4m3
 
 
-def choose_recipe_scales(peaks: Array) -> Array:
-    scales = narrow(peaks / E4M3_MAX)
+def choose_recipe_scales(absmaxes: Array) -> Array:
+    scales = narrow(absmaxes / E4M3_MAX)
     return np.where(scales == 0, narrow(np.array([2**-7], f32)), scales)
 
 

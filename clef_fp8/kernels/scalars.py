@@ -37,9 +37,9 @@ def from_bf16(bits: Any) -> f32:
 
 
 @scalar
-def from_e4m3(code: Any) -> f32:
+def from_e4m3(qvalue: Any) -> f32:
     """The sign and the other seven bits go to their places in a float; the product corrects the exponent's bias."""
-    return f32(u32((np.int8(code) << 20) & 0x87F00000).view(f32) * f32(2.0**120))
+    return f32(u32((np.int8(qvalue) << 20) & 0x87F00000).view(f32) * f32(2.0**120))
 
 
 @scalar

@@ -12,7 +12,7 @@ from clef_fp8.checkpoint.tensors import Tensor, is_stacked_experts, leaf
 from clef_fp8.families.layers import ALWAYS_KEPT
 from clef_fp8.families.linears import is_linear
 from clef_fp8.families.parallel import SIZES, allows_split
-from clef_fp8.make.decide.selection import FUSED_WITH_KEPT, MISFIT, UNKNOWN, fused_group, misfit_reason
+from clef_fp8.make.decide.selection import FUSED_WITH_SKIPPED, SHAPE_MISMATCH, UNKNOWN, fused_group, mismatch_reason
 
 READABLE_METHODS = ("fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "compressed-tensors", "modelopt")
 UNREADABLE_TENSORS = ("weight_zero_point", "g_idx", "pre_quant_scale", "bitmask")
@@ -30,26 +30,27 @@ def advise_on_plain(
     tensors: Sequence[Tensor], kept: Mapping[str, str], block: Sequence[int], *, can_include: bool
 ) -> Iterator[str]:
     quantized = [tensor for tensor in tensors if tensor.name not in kept]
-    groups = {fused_group(tensor.module) for tensor in tensors if kept.get(tensor.name, "").startswith(MISFIT)}
-    misfits = [
+    groups = {fused_group(tensor.module) for tensor in tensors if kept.get(tensor.name, "").startswith(SHAPE_MISMATCH)}
+    mismatched = [
         tensor
         for tensor in tensors
-        if kept.get(tensor.name, "").startswith((MISFIT, FUSED_WITH_KEPT)) and fused_group(tensor.module) in groups
+        if kept.get(tensor.name, "").startswith((SHAPE_MISMATCH, FUSED_WITH_SKIPPED))
+        and fused_group(tensor.module) in groups
     ]
-    if (share := share_of(misfits, quantized + misfits)) > MUCH:
-        side = math.gcd(128, *(length for tensor in quantized + misfits for length in tensor.shape))
+    if (share := share_of(mismatched, quantized + mismatched)) > MUCH:
+        side = math.gcd(128, *(length for tensor in quantized + mismatched for length in tensor.shape))
         blocks = f", and so would --block-size {side} {side}" if side >= NARROWEST_BLOCK else ""
         yield (
-            f"{share:.0%} of the Linears' bytes stay plain: {misfits[0].name} {misfit_reason(block)}, or is fused with "
-            f"one that does not. convert-weights --scheme fp8-channel would convert them{blocks}."
+            f"{share:.0%} of the Linears' bytes stay plain: {mismatched[0].name} {mismatch_reason(block)}, or is "
+            f"fused with one that does not. convert-weights --scheme fp8-channel would convert them{blocks}."
         )
     in_layers = (tensor for tensor in tensors if tensor.is_weight and re.search(r"\.\d+\.", tensor.name))
     unknown = [tensor for tensor in in_layers if kept.get(tensor.name) == UNKNOWN]
     if (share := share_of(unknown, quantized + unknown)) > MUCH:
         names = "|".join(sorted({re.escape(leaf(tensor.module)) for tensor in unknown}))
         pattern = shlex.quote(rf"re:.*\.\d+\.(.*\.)?({names})$")
-        way_on = f"If they are, --include {pattern} converts them." if can_include else "convert-weights knows more."
-        yield f"{share:.0%} of the layers' bytes stay plain, as they are not known to be Linears. {way_on}"
+        remedy = f"If they are, --include {pattern} converts them." if can_include else "convert-weights knows more."
+        yield f"{share:.0%} of the layers' bytes stay plain, as they are not known to be Linears. {remedy}"
 
 
 def has_modelopt_file(source: Source) -> bool:

@@ -20,11 +20,11 @@ def changed_meanwhile(file: str) -> MismatchError:
 
 
 @dataclass
-class Aside:
+class Lookahead:
     """For the jobs of one source file."""
 
     store: Store
-    surveyed: dict[Statistic, tuple[float, int]]  # for one tensor, with its checksum; shared by all files
+    measured: dict[Statistic, tuple[float, int]]  # for one tensor, with its checksum; shared by all files
     used: dict[str, int] = field(default_factory=dict)
     window: tuple[str, int, Array] | None = None  # a file, an offset, and the bytes from there
 
@@ -36,9 +36,9 @@ class Aside:
             self.note_use(tensor, checksum(sides[-1]))
         for tensor in job.statistic.tensors:
             key = job.statistic._replace(tensors=(tensor,))
-            if key not in self.surveyed:
-                self.surveyed[key] = yield from self.survey(job.statistic, tensor)
-            largest, seen = self.surveyed[key]
+            if key not in self.measured:
+                self.measured[key] = yield from self.measure(job.statistic, tensor)
+            largest, seen = self.measured[key]
             self.note_use(tensor, seen)
             sides.append(np.array(largest))
         return sides
@@ -55,11 +55,11 @@ class Aside:
                 return data[tensor.offset - offset :][: tensor.size].copy()
         if not self.store.is_remote(tensor.file):
             return read_range(self.store, tensor.file, tensor.offset, tensor.size)
-        size = min(max(tensor.size, CHUNK_BYTES // 2), self.store.stamp(tensor.file).size - tensor.offset)
+        size = min(max(tensor.size, CHUNK_BYTES // 2), self.store.stat(tensor.file).size - tensor.offset)
         self.window = tensor.file, tensor.offset, read_range(self.store, tensor.file, tensor.offset, size)
         return self.read(tensor)
 
-    def survey(self, statistic: Statistic, tensor: Tensor) -> Generator[Task, None, tuple[float, int]]:
+    def measure(self, statistic: Statistic, tensor: Tensor) -> Generator[Task, None, tuple[float, int]]:
         largest, watcher, space = -math.inf, xxhash.xxh3_64(), Workspace()
         with self.store.open(tensor.file, tensor.offset, tensor.size) as reader:
             for _, size in chunks(tensor.size):

@@ -90,7 +90,7 @@ def read_back(folder: Folder, sizes: Mapping[str, int], pieces: Iterable[Piece],
             for batch in in_batches(sorted(by_file[name])):
                 require(reader.position == batch[0].offset, name, reader.position)
                 yield from reader.read(sum(piece.size for piece in batch), partial(check, batch))
-        require(reader.position == size == folder.stamp(name).size, name, reader.position)
+        require(reader.position == size == folder.stat(name).size, name, reader.position)
         hashes[name] = (yield from reader.finish()).sha256
 
     with progress("Checking", sum(sizes.values())) as advance:

@@ -17,18 +17,18 @@ from clef_fp8.base.disk import require_room
 from clef_fp8.base.errors import ConversionError, DamagedError, MismatchError
 from clef_fp8.base.jsonfile import Json, encode_json, read_json
 from clef_fp8.base.log import some_of
-from clef_fp8.checkpoint.files import CARD, CONFIG, MANIFEST, NOTICE
+from clef_fp8.checkpoint.files import CARD, CONFIG, MANIFEST, QUANTIZATION_MD
 from clef_fp8.checkpoint.hashes import changed_files, hash_files
 from clef_fp8.checkpoint.origin import refuse_source
 from clef_fp8.checkpoint.store import Folder
 from clef_fp8.make.card import write_card
-from clef_fp8.make.commands import Order, describe_made_copy, fetch_if_room, preview_plan
+from clef_fp8.make.commands import Request, describe_made_copy, fetch_if_room, preview_plan
 from clef_fp8.make.output import flush_file
 from clef_fp8.make.plan import Plan
 from clef_fp8.make.results import Copy, Preview
-from clef_fp8.make.run import STREAM_ENGINE, describe_run, fill_work, make_manifest
-from clef_fp8.make.stream import Record, find_stale
-from clef_fp8.make.workdir import JOURNAL, PARTIAL, Work, list_destination, read_record
+from clef_fp8.make.run import STREAM_BACKEND, describe_run, fill_work, make_manifest
+from clef_fp8.make.stream import FileResult, find_stale
+from clef_fp8.make.workdir import JOURNAL, PARTIAL, WorkDir, list_destination, read_file_result
 
 PARTS = ".parts"
 RECEIPT = MANIFEST  # so that it is published last
@@ -47,27 +47,27 @@ class Share(NamedTuple):
 
 def share_out(plan: Plan, total: int) -> dict[str, int]:
     """The part of each source file. The largest go first, each to the part that has the fewest bytes so far."""
-    stamps, parts = plan.source.stamps, {}
-    loads = [0] * min(total, len(stamps))
-    for name in sorted(stamps, key=lambda name: (-stamps[name].size, name)):
+    stats, parts = plan.source.stats, {}
+    loads = [0] * min(total, len(stats))
+    for name in sorted(stats, key=lambda name: (-stats[name].size, name)):
         parts[name] = loads.index(min(loads))
-        loads[parts[name]] += stamps[name].size
+        loads[parts[name]] += stats[name].size
     return parts
 
 
 def narrow_plan(plan: Plan, names: Collection[str]) -> Plan:
     """The plan for these source files. The small files that we write go with the source's config."""
-    source, design = plan.source, plan.design
-    jobs = [job for job in design.jobs if job.source.file in names]
+    source, conversion = plan.source, plan.conversion
+    jobs = [job for job in conversion.jobs if job.source.file in names]
     copied = [name for name in source.copied if name in names]
     outputs = {tensor.file for job in jobs for tensor in job.outputs}.union(copied)
     if CONFIG in names:
         outputs |= plan.texts.keys() - set(plan.shards)
-    kept = {name: reason for name, reason in design.kept.items() if source.tensors[name].file in names}
+    kept = {name: reason for name, reason in conversion.kept.items() if source.tensors[name].file in names}
     return replace(
         plan,
-        source=replace(source, stamps={name: source.stamps[name] for name in sorted(names)}, copied=copied),
-        design=replace(design, jobs=jobs, kept=kept),
+        source=replace(source, stats={name: source.stats[name] for name in sorted(names)}, copied=copied),
+        conversion=replace(conversion, jobs=jobs, kept=kept),
         texts={name: text for name, text in plan.texts.items() if name in outputs},
         sizes={name: size for name, size in plan.sizes.items() if name in outputs},
     )
@@ -79,8 +79,8 @@ def identify(plan: Plan) -> str:
     A fine-tune has its parent's headers. Where no pin tells the two apart, only the files' times can.
     """
     source = plan.source
-    inputs = {name: source.origin.pins.get(name) or stamp for name, stamp in source.stamps.items()}
-    identity = {"plan": plan.digest(), "run": describe_run(plan, STREAM_ENGINE), "inputs": inputs}
+    inputs = {name: source.origin.expected.get(name) or stat for name, stat in source.stats.items()}
+    identity = {"plan": plan.digest(), "run": describe_run(plan, STREAM_BACKEND), "inputs": inputs}
     return hashlib.sha256(encode_json(identity, sort_keys=True)).hexdigest()
 
 
@@ -101,24 +101,24 @@ def read_receipt(folder: Path) -> Json | None:
     return receipt if receipt.keys() == {"identity", "records", "files", "stamps"} else None
 
 
-def stamp_outputs(folder: Path, names: Collection[str]) -> dict[str, list[int]]:
+def stat_outputs(folder: Path, names: Collection[str]) -> dict[str, list[int]]:
     """Of those that are there. The time of the last status change is left out, as moving a file changes it."""
     store = Folder(folder)
-    return {name: list(store.stamp(name)[:2]) for name in names if not store.fault(name)}
+    return {name: list(store.stat(name)[:2]) for name in names if not store.fault(name)}
 
 
-def plan_whole(order: Order) -> Plan:
+def plan_whole(request: Request) -> Plan:
     """With none of a whole run's demands on the destination, where other parts may be at work."""
-    return replace(order, options=replace(order.options, keep_shards=True)).plan(alone=False)
+    return replace(request, options=replace(request.options, keep_shards=True)).plan(alone=False)
 
 
-def plan_part(order: Order, share: Share) -> tuple[Plan, Plan]:
-    whole = plan_whole(order)
+def plan_part(request: Request, share: Share) -> tuple[Plan, Plan]:
+    whole = plan_whole(request)
     parts = share_out(whole, share.total)
     return whole, narrow_plan(whole, {name for name in parts if parts[name] == share.number})
 
 
-def make_part(order: Order, destination: Path, share: Share, announce: Callable[[Preview], None]) -> str:
+def make_part(request: Request, destination: Path, share: Share, announce: Callable[[Preview], None]) -> str:
     """Convert a share of the files, or finish doing so. Returns what was checked."""
     if others := sorted(list_destination(destination) - {PARTS, PARTIAL}):
         raise ConversionError(
@@ -126,35 +126,35 @@ def make_part(order: Order, destination: Path, share: Share, announce: Callable[
         )
     if others := [str(other) for other in list_shares(destination) if other.total != share.total]:
         raise ConversionError(f"{destination} holds the parts {some_of(others)}. Use the same N, or another folder.")
-    whole, plan = plan_part(order, share)
-    identity, work = identify(whole), Work(share.folder(destination))
+    whole, plan = plan_part(request, share)
+    identity, work = identify(whole), WorkDir(share.folder(destination))
     announce(preview_plan(plan, work.destination))
 
-    def write_receipt(records: Mapping[str, Record], files: Mapping[str, str]) -> Json:
-        entries = [record._replace(pieces=[]) for record in records.values()]
-        return {"identity": identity, "records": entries, "files": files, "stamps": stamp_outputs(work.path, files)}
+    def write_receipt(results: Mapping[str, FileResult], files: Mapping[str, str]) -> Json:
+        entries = [result._replace(pieces=[]) for result in results.values()]
+        return {"identity": identity, "records": entries, "files": files, "stamps": stat_outputs(work.path, files)}
 
     with work.claimed():
         if receipt := read_receipt(work.destination):
             if receipt["identity"] != identity:
                 raise ConversionError(f"{work.destination} is of another source, other options or another version.")
-            if confirm_part(work, receipt, order.tuning.threads):
+            if confirm_part(work, receipt, request.tuning.threads):
                 return f"part {share} was finished already, and its files have the hashes in its receipt"
         if not (work.path / JOURNAL).exists():
             discard_files(work.destination)
         needs = {work.destination: sum(plan.sizes.values()) - work.bytes_written()}
         require_room(needs)
-        fetch_if_room(order, plan.source.store, plan.source.stamps, needs)
-        fill_work(plan, work, STREAM_ENGINE, order.tuning, write_receipt, identity=identity)
+        fetch_if_room(request, plan.source.store, plan.source.stats, needs)
+        fill_work(plan, work, STREAM_BACKEND, request.tuning, write_receipt, identity=identity)
     return f"part {share} is converted, read back and hashed. Once all {share.total} are, --merge publishes the copy"
 
 
-def confirm_part(work: Work, receipt: Json, threads: int) -> bool:
-    stamps = stamp_outputs(work.destination, receipt["files"])
-    hashes = hash_files(Folder(work.destination), stamps, {}, threads)
+def confirm_part(work: WorkDir, receipt: Json, threads: int) -> bool:
+    stats = stat_outputs(work.destination, receipt["files"])
+    hashes = hash_files(Folder(work.destination), stats, {}, threads)
     if {name: found.sha256 for name, found in hashes.items()} != receipt["files"]:
         return False
-    write_in_one_step(work, RECEIPT, encode_json(receipt | {"stamps": stamps}))
+    write_in_one_step(work, RECEIPT, encode_json(receipt | {"stamps": stats}))
     return True
 
 
@@ -167,7 +167,7 @@ def discard_files(folder: Path) -> None:
             path.unlink()
 
 
-def write_in_one_step(work: Work, name: str, data: bytes) -> None:
+def write_in_one_step(work: WorkDir, name: str, data: bytes) -> None:
     (work.path / name).write_bytes(data)
     flush_file(work.path / name)
     (work.path / name).replace(work.destination / name)
@@ -196,57 +196,57 @@ def name_parts(shares: Collection[Share]) -> str:
     return some_of([f"--part {share}" for share in shares], 64)
 
 
-def check_receipts(plan: Plan, destination: Path, receipts: Mapping[Share, Json]) -> dict[str, Record]:
+def check_receipts(plan: Plan, destination: Path, receipts: Mapping[Share, Json]) -> dict[str, FileResult]:
     """What no part could check alone."""
-    records = {entry[0]: read_record(entry) for receipt in receipts.values() for entry in receipt["records"]}
+    results = {entry[0]: read_file_result(entry) for receipt in receipts.values() for entry in receipt["records"]}
     files = [name for receipt in receipts.values() for name in receipt["files"]]
-    if sorted(files) != sorted(plan.sizes) or records.keys() != plan.source.stamps.keys():
+    if sorted(files) != sorted(plan.sizes) or results.keys() != plan.source.stats.keys():
         raise DamagedError(
             f"The receipts in {destination / PARTS} do not add up to the plan. Remove it, and start again."
         )
-    source, hashes = plan.source, {name: record.hashes for name, record in records.items()}
-    refuse_source(source.store, source.origin, changed_files(hashes, source.origin.pins))
+    source, hashes = plan.source, {name: result.hashes for name, result in results.items()}
+    refuse_source(source.store, source.origin, changed_files(hashes, source.origin.expected))
 
-    stale, wrong = find_stale(plan, records), []
+    stale, wrong = find_stale(plan, results), []
     for share, receipt in receipts.items():
         folder = share.folder(destination)
         # A merge that was interrupted has moved some up already.
-        stamps = stamp_outputs(destination, receipt["files"]) | stamp_outputs(folder, receipt["files"])
+        stats = stat_outputs(destination, receipt["files"]) | stat_outputs(folder, receipt["files"])
         if stale.intersection(entry[0] for entry in receipt["records"]):
             (folder / RECEIPT).unlink()
             wrong.append(share)
-        elif stamps != receipt["stamps"]:
+        elif stats != receipt["stamps"]:
             wrong.append(share)
     if wrong:
         raise MismatchError(f"Files changed during or after {name_parts(wrong)}. Run that again, and then merge.")
-    return records
+    return results
 
 
-def merge_parts(order: Order, destination: Path, announce: Callable[[Preview], None]) -> Copy:
+def merge_parts(request: Request, destination: Path, announce: Callable[[Preview], None]) -> Copy:
     """It reads no weights."""
     if not list_shares(destination):
         state = "is merged already; --verify checks it" if (destination / MANIFEST).exists() else "holds no parts"
         raise ConversionError(f"{destination} {state}.")
-    plan = plan_whole(order)
+    plan = plan_whole(request)
     preview = replace(preview_plan(plan, destination), download_bytes=0, disk_shortage=None)
     announce(preview)
-    work = Work(destination)
+    work = WorkDir(destination)
     with work.claimed():
         receipts = gather_receipts(destination, identify(plan))
-        records = check_receipts(plan, destination, receipts)
+        results = check_receipts(plan, destination, receipts)
         published = (
             name for name in Folder(destination).names() if not name.startswith((PARTS, PARTIAL, "lost+found/"))
         )
         work.refuse_foreign(name for name in published if name not in {MANIFEST, CARD, *plan.sizes} and name[-1] != "/")
         files = {name: sha256 for receipt in receipts.values() for name, sha256 in receipt["files"].items()}
-        manifest = make_manifest(plan, STREAM_ENGINE, records, files)
+        manifest = make_manifest(plan, STREAM_BACKEND, results, files)
 
         places = {name: share.folder(destination) / name for share in receipts for name in receipts[share]["files"]}
         for name in sorted(places, key=lambda name: name == CONFIG):
             if places[name].exists():
                 (destination / name).parent.mkdir(parents=True, exist_ok=True)
                 places[name].replace(destination / name)
-        if card := write_card(plan.source.card, plan.source.origin, plan.design, plan.texts[NOTICE]):
+        if card := write_card(plan.source.card, plan.source.origin, plan.conversion, plan.texts[QUANTIZATION_MD]):
             write_in_one_step(work, CARD, card)
         write_in_one_step(work, MANIFEST, encode_json(manifest))
         (destination / PARTS).replace(work.path / PARTS)  # it goes with the work folder

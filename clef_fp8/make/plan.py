@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import encode_json
-from clef_fp8.checkpoint.files import CONFIG, INDEX, LONE_SHARD, NOTICE, RECIPE
+from clef_fp8.checkpoint.files import CONFIG, INDEX, LONE_SHARD, QUANTIZATION_MD, RECIPE
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, count_totals, fill_shards, lay_out_shard
-from clef_fp8.kernels.jobs import Job, keep
-from clef_fp8.make.decide.conversion import Design
-from clef_fp8.make.quantization_md import write_notice
+from clef_fp8.kernels.jobs import Job, copy_tensor
+from clef_fp8.make.decide.conversion import Conversion
+from clef_fp8.make.quantization_md import write_quantization_md
 
 
 @dataclass(frozen=True)
 class Plan:
     source: Source
-    design: Design  # with each job's outputs in their places
+    conversion: Conversion  # with each job's outputs in their places
     texts: Mapping[str, bytes]  # how output files begin: the small ones whole, and each shard's header
     sizes: Mapping[str, int]  # of every output file
     watched: Sequence[Tensor]  # the source's tensors that jobs read out of turn
@@ -29,15 +29,15 @@ class Plan:
 
     @property
     def warnings(self) -> list[str]:
-        return [*self.source.warnings, *self.design.advice, *self.design.warnings]
+        return [*self.source.warnings, *self.conversion.advice, *self.conversion.warnings]
 
     def jobs_by_source_file(self) -> dict[str, list[Job]]:
         """A file that is copied is one job."""
-        jobs: dict[str, list[Job]] = {name: [] for name in self.source.stamps}
-        for job in self.design.jobs:
+        jobs: dict[str, list[Job]] = {name: [] for name in self.source.stats}
+        for job in self.conversion.jobs:
             jobs[job.source.file].append(job)
         for name in self.source.copied:
-            jobs[name].append(keep(Tensor(name, "U8", (self.sizes[name],), name)))
+            jobs[name].append(copy_tensor(Tensor(name, "U8", (self.sizes[name],), name)))
         return jobs
 
     def digest(self) -> str:
@@ -45,7 +45,7 @@ class Plan:
         hasher = hashlib.sha256(repr(sorted(self.sizes.items())).encode())
         for name in sorted(self.texts):
             hasher.update(self.texts[name])
-        hasher.update(repr(sorted(self.source.beginnings.items())).encode())
+        hasher.update(repr(sorted(self.source.prefixes.items())).encode())
         return hasher.hexdigest()
 
 
@@ -64,12 +64,12 @@ def mirror_shards(jobs: Sequence[Job]) -> dict[str, list[Tensor]]:
     return shards
 
 
-def make_plan(source: Source, design: Design) -> Plan:
-    outputs = list(dict.fromkeys(tensor for job in design.jobs for tensor in job.outputs))  # jobs may share one
-    texts, sizes = dict(design.texts), {}
+def make_plan(source: Source, conversion: Conversion) -> Plan:
+    outputs = list(dict.fromkeys(tensor for job in conversion.jobs for tensor in job.outputs))  # jobs may share one
+    texts, sizes = dict(conversion.texts), {}
     placed: dict[str, Tensor] = {}
-    keeps_shards, limit = design.options.get("keep_shards"), design.options["max_shard_size"]
-    for file, tensors in (mirror_shards(design.jobs) if keeps_shards else fill_shards(outputs, limit)).items():
+    keeps_shards, limit = conversion.options.get("keep_shards"), conversion.options["max_shard_size"]
+    for file, tensors in (mirror_shards(conversion.jobs) if keeps_shards else fill_shards(outputs, limit)).items():
         texts[file], tensors = lay_out_shard(file, tensors)
         sizes[file] = tensors[-1].offset + tensors[-1].size
         placed |= {tensor.name: tensor for tensor in tensors}
@@ -85,10 +85,10 @@ def make_plan(source: Source, design: Design) -> Plan:
         "weight_map": {tensor.name: tensor.file for tensor in placed.values()},
     }
     texts[INDEX] = encode_json(index, sort_keys=True)
-    texts[CONFIG] = encode_json(design.config)
-    texts[NOTICE] = write_notice(source, design)
+    texts[CONFIG] = encode_json(conversion.config)
+    texts[QUANTIZATION_MD] = write_quantization_md(source, conversion)
     sizes = {name: len(text) for name, text in texts.items()} | sizes
-    sizes |= {name: source.stamps[name].size for name in source.copied}
-    jobs = [job._replace(outputs=tuple(placed[tensor.name] for tensor in job.outputs)) for job in design.jobs]
+    sizes |= {name: source.stats[name].size for name in source.copied}
+    jobs = [job._replace(outputs=tuple(placed[tensor.name] for tensor in job.outputs)) for job in conversion.jobs]
     watched = list({tensor for job in jobs for tensor in (*job.side_inputs, *job.statistic.tensors)})
-    return Plan(source, replace(design, jobs=jobs), texts, sizes, watched)
+    return Plan(source, replace(conversion, jobs=jobs), texts, sizes, watched)

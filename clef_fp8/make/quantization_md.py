@@ -4,7 +4,7 @@ from clef_fp8.base.jsonfile import Json
 from clef_fp8.checkpoint.clef import CLEF_CODE
 from clef_fp8.checkpoint.files import CONFIG, MANIFEST
 from clef_fp8.checkpoint.source import Source
-from clef_fp8.make.decide.conversion import Design
+from clef_fp8.make.decide.conversion import Conversion
 
 # By the edition of the rules.
 HOW_TO_CHECK = {
@@ -60,13 +60,13 @@ def name_loader(config: Json) -> str:
     return name if isinstance(name, str) and name.isascii() and name.isidentifier() else "AutoModel"
 
 
-def describe_loading(source: Source, design: Design) -> str:
-    unpacking, config = design.unpacking, str(design.unpacking).partition("(")[0]
-    if design.rules > 1 and any(warning.startswith(UNUSABLE) for warning in design.warnings):
+def describe_loading(source: Source, conversion: Conversion) -> str:
+    unpacking, config = conversion.unpacking, str(conversion.unpacking).partition("(")[0]
+    if conversion.rules > 1 and any(warning.startswith(UNUSABLE) for warning in conversion.warnings):
         return NOT_LOADING
     if unpacking and CLEF_CODE in source.copied:
         return LOADING_CLEF.format(config=config, unpacking=unpacking)
-    if design.rules == 1:
+    if conversion.rules == 1:
         return ""
     library, loader = "transformers", name_loader(source.config)
     call, option = f"{loader}.from_pretrained", f"quantization_config={unpacking}"
@@ -80,19 +80,19 @@ def describe_loading(source: Source, design: Design) -> str:
     return LOADING.format(library=library, imports=imports, call=f'{call}(".", {option})') + SAVES_NO_MEMORY
 
 
-def write_notice(source: Source, design: Design) -> bytes:
+def write_quantization_md(source: Source, conversion: Conversion) -> bytes:
     text = (
         f"# Changes to the original model\n\n"
-        f"This is a modified copy, made with `{design.script}` of clef-fp8 and no calibration data.\n\n"
-        f"- {len(design.converting):,} weights {design.summary}.\n"
-        f"- The other {len(design.kept):,} tensors are the original's, bit for bit.\n"
+        f"This is a modified copy, made with `{conversion.script}` of clef-fp8 and no calibration data.\n\n"
+        f"- {len(conversion.converting):,} weights {conversion.summary}.\n"
+        f"- The other {len(conversion.kept):,} tensors are the original's, bit for bit.\n"
         f"- `{CONFIG}` and the index describe the new weights. The files that were copied are unchanged.\n\n"
         f"`{MANIFEST}` names the source and gives the options, the measured error and each file's SHA-256.\n"
     )
-    text += HOW_TO_CHECK[design.rules].format(script=design.script, command=command_of(design.script))
-    text += describe_loading(source, design)
-    if design.parallelism:
-        text += f"\n## Several GPUs\n\n{design.parallelism}\n"
-    if design.warnings:
-        text += "\n## Known limits\n\n" + "".join(f"- {warning}\n" for warning in design.warnings)
+    text += HOW_TO_CHECK[conversion.rules].format(script=conversion.script, command=command_of(conversion.script))
+    text += describe_loading(source, conversion)
+    if conversion.parallelism:
+        text += f"\n## Several GPUs\n\n{conversion.parallelism}\n"
+    if conversion.warnings:
+        text += "\n## Known limits\n\n" + "".join(f"- {warning}\n" for warning in conversion.warnings)
     return text.encode(errors="backslashreplace")

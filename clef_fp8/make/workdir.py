@@ -22,10 +22,10 @@ from clef_fp8.base.jsonfile import Json, encode_json
 from clef_fp8.base.log import log, some_of
 from clef_fp8.checkpoint.files import CARD, CONFIG, MANIFEST
 from clef_fp8.checkpoint.hashes import Hashes, checksum, hash_files
-from clef_fp8.checkpoint.store import Folder, Stamp
+from clef_fp8.checkpoint.store import FileStat, Folder
 from clef_fp8.make.output import UNSUPPORTED, flush_file
 from clef_fp8.make.plan import Plan
-from clef_fp8.make.stream import Piece, Record
+from clef_fp8.make.stream import FileResult, Piece
 
 PARTIAL, JOURNAL, LOCK = ".partial", ".journal", ".lock"
 
@@ -44,7 +44,7 @@ def check_destination(destination: Path, *, resume: bool) -> None:
         raise ConversionError(f"{destination} is a file. Name a new or empty folder.")
     names = list_destination(destination)
     if PARTIAL in names and not resume:
-        with Work(destination).locked():
+        with WorkDir(destination).locked():
             raise ConversionError(f"{destination} holds an unfinished run. Add --resume to carry on, or remove it.")
     if names and not (resume and names & {PARTIAL, MANIFEST}):
         raise ConversionError(f"{destination} is not empty. Name a new or empty folder.")
@@ -64,10 +64,10 @@ def require_same_run(destination: Path, before: Json, now: Json, other_files: Se
         )
 
 
-def read_record(entry: Sequence[Any]) -> Record:
+def read_file_result(entry: Sequence[Any]) -> FileResult:
     name, hashes, errors, pieces, used, passed = entry
     pieces = [Piece(sys.intern(file), *rest) for file, *rest in pieces]
-    return Record(name, Hashes(*hashes), errors, pieces, used, passed)
+    return FileResult(name, Hashes(*hashes), errors, pieces, used, passed)
 
 
 def in_publishing_order(names: Iterable[str]) -> list[str]:
@@ -77,7 +77,7 @@ def in_publishing_order(names: Iterable[str]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Work:
+class WorkDir:
     destination: Path
     warnings: list[str] = field(default_factory=list)
     journal_lock: threading.Lock = field(default_factory=threading.Lock)
@@ -156,25 +156,25 @@ class Work:
                     if claimed == b"%016x" % checksum(text):
                         yield json.loads(text)
 
-    def has_records(self) -> bool:
+    def has_results(self) -> bool:
         return any(isinstance(entry, list) for entry in self.read_journal())
 
-    def recover(self, plan: Plan, run: Json, digest: str, threads: int) -> list[Record]:
+    def recover(self, plan: Plan, run: Json, digest: str, threads: int) -> list[FileResult]:
         """The source files that an interrupted run finished. It starts the journal if there is none to go on from."""
         entries = self.read_journal()
         first = next(entries, None)
         if isinstance(first, dict):
             require_same_run(self.destination, first, run)
-            records = {record.name: record for record in map(read_record, entries)}
-            before = {name: Stamp(*stamp) for name, stamp in first["stamps"].items()}
-            require_same_run(self.destination, first, run, find_changed_inputs(plan, before, records, threads))
+            results = {result.name: result for result in map(read_file_result, entries)}
+            before = {name: FileStat(*stat) for name, stat in first["stamps"].items()}
+            require_same_run(self.destination, first, run, find_changed_inputs(plan, before, results, threads))
             self.take_back(plan)
             if first["plan"] == digest:  # if not, that run read a damaged header
-                return list(records.values())
+                return list(results.values())
         elif list_destination(self.destination) - {PARTIAL}:
             raise ConversionError(f"{self.destination} is not empty, and holds no run to resume. Name an empty folder.")
         self.clear()
-        self.append_to_journal(run | {"stamps": plan.source.stamps, "plan": digest})
+        self.append_to_journal(run | {"stamps": plan.source.stats, "plan": digest})
         return []
 
     def take_back(self, plan: Plan) -> None:
@@ -206,12 +206,12 @@ class Work:
 
 
 def find_changed_inputs(
-    plan: Plan, before: Mapping[str, Stamp], records: Mapping[str, Record], threads: int
+    plan: Plan, before: Mapping[str, FileStat], results: Mapping[str, FileResult], threads: int
 ) -> list[str]:
     """A file that was only touched is innocent if a hash can show it: the journal's, or a pin yet to be checked."""
     source = plan.source
-    touched = {name for name in before.keys() | source.stamps.keys() if before.get(name) != source.stamps.get(name)}
-    hashes = hash_files(source.store, touched & records.keys() & source.stamps.keys(), {}, threads)
-    innocent = {name for name in hashes if hashes[name].sha256 == records[name].hashes.sha256}
-    innocent |= (source.origin.pins.keys() & before.keys()) - records.keys()
+    touched = {name for name in before.keys() | source.stats.keys() if before.get(name) != source.stats.get(name)}
+    hashes = hash_files(source.store, touched & results.keys() & source.stats.keys(), {}, threads)
+    innocent = {name for name in hashes if hashes[name].sha256 == results[name].hashes.sha256}
+    innocent |= (source.origin.expected.keys() & before.keys()) - results.keys()
     return sorted(touched - innocent)

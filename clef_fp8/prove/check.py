@@ -10,7 +10,7 @@ from clef_fp8.base.errors import ConversionError, DamagedError
 from clef_fp8.base.jsonfile import Json, encode_json
 from clef_fp8.base.log import some_of
 from clef_fp8.base.options import Tuning
-from clef_fp8.checkpoint.files import CONFIG, HARMLESS, NOTICE, SCRIPTS
+from clef_fp8.checkpoint.files import CONFIG, HARMLESS, QUANTIZATION_MD, SCRIPTS
 from clef_fp8.checkpoint.hashes import SHA256_DIGITS, changed_files, hash_files
 from clef_fp8.checkpoint.headers import Checkpoint
 from clef_fp8.checkpoint.hub import HubModel
@@ -19,7 +19,7 @@ from clef_fp8.checkpoint.store import Store, read_range
 from clef_fp8.checkpoint.tensors import Tensor, natural_key
 from clef_fp8.kernels.jobs import Part
 from clef_fp8.make.plan import Plan
-from clef_fp8.make.stream import Record, stream_source
+from clef_fp8.make.stream import FileResult, stream_source
 from clef_fp8.prove.results import Status
 
 
@@ -52,10 +52,10 @@ class Findings:
 
 def hash_copy(copy: Store, names: Collection[str], threads: int) -> dict[str, str]:
     """The Hub's own hashes answer for a published copy's large files. The small ones are read."""
-    pins = copy.pins if isinstance(copy, HubModel) else {}
-    listed = {name: sha256 for name in pins.keys() & names if (sha256 := pins[name].digest(SHA256_DIGITS))}
-    hashes = hash_files(copy, set(names) - listed.keys(), pins, threads)
-    if changed := sorted(changed_files(hashes, pins)):
+    expected = copy.expected if isinstance(copy, HubModel) else {}
+    listed = {name: sha256 for name in expected.keys() & names if (sha256 := expected[name].digest(SHA256_DIGITS))}
+    hashes = hash_files(copy, set(names) - listed.keys(), expected, threads)
+    if changed := sorted(changed_files(hashes, expected)):
         raise ConversionError(
             f"{some_of(changed)} of {copy} came otherwise than the Hub lists it. Check the Hub cache."
         )
@@ -97,8 +97,8 @@ def has_planned_config(plan: Plan, copy: Store) -> bool:
         config = checkpoint.read_object(CONFIG)
     except DamagedError:
         return False
-    plainly_written = checkpoint.beginnings[CONFIG] == encode_json(config)
-    return plainly_written and in_any_order(config) == in_any_order(plan.design.config)
+    is_canonical = checkpoint.prefixes[CONFIG] == encode_json(config)
+    return is_canonical and in_any_order(config) == in_any_order(plan.conversion.config)
 
 
 def check_layout(plan: Plan, copy: Store, findings: Findings, spared: Collection[str]) -> None:
@@ -112,7 +112,7 @@ def check_layout(plan: Plan, copy: Store, findings: Findings, spared: Collection
             findings.fail(name, "missing", "the source gives it. If it was left out with --expect, pass that again")
         elif copy.fault(name):
             findings.fail(name, "differs", str(copy.fault(name)))
-        elif copy.stamp(name).size == size and read_range(copy, name, 0, len(text)).tobytes() == text:
+        elif copy.stat(name).size == size and read_range(copy, name, 0, len(text)).tobytes() == text:
             continue
         elif name != CONFIG or not has_planned_config(plan, copy):
             findings.fail(name, "differs", "not what the source gives")
@@ -120,7 +120,7 @@ def check_layout(plan: Plan, copy: Store, findings: Findings, spared: Collection
 
 def locate_tensors(plan: Plan, copy: Store, findings: Findings) -> dict[str, Tensor]:
     """The planned tensors that the copy holds with their dtype and shape. In a changed shard they may have moved."""
-    planned = {tensor.name: tensor for job in plan.design.jobs for tensor in job.outputs}
+    planned = {tensor.name: tensor for job in plan.conversion.jobs for tensor in job.outputs}
     if not findings.differences.keys() & plan.shards:
         return planned
     found: dict[str, Tensor] = {}
@@ -138,7 +138,7 @@ def locate_tensors(plan: Plan, copy: Store, findings: Findings) -> dict[str, Ten
 
 def check_against_plan(
     plan: Plan, copy: Store, findings: Findings, tuning: Tuning, spared: Collection[str] = ()
-) -> dict[str, Record]:
+) -> dict[str, FileResult]:
     """Convert again, and compare every byte of a copy that anything may have made."""
     check_layout(plan, copy, findings, spared)
     located = locate_tensors(plan, copy, findings)
@@ -155,30 +155,30 @@ def check_against_plan(
         else:
             unequal.add((stored, part.start))
 
-    records = stream_source(plan, tuning, compare)
+    results = stream_source(plan, tuning, compare)
     for tensor, _ in unequal:
         findings.differences[tensor.name] = "other values"
         findings.files[tensor.file] = "differs"
     # Files first: an added one may matter more than any number of tensors.
     in_order = sorted(findings.differences, key=lambda name: (name not in findings.files, natural_key(name)))
     findings.differences = {name: findings.differences[name] for name in in_order}
-    return records
+    return results
 
 
-def take_stamps(store: Store) -> dict[str, object]:
-    return {name: store.fault(name) or store.stamp(name) for name in store.names() if not HARMLESS.fullmatch(name)}
+def stat_files(store: Store) -> dict[str, object]:
+    return {name: store.fault(name) or store.stat(name) for name in store.names() if not HARMLESS.fullmatch(name)}
 
 
-def prove_copy(plan: Plan, copy: Store, manifest: Manifest, tuning: Tuning) -> tuple[Findings, dict[str, Record]]:
+def prove_copy(plan: Plan, copy: Store, manifest: Manifest, tuning: Tuning) -> tuple[Findings, dict[str, FileResult]]:
     """Hold a copy against its manifest and, trusting that in nothing, against what the source gives."""
-    before = take_stamps(copy)
+    before = stat_files(copy)
     findings = check_against_manifest(copy, manifest, tuning.threads)
-    notice = findings.files.get(NOTICE)
+    quantization_md = findings.files.get(QUANTIZATION_MD)
     judged_scripts = [name for name in SCRIPTS if name not in manifest.files]
-    records = check_against_plan(plan, copy, findings, tuning, judged_scripts)
-    if manifest.is_original and notice == "same" and NOTICE in findings.differences:
-        del findings.differences[NOTICE]
-        findings.excuse(NOTICE, "is the original recipe's own text, and holds no part of the model.")
-    if take_stamps(copy) != before:
+    results = check_against_plan(plan, copy, findings, tuning, judged_scripts)
+    if manifest.is_original and quantization_md == "same" and QUANTIZATION_MD in findings.differences:
+        del findings.differences[QUANTIZATION_MD]
+        findings.excuse(QUANTIZATION_MD, "is the original recipe's own text, and holds no part of the model.")
+    if stat_files(copy) != before:
         raise ConversionError(f"{copy} changed while it was being checked. Check again when it is at rest.")
-    return findings, records
+    return findings, results

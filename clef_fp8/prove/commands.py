@@ -9,18 +9,18 @@ from pathlib import Path
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.log import log, some_of
 from clef_fp8.base.options import RULES
-from clef_fp8.checkpoint.files import MANIFEST, NOTICE
+from clef_fp8.checkpoint.files import MANIFEST, QUANTIZATION_MD
 from clef_fp8.checkpoint.headers import Checkpoint, read_checkpoint
 from clef_fp8.checkpoint.hub import HUB_NAME, HubModel, list_hub_model
-from clef_fp8.checkpoint.inventory import UNVOUCHED
+from clef_fp8.checkpoint.inventory import NO_HASH
 from clef_fp8.checkpoint.manifest import FINDINGS, Manifest, note_differences, parse_manifest, read_manifest
 from clef_fp8.checkpoint.origin import Origin, Trust, refuse_false_name
-from clef_fp8.checkpoint.source import Source, hold_to_pins, open_source
+from clef_fp8.checkpoint.source import Source, check_hashes, open_source
 from clef_fp8.checkpoint.store import Folder, Store, local_path
-from clef_fp8.make.commands import Order, carry_out, fetch_if_room
+from clef_fp8.make.commands import Request, carry_out, fetch_if_room
 from clef_fp8.make.plan import Plan
 from clef_fp8.make.results import Preview
-from clef_fp8.make.run import STREAM_ENGINE, make_manifest
+from clef_fp8.make.run import STREAM_BACKEND, make_manifest
 from clef_fp8.prove.check import Findings, check_against_manifest, prove_copy
 from clef_fp8.prove.faults import faults_in_design, faults_in_files, faults_in_names
 from clef_fp8.prove.results import Verdict
@@ -37,8 +37,8 @@ def conclude(findings: Findings, subject: object, reference: object, warnings: S
 def note_unchecked(source: Source) -> Iterable[str]:
     if source.origin.claim:
         yield f"That the source is {source.origin.claim} is the manifest's claim. --expect with that name checks it."
-    if unvouched := sorted(name for name, reason in source.left_behind.items() if reason == UNVOUCHED):
-        yield f"The source has files that the manifest does not name, and the copy lacks: {some_of(unvouched)}"
+    if unhashed := sorted(name for name, reason in source.left_behind.items() if reason == NO_HASH):
+        yield f"The source has files that the manifest does not name, and the copy lacks: {some_of(unhashed)}"
 
 
 def warn_of_old_rules(manifest: Manifest, faults: Iterable[str]) -> list[str]:
@@ -59,24 +59,24 @@ def faults_of_copy(copy: Store) -> Iterator[str]:
         yield from faults_in_names(checkpoint.config, list(checkpoint.tensors.values()))
 
 
-def faults_of_plan(order: Order, plan: Plan) -> Iterator[str]:
-    old, store = plan.design, plan.source.store
+def faults_of_plan(request: Request, plan: Plan) -> Iterator[str]:
+    old, store = plan.conversion, plan.source.store
     yield from faults_in_names(old.config, [tensor for job in old.jobs for tensor in job.outputs])
     try:
         origin = plan.source.origin if plan.source.origin.is_clef_flash else Origin(Trust.UNVERIFIED)
-        source = open_source(store, origin, RULES, order.tuning.threads)
-        design = order.converter.design(source, replace(order.options, rules=RULES))
+        source = open_source(store, origin, RULES, request.tuning.threads)
+        conversion = request.program.conversion(source, replace(request.options, rules=RULES))
     except ConversionError as error:
         yield f"Today it would be refused: {error}"
     else:
-        yield from faults_in_design((plan.source, old), (source, design))
+        yield from faults_in_design((plan.source, old), (source, conversion))
 
 
 def compare_manifests(expected: Manifest, found: Manifest) -> Findings:
     findings = Findings()
     findings.compare(expected.files, found.files)
-    if findings.files.get(NOTICE) != "same":
-        findings.excuse(NOTICE, "differs, and holds no part of the model")
+    if findings.files.get(QUANTIZATION_MD) != "same":
+        findings.excuse(QUANTIZATION_MD, "differs, and holds no part of the model")
     findings.notes += note_differences(expected, found, (*HOW_IT_WAS_MADE, *FINDINGS))
     return findings
 
@@ -88,21 +88,21 @@ def diff_manifests(first: Path, second: Path) -> Verdict:
     return conclude(compare_manifests(*manifests), second, first)
 
 
-def reproduce_run(order: Order, path: Path, announce: Callable[[Preview], None]) -> Verdict:
+def reproduce_run(request: Request, path: Path, announce: Callable[[Preview], None]) -> Verdict:
     manifest = read_manifest(path)
     refuse_false_name(manifest)
-    order = order.repeating(manifest)
+    request = request.repeating(manifest)
     with contextlib.ExitStack() as stack:
-        destination = order.destination or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="clef-fp8-")))
-        copy, repeated, plan = carry_out(order, destination, announce)
+        destination = request.destination or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="clef-fp8-")))
+        copy, repeated, plan = carry_out(request, destination, announce)
     findings = compare_manifests(manifest, Manifest(destination, repeated))
     findings.notes += note_unchecked(plan.source)
     if isinstance(plan.source.store, HubModel) and manifest.rules > 1:
         # This OK vouches for the source's name, so the manifest must not hide a file of that model.
-        for name in order.open_source(distrust=True).stamps.keys() - plan.source.stamps.keys():
+        for name in request.open_source(distrust=True).stats.keys() - plan.source.stats.keys():
             findings.fail(name, "missing", "loaders read it and the source has it, yet the manifest omits it")
     return conclude(
-        findings, "the run", path, [*copy.warnings, *warn_of_old_rules(manifest, faults_of_plan(order, plan))]
+        findings, "the run", path, [*copy.warnings, *warn_of_old_rules(manifest, faults_of_plan(request, plan))]
     )
 
 
@@ -129,11 +129,11 @@ def open_copy(location: str | Path, manifest_path: Path | None) -> tuple[Store, 
     return copy, parse_manifest(Checkpoint(copy).read_object(MANIFEST), path)
 
 
-def verify_copy(order: Order, location: str | Path, manifest_path: Path | None) -> Verdict:
+def verify_copy(request: Request, location: str | Path, manifest_path: Path | None) -> Verdict:
     copy, manifest = open_copy(location, manifest_path)
     refuse_false_name(manifest)
-    if not order.source.src:
-        findings = check_against_manifest(copy, manifest, order.tuning.threads)
+    if not request.source.src:
+        findings = check_against_manifest(copy, manifest, request.tuning.threads)
         findings.notes.append(
             "Only the files' hashes were checked. The source, the recipe and the figures are the manifest's claims; "
             "--src ORIGINAL checks them."
@@ -143,17 +143,17 @@ def verify_copy(order: Order, location: str | Path, manifest_path: Path | None) 
         reference = f"the hashes in {manifest.path}"
         return conclude(findings, copy, reference, warn_of_old_rules(manifest, faults_of_copy(copy)))
 
-    order = order.repeating(manifest)
-    plan = order.plan(distrust=True)
-    fetch_if_room(order, plan.source.store, plan.source.stamps, {})
+    request = request.repeating(manifest)
+    plan = request.plan(distrust=True)
+    fetch_if_room(request, plan.source.store, plan.source.stats, {})
     if isinstance(copy, HubModel):
         names = plan.sizes.keys() & copy.names()
-        fetch_if_room(order, copy, names, {})
+        fetch_if_room(request, copy, names, {})
         cached = [name for name in names if copy.cached(name)]  # what is compared must be what is published
-        hold_to_pins(copy, Origin(Trust.HUB, copy.pins, str(copy)), cached, order.tuning.threads)
-    findings, records = prove_copy(plan, copy, manifest, order.tuning)
-    fresh = Manifest(manifest.path, make_manifest(plan, STREAM_ENGINE, records, manifest.files))
+        check_hashes(copy, Origin(Trust.HUB, copy.expected, str(copy)), cached, request.tuning.threads)
+    findings, results = prove_copy(plan, copy, manifest, request.tuning)
+    fresh = Manifest(manifest.path, make_manifest(plan, STREAM_BACKEND, results, manifest.files))
     findings.notes += [*note_differences(manifest, fresh, FINDINGS), *note_unchecked(plan.source)]
     source = plan.source.origin.name or plan.source.store
-    warnings = [*plan.warnings, *warn_of_old_rules(manifest, faults_of_plan(order, plan))]
+    warnings = [*plan.warnings, *warn_of_old_rules(manifest, faults_of_plan(request, plan))]
     return conclude(findings, copy, f"{manifest.path}, and what {source} gives", warnings)

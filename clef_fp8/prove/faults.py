@@ -7,7 +7,7 @@ from clef_fp8.base.log import some_of
 from clef_fp8.checkpoint.headers import quantization_of
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor
-from clef_fp8.make.decide.conversion import Design
+from clef_fp8.make.decide.conversion import Conversion
 from clef_fp8.make.decide.selection import list_for_engines
 
 
@@ -32,14 +32,14 @@ def faults_in_names(config: Json, tensors: Sequence[Tensor]) -> Iterator[str]:
             yield f"An engine may take kept layers for quantized, as its ignore list lacks {some_of(unlisted, 3)}."
 
 
-def faults_in_design(old: tuple[Source, Design], new: tuple[Source, Design]) -> Iterator[str]:
+def faults_in_design(old: tuple[Source, Conversion], new: tuple[Source, Conversion]) -> Iterator[str]:
     """From what today's rules make of the same source and options."""
     (old_source, old_design), (new_source, new_design) = old, new
-    if lacking := sorted(new_source.stamps.keys() - old_source.stamps.keys()):
+    if lacking := sorted(new_source.stats.keys() - old_source.stats.keys()):
         yield f"It lacks {some_of(lacking)}."
 
-    def outputs_of(design: Design) -> set[tuple[str, str]]:
-        return {(tensor.name, tensor.dtype) for job in design.jobs for tensor in job.outputs}
+    def outputs_of(conversion: Conversion) -> set[tuple[str, str]]:
+        return {(tensor.name, tensor.dtype) for job in conversion.jobs for tensor in job.outputs}
 
     if others := sorted(name for name, _ in outputs_of(new_design) - outputs_of(old_design)):
         yield f"Today's rules give other tensors, such as {others[0]}."

@@ -14,33 +14,33 @@ from clef_fp8.base.errors import ConversionError, MismatchError
 from clef_fp8.base.jsonfile import encode_json, read_json
 from clef_fp8.base.log import some_of
 from clef_fp8.base.options import Tuning
-from clef_fp8.checkpoint.files import CONFIG, INDEX, LONE_SHARD, NOTICE, RECIPE
+from clef_fp8.checkpoint.files import CONFIG, INDEX, LONE_SHARD, QUANTIZATION_MD, RECIPE
 from clef_fp8.checkpoint.hashes import hash_files
-from clef_fp8.checkpoint.source import fetch_files, hold_to_pins
+from clef_fp8.checkpoint.source import check_hashes, fetch_files
 from clef_fp8.checkpoint.store import Folder
 from clef_fp8.formats.compressed_tensors import RECIPE_SCHEME, REFERENCE_VERSIONS
 from clef_fp8.make.decide.recipe import recipe_modifier
 from clef_fp8.make.output import flushing
 from clef_fp8.make.plan import Plan
-from clef_fp8.make.run import Engine, Outcome
-from clef_fp8.make.stream import Record
-from clef_fp8.make.workdir import JOURNAL, Work
+from clef_fp8.make.run import Backend, Outcome
+from clef_fp8.make.stream import FileResult
+from clef_fp8.make.workdir import JOURNAL, WorkDir
 from clef_fp8.prove.check import Findings, check_against_plan
 
 
-def check_reference_engine(plan: Plan) -> None:
-    if plan.design.recipe["scheme"] != RECIPE_SCHEME:
+def check_reference_backend(plan: Plan) -> None:
+    if plan.conversion.recipe["scheme"] != RECIPE_SCHEME:
         raise ConversionError("There is no engine 'llmcompressor' for this scheme.")
-    if plan.design.options.get("keep_shards"):
+    if plan.conversion.options.get("keep_shards"):
         raise ConversionError("llm-compressor cannot keep the source's shards. Use --engine stream.")
-    for package, pinned in REFERENCE_VERSIONS.items():
+    for package, expected in REFERENCE_VERSIONS.items():
         try:
             found = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:
             found = "none"
-        if found.partition("+")[0] != pinned:
+        if found.partition("+")[0] != expected:
             raise ConversionError(
-                f"--engine llmcompressor needs {package} {pinned}, and found {found}. "
+                f"--engine llmcompressor needs {package} {expected}, and found {found}. "
                 "Install the extra `reference`, or pass --engine stream for the same files."
             )
     is_tied = plan.source.config.get("tie_word_embeddings")
@@ -59,18 +59,18 @@ def call_llmcompressor(plan: Plan, source: Path, saved: Path) -> None:
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import QuantizationModifier
 
-    design = plan.design
-    architecture = getattr(transformers, (design.config.get("architectures") or ["AutoModelForCausalLM"])[0])
+    conversion = plan.conversion
+    architecture = getattr(transformers, (conversion.config.get("architectures") or ["AutoModelForCausalLM"])[0])
     model, loading = architecture.from_pretrained(source, dtype=torch.bfloat16, output_loading_info=True)
     for kind, harm in (("unexpected_keys", "drop"), ("missing_keys", "invent")):
         if loading[kind]:
             raise ConversionError(f"llm-compressor would {harm} {some_of(sorted(loading[kind]))}. Use --engine stream.")
-    modifier = QuantizationModifier(**recipe_modifier(design.options["block_size"], design.recipe["ignore"]))
+    modifier = QuantizationModifier(**recipe_modifier(conversion.options["block_size"], conversion.recipe["ignore"]))
     # This context would rewrite Qwen's norm weights as 1 + w and back, which rounds them.
     module = importlib.import_module("llmcompressor.entrypoints.oneshot")
     with mock.patch.object(module, "norm_calibration_context", contextlib.nullcontext):
         oneshot(model=model, recipe=modifier)
-    model.save_pretrained(saved, save_compressed=True, max_shard_size=design.options["max_shard_size"])
+    model.save_pretrained(saved, save_compressed=True, max_shard_size=conversion.options["max_shard_size"])
 
 
 def gather_files(plan: Plan, source: Path, saved: Path, work: Path) -> None:
@@ -81,7 +81,7 @@ def gather_files(plan: Plan, source: Path, saved: Path, work: Path) -> None:
         (saved / INDEX).write_bytes(encode_json({"metadata": {}, "weight_map": weight_map}, sort_keys=True))
     config = plan.source.config | {"quantization_config": read_json(saved / CONFIG)["quantization_config"]}
     (work / CONFIG).write_bytes(encode_json(config))
-    (work / NOTICE).write_bytes(plan.texts[NOTICE])
+    (work / QUANTIZATION_MD).write_bytes(plan.texts[QUANTIZATION_MD])
     for name in [*shards, INDEX, RECIPE]:
         shutil.copymode(work / CONFIG, saved / name)  # it saves shards as 0600, whatever the umask
         (saved / name).replace(work / name)
@@ -90,9 +90,9 @@ def gather_files(plan: Plan, source: Path, saved: Path, work: Path) -> None:
         shutil.copyfile(source / name, work / name)
 
 
-def run_reference_engine(plan: Plan, work: Work, tuning: Tuning, earlier: Sequence[Record]) -> Outcome:
-    source, saved = fetch_files(plan.source.store, plan.source.stamps), work.path / ".llmcompressor"
-    hold_to_pins(plan.source.store, plan.source.origin, plan.source.stamps, tuning.threads)
+def run_reference_backend(plan: Plan, work: WorkDir, tuning: Tuning, earlier: Sequence[FileResult]) -> Outcome:
+    source, saved = fetch_files(plan.source.store, plan.source.stats), work.path / ".llmcompressor"
+    check_hashes(plan.source.store, plan.source.origin, plan.source.stats, tuning.threads)
     work.clear(sparing=[JOURNAL])
     try:
         with contextlib.redirect_stdout(sys.stderr):
@@ -105,12 +105,12 @@ def run_reference_engine(plan: Plan, work: Work, tuning: Tuning, earlier: Sequen
     gather_files(plan, source, saved, work.path)
 
     findings = Findings()
-    records = check_against_plan(plan, Folder(work.path), findings, tuning)
+    results = check_against_plan(plan, Folder(work.path), findings, tuning)
     if findings.differences:
         raise MismatchError(f"llm-compressor's output is not the recipe's in {some_of(list(findings.differences))}.")
     with flushing([work.path / name for name in plan.sizes]):
         hashes = hash_files(Folder(work.path), plan.sizes, {}, tuning.threads)
-    return records, {name: hashes[name].sha256 for name in plan.sizes}
+    return results, {name: hashes[name].sha256 for name in plan.sizes}
 
 
-REFERENCE_ENGINE = Engine("llmcompressor", run_reference_engine, check_reference_engine, tuple(REFERENCE_VERSIONS))
+REFERENCE_BACKEND = Backend("llmcompressor", run_reference_backend, check_reference_backend, tuple(REFERENCE_VERSIONS))

@@ -24,7 +24,7 @@ HEAD_CODE = CLEF_CODE
 LM_HEAD = "lm_head.weight"
 NEEDED_FILES = (CONFIG, HEAD_WEIGHTS, HEAD_CONFIG, HEAD_CODE, "tokenizer.json", "processor_config.json")
 
-PLAIN_DTYPES = {"BF16", "F16", "F32"}
+FLOAT_DTYPES = {"BF16", "F16", "F32"}
 # The sizes in text_config from which the server works out its memory.
 TEXT_SIZES = (
     "hidden_size",
@@ -85,7 +85,7 @@ class Release:
     @property
     def quantized_weights(self) -> dict[str, Tensor]:
         """The codes of each, by the name of the weight."""
-        coded = (tensor for tensor in self.backbone.values() if tensor.dtype not in PLAIN_DTYPES)
+        coded = (tensor for tensor in self.backbone.values() if tensor.dtype not in FLOAT_DTYPES)
         by_name = {tensor.name.removesuffix("_packed"): tensor for tensor in coded}
         return {name: tensor for name, tensor in by_name.items() if name.endswith(".weight")}
 
@@ -202,7 +202,7 @@ def check_tensors(release: Release) -> None:
                 raise ServeError(f"{codes.name} in {release.folder} has no {suffix[1:]}. Convert the source again.")
         expected |= {name + suffix for suffix in (storage.codes, *storage.others)}
     for tensor in [*release.backbone.values(), *release.head.values()]:
-        if tensor.dtype not in PLAIN_DTYPES and tensor.name not in expected:
+        if tensor.dtype not in FLOAT_DTYPES and tensor.name not in expected:
             where = release.folder / tensor.file
             raise ServeError(f"{tensor.name} in {where} is {tensor.dtype}, which no Clef release or copy uses.")
 

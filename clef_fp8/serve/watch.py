@@ -12,24 +12,24 @@ class WeightWatch:
 
     def __init__(self, release: Release) -> None:
         self.store = Folder(release.folder)
-        self.stamps = {file: self.store.stamp(file) for file in release.weight_files}
+        self.stats = {file: self.store.stat(file) for file in release.weight_files}
         self.sha256_by_file = hash_weights(release)
         self.changed_file: str | None = None
 
     def check(self) -> None:
         """Raise ServeError, now and ever after, once a file has held other bytes than were hashed."""
         if not self.changed_file:
-            self.changed_file = next((file for file in self.stamps if not self.is_intact(file)), None)
+            self.changed_file = next((file for file in self.stats if not self.is_intact(file)), None)
         if self.changed_file:
             raise ServeError(f"{self.changed_file} changed after the server hashed it. Restart the server.")
 
     def is_intact(self, file: str) -> bool:
         try:
-            stamp = self.store.stamp(file)
+            stat = self.store.stat(file)
             # A chown or a new hard link moves the stamp too, so the bytes decide.
-            if stamp != self.stamps[file] and hash_file(self.store.path / file) != self.sha256_by_file[file]:
+            if stat != self.stats[file] and hash_file(self.store.path / file) != self.sha256_by_file[file]:
                 return False
         except OSError:
             return False
-        self.stamps[file] = stamp
+        self.stats[file] = stat
         return True

@@ -163,7 +163,7 @@ TWO_GROUPS = {
         (FP8 | {"weight_block_size": [128, 128], "scale_fmt": "ue8m0"}, Rounding("float", 8, 128, "ue8m0")),
         (FP8, Rounding("float", 8, 0)),
         (FP8 | {"activation_scheme": "static"}, Rounding("float", 8, 0, "static")),
-        ({"quant_method": "fbgemm_fp8", "activation_scale_ub": 9}, Rounding("float", 8, -1, largest_peak=9)),
+        ({"quant_method": "fbgemm_fp8", "activation_scale_ub": 9}, Rounding("float", 8, -1, absmax_limit=9)),
         ({"quant_method": "mxfp4"}, None),
         ({"producer": {"name": "modelopt"}, "quantization": BY_LAYER}, Rounding("float", 4, 16, "nvfp4")),
         ({"quant_method": "compressed-tensors", "config_groups": TWO_GROUPS}, Rounding("int", 8, -1)),

@@ -18,7 +18,7 @@ from clef_fp8.compare.model import open_model
 from clef_fp8.compare.run import load_tokenizer
 from clef_fp8.compare.shifts import pooled
 from clef_fp8.compare.streamed import Streamed
-from clef_fp8.compare.suggest import advise, fill_room, keeping_plain
+from clef_fp8.compare.suggest import advise, fill_room, with_unquantized
 from clef_fp8.compare.text import built_in_documents, cut_passages
 from clef_fp8.compare.weights import open_files
 
@@ -42,7 +42,7 @@ def test_the_advice_beats_random_choices(tmp_path, scheme, least_gain):
     for seed in range(5):
         groups = sorted(advice.ranking)
         choices[f"random {seed}"] = fill_room(random.Random(seed).sample(groups, len(groups)), 0.05 * advice.size)
-    models = {"original": original} | {role: keeping_plain(original, copy, kept) for role, kept in choices.items()}
+    models = {"original": original} | {role: with_unquantized(original, copy, kept) for role, kept in choices.items()}
     unseen = [passage for number, passage in enumerate(passages) if number not in advice.seen]
     running = {role: Streamed(model, torch.float32, CPU) for role, model in models.items()}
     shifts = LanguageTrial(unseen, tokenizer, DEFAULT_BATCH).measure(running)

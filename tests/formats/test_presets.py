@@ -20,7 +20,7 @@ from presets import DTYPES, EXHAUSTIVE, PRESETS, assert_same_copy, awkward_llama
 
 import clef_fp8
 from clef_fp8.checkpoint.store import Folder
-from clef_fp8.make.lookahead import Aside
+from clef_fp8.make.lookahead import Lookahead
 
 # Each dtype needs kernels of its own, which take seconds to compile. F16 has the most corners.
 CASES = [(scheme, dtype) for scheme in PRESETS for dtype in DTYPES]
@@ -151,7 +151,7 @@ def test_stacked_experts_get_the_bytes_of_single_ones(tmp_path, model_type):
 def test_a_global_scale_from_bytes_other_than_the_hashed_ones_is_not_kept(converter, tmp_path, monkeypatch):
     source = save(tmp_path / "source", llama_tensors(), shards=3)
     expected = hashes_of(convert(source, tmp_path / "expected", "--scheme", "NVFP4A16"))["model.safetensors"]
-    survey, tampered = Aside.survey, []
+    survey, tampered = Lookahead.measure, []
 
     def survey_a_changing_file(self, statistic, tensor):
         if tensor.name != K or tampered:
@@ -162,17 +162,17 @@ def test_a_global_scale_from_bytes_other_than_the_hashed_ones_is_not_kept(conver
         flip_byte(source / tensor.file, tensor.offset + 1, 0x02)
         return peak
 
-    monkeypatch.setattr(Aside, "survey", survey_a_changing_file)
-    stamps = {path.name: Folder(source).stamp(path.name) for path in source.iterdir()}
-    monkeypatch.setattr(Folder, "stamp", stamp_hiding_changes(source, stamps))
+    monkeypatch.setattr(Lookahead, "measure", survey_a_changing_file)
+    stats = {path.name: Folder(source).stat(path.name) for path in source.iterdir()}
+    monkeypatch.setattr(Folder, "stat", stamp_hiding_changes(source, stats))
     result = converter("--src", source, "--dst", tmp_path / "copy", "--scheme", "NVFP4A16", "--threads", 1)
     result.expect(0, err="again: bytes that it depends on were wrong")
     assert hashes_of(tmp_path / "copy")["model.safetensors"] == expected
 
 
-def stamp_hiding_changes(source, stamps):
-    stamp = Folder.stamp
-    return lambda folder, name: stamps[name] if folder.path == source else stamp(folder, name)
+def stamp_hiding_changes(source, stats):
+    stat = Folder.stat
+    return lambda folder, name: stats[name] if folder.path == source else stat(folder, name)
 
 
 def test_the_search_picks_the_best_of_its_nine_scales_whatever_the_threads(awkward, llama, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from checkpoints import INDEX, convert, hashes_of, llama_tensors, load, manifest_of, read, save
 
-from clef_fp8.make import lookahead as aside, stream, workdir
+from clef_fp8.make import lookahead, stream, workdir
 
 Q, K, V = (f"model.layers.0.self_attn.{name}_proj.weight" for name in "qkv")
 NVFP4 = ("--scheme", "NVFP4A16")
@@ -36,16 +36,16 @@ def run(converter, source, copy):
 @pytest.fixture
 def stop_after(run, source, monkeypatch):
     """Run until this weight's shard is in the journal."""
-    append = workdir.Work.append_to_journal
+    append = workdir.WorkDir.append_to_journal
 
     def stop(weight, *flags):
         def append_then_stop(work, entry):
             append(work, entry)
-            if isinstance(entry, stream.Record) and weight in entry.errors:
+            if isinstance(entry, stream.FileResult) and weight in entry.errors:
                 raise KeyboardInterrupt
 
         with monkeypatch.context() as patch:
-            patch.setattr(workdir.Work, "append_to_journal", append_then_stop)
+            patch.setattr(workdir.WorkDir, "append_to_journal", append_then_stop)
             run(*flags).expect(130)
 
     return stop
@@ -79,7 +79,7 @@ def test_parts_give_one_machines_copy(run, source, copy, tmp_path, choice):
 
 
 def test_the_global_scale_spans_parts_and_one_that_was_misread_is_caught(run, source, copy, monkeypatch):
-    total, files, survey = len(list(source.iterdir())), read(source / INDEX)["weight_map"], aside.Aside.survey
+    total, files, survey = len(list(source.iterdir())), read(source / INDEX)["weight_map"], lookahead.Lookahead.measure
 
     def misread(self, statistic, tensor):
         peak, checksum = yield from survey(self, statistic, tensor)
@@ -91,7 +91,7 @@ def test_the_global_scale_spans_parts_and_one_that_was_misread_is_caught(run, so
     part = ("--part", shard.parent.name.replace("-of-", "/"))
     shutil.rmtree(shard.parent)
     with monkeypatch.context() as patch:
-        patch.setattr(aside.Aside, "survey", misread)
+        patch.setattr(lookahead.Lookahead, "measure", misread)
         run(*NVFP4, *part).expect(0)
     run(*NVFP4, "--merge").expect(1, err=" ".join(part))
     run(*NVFP4, *part).expect(0)

@@ -17,7 +17,7 @@ from clef_fp8.checkpoint.clef import CLEF_FLASH_FILES
 from clef_fp8.checkpoint.origin import published_origin
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.store import Folder
-from clef_fp8.make.decide.recipe import design_recipe
+from clef_fp8.make.decide.recipe import decide_recipe
 from clef_fp8.make.plan import make_plan
 from tools import make_standin
 
@@ -138,7 +138,7 @@ def full_size_plan():
     tensors = {tensor.name: tensor._replace(file="shard") for tensor in make_standin.clef_tensors(config)}
     origin = published_origin("Cloudflare/clef-flash")
     source = Source(Folder(ROOT), origin, config, tensors)
-    return make_plan(source, design_recipe(source, Options()))
+    return make_plan(source, decide_recipe(source, Options()))
 
 
 def test_the_full_size_plan_has_the_real_copys_hashes_and_sizes(full_size_plan):
@@ -162,7 +162,7 @@ def test_the_full_size_stand_in_has_the_releases_config_and_shapes(full_size_pla
 
 def test_clef_flash_fails_without_exactly_200_fp8_weights(full_size_plan):
     with pytest.raises(MismatchError, match="must get 200 FP8 weights, and would get 176"):
-        design_recipe(full_size_plan.source, Options(block_size=(2048, 128)))
+        decide_recipe(full_size_plan.source, Options(block_size=(2048, 128)))
 
 
 def test_a_stand_in_is_the_same_every_time(tiny_clef, tmp_path):

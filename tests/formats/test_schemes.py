@@ -150,7 +150,7 @@ def test_the_compressed_block_scheme_has_the_recipes_shards(tiny_clef, tiny_copy
     assert "zp_dtype" not in (copy / "config.json").read_text()
 
 
-CODES, SCALES = formulas.fp8_block(bell(8, 8), (4, 4))
+ELEMENTS, SCALES = formulas.fp8_block(bell(8, 8), (4, 4))
 SCALE = f"{DOWN}_scale_inv"
 
 
@@ -161,7 +161,7 @@ SCALE = f"{DOWN}_scale_inv"
         ({SCALE: torch.ones(2, 3)}, True, f"{SCALE} is F32 [2, 3]"),
         ({SCALE: torch.ones(2, 2, dtype=torch.int32)}, True, f"{SCALE} is I32"),
         ({"x.weight_scale": torch.ones(1)}, True, "No quantized weight belongs to the scale x.weight_scale"),
-        ({DOWN: CODES.float().to(torch.float8_e5m2)}, True, f"This layout is not read here: {DOWN} (F8_E5M2"),
+        ({DOWN: ELEMENTS.float().to(torch.float8_e5m2)}, True, f"This layout is not read here: {DOWN} (F8_E5M2"),
         ({SCALE: -SCALES}, False, f"{SCALE} in model.safetensors holds a negative or non-finite scale"),
         ({SCALE: SCALES / 0}, False, "negative or non-finite scale"),
         ({SCALE: SCALES * float("nan")}, False, "negative or non-finite scale"),
@@ -174,7 +174,7 @@ SCALE = f"{DOWN}_scale_inv"
     ],
 )
 def test_a_broken_fp8_source_is_refused_by_tensor(converter, tmp_path, changes, from_headers, words):
-    tensors = {name: value for name, value in ({DOWN: CODES, SCALE: SCALES} | changes).items() if value is not None}
+    tensors = {name: value for name, value in ({DOWN: ELEMENTS, SCALE: SCALES} | changes).items() if value is not None}
     config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [4, 4]}}
     arguments = ("--src", save(tmp_path / "source", tensors, config), "--dst", tmp_path / "copy")
     converter(*arguments, *["--dry-run"] * from_headers).expect(2, err=words)
@@ -185,13 +185,13 @@ def test_a_broken_fp8_source_is_refused_by_tensor(converter, tmp_path, changes, 
     ("quantization", "words"), [({"quant_method": "awq"}, "awq"), (None, "no quantization_config")]
 )
 def test_a_source_that_cannot_be_read_is_refused(converter, tmp_path, quantization, words):
-    source = save(tmp_path / "source", {DOWN: CODES, SCALE: SCALES}, {"quantization_config": quantization})
+    source = save(tmp_path / "source", {DOWN: ELEMENTS, SCALE: SCALES}, {"quantization_config": quantization})
     assert words in converter("--src", source, "--dry-run", "--scheme", "bf16").err
 
 
 def test_no_trace_of_the_sources_quantization_survives(converter, tmp_path):
     quantization = {"quant_method": "fp8", "activation_scheme": "static"}
-    tensors = {DOWN: CODES, f"{DOWN}_scale": torch.tensor(2.0), DOWN.replace("weight", "input_scale"): torch.ones(1)}
+    tensors = {DOWN: ELEMENTS, f"{DOWN}_scale": torch.tensor(2.0), DOWN.replace("weight", "input_scale"): torch.ones(1)}
     source = save(tmp_path / "source", tensors, {"text_config": {"quantization_config": quantization}})
     (source / "hf_quant_config.json").write_text("{}")
     result = converter("--src", source, "--dst", tmp_path / "copy", "--scheme", "bf16")

@@ -12,10 +12,10 @@ from checkpoints import bell, same_bits
 from clef_fp8.base.threads import Workspace
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.formats.fp8 import llmcompressor_codec
-from clef_fp8.kernels.blocks import Quantizer, compile_loops
+from clef_fp8.kernels.blocks import BlockQuantizer, compile_loops
 from clef_fp8.kernels.decoding import compile_restore
 from clef_fp8.kernels.floats import from_f16
-from clef_fp8.kernels.jobs import Job, PlainDecoder
+from clef_fp8.kernels.jobs import FloatDecoder, Job
 from clef_fp8.kernels.recipe import RECIPE_CODEC, choose_recipe_scales, encode_recipe
 from clef_fp8.kernels.scalars import from_bf16, from_e4m3
 
@@ -75,7 +75,7 @@ def test_every_e4m3_code_decodes_as_in_torch():
 def test_the_error_figure_is_right_at_any_magnitude(magnitude):
     weight = (bell(128, 256).double() * magnitude).to(torch.bfloat16)
     tensor = Tensor("w", "BF16", (128, 256))
-    quantizer = Quantizer(PlainDecoder(from_bf16), RECIPE_CODEC, (128, 128))
+    quantizer = BlockQuantizer(FloatDecoder(from_bf16), RECIPE_CODEC, (128, 128))
     job = Job(tensor, (tensor, tensor), quantizer)
     converted = quantizer.convert(job, (), 0, None, weight.view(torch.uint8).numpy().reshape(-1), Workspace())
 
@@ -90,7 +90,7 @@ def test_the_loops_are_vector_code():
         pytest.skip("numba is not compiling for this CPU")
     loops = compile_loops.__wrapped__(from_bf16, encode_recipe, from_e4m3)
     strip, scales, codes = np.zeros((1, 8), np.uint16), np.ones((1, 1), np.float32), np.zeros((1, 8), np.uint8)
-    loops.find_peaks(strip, 1, 8, np.zeros((1, 1), np.int32))
+    loops.find_absmax(strip, 1, 8, np.zeros((1, 1), np.int32))
     loops.encode(strip, 1, 8, scales, codes)
     loops.measure(strip, 1, 8, scales, codes, np.float32(1), np.zeros((2, 8), np.float32))
     for loop in loops:

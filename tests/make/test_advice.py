@@ -9,11 +9,11 @@ from checkpoints import bell, llama_tensors, manifest_of, quantize, save
 
 LAYER = "model.layers.0"
 DOWN = f"{LAYER}.mlp.down_proj.weight"
-CODES, SCALES = formulas.fp8_block(bell(128, 128), (128, 128))
+ELEMENTS, SCALES = formulas.fp8_block(bell(128, 128), (128, 128))
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 STACKS = {f"{LAYER}.mlp.experts.gate_up_proj": bell(2, 256, 128), f"{LAYER}.mlp.experts.down_proj": bell(2, 128, 128)}
 BYTES = torch.zeros(128, 64, dtype=torch.uint8)
-NVFP4 = {DOWN: BYTES, f"{DOWN}_scale": torch.ones(128, 8).to(CODES.dtype), f"{DOWN}_scale_2": torch.ones(())}
+NVFP4 = {DOWN: BYTES, f"{DOWN}_scale": torch.ones(128, 8).to(ELEMENTS.dtype), f"{DOWN}_scale_2": torch.ones(())}
 INT4 = {
     f"{DOWN}_packed": BYTES.view(torch.int32),
     f"{DOWN}_scale": bell(128, 1),
@@ -37,14 +37,14 @@ SOURCES = {
     "narrow": (llama_tensors(width=72), {}),
     "BERT": ({"encoder.layer.0.output.dense.weight": bell(128, 128, dtype=torch.float32)}, {"model_type": "bert"}),
     "GPT-2": ({"h.0.mlp.c_fc.weight": bell(128, 128)}, {"model_type": "gpt2"}),
-    "FP8": ({DOWN: CODES, f"{DOWN}_scale_inv": SCALES}, FP8),
-    "FP8 with no config": ({DOWN: CODES, f"{DOWN}_scale_inv": SCALES}, {}),
+    "FP8": ({DOWN: ELEMENTS, f"{DOWN}_scale_inv": SCALES}, FP8),
+    "FP8 with no config": ({DOWN: ELEMENTS, f"{DOWN}_scale_inv": SCALES}, {}),
     "AWQ": (llama_tensors(), {"quantization_config": {"quant_method": "awq"}}),
     "INT4": (INT4, int4_config()),
     "asymmetric INT4": (INT4 | {f"{DOWN}_zero_point": torch.zeros(16, 1, dtype=torch.int32)}, int4_config(False)),
     "reordered INT4": (INT4 | {f"{DOWN}_g_idx": torch.zeros(128, dtype=torch.int32)}, int4_config()),
     "rotated INT4": (INT4, int4_config(transform_config={"config_groups": {"R1": {}}})),
-    "MXFP8": ({DOWN: CODES, f"{DOWN}_scale_inv": BYTES[:, :4].clone()}, quantized(quant_method="mxfp8")),
+    "MXFP8": ({DOWN: ELEMENTS, f"{DOWN}_scale_inv": BYTES[:, :4].clone()}, quantized(quant_method="mxfp8")),
     "gpt-oss": (
         {f"{BLOCKS}_blocks": BYTES.reshape(2, 64, 4, 16), f"{BLOCKS}_scales": torch.zeros(2, 64, 4, dtype=torch.uint8)},
         {"model_type": "gpt_oss"} | quantized(quant_method="mxfp4"),

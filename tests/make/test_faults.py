@@ -41,16 +41,16 @@ def run(cli, source, copy):
 @pytest.fixture
 def interrupted(run, copy, monkeypatch):
     """Stop a run when two shards are done, and give their names."""
-    done, append = [], workdir.Work.append_to_journal
+    done, append = [], workdir.WorkDir.append_to_journal
 
     def append_then_stop(work, entry):
         append(work, entry)
-        done.extend([entry.name] if isinstance(entry, stream.Record) else [])
+        done.extend([entry.name] if isinstance(entry, stream.FileResult) else [])
         if len(done) == 2:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(workdir.Work, "append_to_journal", append_then_stop)
+        patch.setattr(workdir.WorkDir, "append_to_journal", append_then_stop)
         run().expect(130, err="--resume")
     assert names_in(copy) == [".partial"]
     return done
@@ -242,7 +242,7 @@ def test_a_signal_stops_the_run_and_says_how_to_resume(run, copy, expected, monk
     def send():
         signal.pthread_kill(threading.main_thread().ident, signal_number)
 
-    before_first_call(monkeypatch, blocks.Quantizer, "convert", send)
+    before_first_call(monkeypatch, blocks.BlockQuantizer, "convert", send)
     run().expect(130, err="--resume")
     assert names_in(copy) == [".partial"]
     run("--resume").expect(0)

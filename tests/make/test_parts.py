@@ -25,7 +25,7 @@ from checkpoints import (
 from safetensors.torch import load_file
 
 from clef_fp8.checkpoint import store
-from clef_fp8.make import lookahead as aside, workdir
+from clef_fp8.make import lookahead, workdir
 
 SHARDS = [f"part-{number}.safetensors" for number in range(5)]
 
@@ -152,7 +152,7 @@ def test_the_merge_names_what_is_missing_or_from_another_plan(run, copy, monkeyp
     run("--part", "0/4").expect(0)
     run("--part", "2/4", "--scheme", "int8").expect(0)
     with monkeypatch.context() as patch:
-        patch.setattr(workdir.Work, "publish", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(workdir.WorkDir, "publish", Mock(side_effect=KeyboardInterrupt))
         run("--part", "3/4").expect(130)
     result = run("--merge").expect(2, err="Missing or unfinished: --part 1/4, --part 3/4.")
     assert "From another plan: --part 2/4." in result.err
@@ -192,7 +192,7 @@ def test_a_scale_that_one_part_misread_from_anothers_file_is_caught(run, fp8, co
     number = next(n for n in range(40) if any(copy.glob(f".parts/{n}-of-40/*.safetensors")))
     shutil.rmtree(copy / f".parts/{number}-of-40")
     with monkeypatch.context() as patch:
-        patch.setattr(aside, "read_range", misread)
+        patch.setattr(lookahead, "read_range", misread)
         run("--part", f"{number}/40", src=fp8).expect(0)
     run("--merge", src=fp8).expect(1, err=f"--part {number}/40")
     run("--part", f"{number}/40", src=fp8).expect(0, out="is converted")

@@ -31,7 +31,7 @@ from safetensors.torch import save_file
 from clef_fp8.checkpoint import headers as checkpoint, store
 from clef_fp8.checkpoint.clef import CLEF_FLASH
 from clef_fp8.kernels import blocks
-from clef_fp8.make import lookahead as aside, stream, workdir
+from clef_fp8.make import lookahead, stream, workdir
 from clef_fp8.prove import check
 
 DOWN = "model.layers.0.mlp.down_proj.weight"
@@ -89,7 +89,7 @@ def test_output_that_depended_on_damaged_bytes_is_made_again(
         flip_byte(shard, scale_offset(split_fp8), 0x10)
     else:  # a header that is valid, and gives the output another layout
         shard.write_bytes(sound.replace(b'"BF16"', b' "F16"'))
-    appended, append = [], workdir.Work.append_to_journal
+    appended, append = [], workdir.WorkDir.append_to_journal
 
     def append_then_stop(work, entry):
         append(work, entry)
@@ -98,7 +98,7 @@ def test_output_that_depended_on_damaged_bytes_is_made_again(
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(workdir.Work, "append_to_journal", append_then_stop)
+        patch.setattr(workdir.WorkDir, "append_to_journal", append_then_stop)
         converter(*command).expect(130)
     assert appended[1].name == "part-0.safetensors"
     shard.write_bytes(sound)
@@ -122,9 +122,9 @@ def lie_in_range_reads(monkeypatch, module, times):
 
 def test_a_scale_that_was_misread_is_never_published(converter, split_fp8, tmp_path, monkeypatch):
     right = manifest_of(convert(split_fp8, tmp_path / "right"))["files"]
-    lie_in_range_reads(monkeypatch, aside, times=1)
+    lie_in_range_reads(monkeypatch, lookahead, times=1)
     assert manifest_of(convert(split_fp8, tmp_path / "once"))["files"] == right
-    lie_in_range_reads(monkeypatch, aside, times=9)
+    lie_in_range_reads(monkeypatch, lookahead, times=9)
     converter("--src", split_fp8, "--dst", tmp_path / "always").expect(1, err="changed during the run")
 
 
@@ -210,9 +210,9 @@ def test_a_copy_that_changes_while_it_is_checked_gets_no_verdict(cli, source, co
 
 
 def test_a_file_that_appears_in_the_destination_stops_the_publication(cli, source, tmp_path, monkeypatch):
-    publish = workdir.Work.publish
+    publish = workdir.WorkDir.publish
     monkeypatch.setattr(
-        workdir.Work, "publish", lambda *given: add_file(tmp_path / "x", "adapter_config.json") or publish(*given)
+        workdir.WorkDir, "publish", lambda *given: add_file(tmp_path / "x", "adapter_config.json") or publish(*given)
     )
     cli("--src", source, "--dst", tmp_path / "x", "--unverified").expect(2, err="which the run did not write")
 
@@ -265,7 +265,7 @@ def test_a_finished_copy_is_proven_from_the_source(cli, source, copy, tmp_path):
 def test_a_reproduction_does_not_take_a_journals_word(cli, source, copy, tmp_path, monkeypatch):
     command = ("--reproduce", copy, "--src", source, "--dst", tmp_path / "again")
     with monkeypatch.context() as patch:
-        patch.setattr(workdir.Work, "publish", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(workdir.WorkDir, "publish", Mock(side_effect=KeyboardInterrupt))
         cli(*command).expect(130)
     streamed, file_stream = [], stream.FileStream
     monkeypatch.setattr(stream, "FileStream", lambda *given: streamed.append(given[1]) or file_stream(*given))

@@ -8,7 +8,7 @@ from clef_fp8.kernels.jobs import ABSURD_ERROR, Job
 
 
 @dataclass(frozen=True)
-class Design:
+class Conversion:
     script: str  # the one that repeats the run
     options: Json  # as the manifest records them, with all that was left open now decided
     rules: int

@@ -16,7 +16,7 @@ from clef_fp8.make.decide.selection import fused_group
 BY_BLOCK, BY_ROW = "fp8-block", "fp8-channel"
 
 
-def find_misfits(weights: Sequence[Tensor], side: int, layout: str | None) -> list[Tensor]:
+def find_mismatched(weights: Sequence[Tensor], side: int, layout: str | None) -> list[Tensor]:
     """Partial blocks count too, as transformers refuses them; but not DeepSeek's, which its own releases have."""
 
     def fits(weight: Tensor) -> bool:
@@ -44,7 +44,7 @@ def choose_options(source: Source, options: Options, model: Architecture) -> tup
         return chosen, said
 
     side = DEFAULT_BLOCK[0]
-    share = share_of(find_misfits(weights, side, chosen.format), weights)
+    share = share_of(find_mismatched(weights, side, chosen.format), weights)
     if share <= MUCH:
         return chosen, said
     reason = f"as {share:.0%} of the Linears' bytes do not fit {side}×{side} blocks"
@@ -52,6 +52,6 @@ def choose_options(source: Source, options: Options, model: Architecture) -> tup
     if not (options.format or chosen.scale_fmt):
         return by_row, f"Chose --scheme {BY_ROW}, {reason}."
     while (side := side // 2) >= NARROWEST_BLOCK:
-        if share_of(find_misfits(weights, side, chosen.format), weights) <= MUCH:
+        if share_of(find_mismatched(weights, side, chosen.format), weights) <= MUCH:
             return replace(chosen, block_size=(side, side)), f"Chose --block-size {side} {side}, {reason}."
     return chosen, said

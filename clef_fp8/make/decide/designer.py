@@ -22,18 +22,18 @@ from clef_fp8.formats.bf16 import CASTERS
 from clef_fp8.formats.compressed_tensors import COMPRESSED, RECIPE_SCHEME, renaming_limits
 from clef_fp8.formats.declared import find_quantization
 from clef_fp8.formats.table import SCHEMES, require_known
-from clef_fp8.kernels.floats import PLAIN_DECODERS
-from clef_fp8.kernels.jobs import Job, keep
+from clef_fp8.kernels.floats import FLOAT_DECODERS
+from clef_fp8.kernels.jobs import Job, copy_tensor
 from clef_fp8.make.advice import advise_on_plain, describe_parallelism
-from clef_fp8.make.decide.conversion import Design
+from clef_fp8.make.decide.conversion import Conversion
 from clef_fp8.make.decide.defaults import choose_options
 from clef_fp8.make.decide.experts import check_minimax_count
 from clef_fp8.make.decide.quantize import find_ignored, select
-from clef_fp8.make.decide.recipe import design_recipe
+from clef_fp8.make.decide.recipe import decide_recipe
 from clef_fp8.make.decide.requantize import ACTIVATION_SCALE, read_quantized, requantize_stack, restore_stack
 from clef_fp8.make.decide.selection import (
     IGNORED,
-    MISFIT,
+    SHAPE_MISMATCH,
     fused_group,
     in_module_order,
     list_for_engines,
@@ -45,20 +45,20 @@ from clef_fp8.make.decide.stacking import EXPERT, restack
 RECIPE_ALIAS = "fp8"  # as run_all.sh calls it
 
 
-def design_any(source: Source, options: Options) -> Design:
+def decide_any(source: Source, options: Options) -> Conversion:
     if options.scheme == RECIPE_ALIAS:
         options = replace(options, scheme=RECIPE_SCHEME)
     require_known(options)
     if options.scheme == RECIPE_SCHEME:
-        return design_recipe(source, options)
+        return decide_recipe(source, options)
     model, is_quantized = architecture_of(source, options.rules), bool(find_quantization(source))
     if options.include and (is_quantized or options.scheme == "bf16"):
         raise ConversionError("--include goes only with quantizing a plain source.")
     if is_quantized:
         scheme = options.scheme or "int8"
         return requantize(source, SCHEMES[scheme].write(replace(options, scheme=scheme), model), model)
-    if coded := [name for name, tensor in source.tensors.items() if tensor.dtype.startswith("F8")]:
-        raise ConversionError(f"{coded[0]} is FP8, but config.json has no quantization_config to read it by.")
+    if qweight := [name for name, tensor in source.tensors.items() if tensor.dtype.startswith("F8")]:
+        raise ConversionError(f"{qweight[0]} is FP8, but config.json has no quantization_config to read it by.")
     options, choice = choose_options(source, options, model)
     format = SCHEMES[str(options.scheme)].write(options, model)
     return replace(quantize(source, format, model), choice=choice) if format.config else cast(source, format)
@@ -67,7 +67,7 @@ def design_any(source: Source, options: Options) -> Design:
 def architecture_of(source: Source, rules: int) -> Architecture:
     model_type = source.config.get("model_type")
     model = ARCHITECTURES[rules].get(str(model_type), ORDINARY)
-    plain = [tensor for tensor in source.tensors.values() if tensor.dtype in PLAIN_DECODERS]
+    plain = [tensor for tensor in source.tensors.values() if tensor.dtype in FLOAT_DECODERS]
     modules = {tensor.module for tensor in source.tensors.values() if tensor.is_weight and len(tensor.shape) == 2}
     modules = {module for module in modules if re.search(r"\.\d\.", module)}  # the first ten layers show every kind
     # transformers casts a scale to the model's dtype only if it keeps its name, and then fails on a mixture.
@@ -76,14 +76,14 @@ def architecture_of(source: Source, rules: int) -> Architecture:
     return model
 
 
-def quantize(source: Source, format: Format, model: Architecture) -> Design:
+def quantize(source: Source, format: Format, model: Architecture) -> Conversion:
     """From plain weights."""
     selection, options = select(source, format, model), format.options
     tensors, kept = selection.tensors, dict(selection.kept)
     require_something_to_quantize(tensors, kept, options.block)
     kernel_for = cache(format.kernel)
     converting = {
-        weight.name: Job(weight, format.outputs(weight), kernel_for(PLAIN_DECODERS[weight.dtype], weight.dtype))
+        weight.name: Job(weight, format.outputs(weight), kernel_for(FLOAT_DECODERS[weight.dtype], weight.dtype))
         for weight in selection.weights
     }
     for name, statistic in format.statistics(selection.weights).items():
@@ -91,31 +91,35 @@ def quantize(source: Source, format: Format, model: Architecture) -> Design:
     # vLLM reads all of a model's experts in the way that it read the first, so they are all split, or none.
     any_split = any(split.matrices[0].name in converting for split in selection.splits)
     all_split = options.rules > 1 and (any_split or (model.unstacks_compressed and options.format == COMPRESSED))
-    jobs = converting | {name: keep(source.tensors[name]) for name in kept if name in source.tensors}
+    jobs = converting | {name: copy_tensor(source.tensors[name]) for name in kept if name in source.tensors}
     reading: list[Job] = []
     for split in selection.splits:
         stack, reasons = split.stack, [kept.pop(matrix.name) for matrix in split.matrices if matrix.name in kept]
-        if misfits := [reason for reason in reasons if reason.startswith(MISFIT)]:
-            raise ConversionError(f"{stack.name} {misfits[0]}. Choose --scheme fp8-channel, or another --block-size.")
+        if mismatched := [reason for reason in reasons if reason.startswith(SHAPE_MISMATCH)]:
+            raise ConversionError(
+                f"{stack.name} {mismatched[0]}. Choose --scheme fp8-channel, or another --block-size."
+            )
         if reasons:
             kept[stack.name] = reasons[0]
         if reasons and not (all_split and "mtp." not in stack.name):
-            reading.append(keep(stack))
+            reading.append(copy_tensor(stack))
         else:
-            reading += split.reading([jobs.pop(matrix.name, keep(matrix)) for matrix in split.matrices])
+            reading += split.reading([jobs.pop(matrix.name, copy_tensor(matrix)) for matrix in split.matrices])
 
     warnings = list(format.warnings(list(converting.values())))
     if selection.included:
         warnings.append(f"Taken for Linears on the word of --include, and not checked: {some_of(selection.included)}.")
     listed = list_kept_linears(tensors, selection.kept)
-    design = assemble(source, format, model, [*jobs.values(), *reading], kept, listed, warnings)
+    conversion = assemble(source, format, model, [*jobs.values(), *reading], kept, listed, warnings)
     advice = advise_on_plain(tensors, selection.kept, options.block, can_include=True)
     if format.block and options.rules > 1:
-        design = replace(design, parallelism=describe_parallelism(selection.weights, format.block, source.config))
-    return replace(design, advice=list(advice))
+        conversion = replace(
+            conversion, parallelism=describe_parallelism(selection.weights, format.block, source.config)
+        )
+    return replace(conversion, advice=list(advice))
 
 
-def requantize(source: Source, format: Format, model: Architecture) -> Design:
+def requantize(source: Source, format: Format, model: Architecture) -> Conversion:
     """From quantized weights. Those that the user ignores become plain."""
     stored, options = read_quantized(source), format.options
     check_minimax_count(source, len(stored))
@@ -162,7 +166,7 @@ def requantize(source: Source, format: Format, model: Architecture) -> Design:
         warnings.append(f"The source's activation scales are left out: {some_of(dropped)}.")
     listed = list_kept_linears(tensors, kept | restored)
     warnings += format.warnings(jobs)
-    jobs += [keep(source.tensors[name]) for name in kept]
+    jobs += [copy_tensor(source.tensors[name]) for name in kept]
     if model.reads_only_stacks and not format.config:
         for name in filter(EXPERT.fullmatch, kept):
             if source.tensors[name].dtype != "BF16":
@@ -171,7 +175,7 @@ def requantize(source: Source, format: Format, model: Architecture) -> Design:
     return assemble(source, format, model, jobs, kept, listed, warnings)
 
 
-def cast(source: Source, format: Format) -> Design:
+def cast(source: Source, format: Format) -> Conversion:
     """From F16 or F32 to BF16."""
     jobs, kept = [], {}
     for tensor in source.tensors.values():
@@ -182,7 +186,7 @@ def cast(source: Source, format: Format) -> Design:
             kept[tensor.name] = "not F16 or F32"
     if not any(len(job.outputs[0].shape) > 1 for job in jobs):
         raise ConversionError(f"{source.store} is BF16 already: there is nothing to convert.")
-    jobs += [keep(source.tensors[name]) for name in kept]
+    jobs += [copy_tensor(source.tensors[name]) for name in kept]
     return assemble(replace(source, config=declaring_bf16(source.config)), format, ORDINARY, jobs, kept, set())
 
 
@@ -235,7 +239,7 @@ def assemble(
     kept: Mapping[str, str],
     listed: set[str],
     warnings: Sequence[str] = (),
-) -> Design:
+) -> Conversion:
     config, ignore = without_quantization(source.config), []
     if format.config:
         listed = listed | list_tied_heads(source) | model.tied_heads
@@ -244,7 +248,7 @@ def assemble(
             warnings = [*warnings, *architecture_limits(source, format, model, jobs)]
         ignore = in_module_order(listed)
         config |= {**model.more_config, "quantization_config": format.config(ignore)}
-    return Design(
+    return Conversion(
         script=CONVERTER_SCRIPT,
         options=format.options.record("scheme", "format", "scale_fmt"),
         rules=format.options.rules,

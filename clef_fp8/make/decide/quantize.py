@@ -11,7 +11,7 @@ from clef_fp8.checkpoint.tensors import Tensor, is_stacked_experts, leaf
 from clef_fp8.families.architectures import Architecture
 from clef_fp8.families.linears import TASK_HEAD, is_linear
 from clef_fp8.formats.base import Format
-from clef_fp8.kernels.floats import PLAIN_DECODERS
+from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.make.decide.selection import UNKNOWN, fused_group, select_weights
 from clef_fp8.make.decide.stacking import Split, split_stack
 
@@ -63,7 +63,7 @@ def select(source: Source, format: Format, model: Architecture) -> Selection:
             return UNKNOWN if known is None else "not a Linear"
         if TASK_HEAD.search(module):
             return "output head"
-        if weight.dtype not in PLAIN_DECODERS:
+        if weight.dtype not in FLOAT_DECODERS:
             raise ConversionError(f"{weight.name} is {weight.dtype}. Only BF16, F16 and F32 weights can be quantized.")
         return format.misfit(weight)
 

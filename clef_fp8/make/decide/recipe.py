@@ -23,18 +23,18 @@ from clef_fp8.formats.compressed_tensors import (
     oneshot_config,
     renaming_limits,
 )
-from clef_fp8.kernels.blocks import Quantizer
-from clef_fp8.kernels.jobs import Job, PlainDecoder, count_blocks, keep
+from clef_fp8.kernels.blocks import BlockQuantizer
+from clef_fp8.kernels.jobs import FloatDecoder, Job, copy_tensor, count_blocks
 from clef_fp8.kernels.recipe import RECIPE_CODEC
 from clef_fp8.kernels.scalars import from_bf16
 from clef_fp8.make.advice import advise_on_plain, describe_parallelism, is_quantized, point_to_converter
-from clef_fp8.make.decide.conversion import Design
+from clef_fp8.make.decide.conversion import Conversion
 from clef_fp8.make.decide.selection import (
     UNKNOWN,
     in_module_order,
     list_for_engines,
     list_kept_linears,
-    misfit_reason,
+    mismatch_reason,
     require_something_to_quantize,
     select_weights,
 )
@@ -56,7 +56,7 @@ def why_not_recipe(block: tuple[int, int], weight: Tensor) -> str | None:
     if weight.dtype != "BF16":
         raise ConversionError(f"{weight.name} is {weight.dtype}, and this recipe is for BF16.")
     fits = all(length % side == 0 for length, side in zip(weight.shape, block, strict=True))
-    return None if fits else misfit_reason(block)
+    return None if fits else mismatch_reason(block)
 
 
 def select_for_recipe(source: Source, ignored: set[str], block: tuple[int, int]) -> dict[str, str]:
@@ -71,7 +71,7 @@ def select_for_recipe(source: Source, ignored: set[str], block: tuple[int, int])
     return kept
 
 
-def design_recipe(source: Source, options: Options) -> Design:
+def decide_recipe(source: Source, options: Options) -> Conversion:
     if options.scheme not in (None, RECIPE_SCHEME) or options.format or options.scale_fmt or options.include:
         raise ConversionError(f"The {RECIPE_SCHEME} recipe takes no other scheme, --format, --scale-fmt or --include.")
     tensors, block = list(source.tensors.values()), options.block
@@ -84,13 +84,13 @@ def design_recipe(source: Source, options: Options) -> Design:
     if source.origin.is_clef_flash and not options.ignore and count != CLEF_FLASH_FP8_WEIGHTS:
         raise MismatchError(f"Clef-Flash must get {CLEF_FLASH_FP8_WEIGHTS} FP8 weights, and would get {count}.")
 
-    quantizer = Quantizer(PlainDecoder(from_bf16), RECIPE_CODEC, block)
+    quantizer = BlockQuantizer(FloatDecoder(from_bf16), RECIPE_CODEC, block)
 
     def quantize(weight: Tensor) -> Job:
         scale = Tensor(f"{weight.name}_scale", "BF16", count_blocks(weight.shape, block))
         return Job(weight, (weight._replace(dtype="F8_E4M3"), scale), quantizer)
 
-    jobs = [keep(tensor) if tensor.name in kept else quantize(tensor) for tensor in tensors]
+    jobs = [copy_tensor(tensor) if tensor.name in kept else quantize(tensor) for tensor in tensors]
     linears = list_kept_linears(tensors, kept)
     patterns = list(dict.fromkeys([*DEFAULT_IGNORE, *options.ignore]))
     patterns += in_module_order(linears - ignored - find_modules(linears, DEFAULT_IGNORE))
@@ -104,7 +104,7 @@ def design_recipe(source: Source, options: Options) -> Design:
         warnings += [*renaming_limits(model_type), *RECIPE_LIMITS.get(model_type, "").splitlines(), OLD_READERS]
         parallelism = describe_parallelism([job.source for job in jobs if job.kernel], block, source.config)
     listed = in_module_order(linears | norms | {module.removesuffix(".norm") for module in norms})
-    return Design(
+    return Conversion(
         script=QUANTIZER_SCRIPT,
         options=options.record(),
         rules=options.rules,

@@ -10,7 +10,7 @@ from clef_fp8.families.layers import ALWAYS_KEPT, EMBEDDING, FUSED_GROUPS, LINEA
 from clef_fp8.families.names import TRANSFORMERS_NAMES, rename, rename_for_vllm
 
 NOT_A_MATRIX, IS_EMBEDDING, IGNORED, UNKNOWN = "not a matrix", "embedding", "--ignore", "not a known projection"
-FUSED_WITH_KEPT, MISFIT = "fused with a kept weight", "does not fit"
+FUSED_WITH_SKIPPED, SHAPE_MISMATCH = "fused with a kept weight", "does not fit"
 GROUP_OF = {member: "/".join(group) for group in FUSED_GROUPS for member in group}
 MODULE_RANK = {name: rank for rank, name in enumerate(MODULE_ORDER.split())}
 
@@ -47,21 +47,21 @@ def select_weights(
                 kept_groups.add(fused_group(module))
     for tensor in tensors:
         if tensor.name not in kept and fused_group(tensor.module) in kept_groups:
-            kept[tensor.name] = FUSED_WITH_KEPT
+            kept[tensor.name] = FUSED_WITH_SKIPPED
     return kept
 
 
-def misfit_reason(block: Sequence[int]) -> str:
-    return f"{MISFIT} {block[0]}×{block[1]} blocks"
+def mismatch_reason(block: Sequence[int]) -> str:
+    return f"{SHAPE_MISMATCH} {block[0]}×{block[1]} blocks"
 
 
 def require_something_to_quantize(tensors: Sequence[Tensor], kept: Mapping[str, str], block: Sequence[int]) -> None:
     if len(kept) < len(tensors):
         return
-    if misfits := [tensor for tensor in tensors if kept[tensor.name] == misfit_reason(block)]:
-        side = math.gcd(128, *(length for tensor in misfits for length in tensor.shape))
+    if mismatched := [tensor for tensor in tensors if kept[tensor.name] == mismatch_reason(block)]:
+        side = math.gcd(128, *(length for tensor in mismatched for length in tensor.shape))
         raise ConversionError(
-            f"No weight fits {block[0]}×{block[1]} blocks ({misfits[0].name} is {list(misfits[0].shape)}). "
+            f"No weight fits {block[0]}×{block[1]} blocks ({mismatched[0].name} is {list(mismatched[0].shape)}). "
             f"--block-size {side} {side} would fit."
         )
     counts = ", ".join(f"{reason}: {count}" for reason, count in Counter(kept.values()).most_common())

@@ -48,7 +48,7 @@ def check_declarations(
     copy: Side, model: Architecture, layout: Layout, *, any_activations: bool = False
 ) -> tuple[Description, dict[str, list[str]]]:
     """What the configs say, and what is wrong in each file that holds one."""
-    weights = (coded.weight for coded in layout.quantized.values())
+    weights = (qweight.weight for qweight in layout.quantized.values())
     modules = list_modules(copy.source, model, layout.method, weights, layout.plain.values())
     description = Description(layout, modules, any_activations)
     faults = {CONFIG: list(list_config_faults(copy.source.config, description))}

@@ -12,12 +12,12 @@ from clef_fp8.base.log import some_of
 from clef_fp8.checkpoint.tensors import leaf
 from clef_fp8.families.layers import ALWAYS_KEPT
 from clef_fp8.formats import mx, nvfp4, packed_int
-from clef_fp8.formats.base import ROW, TENSOR, Way
+from clef_fp8.formats.base import ROW, TENSOR, QuantizationArgs
 from clef_fp8.formats.compressed_tensors import COMPRESSED
 from clef_fp8.formats.declared import MODELOPT, MODELOPT_WAYS, compressed_way
 from clef_fp8.formats.fp8 import FP8
-from clef_fp8.kernels.floats import PLAIN_DECODERS
-from clef_fp8.prove.audit.layout import Coded, Layout
+from clef_fp8.kernels.floats import FLOAT_DECODERS
+from clef_fp8.prove.audit.layout import Layout, QuantizedWeight
 from clef_fp8.prove.audit.targets import (
     ENGINES,
     TRANSFORMERS,
@@ -50,12 +50,12 @@ KEY_PROJECTIONS |= {"wqkv", "Wqkv"}
 MISDESCRIBED = "it does not describe the tensors of"
 
 
-def layout_of(coded: Coded) -> str | None:
+def layout_of(qweight: QuantizedWeight) -> str | None:
     """The `format` under which compressed-tensors looks for tensors of these names and dtypes."""
-    codes, scale = coded.tensors[:2]
-    if scale.name != f"{coded.weight.name}_scale" or len(scale.shape) != (1 if coded.way.block == TENSOR else 2):
+    qvalues, scale = qweight.tensors[:2]
+    if scale.name != f"{qweight.weight.name}_scale" or len(scale.shape) != (1 if qweight.args.block == TENSOR else 2):
         return None
-    return LAYOUTS.get((leaf(codes.name), codes.dtype, "plain" if scale.dtype in PLAIN_DECODERS else scale.dtype))
+    return LAYOUTS.get((leaf(qvalues.name), qvalues.dtype, "plain" if scale.dtype in FLOAT_DECODERS else scale.dtype))
 
 
 def unexpected(settings: Json, allowed: Mapping[str, Sequence[Any]], *free: str) -> list[str]:
@@ -65,15 +65,15 @@ def unexpected(settings: Json, allowed: Mapping[str, Sequence[Any]], *free: str)
     return [f"{key} is {json.dumps(settings.get(key)):.80}" for key in wrong]
 
 
-def activation_options(way: Way, layout: str) -> Iterator[tuple[str, Any, int | None, str | None]]:
+def activation_options(args: QuantizationArgs, layout: str) -> Iterator[tuple[str, Any, int | None, str | None]]:
     """The strategy, `dynamic` and group size that go with such weights, and the calibrated tensor that they need."""
     if layout == nvfp4.LAYOUT:
         yield "tensor_group", "local", nvfp4.GROUP, "input_global_scale"
-    elif way.block in (ROW, TENSOR) and layout != packed_int.LAYOUT:
+    elif args.block in (ROW, TENSOR) and layout != packed_int.LAYOUT:
         yield "token", True, None, None
         yield "tensor", False, None, "input_scale"
     elif layout != packed_int.LAYOUT:
-        yield "group", True, way.block[1], None
+        yield "group", True, args.block[1], None
 
 
 @dataclass
@@ -104,14 +104,14 @@ class Description:
 
     def is_one_number(self, name: str) -> bool:
         tensor = self.layout.plain.get(name)
-        return bool(tensor and tensor.dtype in PLAIN_DECODERS and tensor.shape in {(), (1,)})
+        return bool(tensor and tensor.dtype in FLOAT_DECODERS and tensor.shape in {(), (1,)})
 
-    def take_activations(self, coded: Coded, scale: str | None) -> None:
-        self.activations.add(f"{'static' if scale else 'dynamic'} {coded.way.bits}-bit {coded.way.type}")
-        if scale and self.is_one_number(name := f"{coded.weight.module}.{scale}"):
+    def take_activations(self, qweight: QuantizedWeight, scale: str | None) -> None:
+        self.activations.add(f"{'static' if scale else 'dynamic'} {qweight.args.bits}-bit {qweight.args.type}")
+        if scale and self.is_one_number(name := f"{qweight.weight.module}.{scale}"):
             self.activation_scales.add(name)
         elif scale:
-            self.add(f"its static activations need one {scale} in", coded.weight.module)
+            self.add(f"its static activations need one {scale} in", qweight.weight.module)
 
     def take_cache(self, scheme: Json | None) -> Iterator[str]:
         if not scheme:
@@ -146,15 +146,15 @@ class Description:
             loosely, whole = modules.find(listed, match_loosely), modules.find(listed, match_whole)
             yield from modules.wrongly_ignored(listed, loosely)
             yield from modules.wrongly_targeted(TRANSFORMERS, modules.all, loosely.by_engine[TRANSFORMERS])
-            yield from modules.wrongly_targeted(VLLM, modules.all, whole.by_engine[VLLM] | modules.plain_heads)
+            yield from modules.wrongly_targeted(VLLM, modules.all, whole.by_engine[VLLM] | modules.unquantized_heads)
 
-        for name, coded in self.layout.quantized.items():
-            scale = coded.tensors[1]
+        for name, qweight in self.layout.quantized.items():
+            scale = qweight.tensors[1]
             is_named = scale.name == name + ("_scale" if block == TENSOR else "_scale_inv")
-            is_grid = scale.dtype in PLAIN_DECODERS and (block == TENSOR or len(scale.shape) == 2)
-            if not (coded.way == Way("float", 8, block) and is_named and is_grid) or "lm_head" in name:
-                self.add(MISDESCRIBED, coded.weight.module)
-            self.take_activations(coded, "input_scale" if quantization["activation_scheme"] == "static" else None)
+            is_grid = scale.dtype in FLOAT_DECODERS and (block == TENSOR or len(scale.shape) == 2)
+            if not (qweight.args == QuantizationArgs("float", 8, block) and is_named and is_grid) or "lm_head" in name:
+                self.add(MISDESCRIBED, qweight.weight.module)
+            self.take_activations(qweight, "input_scale" if quantization["activation_scheme"] == "static" else None)
 
     def check_modelopt(self, quantization: Json) -> Iterator[str]:
         settings, modules = quantization.get("quantization", quantization), self.modules
@@ -171,20 +171,20 @@ class Description:
         # transformers does not read this format.
         yield from modules.wrongly_targeted(VLLM, targeted, ignored.by_engine[VLLM])
 
-        for name, coded in self.layout.quantized.items():
-            layer = settings if layers is None else layers.get(coded.weight.module, {})
-            algorithm, stored = layer.get("quant_algo"), [tensor.name for tensor in coded.tensors]
-            wanted = [name, f"{name}_scale", f"{name}_scale_2"][: 3 if coded.way == NVFP4 else 2]
+        for name, qweight in self.layout.quantized.items():
+            layer = settings if layers is None else layers.get(qweight.weight.module, {})
+            algorithm, stored = layer.get("quant_algo"), [tensor.name for tensor in qweight.tensors]
+            wanted = [name, f"{name}_scale", f"{name}_scale_2"][: 3 if qweight.args == NVFP4 else 2]
             if (
-                MODELOPT_WAYS.get(algorithm) != coded.way
+                MODELOPT_WAYS.get(algorithm) != qweight.args
                 or stored != wanted
                 or layer.get("group_size") not in (None, 16)
             ):
-                self.add(MISDESCRIBED, coded.weight.module)
+                self.add(MISDESCRIBED, qweight.weight.module)
             elif algorithm.startswith("W4A16"):
                 self.activations.add("not quantized")
             else:
-                self.take_activations(coded, "input_scale" if algorithm in {"FP8", "NVFP4"} else None)
+                self.take_activations(qweight, "input_scale" if algorithm in {"FP8", "NVFP4"} else None)
 
     def check_compressed(self, quantization: Json) -> Iterator[str]:
         allowed = {"quant_method": [COMPRESSED], "quantization_status": ["compressed"]}
@@ -199,7 +199,7 @@ class Description:
         general = [group for group in groups if "Linear" in group["targets"]]
         targeted = modules.all if general else {module for found in named for module in found.by_any_name}
         yield from modules.wrongly_targeted(TRANSFORMERS, targeted, ignored.by_engine[TRANSFORMERS])
-        yield from modules.wrongly_targeted(VLLM, targeted, ignored.by_engine[VLLM] | modules.plain_heads)
+        yield from modules.wrongly_targeted(VLLM, targeted, ignored.by_engine[VLLM] | modules.unquantized_heads)
         for group in groups:
             yield from unexpected(group, {}, "targets", "weights", "input_activations", "format")
             others = set(group["targets"]) - modules.names - {"Linear"}
@@ -208,8 +208,8 @@ class Description:
             if embeddings := match_names(group["targets"], modules.embeddings) - set(listed):
                 yield f"it targets {min(embeddings)}, which is plain"
 
-        for coded in self.layout.quantized.values():
-            module, chosen = coded.weight.module, []
+        for qweight in self.layout.quantized.values():
+            module, chosen = qweight.weight.module, []
             for engine in ENGINES:
                 own = [group for group, found in zip(groups, named, strict=True) if module in found.by_engine[engine]]
                 chosen += own or general
@@ -218,28 +218,28 @@ class Description:
             if any(group is not chosen[0] for group in chosen):
                 self.add("engines may choose different groups for", module)
             elif chosen:
-                for fault in self.check_group(quantization.get("format"), chosen[0], coded):
+                for fault in self.check_group(quantization.get("format"), chosen[0], qweight):
                     self.add(fault, module)
 
-    def check_group(self, common_layout: object, group: Json, coded: Coded) -> Iterator[str]:
-        way, layout, weights = coded.way, layout_of(coded), group["weights"]
+    def check_group(self, common_layout: object, group: Json, qweight: QuantizedWeight) -> Iterator[str]:
+        args, layout, weights = qweight.args, layout_of(qweight), group["weights"]
         declared = group.get("format") or common_layout
         if not layout or declared != layout or common_layout not in (layout, "mixed-precision"):
             yield "its format does not describe the tensors of"
             return
-        if compressed_way(weights) != way or (weights["strategy"] == "tensor_group") != (layout == nvfp4.LAYOUT):
+        if compressed_way(weights) != args or (weights["strategy"] == "tensor_group") != (layout == nvfp4.LAYOUT):
             yield "its type, bits or blocks do not describe the tensors of"
         common: dict[str, list[Any]] = {
-            "type": [way.type],
-            "num_bits": [way.bits],
+            "type": [args.type],
+            "num_bits": [args.bits],
             "symmetric": [True],
-            "scale_dtype": SCALE_DTYPES.get(coded.tensors[1].dtype, [None]),
+            "scale_dtype": SCALE_DTYPES.get(qweight.tensors[1].dtype, [None]),
         }
         allowed = common | {
             "dynamic": [None, False],
             "actorder": [None, False, "weight", "static"],
-            "group_size": [way.block[1]] if weights["strategy"].endswith("group") else [None, -1],
-            "block_structure": [list(way.block)] if weights["strategy"] == "block" else [None],
+            "group_size": [args.block[1]] if weights["strategy"].endswith("group") else [None, -1],
+            "block_structure": [list(args.block)] if weights["strategy"] == "block" else [None],
         }
         for setting in unexpected(weights, allowed, "strategy", *UNREAD_ARGS):
             yield f"{setting} for the weights of"
@@ -248,10 +248,10 @@ class Description:
         if activations is None and layout != "int-quantized":
             self.activations.add("not quantized")
             return
-        for strategy, dynamic, group_size, scale in activation_options(way, layout):
+        for strategy, dynamic, group_size, scale in activation_options(args, layout):
             allowed = common | {"strategy": [strategy], "dynamic": [dynamic], "group_size": [group_size]}
             if activations and not unexpected(activations, allowed, *UNREAD_ARGS):
-                self.take_activations(coded, scale)
+                self.take_activations(qweight, scale)
                 return
         if not (activations and self.any_activations):
             yield "its input_activations are none that go with the weights of"

@@ -10,13 +10,13 @@ from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.log import some_of
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor
-from clef_fp8.formats.base import ROW, TENSOR, Declared, Stored, Way
+from clef_fp8.formats.base import ROW, TENSOR, Declared, QuantizationArgs, StoredWeight
 from clef_fp8.formats.compressed_tensors import COMPRESSED
 from clef_fp8.formats.declared import MODELOPT, find_quantization, read_declared
 from clef_fp8.formats.fp8 import FP8
 from clef_fp8.formats.table import READERS
 from clef_fp8.kernels.decoding import ScaledDecoder
-from clef_fp8.make.decide.requantize import ACTIVATION_SCALE, FOREIGN, holds_codes, read_quantized
+from clef_fp8.make.decide.requantize import ACTIVATION_SCALE, FOREIGN, is_quantized_tensor, read_quantized
 
 CALIBRATING_METHODS = ("gptq", "awq")
 STACK = "is a stack of quantized experts, which cannot be checked here."
@@ -26,7 +26,7 @@ CHECKED = (
 )
 
 
-class Coded(NamedTuple):
+class QuantizedWeight(NamedTuple):
     """One quantized weight."""
 
     kind: str
@@ -35,8 +35,8 @@ class Coded(NamedTuple):
     decoder: ScaledDecoder
 
     @property
-    def way(self) -> Way:
-        return Way("int" if "INT" in self.kind else "float", self.decoder.element.bits, self.decoder.block)
+    def args(self) -> QuantizationArgs:
+        return QuantizationArgs("int" if "INT" in self.kind else "float", self.decoder.element.bits, self.decoder.block)
 
     @property
     def scheme(self) -> str:
@@ -49,9 +49,9 @@ class Coded(NamedTuple):
 @dataclass
 class Layout:
     original: Source  # seen as plain
-    decoded: Mapping[str, Stored]  # its weights that are not stored so
+    decoded: Mapping[str, StoredWeight]  # its weights that are not stored so
     method: str | None = None
-    quantized: dict[str, Coded] = field(default_factory=dict)  # by the plain weight's name
+    quantized: dict[str, QuantizedWeight] = field(default_factory=dict)  # by the plain weight's name
     unread: dict[str, str] = field(default_factory=dict)  # the same, with why its tensors cannot be decoded
     plain: dict[str, Tensor] = field(default_factory=dict)  # all the rest
     calibration: str | None = None  # what in the config rules out a plain rounding
@@ -92,9 +92,9 @@ def declare(copy: Source, method: str) -> Declared:
         raise ConversionError(f"{unreadable} {cause} {CHECKED}") from None
 
 
-def read_weight(declared: Declared, codes: Tensor) -> Stored | None:
+def read_weight(declared: Declared, qvalues: Tensor) -> StoredWeight | None:
     try:
-        return next(filter(None, (read(declared, codes) for read in READERS)), None)
+        return next(filter(None, (read(declared, qvalues) for read in READERS)), None)
     except ConversionError:
         return None
 
@@ -108,7 +108,7 @@ def group_by_module(tensors: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
     return modules
 
 
-def see_as_plain(original: Source) -> tuple[Source, dict[str, Stored]]:
+def see_as_unquantized(original: Source) -> tuple[Source, dict[str, StoredWeight]]:
     """An original that was released quantized, with F32 weights in the place of its codes and scales."""
     if not find_quantization(original):
         return original, {}
@@ -125,7 +125,7 @@ def see_as_plain(original: Source) -> tuple[Source, dict[str, Stored]]:
 
 
 def read_layout(copy: Source, released: Source) -> Layout:
-    layout = read_beside(copy, *see_as_plain(released))
+    layout = read_beside(copy, *see_as_unquantized(released))
     if {each.kind for each in layout.decoded.values()} & {each.kind for each in layout.quantized.values()}:
         raise ConversionError(  # or any copy would be true to itself
             f"{released.store} is quantized itself, in the copy's own way. Give --src the model that it came from."
@@ -137,7 +137,7 @@ def read_layout_alone(copy: Source) -> Layout:
     return read_beside(copy, replace(copy, tensors={}), {})
 
 
-def read_beside(copy: Source, original: Source, decoded: Mapping[str, Stored]) -> Layout:
+def read_beside(copy: Source, original: Source, decoded: Mapping[str, StoredWeight]) -> Layout:
     layout, declared = Layout(original, decoded, plain=dict(copy.tensors)), None
     if not (quantization := find_quantization(copy)):
         return layout
@@ -149,16 +149,18 @@ def read_beside(copy: Source, original: Source, decoded: Mapping[str, Stored]) -
     for module, members in group_by_module(copy.tensors).items():
         # What the original has as well is kept, whatever its dtype. A scale may be FP8 too.
         new = [each for each in members if original.tensors.get(each.name, ())[:3] != each[:3]]
-        codes = [each for each in new if holds_codes(each) and not re.search(r"scale\w*$", each.name)]
+        qvalues = [each for each in new if is_quantized_tensor(each) and not re.search(r"scale\w*$", each.name)]
         foreign = any(FOREIGN.search(each.name) for each in new)
-        if not (codes or foreign):
+        if not (qvalues or foreign):
             continue
-        stored = read_weight(declared, codes[0]) if declared and not foreign and 0 not in codes[0].shape else None
+        stored = read_weight(declared, qvalues[0]) if declared and not foreign and 0 not in qvalues[0].shape else None
         if stored and (len(stored.weight.shape) != 2 or not isinstance(stored.decoder, ScaledDecoder)):
-            raise ConversionError(f"{codes[0].name} of {copy.store} {STACK}")
+            raise ConversionError(f"{qvalues[0].name} of {copy.store} {STACK}")
         if stored and isinstance(stored.decoder, ScaledDecoder):
-            members = [codes[0], *stored.side_inputs]
-            layout.quantized[stored.weight.name] = Coded(stored.kind, stored.weight, tuple(members), stored.decoder)
+            members = [qvalues[0], *stored.side_inputs]
+            layout.quantized[stored.weight.name] = QuantizedWeight(
+                stored.kind, stored.weight, tuple(members), stored.decoder
+            )
         else:
             held = some_of([f"{each.name.removeprefix(f'{module}.')} {describe(each)}" for each in members])
             cause = "calibrated, and not decoded" if layout.calibration else "not as the config describes it"

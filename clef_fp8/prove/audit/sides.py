@@ -12,22 +12,22 @@ from clef_fp8.base.threads import Stream, no_task, run_streams
 from clef_fp8.checkpoint.card import read_card
 from clef_fp8.checkpoint.clef import CLEF_FLASH_EXTRAS
 from clef_fp8.checkpoint.files import CARD, INDEX, LONE_SHARD
-from clef_fp8.checkpoint.hashes import Pin
+from clef_fp8.checkpoint.hashes import ExpectedHash
 from clef_fp8.checkpoint.headers import Checkpoint
 from clef_fp8.checkpoint.hub import HUB_NAME, HubModel
 from clef_fp8.checkpoint.origin import Origin, Trust, decide_origin
-from clef_fp8.checkpoint.source import Source, hold_to_pins, open_source
+from clef_fp8.checkpoint.source import Source, check_hashes, open_source
 from clef_fp8.checkpoint.store import Store, read_range
 from clef_fp8.checkpoint.tensors import Header
-from clef_fp8.make.commands import Order, fetch_if_room
-from clef_fp8.prove.check import take_stamps
+from clef_fp8.make.commands import Request, fetch_if_room
+from clef_fp8.prove.check import stat_files
 
 SMALL_BYTES = 40_000_000  # a file that is read whole even in a sample. The largest tokenizers are a little less.
 CONNECTIONS = 8  # for small reads, whose time goes in waiting
 
 
 @dataclass(frozen=True)
-class Surveyed(HubModel):
+class PrefetchedModel(HubModel):
     """A model whose headers were fetched side by side. One after another, a terabyte's would take minutes."""
 
     headers: dict[str, Header] = field(default_factory=dict)
@@ -36,13 +36,13 @@ class Surveyed(HubModel):
         return self.headers[name] if name in self.headers and self.is_remote(name) else super().header(name)
 
 
-def survey_headers(store: Store, *, sampling: bool) -> Store:
+def prefetch_headers(store: Store, *, sampling: bool) -> Store:
     if not isinstance(store, HubModel):
         return store
     shards = [name for name in store.names() if name.endswith(".safetensors") and "/" not in name]
     # A sample has no time to hash what is cached, so it asks the Hub.
-    uncached = {name for name in store.names() if sampling and (name in shards or store.stamp(name).size > SMALL_BYTES)}
-    model = Surveyed(store.repo, store.revision, store.pins, uncached)
+    uncached = {name for name in store.names() if sampling and (name in shards or store.stat(name).size > SMALL_BYTES)}
+    model = PrefetchedModel(store.repo, store.revision, store.expected, uncached)
 
     def fetch(name: str) -> Stream:
         with contextlib.suppress(DamagedError):  # it is reported if it is needed
@@ -56,7 +56,7 @@ def survey_headers(store: Store, *, sampling: bool) -> Store:
 @dataclass(frozen=True)
 class Side:
     source: Source
-    stamps: Mapping[str, object]  # from before anything was read
+    stats: Mapping[str, object]  # from before anything was read
     weight_map: Mapping[str, str]  # empty without an index
     others: set[str]  # the files that are not the config, the index or a shard
 
@@ -66,8 +66,8 @@ class Side:
 
     def read(self, name: str) -> bytes:
         store = self.source.store
-        require_json_size(store.stamp(name).size, f"{store}/{name}")
-        return read_range(store, name, 0, store.stamp(name).size).tobytes()
+        require_json_size(store.stat(name).size, f"{store}/{name}")
+        return read_range(store, name, 0, store.stat(name).size).tobytes()
 
     def read_object(self, name: str) -> Json:
         return parse_json_object(self.read(name), f"{self.source.store}/{name}")
@@ -79,7 +79,7 @@ class Side:
         return {tensor.name.rpartition(".")[0] for tensor in tensors if tensor.name not in listed}
 
     def require_unchanged(self) -> None:
-        if take_stamps(self.source.store) != self.stamps:
+        if stat_files(self.source.store) != self.stats:
             raise ConversionError(
                 f"{self.source.store} changed while it was being checked. Check it when it is at rest."
             )
@@ -87,24 +87,24 @@ class Side:
 
 def read_weight_map(source: Source) -> Mapping[str, str]:
     checkpoint = Checkpoint(source.store)
-    if INDEX in source.beginnings:
+    if INDEX in source.prefixes:
         checkpoint.read_index()
     return checkpoint.weight_map
 
 
 def open_side(store: Store, origin: Origin, threads: int) -> Side:
-    stamps = take_stamps(store)
+    stats = stat_files(store)
     source = open_source(store, origin, RULES, threads)
-    others = set(store.names()) - source.beginnings.keys()
+    others = set(store.names()) - source.prefixes.keys()
     if origin.kind is not Trust.UNVERIFIED and not isinstance(store, HubModel):
-        others &= origin.pins.keys() | origin.unpinned  # a file that nothing vouches for is not the original's
-    return Side(source, stamps, read_weight_map(source), others)
+        others &= origin.expected.keys() | origin.unhashed  # a file that nothing vouches for is not the original's
+    return Side(source, stats, read_weight_map(source), others)
 
 
-def open_copy_side(store: Store, order: Order, *, sampling: bool) -> Side:
-    store = survey_headers(store, sampling=sampling)
-    origin = Origin(Trust.HUB, store.pins, str(store)) if isinstance(store, HubModel) else Origin(Trust.UNVERIFIED)
-    return open_side(store, origin, order.tuning.threads)
+def open_copy_side(store: Store, request: Request, *, sampling: bool) -> Side:
+    store = prefetch_headers(store, sampling=sampling)
+    origin = Origin(Trust.HUB, store.expected, str(store)) if isinstance(store, HubModel) else Origin(Trust.UNVERIFIED)
+    return open_side(store, origin, request.tuning.threads)
 
 
 def read_base_model(copy: Store) -> str:
@@ -123,30 +123,36 @@ def read_base_model(copy: Store) -> str:
     return str(names[0])
 
 
-def open_original_side(copy: Store, order: Order, *, sampling: bool) -> Side:
-    request = order.source if order.source.src else replace(order.source, src=read_base_model(copy))
-    store, origin = decide_origin(request, None)
-    original = open_side(survey_headers(store, sampling=sampling), origin, order.tuning.threads)
+def open_original_side(copy: Store, request: Request, *, sampling: bool) -> Side:
+    source = request.source if request.source.src else replace(request.source, src=read_base_model(copy))
+    store, origin = decide_origin(source, None)
+    original = open_side(prefetch_headers(store, sampling=sampling), origin, request.tuning.threads)
     if LONE_SHARD in original.others:
         raise ConversionError(f"{store} has {LONE_SHARD} beside an index. Engines disagree on which is the model.")
     return original
 
 
-def vouch_for(side: Side, compared: set[str], order: Order, *, sampling: bool) -> Side:
+def fetch_and_check(side: Side, compared: set[str], request: Request, *, sampling: bool) -> Side:
     """Fetch it, and hold what is on this machine against the hashes that are known."""
     store, origin = side.source.store, side.source.origin
     if not sampling:
-        fetch_if_room(order, store, side.source.stamps, {})
+        fetch_if_room(request, store, side.source.stats, {})
 
     def is_hashed(name: str) -> bool:
-        is_small = store.stamp(name).size <= SMALL_BYTES and not name.endswith(".safetensors")
-        return not store.is_remote(name) or (is_small and name in side.source.stamps)
+        is_small = store.stat(name).size <= SMALL_BYTES and not name.endswith(".safetensors")
+        return not store.is_remote(name) or (is_small and name in side.source.stats)
 
     # A conversion lets Clef-Flash's template be another. Here the verdict would carry that release's name.
-    extras = {name: Pin(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items() if name in origin.unpinned}
-    pins = {**extras, **(store.pins if isinstance(store, HubModel) else {}), **origin.pins}
-    names = [name for name in (compared | side.source.stamps.keys()) & pins.keys() if is_hashed(name)]
-    hold_to_pins(store, replace(origin, pins=pins), names, order.tuning.threads)
+    extras = {
+        name: ExpectedHash(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items() if name in origin.unhashed
+    }
+    expected = {
+        **extras,
+        **(store.expected if isinstance(store, HubModel) else {}),
+        **origin.expected,
+    }
+    names = [name for name in (compared | side.source.stats.keys()) & expected.keys() if is_hashed(name)]
+    check_hashes(store, replace(origin, expected=expected), names, request.tuning.threads)
     if isinstance(store, HubModel) and not sampling:  # a header may have come from a file that was then replaced
-        return open_side(store, origin, order.tuning.threads)
+        return open_side(store, origin, request.tuning.threads)
     return side

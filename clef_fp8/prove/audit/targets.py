@@ -110,7 +110,7 @@ class Modules:
         return {name for names in self.all.values() for kind in names for name in kind}
 
     @property
-    def plain_heads(self) -> set[str]:
+    def unquantized_heads(self) -> set[str]:
         """To vLLM a head is no Linear, so it need not be listed."""
         return {module for module in self.kept if "lm_head" in module}
 
@@ -190,14 +190,14 @@ def list_modules(
             return False
         return name in model.linears or name in OTHER_LINEARS | HEADS or is_linear(name, model_type)
 
-    coded = {weight.module for weight in quantized}
+    qweight = {weight.module for weight in quantized}
     matrices = (tensor.module for tensor in kept if len(tensor.shape) == 2 and tensor.is_weight)
     linears = {name for name in matrices if not is_embedding(name) and is_linear(leaf(name), model_type) is not False}
     linears |= list_tied_heads(copy) | model.tied_heads
-    if has_head(copy.config) and not any(leaf(module) in HEADS for module in coded | linears):
+    if has_head(copy.config) and not any(leaf(module) in HEADS for module in qweight | linears):
         linears.add("lm_head")  # a tied head is not stored
     for stack in filter(is_stacked_experts, kept):
         linears.add(f"{stack.module.rpartition('.')[0].removesuffix('.experts')}.experts")
     embeddings = [tensor.module for tensor in kept if is_embedding(tensor.module)]
-    never_decoded, unknown = (sorted(name for name in coded if is_decoded(name) is each) for each in (False, None))
-    return Modules(with_names(coded), with_names(linears - coded), never_decoded, unknown, embeddings)
+    never_decoded, unknown = (sorted(name for name in qweight if is_decoded(name) is each) for each in (False, None))
+    return Modules(with_names(qweight), with_names(linears - qweight), never_decoded, unknown, embeddings)

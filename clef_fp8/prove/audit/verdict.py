@@ -15,13 +15,13 @@ from clef_fp8.families.names import RENAMED_OTHERWISE
 from clef_fp8.formats.compressed_tensors import COMPRESSED
 from clef_fp8.formats.declared import MODELOPT
 from clef_fp8.make.advice import MODELOPT_CONFIG
-from clef_fp8.make.commands import Order
+from clef_fp8.make.commands import Request
 from clef_fp8.make.decide.designer import architecture_of
 from clef_fp8.prove.audit.declarations import check_declarations
 from clef_fp8.prove.audit.description import Description
 from clef_fp8.prove.audit.files.comparison import FileComparison
 from clef_fp8.prove.audit.layout import Layout, read_layout
-from clef_fp8.prove.audit.sides import CONNECTIONS, Side, open_copy_side, open_original_side, vouch_for
+from clef_fp8.prove.audit.sides import CONNECTIONS, Side, fetch_and_check, open_copy_side, open_original_side
 from clef_fp8.prove.audit.tally import Tally, count_outcomes, summarize
 from clef_fp8.prove.audit.tensors.comparing import compare_pairs, draw_sample, find_unusable
 from clef_fp8.prove.audit.tensors.pairing import pair_tensors
@@ -30,7 +30,7 @@ from clef_fp8.prove.results import Audit, Verdict
 
 
 def verify_any(
-    order: Order, location: str | Path, manifest: Path | None, *, allow_faithful: bool, sample: int | None
+    request: Request, location: str | Path, manifest: Path | None, *, allow_faithful: bool, sample: int | None
 ) -> Verdict:
     """Against its manifest if it has one. The two options always ask for a comparison with the original."""
     if not (sample is None or is_count(sample, 2**63)):
@@ -39,13 +39,13 @@ def verify_any(
         raise ConversionError(f"allow_faithful must be true or false, not {allow_faithful!r:.50}.")
     if manifest and (allow_faithful or sample):
         raise ConversionError("--allow-faithful and --sample read no manifest, so --manifest does not go with them.")
-    if sample and order.source.expect:
+    if sample and request.source.expect:
         raise ConversionError("--expect hashes all of the original, so it does not go with --sample.")
     store = find_copy(location)
     if not manifest and (store.fault(MANIFEST) == "missing" or allow_faithful or sample):
-        return audit_copy(order, store, allow_faithful=allow_faithful, sample_size=sample)
+        return audit_copy(request, store, allow_faithful=allow_faithful, sample_size=sample)
     try:
-        return verify_copy(order, str(store) if isinstance(store, HubModel) else location, manifest)
+        return verify_copy(request, str(store) if isinstance(store, HubModel) else location, manifest)
     except MismatchError as error:
         if manifest:
             raise
@@ -70,8 +70,8 @@ def list_caveats(description: Description, tally: Tally, model_type: object) -> 
         )
 
 
-def list_notes(order: Order, copy: Side, layout: Layout) -> Iterator[str]:
-    if not order.source.src:
+def list_notes(request: Request, copy: Side, layout: Layout) -> Iterator[str]:
+    if not request.source.src:
         yield f"The original is the base_model of the copy's {CARD}, at its newest commit unless that names one."
     if layout.decoded:
         yield "The original is quantized itself. Its weights were decoded to F32, and errors are measured from those."
@@ -79,15 +79,15 @@ def list_notes(order: Order, copy: Side, layout: Layout) -> Iterator[str]:
         yield f"{MANIFEST} was not read."
 
 
-def audit_copy(order: Order, store: Store, *, allow_faithful: bool, sample_size: int | None) -> Audit:
+def audit_copy(request: Request, store: Store, *, allow_faithful: bool, sample_size: int | None) -> Audit:
     sampling = sample_size is not None
-    copy = open_copy_side(store, order, sampling=sampling)
-    original = open_original_side(store, order, sampling=sampling)
+    copy = open_copy_side(store, request, sampling=sampling)
+    original = open_original_side(store, request, sampling=sampling)
     if not original.source.tensors:
         raise ConversionError(f"{original.name} holds no tensor.")
     read_layout(copy.source, original.source)  # it may refuse, and had better do so before the download
-    original = vouch_for(original, original.others & copy.others, order, sampling=sampling)
-    copy = vouch_for(copy, copy.others, order, sampling=sampling)
+    original = fetch_and_check(original, original.others & copy.others, request, sampling=sampling)
+    copy = fetch_and_check(copy, copy.others, request, sampling=sampling)
 
     model, layout = architecture_of(original.source, RULES), read_layout(copy.source, original.source)
     files = FileComparison(original, copy)
@@ -98,7 +98,7 @@ def audit_copy(order: Order, store: Store, *, allow_faithful: bool, sample_size:
     pairing = pair_tensors(copy.source, model, layout, description.activation_scales)
     unchecked = sorted(description.activation_scales - layout.original.tensors.keys(), key=natural_key)
 
-    pairs, threads = [*pairing.pairs, *files.queued], order.tuning.threads
+    pairs, threads = [*pairing.pairs, *files.queued], request.tuning.threads
     drawn, sample = draw_sample(pairs, sample_size) if sample_size else (None, None)
     if sampling and any(isinstance(side.source.store, HubModel) for side in (original, copy)):
         threads = max(threads, CONNECTIONS)
@@ -124,12 +124,12 @@ def audit_copy(order: Order, store: Store, *, allow_faithful: bool, sample_size:
         summary=summary,
         files=dict(sorted(findings.files.items())),
         differences=findings.differences | tally.differences,
-        notes=[*findings.notes, *pairing.notes, *list_notes(order, copy, layout)],
+        notes=[*findings.notes, *pairing.notes, *list_notes(request, copy, layout)],
         warnings=warnings,
         grade=grade,
         copy=copy.name,
         original=original.name,
-        schemes=dict(Counter(coded.scheme for coded in layout.quantized.values())),
+        schemes=dict(Counter(qweight.scheme for qweight in layout.quantized.values())),
         activations=sorted(description.activations),
         arithmetics=tally.arithmetics,
         tensors=tally.counts,

@@ -20,7 +20,7 @@ from clef_fp8.prove.audit.files import tokenizer
 from clef_fp8.prove.audit.files.settings import OWN_PATH, list_changes, names_dtype, spell_out, spell_out_generation
 from clef_fp8.prove.audit.sides import SMALL_BYTES, Side
 from clef_fp8.prove.audit.tensors.spans import Original
-from clef_fp8.prove.audit.tensors.values import KeptPair, Outcome
+from clef_fp8.prove.audit.tensors.values import Outcome, UnquantizedPair
 from clef_fp8.prove.check import Findings
 from clef_fp8.prove.results import Status
 
@@ -39,7 +39,7 @@ def has_own_code(side: Side) -> bool:
     return any(name.endswith(".py") for name in side.others)
 
 
-def is_plain_utf8(side: Side, name: str) -> bool:
+def is_utf8(side: Side, name: str) -> bool:
     """Of a JSON file. This package also reads UTF-16 and a byte-order mark, and loaders do not."""
     data = side.read(name)
     return json.detect_encoding(data) == "utf-8" and data.decode(errors="ignore").encode() == data
@@ -55,7 +55,7 @@ class FileComparison:
     copy: Side
     findings: Findings = field(default_factory=Findings)
     warnings: list[str] = field(default_factory=list)
-    queued: list[KeptPair] = field(default_factory=list)  # large files, still to be compared, as tensors are
+    queued: list[UnquantizedPair] = field(default_factory=list)  # large files, still to be compared, as tensors are
 
     def fail(self, name: str, faults: Sequence[str], status: Status = "differs") -> None:
         if faults:
@@ -68,15 +68,19 @@ class FileComparison:
         original, copy = self.original.source.store, self.copy.source.store
         if name not in self.original.others or name not in self.copy.others or original.fault(name) or copy.fault(name):
             return False
-        if isinstance(original, HubModel) and isinstance(copy, HubModel) and original.pins[name] == copy.pins[name]:
+        if (
+            isinstance(original, HubModel)
+            and isinstance(copy, HubModel)
+            and original.expected[name] == copy.expected[name]
+        ):
             return True
-        size = copy.stamp(name).size
-        if size != original.stamp(name).size:
+        size = copy.stat(name).size
+        if size != original.stat(name).size:
             return False
         if size <= SMALL_BYTES:
             return self.original.read(name) == self.copy.read(name)
         whole = Tensor(name, "U8", (size,), name)
-        self.queued.append(KeptPair(Original(original), whole, copy, whole))
+        self.queued.append(UnquantizedPair(Original(original), whole, copy, whole))
         return True
 
     def compare(self, model: Architecture, judged: Sequence[str]) -> None:
@@ -88,9 +92,9 @@ class FileComparison:
         self.compare_others(judged)
 
     def check_encoding(self, name: str) -> None:
-        if is_plain_utf8(self.copy, name):
+        if is_utf8(self.copy, name):
             return
-        if self.original.source.store.fault(name) or is_plain_utf8(self.original, name):
+        if self.original.source.store.fault(name) or is_utf8(self.original, name):
             self.fail(name, ["loaders cannot read it, as it is not UTF-8 without a byte-order mark"])
 
     def compare_others(self, judged: Sequence[str] = ()) -> None:

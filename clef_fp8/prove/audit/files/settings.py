@@ -27,13 +27,13 @@ GENERATION_KEYS = """
     top_k top_p typical_p watermarking_config
 """
 GENERATION_DEFAULTS = {"output_attentions": False, "output_hidden_states": False, "do_sample": False}
-PLAIN_ATTENTION = {"attention_bias": False, "tie_word_embeddings": False, "pad_token_id": None}
-QWEN = PLAIN_ATTENTION | {"bos_token_id": None, "eos_token_id": None}
+COMMON_DEFAULTS = {"attention_bias": False, "tie_word_embeddings": False, "pad_token_id": None}
+QWEN = COMMON_DEFAULTS | {"bos_token_id": None, "eos_token_id": None}
 SPARSE = {"mlp_only_layers": [], "decoder_sparse_step": 1}
 GEMMA = {"attention_bias": False, "tie_word_embeddings": True, "bos_token_id": 2, "eos_token_id": 1, "pad_token_id": 0}
 # What transformers takes for a key that a config lacks. A key that is not here must be in both configs, or in neither.
 DEFAULTS: dict[str, Json] = {
-    "llama": PLAIN_ATTENTION | {"mlp_bias": False},
+    "llama": COMMON_DEFAULTS | {"mlp_bias": False},
     "mistral": {"tie_word_embeddings": False, "pad_token_id": None},
     "mixtral": {"tie_word_embeddings": False, "pad_token_id": None, "head_dim": None, "router_jitter_noise": 0.0},
     "qwen2": {"tie_word_embeddings": False, "pad_token_id": None, "use_sliding_window": False},

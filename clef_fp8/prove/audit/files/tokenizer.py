@@ -12,7 +12,7 @@ from clef_fp8.prove.audit.files.tokenizer_classes import (
     CLASS_DEFAULTS,
     REBUILT,
     find_loaded_class,
-    plain_class,
+    normalize_class,
 )
 
 WHOLE, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
@@ -61,15 +61,15 @@ def is_byte_level(step: Json) -> bool:
     return step.get("type") == "ByteLevel" and all(isinstance(option, bool) for option in options)
 
 
-def plain_step(step: Any) -> Any:
+def normalize_step(step: Any) -> Any:
     """As the library spells it today, and without what only moves the offsets of tokens."""
     if isinstance(step, list):
-        return [plain_step(each) for each in step]
+        return [normalize_step(each) for each in step]
     if not isinstance(step, dict):
         return step
     if step.get("type") == "ByteLevel" and not is_byte_level(step):
         return {"malformed": step}
-    plain = {key: plain_step(value) for key, value in step.items() if key not in ("trim_offsets", "str_rep")}
+    plain = {key: normalize_step(value) for key, value in step.items() if key not in ("trim_offsets", "str_rep")}
     if step.get("type") == "Metaspace" and step.get("add_prefix_space") is True:
         del plain["add_prefix_space"]
     return STEP_DEFAULTS.get("truncation" if "stride" in step else str(step.get("type")), {}) | plain
@@ -91,8 +91,8 @@ def read_steps(whole: Json) -> Json:
         model = BPE_DEFAULTS | model | {"merges": merges}
     elif isinstance(model["vocab"], list):
         model = {"type": "Unigram", "byte_fallback": False} | model
-    decoder = plain_step(whole.get("decoder") or {})
-    return {key: plain_step(value) for key, value in whole.items() if key not in {"model", "added_tokens"}} | {
+    decoder = normalize_step(whole.get("decoder") or {})
+    return {key: normalize_step(value) for key, value in whole.items() if key not in {"model", "added_tokens"}} | {
         "model": model,
         "post_processor": list(list_additions(whole.get("post_processor"))),
         "decoder": "ByteLevel" if decoder.get("type") == "ByteLevel" else decoder,  # it reads none of its options
@@ -176,7 +176,7 @@ def read_settings(files: Mapping[str, Json], steps: Json, loaded_as: str | None)
                 said["extra_special_tokens"][f"{file}: {key}"] = sorted(plain(value or []), key=str)
             elif key not in INERT | READ_APART:
                 said[key][file] = plain(value)
-    kind = plain_class(files[SETTINGS].get("tokenizer_class"))
+    kind = normalize_class(files[SETTINGS].get("tokenizer_class"))
     defaults = DEFAULTS | CLASS_DEFAULTS.get(loaded_as or kind, {})
     settings = defaults | {key: agreed(values) for key, values in said.items()}
     if settings.get("add_prefix_space") is None and "add_prefix_space" in defaults:

@@ -53,7 +53,7 @@ REBUILT: Json = {
 }
 
 
-def plain_class(named: object) -> str:
+def normalize_class(named: object) -> str:
     return str(named).removesuffix("Fast").replace("PreTrainedTokenizer", AS_WRITTEN)
 
 
@@ -64,4 +64,4 @@ def find_loaded_class(settings: Json, config: Json) -> str | None:
         return None
     if model_type in IMPOSED:
         return IMPOSED[model_type]
-    return plain_class(named) if model_type in AS_NAMED or plain_class(named) == AS_WRITTEN else None
+    return normalize_class(named) if model_type in AS_NAMED or normalize_class(named) == AS_WRITTEN else None

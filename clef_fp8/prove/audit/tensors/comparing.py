@@ -10,7 +10,7 @@ from clef_fp8.base.log import progress
 from clef_fp8.base.threads import Stream, Workspaces, run_streams
 from clef_fp8.checkpoint.store import Store
 from clef_fp8.checkpoint.tensors import Tensor
-from clef_fp8.make.lookahead import Aside
+from clef_fp8.make.lookahead import Lookahead
 from clef_fp8.prove.audit.tensors.spans import as_f32
 from clef_fp8.prove.audit.tensors.values import Outcome, Pair, QuantizedPair
 from clef_fp8.prove.results import Sample
@@ -69,7 +69,7 @@ def compare_pairs(pairs: Sequence[Pair], drawn: Mapping[int, Sequence[int]] | No
 
 def find_unusable(store: Store, scales: Sequence[Tensor]) -> Iterator[tuple[str, str]]:
     """No calibration gives an activation's scale that is not a positive number."""
-    reader = Aside(store, {})
+    reader = Lookahead(store, {})
     for tensor in sorted(scales, key=lambda tensor: (tensor.file, tensor.offset)):
         value = float(as_f32(tensor.dtype, reader.read(tensor))[0])
         if not 0 < value < math.inf:

@@ -47,7 +47,7 @@ class Error:
         return self.product / self.squared_norm - 1 if self.squared_norm else 0
 
 
-class Ladder(NamedTuple):
+class Neighbours(NamedTuple):
     """For each code, its value and the next values that there are."""
 
     values: Array
@@ -60,15 +60,15 @@ class Ladder(NamedTuple):
 class Rounding(NamedTuple):
     """What a strip's codes are to its original."""
 
-    far_codes: int
-    peaks: Array  # of each block of the original
-    restored_peaks: Array
+    far_values: int
+    absmaxes: Array  # of each block of the original
+    restored_absmaxes: Array
 
 
 def decode_all(decode: Load, count: int) -> Array:
     def fill(values: Array) -> None:
-        for code in range(len(values)):
-            values[code] = decode(np.uint8(code))
+        for qvalue in range(len(values)):
+            values[qvalue] = decode(np.uint8(qvalue))
 
     values = np.empty(count, f64)
     loop(fill)(values)
@@ -76,48 +76,52 @@ def decode_all(decode: Load, count: int) -> Array:
 
 
 @cache
-def ladder_of(element: Element) -> Ladder:
+def neighbours_of(element: Element) -> Neighbours:
     with compiling:
         values = decode_all(element.decode, 2**element.bits)
     if element == E4M3:
         values[[0x7F, 0xFF]] = np.nan
-    rungs = np.concatenate([[-np.inf], np.unique(values[~np.isnan(values)]), [np.inf]])
-    place = np.searchsorted(rungs, np.nan_to_num(values))
-    below = np.where(np.isnan(values), np.nan, rungs[place - 1])  # NaN is nothing's neighbour
-    return Ladder(values, below, rungs[place + 1], float(rungs[-2]), float(2 * rungs[-2] - rungs[-3]))
+    levels = np.concatenate([[-np.inf], np.unique(values[~np.isnan(values)]), [np.inf]])
+    place = np.searchsorted(levels, np.nan_to_num(values))
+    below = np.where(np.isnan(values), np.nan, levels[place - 1])  # NaN is nothing's neighbour
+    return Neighbours(values, below, levels[place + 1], float(levels[-2]), float(2 * levels[-2] - levels[-3]))
 
 
 @loop
 def survey_blocks(
-    original: Array, codes: Array, height: int, width: int, scales: Array, table: Array, peaks: Array
+    original: Array, qvalues: Array, height: int, width: int, scales: Array, table: Array, absmaxes: Array
 ) -> tuple[int, float, float, float]:
-    far_codes, squared_error, squared_norm, product = 0, 0.0, 0.0, 0.0
+    far_values, squared_error, squared_norm, product = 0, 0.0, 0.0, 0.0
     for row in range(original.shape[0]):
         band = row // height
         for block in range(scales.shape[1]):
-            scale, peak, restored_peak = f64(scales[band, block]), peaks[0, band, block], peaks[1, band, block]
+            scale, absmax, restored_absmax = (
+                f64(scales[band, block]),
+                absmaxes[0, band, block],
+                absmaxes[1, band, block],
+            )
             for column in range(u64(block * width), u64(min(block * width + width, original.shape[1]))):
-                value, code = f64(original[row, column]), codes[row, column]
-                wanted, restored = value / scale if scale else 0.0, table[0, code] * scale
-                far_codes += not (table[1, code] < wanted) & (wanted < table[2, code])
+                value, qvalue = f64(original[row, column]), qvalues[row, column]
+                wanted, restored = value / scale if scale else 0.0, table[0, qvalue] * scale
+                far_values += not (table[1, qvalue] < wanted) & (wanted < table[2, qvalue])
                 squared_error += (restored - value) ** 2
                 squared_norm += value**2
                 product += restored * value
-                peak, restored_peak = max(peak, abs(value)), max(restored_peak, abs(restored))
-            peaks[0, band, block], peaks[1, band, block] = peak, restored_peak
-    return far_codes, squared_error, squared_norm, product
+                absmax, restored_absmax = max(absmax, abs(value)), max(restored_absmax, abs(restored))
+            absmaxes[0, band, block], absmaxes[1, band, block] = absmax, restored_absmax
+    return far_values, squared_error, squared_norm, product
 
 
 def survey(
-    element: Element, block: tuple[int, int], original: Array, codes: Array, scales: Array, error: Error
+    element: Element, block: tuple[int, int], original: Array, qvalues: Array, scales: Array, error: Error
 ) -> Rounding:
     """A code is a neighbour of original ÷ scale if no other code lies between the two."""
-    peaks, table = np.zeros((2, *scales.shape)), np.stack(ladder_of(element)[:3])
-    far_codes, squared_error, squared_norm, product = survey_blocks(original, codes, *block, scales, table, peaks)
+    absmaxes, table = np.zeros((2, *scales.shape)), np.stack(neighbours_of(element)[:3])
+    far_values, squared_error, squared_norm, product = survey_blocks(original, qvalues, *block, scales, table, absmaxes)
     error.squared_error += squared_error
     error.squared_norm += squared_norm
     error.product += product
-    return Rounding(far_codes, *peaks)
+    return Rounding(far_values, *absmaxes)
 
 
 def is_power_of_two(scales: Array) -> Array:
@@ -126,12 +130,14 @@ def is_power_of_two(scales: Array) -> Array:
 
 def find_unfit_scales(element: Element, scales: Array, rounding: Rounding, *, stored_as: str) -> Array:
     """Those that are negative or no number, cut off their block's peak, or leave too many codes unused."""
-    ladder, peaks, scales = ladder_of(element), rounding.peaks, scales.astype(f64)
+    neighbours, absmaxes, scales = neighbours_of(element), rounding.absmaxes, scales.astype(f64)
     is_exponent = stored_as in {"U8", "F8_E8M0"}
     is_coarse = is_power_of_two(scales) | (stored_as == "F8_E4M3")
-    least = scales * ladder.top * np.where(is_coarse, FILLED_BY_COARSE_SCALE, FILLED)
+    least = scales * neighbours.top * np.where(is_coarse, FILLED_BY_COARSE_SCALE, FILLED)
     # The MX standard rounds its exponents down, which lets a peak come up to the next power of two.
-    most = scales * SCALE_ROUNDING * (2 ** math.ceil(math.log2(ladder.top)) if is_exponent else ladder.beyond_top)
-    is_negligible = np.maximum(peaks, rounding.restored_peaks) <= NEGLIGIBLE * peaks.max()
-    is_harmless = is_negligible & (scales >= 0) & (scales <= max(1, peaks.max()))
-    return np.asarray(~(((least <= peaks) & (peaks <= most)) | is_harmless))
+    most = (
+        scales * SCALE_ROUNDING * (2 ** math.ceil(math.log2(neighbours.top)) if is_exponent else neighbours.beyond_top)
+    )
+    is_negligible = np.maximum(absmaxes, rounding.restored_absmaxes) <= NEGLIGIBLE * absmaxes.max()
+    is_harmless = is_negligible & (scales >= 0) & (scales <= max(1, absmaxes.max()))
+    return np.asarray(~(((least <= absmaxes) & (absmaxes <= most)) | is_harmless))

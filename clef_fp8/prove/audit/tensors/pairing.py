@@ -11,16 +11,16 @@ from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, is_stacked_experts, leaf
 from clef_fp8.families.architectures import Architecture
 from clef_fp8.formats.fp8 import FP8
-from clef_fp8.formats.nvfp4 import fused_peaks
-from clef_fp8.kernels.floats import PLAIN_DECODERS
+from clef_fp8.formats.nvfp4 import list_fused_absmax
+from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.make.decide.stacking import Split, split_stack
 from clef_fp8.prove.audit.layout import Layout, describe
 from clef_fp8.prove.audit.targets import HEADS, is_embedding
 from clef_fp8.prove.audit.tensors.arithmetic import NVFP4
 from clef_fp8.prove.audit.tensors.spans import Original
-from clef_fp8.prove.audit.tensors.values import KeptPair, Pair, QuantizedPair
+from clef_fp8.prove.audit.tensors.values import Pair, QuantizedPair, UnquantizedPair
 
-FUSED_BUT_KEPT = frozenset({"in_proj_a", "in_proj_b"})  # by us, so the table of fused layers lacks them
+FUSED_BUT_SKIPPED = frozenset({"in_proj_a", "in_proj_b"})  # by us, so the table of fused layers lacks them
 # Old checkpoints hold these, and every engine computes them.
 COMPUTED = re.compile(r"\.(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$")
 
@@ -79,17 +79,17 @@ def pair_tensors(copy: Source, model: Architecture, layout: Layout, activation_s
     pairing, weights = Pairing(differences=dict(layout.unread)), {}
     for name in layout.unread:
         unpaired.pop(name, None)
-    for name, coded in layout.quantized.items():
+    for name, qweight in layout.quantized.items():
         weight = unpaired.pop(name, None)
         if not weight:
             pairing.differences[name] = "added"
-        elif weight.shape != coded.weight.shape or weight.dtype not in PLAIN_DECODERS:
-            pairing.differences[name] = f"holds {list(coded.weight.shape)}, and the original {describe(weight)}"
+        elif weight.shape != qweight.weight.shape or weight.dtype not in FLOAT_DECODERS:
+            pairing.differences[name] = f"holds {list(qweight.weight.shape)}, and the original {describe(weight)}"
         else:
             weights[name] = weight
 
-    nvfp4 = [weight for name, weight in weights.items() if layout.quantized[name].way == NVFP4]
-    layers = fused_peaks(replace(model, fused=model.fused | FUSED_BUT_KEPT), nvfp4)
+    nvfp4 = [weight for name, weight in weights.items() if layout.quantized[name].args == NVFP4]
+    layers = list_fused_absmax(replace(model, fused=model.fused | FUSED_BUT_SKIPPED), nvfp4)
     ue8m0 = layout.method == FP8 and bool(quantization_of(copy.config).get("scale_fmt"))
     for name, weight in weights.items():
         fused = layers[name].tensors if name in layers else ()
@@ -102,7 +102,7 @@ def pair_tensors(copy: Source, model: Architecture, layout: Layout, activation_s
         if name in layout.decoded:
             pairing.differences[name] = f"recast: {describe(tensor)}, and in the original {layout.decoded[name].kind}"
         elif wanted and describe(wanted) == describe(tensor):
-            pairing.pairs.append(KeptPair(source, wanted, copy.store, tensor))
+            pairing.pairs.append(UnquantizedPair(source, wanted, copy.store, tensor))
         elif wanted:
             how = "recast" if wanted.shape == tensor.shape else "reshaped"
             pairing.differences[name] = f"{how}: {describe(tensor)}, and in the original {describe(wanted)}"
@@ -112,7 +112,7 @@ def pair_tensors(copy: Source, model: Architecture, layout: Layout, activation_s
     computed = []
     for name, tensor in unpaired.items():
         if embedding := find_tied_embedding(tensor, copy, layout):
-            pairing.pairs.append(KeptPair(source, tensor, copy.store, embedding))
+            pairing.pairs.append(UnquantizedPair(source, tensor, copy.store, embedding))
             pairing.notes.append(f"{name} is tied and left out. The original's was held against {embedding.name}.")
         elif is_computed(name, layout.original):
             computed.append(name)

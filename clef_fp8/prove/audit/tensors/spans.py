@@ -9,8 +9,8 @@ import numpy as np
 from clef_fp8.base.threads import Array, Workspace
 from clef_fp8.checkpoint.store import Store, chunks, read_range
 from clef_fp8.checkpoint.tensors import DTYPE_BITS, Tensor
-from clef_fp8.formats.base import Stored
-from clef_fp8.kernels.groups import largest_magnitude
+from clef_fp8.formats.base import StoredWeight
+from clef_fp8.kernels.groups import measure_absmax
 from clef_fp8.kernels.jobs import Job
 from clef_fp8.kernels.scalars import STORAGE, widen
 
@@ -49,9 +49,9 @@ class Original:
     """Reads the original's tensors. Some may be quantized already, or be experts that lie in a stack as [in, out]."""
 
     store: Store
-    quantized: Mapping[str, Stored] = field(default_factory=dict)  # these are read as F32
+    quantized: Mapping[str, StoredWeight] = field(default_factory=dict)  # these are read as F32
     transposed: Mapping[Tensor, tuple[Tensor, int]] = field(default_factory=dict)  # its expert, and its first column
-    peaks: dict[Tensor, float] = field(default_factory=dict)
+    absmaxes: dict[Tensor, float] = field(default_factory=dict)
 
     def read(self, tensor: Tensor, spans: Sequence[Span]) -> Iterator[Array]:
         if tensor.name in self.quantized:
@@ -63,17 +63,17 @@ class Original:
         data = np.ascontiguousarray(columns.T[first : first + tensor.shape[0]]).reshape(-1).view(np.uint8)
         return (data[start : start + size] for start, size in spans)
 
-    def decode(self, stored: Stored, spans: Sequence[Span]) -> Iterator[Array]:
+    def decode(self, stored: StoredWeight, spans: Sequence[Span]) -> Iterator[Array]:
         job, (rows, columns) = Job(stored.weight, (), None, stored.side_inputs), stored.weight.shape
         sides, space, row_bytes = [read_whole(self.store, side) for side in job.side_inputs], Workspace(), 4 * columns
         covers = [(start // row_bytes, -(-(start % row_bytes + size) // row_bytes)) for start, size in spans]
         parts = read_spans(self.store, stored.weight, in_bytes(stored.weight, rows, covers))
-        for (start, size), (first, _), codes in zip(spans, covers, parts, strict=True):
-            values = stored.decoder.rows(job, sides, first, codes, space)
+        for (start, size), (first, _), qvalues in zip(spans, covers, parts, strict=True):
+            values = stored.decoder.rows(job, sides, first, qvalues, space)
             yield values.reshape(-1).view(np.uint8)[start % row_bytes :][:size]
 
-    def peak(self, tensor: Tensor) -> float:
-        if tensor not in self.peaks:
+    def absmax(self, tensor: Tensor) -> float:
+        if tensor not in self.absmaxes:
             parts = self.read(tensor, list(chunks(tensor.size)))
-            self.peaks[tensor] = max(largest_magnitude(tensor, data) for data in parts)
-        return self.peaks[tensor]
+            self.absmaxes[tensor] = max(measure_absmax(tensor, data) for data in parts)
+        return self.absmaxes[tensor]

@@ -15,26 +15,26 @@ from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.formats.base import TENSOR
 from clef_fp8.formats.nvfp4 import SEARCH_TOP
 from clef_fp8.formats.preset import store_as
-from clef_fp8.kernels.blocks import FirstPass, Quantizer
+from clef_fp8.kernels.blocks import BlockQuantizer, FirstPass
 from clef_fp8.kernels.elements import E2M1_MAX, unpack
-from clef_fp8.kernels.floats import PLAIN_DECODERS
-from clef_fp8.kernels.groups import GroupQuantizer, largest_magnitude
+from clef_fp8.kernels.floats import FLOAT_DECODERS
+from clef_fp8.kernels.groups import GroupQuantizer, measure_absmax
 from clef_fp8.kernels.jobs import STRIP_VALUES, Job, count_blocks
 from clef_fp8.kernels.scalars import E4M3_MAX
-from clef_fp8.prove.audit.layout import Coded
+from clef_fp8.prove.audit.layout import QuantizedWeight
 from clef_fp8.prove.audit.tensors.arithmetic import OURS_SEARCHED, Arithmetic, list_arithmetics
 from clef_fp8.prove.audit.tensors.faithful import (
     LARGEST_DRIFT,
     Error,
     find_unfit_scales,
     is_power_of_two,
-    ladder_of,
+    neighbours_of,
     survey,
 )
 from clef_fp8.prove.audit.tensors.spans import Original, Span, as_f32, in_bytes, read_spans, read_whole
 
 MAX_BAND_VALUES = 1 << 24  # a row of blocks is held whole
-PLAUSIBLE_PEAK = 64  # times a sampled strip's own. If a weight's scale implies more, the whole weight is read.
+PLAUSIBLE_ABSMAX = 64  # times a sampled strip's own. If a weight's scale implies more, the whole weight is read.
 UNSHARED = "its global scale is not that of the layers that engines fuse it with"
 
 
@@ -50,7 +50,7 @@ Comparison: TypeAlias = Generator[Task, None, Outcome]
 
 
 @dataclass(frozen=True)
-class KeptPair:
+class UnquantizedPair:
     """A tensor, or a whole file, that must have the original's bytes. Its strips count bytes."""
 
     source: Original
@@ -71,7 +71,7 @@ class KeptPair:
             yield no_task
         else:
             return Outcome()
-        if self.original.dtype not in PLAIN_DECODERS:
+        if self.original.dtype not in FLOAT_DECODERS:
             return Outcome(fault="other bytes")
         error = Error()
         for both in self.read(strips):
@@ -101,42 +101,44 @@ class QuantizedPair:
     source: Original
     original: Tensor
     store: Store
-    coded: Coded
+    qweight: QuantizedWeight
     fused: tuple[Tensor, ...]  # the original's weights that engines run as one with this, itself too
     global_scales: tuple[Tensor, ...]  # the copy's, of those
     ue8m0: bool  # the config says that every scale is a power of two
 
     def strips(self) -> list[Span]:
-        (rows, columns), block = self.original.shape, self.coded.way.block
+        (rows, columns), block = self.original.shape, self.qweight.args.block
         height = 1 if block == TENSOR else min(block[0], rows)
         if height * columns > MAX_BAND_VALUES:
             raise ConversionError(f"{self.original.name} has blocks of {height:,} rows, too many to be checked here.")
         return list(chunks(rows, max(1, STRIP_VALUES // columns // height) * height))
 
     def read(self, strips: Sequence[Span]) -> Iterator[Rows]:
-        codes, scale, *constants = self.coded.tensors
-        rows, block = self.original.shape[0], self.coded.way.block
+        qvalues, scale, *constants = self.qweight.tensors
+        rows, block = self.original.shape[0], self.qweight.args.block
         bands = [(first // block[0], -(-count // block[0])) for first, count in strips]
         wholes = [read_whole(self.store, tensor) for tensor in constants]
         for original, *stored in zip(
             self.source.read(self.original, in_bytes(self.original, rows, strips)),
-            read_spans(self.store, codes, in_bytes(codes, rows, strips)),
+            read_spans(self.store, qvalues, in_bytes(qvalues, rows, strips)),
             read_spans(self.store, scale, in_bytes(scale, count_blocks(self.original.shape, block)[0], bands)),
             strict=True,
         ):
             yield Rows(original, [*stored, *wholes])
 
-    def find_peaks(self, spanned: Sequence[Tensor], rows: Rows, implied: float | None) -> list[float]:
+    def find_absmax(self, spanned: Sequence[Tensor], rows: Rows, implied: float | None) -> list[float]:
         """What the largest value of whole weights may be. A sample believes what their scale implies, within reason."""
         if implied is not None:
-            own = largest_magnitude(self.original, rows.original)
-            if implied <= own * PLAUSIBLE_PEAK:
-                return [peak for peak in values_near(self.original.dtype, implied) if own <= peak < np.inf] or [own]
-        return [max(map(self.source.peak, spanned))]
+            own = measure_absmax(self.original, rows.original)
+            if implied <= own * PLAUSIBLE_ABSMAX:
+                return [absmax for absmax in values_near(self.original.dtype, implied) if own <= absmax < np.inf] or [
+                    own
+                ]
+        return [max(map(self.source.absmax, spanned))]
 
     def gives(self, arithmetic: Arithmetic, rows: Rows, space: Workspace, *, sampling: bool) -> bool:
         job, kernel = arithmetic.job, arithmetic.job.kernel
-        assert isinstance(kernel, Quantizer | GroupQuantizer)
+        assert isinstance(kernel, BlockQuantizer | GroupQuantizer)
 
         def is_same(sides: Sequence[Array] = (), first: Any = None) -> bool:
             parts = kernel.convert(job, sides, 0, first, rows.original, space).parts
@@ -146,16 +148,16 @@ class QuantizedPair:
         if arithmetic.spanned:
             top = E2M1_MAX * (SEARCH_TOP if OURS_SEARCHED in arithmetic.makers else E4M3_MAX)
             implied = float(top / rows.stored[2].view(f32)[0]) if sampling else None
-            peaks = self.find_peaks(arithmetic.spanned, rows, implied)
-            return any(is_same([np.array(peak)]) for peak in peaks)
-        if self.coded.way.block == TENSOR:
+            absmaxes = self.find_absmax(arithmetic.spanned, rows, implied)
+            return any(is_same([np.array(absmax)]) for absmax in absmaxes)
+        if self.qweight.args.block == TENSOR:
             implied = float(as_f32(job.outputs[1].dtype, rows.stored[1])[0] * E4M3_MAX) if sampling else None
-            peaks, seen = self.find_peaks([self.original], rows, implied), checksum(rows.original)
-            return any(is_same(first=FirstPass(seen, np.full((1, 1), peak, f32))) for peak in peaks)
+            absmaxes, seen = self.find_absmax([self.original], rows, implied), checksum(rows.original)
+            return any(is_same(first=FirstPass(seen, np.full((1, 1), absmax, f32))) for absmax in absmaxes)
         return is_same()
 
     def compare(self, strips: Sequence[Span], space: Workspace, *, sampling: bool) -> Comparison:
-        possible = list_arithmetics(self.coded.way, self.original, self.coded.tensors, self.fused)
+        possible = list_arithmetics(self.qweight.args, self.original, self.qweight.tensors, self.fused)
         is_unshared = len({read_whole(self.store, tensor).tobytes() for tensor in self.global_scales}) > 1
         if is_unshared and sampling:
             possible = [each for each in possible if each.spanned != self.fused]
@@ -174,36 +176,36 @@ class QuantizedPair:
 
     def read_scales(self, rows: Rows) -> Array:
         """In F32, as a loader gets them."""
-        job, sides = Job(self.coded.weight, (), None, self.coded.tensors[1:]), rows.stored[1:]
+        job, sides = Job(self.qweight.weight, (), None, self.qweight.tensors[1:]), rows.stored[1:]
         with np.errstate(all="ignore"):
-            scales = self.coded.decoder.read_scales(job, sides, sides[0])
-        return scales.reshape(-1, count_blocks(self.original.shape, self.coded.way.block)[1])
+            scales = self.qweight.decoder.read_scales(job, sides, sides[0])
+        return scales.reshape(-1, count_blocks(self.original.shape, self.qweight.args.block)[1])
 
     def compare_roughly(self, strips: Sequence[Span], space: Workspace, *, sampling: bool) -> Comparison:
-        decoder, error, far_codes, unfit_scales = self.coded.decoder, Error(), 0, 0
+        decoder, error, far_values, unfit_scales = self.qweight.decoder, Error(), 0, 0
         for rows in self.read(strips):
             try:
                 scales = self.read_scales(rows)
             except ConversionError as fault:
                 return Outcome(fault=str(fault).removesuffix("."))
             original = as_f32(self.original.dtype, rows.original).reshape(-1, self.original.shape[1])
-            codes = unpack(rows.stored[0], decoder.element.bits, space).reshape(original.shape)
-            rounding = survey(decoder.element, decoder.block, original, codes, scales, error)
+            qvalues = unpack(rows.stored[0], decoder.element.bits, space).reshape(original.shape)
+            rounding = survey(decoder.element, decoder.block, original, qvalues, scales, error)
             if decoder.block == TENSOR:
-                implied = float(scales[0, 0]) * ladder_of(decoder.element).top if sampling else None
-                rounding.peaks[:] = self.find_peaks([self.original], rows, implied)[0]
+                implied = float(scales[0, 0]) * neighbours_of(decoder.element).top if sampling else None
+                rounding.absmaxes[:] = self.find_absmax([self.original], rows, implied)[0]
             sizes = np.abs(scales) if decoder.signed_scales else scales
-            unfit = find_unfit_scales(decoder.element, sizes, rounding, stored_as=self.coded.tensors[1].dtype)
-            far_codes += rounding.far_codes
+            unfit = find_unfit_scales(decoder.element, sizes, rounding, stored_as=self.qweight.tensors[1].dtype)
+            far_values += rounding.far_values
             unfit_scales += int(np.count_nonzero(unfit | ~is_power_of_two(scales) if self.ue8m0 else unfit))
             yield no_task
         if decoder.block == TENSOR:
             unfit_scales = min(unfit_scales, 1)  # every strip met the same one
-        counts = {"codes that are no neighbour of original ÷ scale": far_codes, "unfit scales": unfit_scales}
+        counts = {"codes that are no neighbour of original ÷ scale": far_values, "unfit scales": unfit_scales}
         faults = "; ".join(f"{what}: {count:,}" for what, count in counts.items() if count)
         if not faults and abs(error.drift) > LARGEST_DRIFT:
             faults = f"as a whole it is {abs(error.drift):.1%} too {'large' if error.drift > 0 else 'small'}"
         return Outcome(fault=faults or None, error=error.relative)
 
 
-Pair: TypeAlias = KeptPair | QuantizedPair
+Pair: TypeAlias = UnquantizedPair | QuantizedPair
