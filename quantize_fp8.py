@@ -3,30 +3,31 @@
 
 Contents, by line. The data goes: store -> origin -> decide -> plan -> stream -> read back -> publish.
 
-The recipe, 380 lines:
-  1861  kernels/scalars               rounding to E4M3
-  2000  kernels/blocks                the loops over a block
-  2129  kernels/recipe                each block's scale, and each value
-  2401  make/decide/selection         which weights are skipped
-  2606  make/decide/recipe            the tensors, config.json and recipe.yaml
+The recipe, 329 lines:
+  1929  kernels/scalars               rounding to E4M3
+  2068  kernels/blocks                the loops over a block
+  2197  kernels/recipe                each block's scale, and each value
+  2489  make/decide/selection         which weights are skipped
+  2846  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   103  base/errors                     1654  checkpoint/inventory            3297  make/workdir
-   134  base/threads                    1728  checkpoint/source               3490  make/card
-   248  base/log                        1914  kernels/jobs                    3516  prove/results
-   318  base/jsonfile                   2147  checkpoint/patterns             3535  prove/check
-   378  checkpoint/files                2197  families/layers                 3698  make/run
-   427  checkpoint/tensors              2227  families/names                  3836  make/results
-   562  checkpoint/store                2286  formats/compressed_tensors      3885  make/commands
-   697  checkpoint/clef                 2350  families/linears                4044  prove/faults
-   730  checkpoint/hashes               2374  families/parallel               4081  prove/commands
-   871  base/disk                       2488  make/advice                     4216  cli/arguments
-   899  checkpoint/hub                  2581  make/decide/conversion          4316  cli/display
-  1099  base/options                    2709  make/quantization_md            4401  cli/run
-  1194  checkpoint/manifest             2803  make/plan                       4520  prove/reference
-  1334  checkpoint/origin               2883  make/lookahead                  4610  cli/quantize_fp8
-  1554  checkpoint/card                 2940  make/stream
-  1581  checkpoint/headers              3188  make/output
+   104  base/errors                     1740  checkpoint/quantization         3630  make/run
+   135  base/threads                    1790  checkpoint/source               3729  make/results
+   249  base/log                        1982  kernels/jobs                    3778  make/commands
+   319  base/jsonfile                   2215  base/warnings                   3930  make/editions/quantization_md
+   383  checkpoint/files                2277  checkpoint/patterns             4023  make/editions/rules
+   408  checkpoint/tensors              2327  families/modules                4070  prove/results
+   552  checkpoint/store                2445  formats/compressed_tensors      4089  prove/check
+   687  checkpoint/clef                 2535  make/editions/tables            4261  prove/record
+   720  checkpoint/hashes               2633  make/decide/advice              4302  prove/resume
+   862  base/disk                       2685  make/decide/conversion          4335  prove/commands
+   890  checkpoint/hub                  2739  make/readme                     4470  cli/arguments
+  1090  base/options                    2827  make/rules                      4570  cli/display
+  1179  checkpoint/manifest             2939  make/plan                       4655  cli/run
+  1318  checkpoint/origin               3024  make/lookahead                  4774  prove/reference
+  1538  checkpoint/card                 3081  make/stream                     4864  cli/quantize_fp8
+  1565  checkpoint/headers              3329  make/output
+  1632  checkpoint/inventory            3438  make/workdir
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -73,9 +74,9 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, fields, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol, TextIO, TypeAlias, TypeVar, cast
+from typing import Any, Literal, NamedTuple, Protocol, Self, TextIO, TypeAlias, TypeVar, cast
 from unittest import mock
 
 if __name__ == "__main__":
@@ -375,6 +376,10 @@ def encode_json(document: Json, *, sort_keys: bool = False) -> bytes:
     return (json.dumps(document, indent=2, sort_keys=sort_keys) + "\n").encode()
 
 
+def list_changed_keys(first: Mapping[str, object], second: Mapping[str, object]) -> list[str]:
+    return sorted(key for key in {*first, *second} if first.get(key) != second.get(key))
+
+
 # ──── checkpoint/files.py ──── What the files of a model's folder are, by their names.
 CONFIG, INDEX, LONE_SHARD = "config.json", "model.safetensors.index.json", "model.safetensors"
 RECIPE, QUANTIZATION_MD, MANIFEST = "recipe.yaml", "QUANTIZATION.md", "MANIFEST.json"
@@ -383,28 +388,6 @@ SCRIPTS = (QUANTIZER_SCRIPT, CONVERTER_SCRIPT, "parity.py")  # people publish th
 
 CARD = "README.md"
 
-# The files that a copy does not take, by the edition of the rules. Each group's name is the reason that is reported.
-LEFT_BEHIND = {
-    1: r"""(?P<hidden> \..* )
-    | (?P<in_a_subfolder> .*/.* )
-    | (?P<describes_the_source> README\.md | MANIFEST\.json | QUANTIZATION\.md | recipe\.yaml
-        | (hf_quant|quantize|quantization)_config\.json )
-    | (?P<weights_in_another_format> (?!training_args).*
-        \.(bin|ckpt|ggml|gguf|h5|keras|msgpack|onnx|onnx_data|ot|pt|pth|tflite) (\.index\.json)? )""",
-    2: r"""(?P<hidden> (.*/)? \..* | .*/ | (.*/)? __pycache__/.* )
-    | (?P<describes_the_source> README\.md | MANIFEST\.json | QUANTIZATION\.md | recipe\.yaml
-        | (hf_quant|quantize|quantization)_config\.json | quantize_fp8\.py | convert_weights\.py | parity\.py )
-    | (?P<a_second_set_of_weights> consolidated[^/]*\.(safetensors|pth)(\.index\.json)? | params\.json
-        | model\.(fp16|bf16|fp32) [^/]* \.(safetensors|json) | model\.safetensors\.index\.[^/]+\.json )
-    | (?P<weights_in_another_format> (onnx|openvino|original|coreml|metal|mlx|gguf|tflite|nemo) / .*
-        | (pytorch_)?model([-.][^/]*)? \.(bin|pt|pth) (\.index\.json)? | (.*/)? openvino_[^/]*
-        | .* \.(ckpt|ggml|gguf|h5|keras|mlmodel|msgpack|nemo|onnx|onnx_data|ot|tflite) (\.(index|data|meta)[^/]*)? )
-    | (?P<the_state_of_training> (checkpoint-\d+|global_step\d+|runs) / .*
-        | (optimizer|scheduler|scaler|rng_state(_\d+)?) \.(bin|pt|pth) )""",
-}
-PICKLES = (".bin", ".pt", ".pth")
-SHARD = re.compile(r"model\.safetensors|[^/]*-\d+-of-\d+\.safetensors")
-SENTENCE_MODULE = re.compile(r"(\w+_)?\d+_\w+")  # a folder of sentence-transformers, such as 2_Dense
 # What people publish beside a copy, or their tools leave there, and no loader reads. Anything else fails a check.
 HARMLESS = re.compile(
     r"""README\.md | MANIFEST\.json | parity[-.]([^/]*\.)?(md|json|png) | lost\+found/.*
@@ -420,8 +403,6 @@ READ_BY_LOADERS = re.compile(
     | (?!training_args) [^/]*\.(safetensors|pt|pth|bin|py) )""",
     re.VERBOSE | re.DOTALL,
 )
-# A tensor of one more layer of the model, as a draft layer for speculative decoding is.
-LAYER_TENSOR = re.compile(r"(.*\.)?(mtp|nextn)[._]|model\.(language_model\.)?layers\.\d+\.")
 
 
 # ──── checkpoint/tensors.py ──── Tensors, and the safetensors files that hold them.
@@ -431,6 +412,7 @@ DTYPE_BITS = {
     "F8_E4M3FNUZ": 8, "F8_E5M2FNUZ": 8, "I16": 16, "U16": 16, "F16": 16, "BF16": 16, "I32": 32, "U32": 32, "F32": 32,
     "C64": 64, "F64": 64, "I64": 64, "U64": 64, "U4": 4,  # no file has U4, but packed integers are read as that
 }  # fmt: skip
+SHAPE_MISMATCH = "does not fit"
 DTYPE_RANK = {dtype: rank for rank, dtype in enumerate(DTYPE_BITS)}
 
 
@@ -555,8 +537,16 @@ def leaf(module: str) -> str:
     return module.rpartition(".")[2]
 
 
-def is_stacked_experts(tensor: Tensor) -> bool:
+def is_expert_stack(tensor: Tensor) -> bool:
     return len(tensor.shape) == 3 and re.search("expert|moe", tensor.name) is not None and "conv" not in tensor.name
+
+
+def with_wildcards(name: str) -> str:
+    return re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
+
+
+def mismatch_reason(block: Sequence[int]) -> str:
+    return f"{SHAPE_MISMATCH} {block[0]}×{block[1]} blocks"
 
 
 # ──── checkpoint/store.py ────
@@ -760,6 +750,9 @@ class ExpectedHash(NamedTuple):
         )
 
 
+Expected: TypeAlias = Mapping[str, ExpectedHash]  # by the file's name
+
+
 class Hasher:
     def __init__(self, size: int, expected_hash: ExpectedHash | None) -> None:
         self.sha256 = hashlib.sha256()
@@ -834,9 +827,7 @@ class HashingReader:
         return self.hasher.finish()
 
 
-def hash_files(
-    store: Store, names: Iterable[str], expected: Mapping[str, ExpectedHash], threads: int = 1
-) -> dict[str, Hashes]:
+def hash_files(store: Store, names: Iterable[str], expected: Expected, threads: int = 1) -> dict[str, Hashes]:
     sizes = {name: store.stat(name).size for name in names}
     hashes: dict[str, Hashes] = {}
     spaces = Workspaces()
@@ -852,7 +843,7 @@ def hash_files(
     return hashes
 
 
-def changed_files(hashes: Mapping[str, Hashes], expected: Mapping[str, ExpectedHash]) -> dict[str, str]:
+def changed_files(hashes: Mapping[str, Hashes], expected: Expected) -> dict[str, str]:
     changed = {}
     for name in hashes.keys() & expected.keys():
         for digest in expected[name].digests:
@@ -993,7 +984,7 @@ class HubModel:
 
     repo: str
     revision: str
-    expected: Mapping[str, ExpectedHash]  # every file, as the Hub lists it
+    expected: Expected  # every file, as the Hub lists it
     spoiled: set[str] = field(default_factory=set)  # files whose cached bytes are wrong
 
     def __str__(self) -> str:
@@ -1098,9 +1089,6 @@ def list_hub_model(name: str) -> HubModel:
 
 # ──── base/options.py ────
 # What a user asks for: the options that decide the output's bytes, and the settings that do not.
-# The edition of the rules: which files are copied, which weights are converted, which names are listed, and what the
-# notice says. A manifest records it, and each edition stays in the code, so that an old manifest gives its old files.
-RULES = 2
 DEFAULT_BLOCK = (128, 128)
 DEFAULT_SHARD_BYTES = 5_000_000_000
 # A manifest has these only if they are set, so that older versions read all the others.
@@ -1137,7 +1125,6 @@ class Options:
     include: Sequence[str] = ()
     group_size: int | None = None
     search_scales: bool = False
-    rules: int = RULES
 
     def __post_init__(self) -> None:
         block = DEFAULT_BLOCK if self.block_size is None else self.block_size
@@ -1149,8 +1136,6 @@ class Options:
             raise ConversionError(f"The group size must be a positive whole number, not {self.group_size!r:.100}.")
         if not isinstance(self.search_scales, bool):
             raise ConversionError(f"search_scales must be true or false, not {self.search_scales!r:.100}.")
-        if not is_count(self.rules, RULES + 1):
-            raise ConversionError(f"This version knows the rules 1 to {RULES}, not {self.rules!r:.50}. Update it.")
         for choice in (self.scheme, self.format, self.scale_fmt):
             if not isinstance(choice, str | None):
                 raise ConversionError(f"A scheme or a format must be a text, not {choice!r:.100}.")
@@ -1193,8 +1178,8 @@ class Tuning:
 
 # ──── checkpoint/manifest.py ────
 # Reading and comparing manifests. All that a manifest says is a claim until something is held against it.
-MANIFEST_VERSION = 2
-VERSION = "0.2.0"
+MANIFEST_VERSION = 3
+VERSION = "0.3.0"
 # What a conversion finds out. The same source and options give the same values anywhere.
 FINDINGS = (
     "recipe", "converted_weights", "fp8_weights", "relative_error_mean", "relative_error_max", "worst_weight",
@@ -1246,10 +1231,10 @@ class Manifest:
         options = self.document.get("options")
         if options is None:
             options = {"ignore": self.document.get("recipe", {}).get("ignore", [])}
-        known = {option.name for option in fields(Options)} - {"rules"}
+        known = {option.name for option in fields(Options)}
         if unknown := sorted(options.keys() - known):
             raise ConversionError(f"The manifest has options that this version does not know: {some_of(unknown)}.")
-        return Options(**options, rules=self.rules)
+        return Options(**options)
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -1271,7 +1256,7 @@ def parse_manifest(document: Json, path: Path) -> Manifest:
         raise ConversionError(
             f"{path} has format version {version!r:.50}, and this script reads up to {MANIFEST_VERSION}. Update it."
         )
-    for key in ("files", "inputs", "options", "recipe", "scripts", "release_scripts"):
+    for key in ("files", "inputs", "options", "recipe", "decisions", "scripts", "release_scripts"):
         require(isinstance(document.get(key, {}), dict), f"`{key}` must be an object")
     for key in ("source_claim", "script", "engine"):
         require(isinstance(document.get(key), str | None), f"`{key}` must be a text")
@@ -1300,8 +1285,7 @@ def note_differences(first: Manifest, second: Manifest, keys: tuple[str, ...]) -
             continue
         if ours.get(key) != theirs.get(key):
             yield f"{key}: {json.dumps(ours.get(key)):.300} against {json.dumps(theirs.get(key)):.300}"
-    ours, theirs = first.inputs, second.inputs
-    others = sorted(name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name))
+    others = list_changed_keys(first.inputs, second.inputs)
     if others and not (first.is_original or second.is_original):
         yield f"inputs: not the same in {some_of(others)}"
 
@@ -1342,7 +1326,7 @@ class Trust(enum.StrEnum):
 @dataclass(frozen=True)
 class Origin:
     kind: Trust
-    expected: Mapping[str, ExpectedHash] = field(default_factory=dict)
+    expected: Expected = field(default_factory=dict)
     name: str | None = None  # only if the pins prove it
     claim: str | None = None  # a name that nothing has checked
     unhashed: frozenset[str] = frozenset()  # files that are read too if they are there
@@ -1493,12 +1477,12 @@ def expected_origin(expect: str | Path, store: Store) -> Origin:
     return origin
 
 
-def join_hashes(first: Mapping[str, ExpectedHash], second: Mapping[str, ExpectedHash]) -> dict[str, ExpectedHash]:
+def join_hashes(first: Expected, second: Expected) -> dict[str, ExpectedHash]:
     both = {name: first[name].join(second[name]) for name in first.keys() & second.keys()}
     return {**first, **second, **both}
 
 
-def find_contradictions(wanted: Mapping[str, ExpectedHash], listed: Mapping[str, ExpectedHash]) -> set[str]:
+def find_contradictions(wanted: Expected, listed: Expected) -> set[str]:
     return {
         name for name, expected_hash in wanted.items() if name not in listed or expected_hash.contradicts(listed[name])
     }
@@ -1645,47 +1629,76 @@ def read_checkpoint(store: Store, names: Collection[str]) -> Checkpoint:
     return checkpoint
 
 
-def quantization_of(config: Json) -> Any:
-    text_config = config.get("text_config")
-    nested = text_config.get("quantization_config") if isinstance(text_config, dict) else None
-    return config.get("quantization_config") or config.get("compression_config") or nested
-
-
 # ──── checkpoint/inventory.py ────
 # Which of a source's files a conversion reads, and why it leaves each of the others behind.
+PICKLES = (".bin", ".pt", ".pth")
+SHARD = re.compile(r"model\.safetensors|[^/]*-\d+-of-\d+\.safetensors")
+SENTENCE_MODULE = re.compile(r"(\w+_)?\d+_\w+")  # a folder of sentence-transformers, such as 2_Dense
+
 HIDDEN, NO_HASH, SECOND_SET = "hidden", "no hash vouches for them", "a second set of weights"
+NOT_OF_RECIPE = "not of the recipe"
 TOO_LARGE, UNREAD, MORE_LAYERS = "too large to be a head", "read by no loader", "more layers of the model"
 
 
-def leave_behind(sizes: Mapping[str, int], rules: int) -> dict[str, str]:
-    """The reason for each file that is not taken, from the names and sizes alone."""
-    by_name = re.compile(LEFT_BEHIND[rules], re.VERBOSE | re.DOTALL)
-    left = {name: str(match.lastgroup).replace("_", " ") for name in sizes if (match := by_name.fullmatch(name))}
-    if rules == 1:
+@dataclass(frozen=True)
+class FileRules:
+    """Regular expressions, in the verbose syntax. Editions share the methods, and have expressions of their own."""
+
+    left_behind: str  # each group's name is the reason that is reported
+    read_by_loaders: str
+    layer_tensor: str  # of one more layer of the model, as a draft layer for speculative decoding is
+
+    def leave_by_name(self, names: Iterable[str]) -> dict[str, str]:
+        matches = map(re.compile(self.left_behind, re.VERBOSE | re.DOTALL).fullmatch, names)
+        return {match[0]: str(match.lastgroup).replace("_", " ") for match in matches if match}
+
+    def leave_behind(self, sizes: Mapping[str, int]) -> dict[str, str]:
+        """The reason for each file that is not taken, from the names and sizes alone."""
+        left = self.leave_by_name(sizes)
+        # A head is small beside the model. Weights of unknown use that are not are the model again.
+        shards = [size for name, size in sizes.items() if name not in left and SHARD.fullmatch(name)]
+        largest_head = sum(shards) / 2 if shards else float("inf")
+        folders = defaultdict(list)
+        for name in sizes.keys() - left.keys():
+            top, slash, _ = name.partition("/")
+            if name.endswith("/pytorch_model.bin") and name.replace("pytorch_model.bin", LONE_SHARD) in sizes:
+                left[name] = "weights in another format"
+            elif slash:
+                folders[top].append(name)
+            elif name.endswith(PICKLES) and sizes[name] > largest_head:
+                left[name] = TOO_LARGE
+        for folder, names in folders.items():
+            weights = sum(sizes[name] for name in names if name.endswith((*PICKLES, ".safetensors")))
+            if not any(re.fullmatch(self.read_by_loaders, name, re.VERBOSE | re.DOTALL) for name in names):
+                left |= dict.fromkeys(names, UNREAD)
+            elif weights > largest_head and not SENTENCE_MODULE.fullmatch(folder):
+                left |= dict.fromkeys(names, TOO_LARGE)
         return left
 
-    # A head is small beside the model. Weights of unknown use that are not are the model again.
-    shards = [size for name, size in sizes.items() if name not in left and SHARD.fullmatch(name)]
-    largest_head = sum(shards) / 2 if shards else float("inf")
-    folders = defaultdict(list)
-    for name in sizes.keys() - left.keys():
-        top, slash, _ = name.partition("/")
-        if name.endswith("/pytorch_model.bin") and name.replace("pytorch_model.bin", LONE_SHARD) in sizes:
-            left[name] = "weights in another format"
-        elif slash:
-            folders[top].append(name)
-        elif name.endswith(PICKLES) and sizes[name] > largest_head:
-            left[name] = TOO_LARGE
-    for folder, names in folders.items():
-        weights = sum(sizes[name] for name in names if name.endswith((*PICKLES, ".safetensors")))
-        if not any(map(READ_BY_LOADERS.fullmatch, names)):
-            left |= dict.fromkeys(names, UNREAD)
-        elif weights > largest_head and not SENTENCE_MODULE.fullmatch(folder):
-            left |= dict.fromkeys(names, TOO_LARGE)
-    return left
+    def classify(self, name: str, tensors: Sequence[str], checkpoint: Checkpoint) -> str | None:
+        """What a safetensors file outside the index is. None for a head of its own, which is copied."""
+        if sum(tensor in checkpoint.tensors for tensor in tensors) > len(tensors) / 2:
+            return SECOND_SET
+        return MORE_LAYERS if any(re.match(self.layer_tensor, tensor) for tensor in tensors) else None
 
 
-def choose_inputs(store: Store, origin: Origin, rules: int) -> tuple[set[str], dict[str, str]]:
+FILE_RULES = FileRules(
+    left_behind=r"""(?P<hidden> (.*/)? \..* | .*/ | (.*/)? __pycache__/.* )
+    | (?P<describes_the_source> README\.md | MANIFEST\.json | QUANTIZATION\.md | recipe\.yaml
+        | (hf_quant|quantize|quantization)_config\.json | quantize_fp8\.py | convert_weights\.py | parity\.py )
+    | (?P<a_second_set_of_weights> consolidated[^/]*\.(safetensors|pth)(\.index\.json)? | params\.json
+        | model\.(fp16|bf16|fp32) [^/]* \.(safetensors|json) | model\.safetensors\.index\.[^/]+\.json )
+    | (?P<weights_in_another_format> (onnx|openvino|original|coreml|metal|mlx|gguf|tflite|nemo) / .*
+        | (pytorch_)?model([-.][^/]*)? \.(bin|pt|pth) (\.index\.json)? | (.*/)? openvino_[^/]*
+        | .* \.(ckpt|ggml|gguf|h5|keras|mlmodel|msgpack|nemo|onnx|onnx_data|ot|tflite) (\.(index|data|meta)[^/]*)? )
+    | (?P<the_state_of_training> (checkpoint-\d+|global_step\d+|runs) / .*
+        | (optimizer|scheduler|scaler|rng_state(_\d+)?) \.(bin|pt|pth) )""",
+    read_by_loaders=READ_BY_LOADERS.pattern,
+    layer_tensor=r"(.*\.)?(mtp|nextn)[._]|model\.(language_model\.)?layers\.\d+\.",
+)
+
+
+def choose_inputs(store: Store, origin: Origin, rules: FileRules) -> tuple[set[str], dict[str, str]]:
     """The files to read, and the reason for each file that is here and is not read."""
 
     def size_of(name: str) -> int:
@@ -1693,21 +1706,21 @@ def choose_inputs(store: Store, origin: Origin, rules: int) -> tuple[set[str], d
         return size or (0 if store.fault(name) else store.stat(name).size)
 
     present = store.names()
-    by_name = leave_behind(dict.fromkeys(present, 0), rules)  # spares a look at what may not even be readable
-    left = leave_behind({name: 0 if name in by_name else size_of(name) for name in present}, rules)
+    by_name = rules.leave_by_name(present)  # spares a look at what may not even be readable
+    left = rules.leave_behind({name: 0 if name in by_name else size_of(name) for name in present})
     names = set(present) - left.keys()
     if origin.kind is Trust.UNVERIFIED:
         return names, left
-    # What is chosen of the pinned files must not depend on what else lies in the folder.
-    left_of_expected = leave_behind({name: size_of(name) for name in origin.expected}, rules)
+    # What is chosen of the expected files must not depend on what else lies in the folder.
+    left_of_expected = rules.leave_behind({name: size_of(name) for name in origin.expected})
     chosen = (origin.expected.keys() - left_of_expected.keys()) | (origin.unhashed & names)
-    unchosen = "not of the recipe" if origin.is_clef_flash and not isinstance(store, Folder) else NO_HASH
+    unchosen = NOT_OF_RECIPE if origin.is_clef_flash and not isinstance(store, Folder) else NO_HASH
     reasons = left | left_of_expected
     return chosen, {name: reasons.get(name, unchosen) for name in present if name not in chosen}
 
 
-def sort_unindexed(checkpoint: Checkpoint, names: Collection[str]) -> dict[str, str]:
-    """Find the safetensors files outside the index that are no head of their own. More layers join the checkpoint."""
+def sort_unindexed(checkpoint: Checkpoint, names: Collection[str], rules: FileRules) -> dict[str, str]:
+    """Classify the safetensors files outside the index. Those with more layers join the checkpoint."""
     kinds = {}
     for name in sorted(set(names) - checkpoint.prefixes.keys()):
         # The plan refuses a lone shard beside an index: engines disagree on which of the two is the model.
@@ -1717,12 +1730,61 @@ def sort_unindexed(checkpoint: Checkpoint, names: Collection[str]) -> dict[str, 
             tensors = [tensor.name for tensor in checkpoint.store.header(name).tensors]
         except DamagedError:
             continue  # we cannot tell what it is, so it is copied
-        if sum(tensor in checkpoint.tensors for tensor in tensors) > len(tensors) / 2:
-            kinds[name] = SECOND_SET
-        elif any(map(LAYER_TENSOR.match, tensors)):
-            kinds[name] = MORE_LAYERS
+        if kind := rules.classify(name, tensors, checkpoint):
+            kinds[name] = kind
+        if kind == MORE_LAYERS:
             checkpoint.add_shard(name)
     return kinds
+
+
+# ──── checkpoint/quantization.py ──── Schemes, and the one reader of `quantization_config`, whoever wrote it.
+COMPRESSED, FP8, MODELOPT = "compressed-tensors", "fp8", "modelopt"  # values of quant_method
+READABLE_METHODS = (COMPRESSED, FP8, MODELOPT, "fbgemm_fp8", "mxfp8", "mxfp4")
+MODELOPT_CONFIG = "hf_quant_config.json"
+
+
+class QuantizationArgs(NamedTuple):
+    """How weights or activations are quantized. A row of activations is a token."""
+
+    type: str  # "int" or "float"
+    bits: int
+    block: tuple[int, int]  # the rows and columns that share a scale
+    # Only activations have these. A weight's tensors show what its scales are.
+    scaling: Literal["absmax", "ue8m0", "mx", "nvfp4", "static"] = "absmax"
+    symmetric: bool = True
+    absmax_limit: float | None = None
+
+
+@dataclass(frozen=True)
+class QuantizationConfig:
+    raw: Any
+
+    @property
+    def settings(self) -> Json:
+        """ModelOpt's own file has them one level down."""
+        settings = self.raw if isinstance(self.raw, dict) else {}
+        return settings.get("quantization", settings) if self.method == MODELOPT else settings
+
+    @property
+    def method(self) -> str:
+        match self.raw:
+            case {"quant_method": str(method)} if method:
+                return MODELOPT if method.startswith(MODELOPT) else method
+            case {"producer": {"name": "modelopt"}}:
+                return MODELOPT
+        return "None"
+
+    @property
+    def ignore(self) -> list[str]:
+        listed = self.settings.get("ignore") or self.settings.get("modules_to_not_convert")
+        return list(map(str, listed)) if isinstance(listed, list) else []
+
+
+def quantization_of(config: Json) -> QuantizationConfig | None:
+    text_config = config.get("text_config")
+    nested = text_config.get("quantization_config") if isinstance(text_config, dict) else None
+    raw = config.get("quantization_config") or config.get("compression_config") or nested
+    return QuantizationConfig(raw) if raw else None
 
 
 # ──── checkpoint/source.py ──── A source: the files that a conversion reads, checked as far as can be done in a moment.
@@ -1744,7 +1806,7 @@ class Source:
     warnings: Sequence[str] = ()
 
 
-def open_source(store: Store, origin: Origin, rules: int, threads: int) -> Source:
+def open_source(store: Store, origin: Origin, threads: int, rules: FileRules = FILE_RULES) -> Source:
     try:
         return read_source(store, origin, rules, threads)
     except (DamagedError, MismatchError):
@@ -1755,7 +1817,7 @@ def open_source(store: Store, origin: Origin, rules: int, threads: int) -> Sourc
         return read_source(store, origin, rules, threads)
 
 
-def read_source(store: Store, origin: Origin, rules: int, threads: int) -> Source:
+def read_source(store: Store, origin: Origin, rules: FileRules, threads: int) -> Source:
     names, left_behind = choose_inputs(store, origin, rules)
     require_safe_names(names, store)
     refuse_early(store, origin, names)
@@ -1763,7 +1825,7 @@ def read_source(store: Store, origin: Origin, rules: int, threads: int) -> Sourc
     warnings = []
     try:
         checkpoint = read_checkpoint(store, names)
-        kinds = sort_unindexed(checkpoint, names) if rules > 1 and not origin.is_clef_flash else {}
+        kinds = {} if origin.is_clef_flash else sort_unindexed(checkpoint, names, rules)
     except DamagedError as error:
         if isinstance(store, Folder):  # a flipped byte may first show as a broken header: report the changed file
             check_hashes(store, origin, names, threads)
@@ -1779,13 +1841,13 @@ def read_source(store: Store, origin: Origin, rules: int, threads: int) -> Sourc
 
     if origin.kind is Trust.PINNED:
         known = {name: ExpectedHash(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items() if name in names}
-        for name in sorted(changed_files(hash_files(store, known, known), known)):
+        for name in sorted(find_changed(store, known, known)):
             warnings.append(f"{name} is not the version that we know; it is copied as it is.")
     for reason in (NO_HASH, SECOND_SET, TOO_LARGE):
         if left := [name for name in sorted(left_behind) if left_behind[name] == reason]:
             warnings.append(f"not copied, as {reason}: {some_of(left)}")
-    card = read_card(store) if rules > 1 else {}
-    if rules > 1 and not card.get("license") and not any(map(LICENCE_FILE.fullmatch, stats)):
+    card = read_card(store)
+    if not card.get("license") and not any(map(LICENCE_FILE.fullmatch, stats)):
         warnings.append(f"{store} names no licence. Find out whether you may publish the copy.")
     prefixes = {name: (len(text), checksum(text)) for name, text in checkpoint.prefixes.items()}
     copied = [name for name in stats if name not in prefixes]
@@ -1818,28 +1880,22 @@ def refuse_early(store: Store, origin: Origin, names: Collection[str]) -> None:
             f"{store} is not Clef-Flash; to convert another model, pass --unverified, or --expect with its Hub name."
         )
     sizes = {name: store.stat(name).size for name in names if name in origin.expected and name not in problems}
-    problems |= changed_files(hash_files(store, sizes.keys() & {CONFIG, INDEX}, origin.expected), origin.expected)
+    problems |= find_changed(store, sizes.keys() & {CONFIG, INDEX}, origin.expected)
     if problems:  # a refusal lists all that is quick to find
         quick = [
             name for name, size in sizes.items() if size <= QUICK_HASH_BYTES / len(sizes) and not store.is_remote(name)
         ]
-        refuse_source(
-            store,
-            origin,
-            problems | changed_files(hash_files(store, quick, origin.expected), origin.expected),
-        )
+        refuse_source(store, origin, problems | find_changed(store, quick, origin.expected))
+
+
+def find_changed(store: Store, names: Iterable[str], expected: Expected, threads: int = 1) -> dict[str, str]:
+    return changed_files(hash_files(store, expected.keys() & names, expected, threads), expected)
 
 
 def check_hashes(store: Store, origin: Origin, names: Collection[str], threads: int) -> None:
-    def find_changed(names: Collection[str]) -> dict[str, str]:
-        return changed_files(
-            hash_files(store, origin.expected.keys() & names, origin.expected, threads),
-            origin.expected,
-        )
-
-    changed = find_changed(names)
+    changed = find_changed(store, names, origin.expected, threads)
     if changed and all(map(store.refetch, sorted(changed))):
-        changed = find_changed(changed)
+        changed = find_changed(store, changed, origin.expected, threads)
     refuse_source(store, origin, changed)
 
 
@@ -1856,6 +1912,18 @@ def fetch_files(store: Store, names: Collection[str]) -> Path:
         if not store.fault(name) and store.is_remote(name):
             store.download(name)
     return hub_snapshot(store.repo, store.revision).path
+
+
+def find_quantization(source: Source) -> QuantizationConfig | None:
+    """From config.json, or else from ModelOpt's own file, which is no input of the run, and so is not hashed.
+
+    That file can only get a source refused: how a weight is read follows from its tensors' dtypes and shapes.
+    """
+    if quantization := quantization_of(source.config):
+        return quantization
+    if MODELOPT_CONFIG in source.left_behind and any(name.endswith("weight_scale") for name in source.tensors):
+        return QuantizationConfig(Checkpoint(source.store).read_object(MODELOPT_CONFIG) | {"quant_method": MODELOPT})
+    return None
 
 
 # ──── kernels/scalars.py ──── Kernels: functions of one value, and the loops that run them over a strip of rows.
@@ -2144,6 +2212,68 @@ def encode_recipe(weight: f32, scale: f32) -> np.uint8:
 RECIPE_CODEC = Codec("F8_E4M3", "BF16", choose_recipe_scales, encode_recipe, from_e4m3)
 
 
+# ──── base/warnings.py ────
+# The warnings about a copy, worded here and nowhere else. No proof compares these words, so correct them freely.
+@dataclass(frozen=True)
+class CopyWarning:
+    code: str
+    text: str  # a template of `modules` and the details
+    engine: str | None = None
+    version: str | None = None  # of the engine, if that version cannot use the copy. The text then follows the two.
+    modules: Sequence[str] = ()
+    details: Mapping[str, object] = field(default_factory=dict)
+
+    def about(self, modules: Iterable[str] = (), **details: object) -> "CopyWarning":
+        return replace(self, modules=sorted(modules), details=details)
+
+    def __str__(self) -> str:
+        text = self.text.format(modules=some_of(self.modules, 3), **self.details)
+        return f"{self.engine} {self.version} {text}" if self.version else text
+
+
+TRANSFORMERS, VLLM = "transformers", "vLLM"
+fails_in_transformers = partial(CopyWarning, engine=TRANSFORMERS, version="5.12")
+fails_in_vllm = partial(CopyWarning, engine=VLLM, version="0.22")
+
+EXPERT_SCALES_DROPPED = fails_in_transformers(
+    "expert-scales", "drops the scales of experts in this format and loads wrong weights. Use vLLM."
+)
+ONE_BLOCK_WIDE = fails_in_transformers(
+    "one-block-wide", "cannot unpack a weight that is only one block wide. Use vLLM, or narrower blocks."
+)
+MODULES_RENAMED = fails_in_transformers(
+    "renamed", "renames this family's modules, and may take skipped ones as quantized. It reads the fp8 format."
+)
+NEEDS_SCALE_FMT = fails_in_vllm(
+    "scale-fmt", "needs a scale_fmt for DeepSeek-V4. Use convert-weights --scheme fp8-block --scale-fmt ue8m0."
+)
+
+# Of the recipe's copies.
+RANDOM_EXPERTS = fails_in_transformers("random-experts", "loads random experts from this copy.")
+REORDERED_ROWS = fails_in_vllm("reordered-rows", "refuses its q_proj and k_proj. Use convert-weights.")
+QUANTIZED_MIXERS = fails_in_vllm("mixers", "cannot load these mixers quantized. Use convert-weights, which skips them.")
+NOT_AS_TEXT_MODEL = CopyWarning(
+    "text-model",
+    "The ignore list is llm-compressor's. Loaded as a text model (AutoModelForCausalLM), this copy gets wrong "
+    "in_proj_a and in_proj_b, with no error. Load the whole model, or use convert-weights.",
+)
+OLD_READERS = CopyWarning(
+    "old-readers",
+    "Readers with compressed-tensors 0.12 or older refuse llm-compressor's keys scale_dtype and zp_dtype.",
+)
+MUCH_MISMATCHED = CopyWarning(
+    "shape-mismatch",
+    "{share:.0%} of the Linears' bytes stay unquantized: {example} {reason}, or is fused with one that does not. "
+    "convert-weights --scheme fp8-channel would convert them{or_blocks}.",
+)
+MUCH_UNKNOWN = CopyWarning(
+    "unknown-linears",
+    "{share:.0%} of the layers' bytes stay unquantized, as they are not known to be Linears. {remedy}",
+)
+UNLISTED = CopyWarning("unlisted", "An engine may take skipped layers as quantized: the ignore list lacks {modules}.")
+OTHER_FILES = CopyWarning("other-files", "This version would decide otherwise whether to copy {modules}.")
+
+
 # ──── checkpoint/patterns.py ────
 # Patterns that name modules. As in llm-compressor: a whole name, or `re:` and an expression that matches its start.
 DEFAULT_IGNORE = ("lm_head", "re:.*visual.*", "re:.*linear_attn.in_proj_a$", "re:.*linear_attn.in_proj_b$")
@@ -2194,303 +2324,313 @@ def find_modules(modules: Iterable[str], patterns: Sequence[str], flag: str = "-
     return found
 
 
-# ──── families/layers.py ──── What a module is, by its name. Both converters use these tables.
-# Engines run each of these as one matrix, so a group is quantized whole or not at all.
-FUSED_GROUPS = (
-    ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("in_proj_qkv", "in_proj_z"), ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"), ("query", "key", "value"), ("wq", "wk", "wv"), ("q_lin", "k_lin", "v_lin"),
-)  # fmt: skip
-PROJECTIONS = frozenset(
-    {"q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "gate_proj", "up_proj", "down_proj", "gate_up_proj"}
-    | {"in_proj_qkv", "in_proj_z", "in_proj_qkvz", "out_proj", "w1", "w2", "w3"}
-    | {"q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"}
-)
-EMBEDDING = re.compile(r"(^|\.)(embed_(tokens|positions)\w*|pos_embed|wte|wpe|shared|\w*embeddings?)$")
-LINEAR_EMBEDDING = re.compile(r"\.(patch_embedding|relative_pos_embeddings)\.weight$")  # Linears, despite the name
-# Modules that stay as they are whatever their last name, each with the reason that is reported.
-ALWAYS_KEPT = re.compile(
-    r"""(?P<output_head> (^|\.)lm_head($|\.) )
-    | (?P<vision_or_audio_tower> visual | (^|[._])(vision|audio|image|video|speech)[._]
-        | (?<!vocab_)projector | connector\. )
-    | (?P<narrow_projection> \.in_proj_(a|b|ba)$ )
-    | (?P<router> (^|\.)(router|gate|shared_expert_gate)($|\.) )
-    | (?P<speculative_decoding_layer> (^|\.)mtp\. )""",
-    re.VERBOSE,
-)
-# The order in which transformers declares modules, which is the order of llm-compressor's ignore list.
-MODULE_ORDER = (
-    "model visual blocks attn qkv proj language_model layers linear_attn norm out_proj in_proj_qkv in_proj_z in_proj_b "
-    "in_proj_a self_attn q_proj k_proj v_proj o_proj mlp gate_proj up_proj down_proj merger"
-)
+# ──── families/modules.py ──── What a model's modules are, by their names, and what each engine calls them.
+@dataclass(frozen=True, kw_only=True)
+class ModuleRules:
+    """The part of a family that the recipe needs too."""
+
+    embeddings: re.Pattern[str]
+    linear_embeddings: re.Pattern[str]  # Linears, despite their names
+    always_skipped: re.Pattern[str]  # each group's name is the reason that is reported
+    fused: tuple[tuple[str, ...], ...]  # engines run each group as one matrix, so it is quantized whole or not at all
+    module_order: str  # in which transformers declares modules, and so llm-compressor lists them
+    replicated: re.Pattern[str]  # whole on every GPU
+    row_parallel: re.Pattern[str]  # cut between its columns. Any other weight is cut between its rows.
+    # Substitutions, made one after another, from the checkpoint's names to the engine's.
+    transformers_names: Mapping[str, str] = field(default_factory=dict)
+    vllm_names: Mapping[str, str] = field(default_factory=dict)  # only what the mapper of vLLM's class leaves undone
+    numbers_mixers_last: bool = False  # vLLM numbers its Mamba mixers on from the last layer
+    renamed_otherwise: bool = False  # transformers renames its modules in more ways than are worth a table
+    lists_engine_names: bool = True
+
+    def extended(self, **more: Any) -> Self:
+        """Sets and mappings are added to. Any other field is replaced."""
+        joined = {key: getattr(self, key) | value for key, value in more.items() if isinstance(value, set | dict)}
+        return replace(self, **more | joined)
+
+    @cached_property
+    def group_names(self) -> dict[str, str]:
+        return {member: "/".join(group) for group in self.fused for member in group}
+
+    def fused_group(self, module: str) -> str:
+        """A name that the modules of one fused layer share. The experts of a layer are fused too."""
+        layer, found, _ = module.partition(".experts.")
+        if found:
+            return f"{layer}.experts"
+        parent, _, name = module.rpartition(".")
+        return f"{parent}.{self.group_names[name]}" if name in self.group_names else module
+
+    def in_transformers(self, modules: Iterable[str]) -> set[str]:
+        return rename(modules, self.transformers_names)
+
+    def in_vllm(self, modules: Iterable[str], all_names: Iterable[str]) -> set[str]:
+        modules = rename(modules, self.vllm_names)
+        if not self.numbers_mixers_last:
+            return modules
+        layers = len({match[0] for name in all_names if (match := re.search(r"layers\.\d+", name))})
+        return {re.sub(r"layers\.(\d+)\.mamba", lambda found: f"{layers + int(found[1])}.mixer", m) for m in modules}
+
+    def list_linears(self, skipped: Iterable[Tensor]) -> set[str]:
+        """Engines take any Linear outside the ignore list as quantized, so what may be one is listed."""
+        matrices = (tensor.module for tensor in skipped if len(tensor.shape) == 2 and tensor.is_weight)
+        linears = {module for module in matrices if not self.embeddings.search(module)}
+        # vLLM looks up w1, w2 and w3 experts under other names, and MiniMax's under another parent too.
+        experts = {module.removesuffix(".w1") for module in linears if module.endswith(".experts.0.w1")}
+        experts |= {expert.replace(".block_sparse_moe.", ".mlp.") for expert in experts}
+        return {*linears, "lm_head", *(f"{each}.{name}_proj" for each in experts for name in ("gate", "up", "down"))}
+
+    def with_engine_names(self, linears: set[str], skipped: Sequence[Tensor]) -> set[str]:
+        """The skipped Linears and experts, under every name by which an engine asks for them."""
+        if not self.lists_engine_names:
+            return linears
+        layers = {module.partition(".experts.")[0] for module in linears if ".experts." in module}
+        layers |= {each.module.rpartition(".")[0].removesuffix(".experts") for each in filter(is_expert_stack, skipped)}
+        # transformers asks for a layer's experts as a whole, and vLLM for three matrices of the first.
+        members = ("", ".0.gate_proj", ".0.up_proj", ".0.down_proj")
+        names = linears | {f"{layer}.experts{member}" for layer in layers for member in members}
+        names |= {each.module for each in skipped if len(each.shape) == 2 and self.linear_embeddings.search(each.name)}
+        return names | self.in_transformers(names) | self.in_vllm(names, (tensor.name for tensor in skipped))
+
+    def in_module_order(self, modules: Iterable[str]) -> list[str]:
+        ranks = {name: rank for rank, name in enumerate(self.module_order.split())}
+        return sorted(modules, key=lambda module: (natural_key(module, ranks), module))
+
+    def allows_split(self, module: str, shape: Sequence[int], block: Sequence[int], config: Json, gpus: int) -> bool:
+        """Tensor parallelism cannot cut a block in two."""
+        rows, columns = shape
+        heads, key_heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
+        if gpus == 1 or self.replicated.search(module):
+            return True
+        if self.row_parallel.search(module):
+            return columns % (gpus * block[1]) == 0
+        if module.endswith(".in_proj"):  # Mamba's ends in one row a head, and each GPU takes a few of those
+            return False
+        if type(heads) is int and type(key_heads) is int and min(heads, key_heads) > 0:
+            if module.endswith(".qkv_proj"):  # its keys are its narrowest part
+                rows = rows * key_heads // (heads + 2 * key_heads)
+            if module.endswith((".k_proj", ".v_proj", ".qkv_proj")):  # beyond this, each GPU repeats one head
+                gpus = min(gpus, key_heads)
+        return rows % (gpus * block[0]) == 0
 
 
-# ──── families/names.py ────
-# The names under which each engine knows a checkpoint's modules, where they are not the checkpoint's own.
-# An engine takes every Linear that the ignore list lacks as quantized, and seldom says that it found no scale.
-# For some model types, substitutions that are made one after another.
-Renamings: TypeAlias = Mapping[str, Mapping[str, str]]
-
-# A checkpoint of the inner model alone, and a tower that is CLIP's or SigLIP's.
-IN_EVERY_TYPE = {r"^layers\.": "model.layers.", r"(?<=_tower\.)vision_model\.": ""}
-TRANSFORMERS_NAMES: Renamings = {
-    "audioflamingo3 aya_vision fuyu gemma3 glmasr got_ocr2 granite_speech granite_speech_plus internvl llava "
-    "llava_next llava_next_video llava_onevision mistral3 mllama musicflamingo paligemma pp_chart2table qwen2_audio "
-    "vibevoice_asr video_llava vipllava voxtral voxtral_realtime": {
-        r"^language_model\.model\.": "language_model.", r"^(?!model\.|lm_head)": "model.",
-    },
-    "qwen2_vl qwen2_5_vl": {r"^model\.(?=layers)": "model.language_model.", r"^visual\.": "model.visual."},
-    "qwen3_5 qwen3_5_moe": {r"^model\.language_model\.": "model."},  # when it is loaded as a text model
-    "nemotron_h": {r"^backbone\.": "model."},
-    "phimoe": {r"\.block_sparse_moe\.gate$": ".mlp.router"},
-    "hy_v3 laguna": {r"\.shared_(mlp|expert)\.": ".shared_experts."},
-    "deepseek_v4": {
-        r"\.attn\.": ".self_attn.", r"\.ffn\.": ".mlp.",
-        r"attn\.indexer(\.compressor)?": "attn.compressor.indexer", r"indexer\.weights": "indexer.scorer.weights",
-        r"\.w([qo]_[ab]|kv|gate)$": r".\1_proj", r"\.w1$": ".gate_proj", r"\.w2$": ".down_proj", r"\.w3$": ".up_proj",
-    },
-}  # fmt: skip
-# transformers renames these too, in more ways than are worth a table.
-RENAMED_OTHERWISE = (
-    "cohere_asr cosmos3_omni deepseek_ocr2 ernie4_5_vl_moe hrm_text jina_embeddings_v3 minimax_m3_vl nomic_bert "
-    "paddleocr_vl pi0 qianfan_ocr shieldgemma2 t5gemma2"
-)
-# Only what the mapper of vLLM's own model class leaves undone.
-VLLM_NAMES: Renamings = {
-    "bamba granitemoehybrid jamba": {r"\.mamba\.": ".mixer."},
-    "falcon_h1": {r"\.self_attn\.": "."},
-    "gemma4 gemma4_text": {r"\.experts\b": ".moe.experts", r"\.k_proj$": ".v_proj"},  # some layers store no v_proj
-    "bert roberta xlm-roberta": {r"^encoder\.": "model.encoder.", r"^roberta\.": "bert.", r"\.self\.": ".output."},
-    "whisper": {r"^model(\.\w+\.layers\.\d+)": r"\1.layers", r"\.(fc\d)$": r".mlp.\1"},
-    "gpt_oss": {r".*\.down_proj$": r"re:\g<0>$"},  # its mapper would rename this, but it leaves an expression alone
-    "minimax_m2": {r"\.block_sparse_moe\.experts": ".mlp.experts"},
-    "deepseek_v4": {r"\.(wq_a|wkv)$": ".fused_wqa_wkv", r"(?<=shared_experts\.)w[13]$": "gate_up_proj"},
-}
-
-
-def rename(modules: Iterable[str], table: Renamings, model_type: object) -> set[str]:
-    substitutions = next((found for types, found in table.items() if model_type in types.split()), {})
-    for pattern, replacement in {**IN_EVERY_TYPE, **substitutions}.items():
+def rename(modules: Iterable[str], substitutions: Mapping[str, str]) -> set[str]:
+    for pattern, replacement in substitutions.items():
         modules = [re.sub(pattern, replacement, module) for module in modules]
     return set(modules)
 
 
-def rename_for_vllm(modules: Iterable[str], model_type: object, all_names: Iterable[str]) -> set[str]:
-    modules = rename(modules, VLLM_NAMES, model_type)
-    if model_type != "falcon_h1":
-        return modules
-    # Its mixers are numbered on from the last layer.
-    layers = len({match[0] for name in all_names if (match := re.search(r"layers\.\d+", name))})
-    return {re.sub(r"layers\.(\d+)\.mamba", lambda match: f"{layers + int(match[1])}.mixer", name) for name in modules}
+Row = TypeVar("Row")
 
 
-# ──── formats/compressed_tensors.py ──── The compressed-tensors config, which llm-compressor writes and vLLM reads.
-COMPRESSED = "compressed-tensors"
-UNPACK_COMPRESSED = "CompressedTensorsConfig(run_compressed=False)"
+def find_row(table: Mapping[str, Row], config: Json, default: Row) -> Row:
+    """Each key of the table lists values of `model_type`."""
+    return next((row for model_types, row in table.items() if config.get("model_type") in model_types.split()), default)
 
 
-def quantization_args(kind: str, strategy: str, **changes: Any) -> Json:
-    """Its QuantizationArgs, in the order of the fields."""
-    return {
-        "num_bits": 8, "type": kind, "symmetric": True, "group_size": None, "strategy": strategy,
-        "block_structure": None, "dynamic": False, "actorder": None, "scale_dtype": None, "zp_dtype": None,
-        "observer": None, "observer_kwargs": {},
-    } | changes  # fmt: skip
+def list_gpus(modules: ModuleRules, weights: Sequence[Tensor], block: Sequence[int], config: Json) -> str:
+    """The tensor-parallel sizes that the blocks allow, of the powers of two up to 16."""
+    text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    kinds = {(re.sub(r"\.\d+\.", ".0.", weight.module), weight.shape) for weight in weights}
 
-
-def block_config_group(rows: int, columns: int) -> Json:
-    return {
-        "targets": ["Linear"],
-        "weights": quantization_args("float", "block", block_structure=[rows, columns], observer="memoryless_minmax"),
-        "input_activations": quantization_args("float", "group", group_size=columns, dynamic=True),
-        "output_activations": None,
-        "format": None,
-    }
-
-
-def compressed_tensors_limits(jobs: Sequence[Job], *, reads_experts: bool = False) -> Iterator[str]:
-    """What the pinned transformers gets wrong in this format, whoever wrote it."""
-    scaled = [job.outputs[:2] for job in jobs if len(job.outputs) > 1]
-    if not reads_experts and any(".experts." in weight.name for weight, _ in scaled):
-        yield "transformers 5.12 drops the scales of experts in this format and loads wrong weights. Use vLLM."
-    if any(scale.shape[1] == 1 and 1 < scale.shape[0] < weight.shape[0] for weight, scale in scaled):
-        yield "transformers 5.12 cannot unpack a weight that is only one block wide. Use vLLM, or narrower blocks."
-
-
-def renaming_limits(model_type: object) -> Iterator[str]:
-    if model_type in RENAMED_OTHERWISE.split():
-        yield (
-            "transformers 5.12 renames this architecture's modules, and in this format may take kept ones as "
-            "quantized. It reads convert-weights' fp8 format."
+    def list_sizes(kinds: set[tuple[str, tuple[int, ...]]]) -> str:
+        sizes = (
+            n for n in (1, 2, 4, 8, 16) if all(modules.allows_split(*kind, block, text_config, n) for kind in kinds)
         )
+        return ", ".join(map(str, sizes))
+
+    sizes, without_experts = list_sizes(kinds), list_sizes({kind for kind in kinds if ".experts." not in kind[0]})
+    return sizes if without_experts == sizes else f"{sizes} ({without_experts} with expert parallelism)"
 
 
+# ──── formats/compressed_tensors.py ────
+# Writing the compressed-tensors config, which llm-compressor writes and vLLM reads.
 RECIPE_SCHEME = "FP8_BLOCK"
 REFERENCE_VERSIONS = {
     "llmcompressor": "0.13.0", "compressed_tensors": "0.18.0", "transformers": "5.12.1", "torch": "2.10.0"
 }  # fmt: skip
-OLD_READERS = "Readers with compressed-tensors 0.12 or older refuse llm-compressor's keys scale_dtype and zp_dtype."
+
+
+def write_args(args: QuantizationArgs, strategy: str, **changes: Any) -> Json:
+    """In the order of the library's fields."""
+    return {
+        "num_bits": args.bits, "type": args.type, "symmetric": True,
+        "group_size": args.block[1] if strategy.endswith("group") else None, "strategy": strategy,
+        "block_structure": list(args.block) if strategy == "block" else None, "dynamic": False, "actorder": None,
+        "scale_dtype": None, "zp_dtype": None, "observer": None, "observer_kwargs": {},
+    } | changes  # fmt: skip
+
+
+def write_group(weights: Json, activations: Json | None) -> Json:
+    sides = {"weights": weights, "input_activations": activations, "output_activations": None}
+    return {"targets": ["Linear"], **sides, "format": None}
 
 
 def oneshot_config(layout: str, group: Json, ignore: Sequence[str]) -> Json:
     config = {
-        "config_groups": {"group_0": group | {"format": layout}},
-        "format": layout,
-        "global_compression_ratio": None,
-        "ignore": ignore,
-        "kv_cache_scheme": None,
-        "quant_method": COMPRESSED,
-        "quantization_status": "compressed",
-        "sparsity_config": {},
-        "transform_config": {},
-        "version": REFERENCE_VERSIONS["compressed_tensors"],
-    }
+        "config_groups": {"group_0": group | {"format": layout}}, "format": layout, "global_compression_ratio": None,
+        "ignore": ignore, "kv_cache_scheme": None, "quant_method": COMPRESSED, "quantization_status": "compressed",
+        "sparsity_config": {}, "transform_config": {}, "version": REFERENCE_VERSIONS["compressed_tensors"],
+    }  # fmt: skip
     return dict(json.loads(encode_json(config, sort_keys=True)))
 
 
-# ──── families/linears.py ──── The Linears of the architectures that only convert_weights.py takes.
-# Names that are a Linear in every architecture of transformers that uses them.
-LINEARS = PROJECTIONS | {
-    "query", "key", "value", "dense", "query_proj", "key_proj", "value_proj", "q_lin", "k_lin", "v_lin", "out_lin",
-    "q", "k", "v", "o", "wi", "wi_0", "wi_1", "wo", "wq", "wk", "wv", "wq_b", "wqkv", "Wqkv", "Wi", "Wo", "W_pack",
-    "query_key_value", "dense_h_to_4h", "dense_4h_to_h", "kv_proj", "fc1", "fc2", "fc_in", "fc_out", "lin1", "lin2",
-}  # fmt: skip
-# In GPT-2 these are Conv1D, whose weight is transposed. Elsewhere they may be Linears.
-CONV1D_NAMES = {"c_attn", "c_proj", "c_fc"}
-CONV1D_NAMES_ARE_LINEAR = ("gpt_bigcode", "gpt_neo", "starcoder2")
-CONV1D_NAMES_ARE_CONV1D = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+def list_compressed_limits(
+    weights: Sequence[Tensor], block: Sequence[int], modules: ModuleRules, *, reads_experts: bool = False
+) -> Iterator[CopyWarning]:
+    """What transformers gets wrong in this format, whoever wrote it."""
+    if not reads_experts and any(".experts." in weight.name or is_expert_stack(weight) for weight in weights):
+        yield EXPERT_SCALES_DROPPED
+    if any(1 < block[0] < weight.shape[0] and weight.shape[1] <= block[1] for weight in weights):
+        yield ONE_BLOCK_WIDE
+    if modules.renamed_otherwise:
+        yield MODULES_RENAMED
 
 
-def is_linear(name: str, model_type: object) -> bool | None:
-    """By the last part of a module's name. None if that is not known."""
-    if name in CONV1D_NAMES and model_type in CONV1D_NAMES_ARE_LINEAR:
-        return True
-    if name in CONV1D_NAMES:
-        return False if model_type in CONV1D_NAMES_ARE_CONV1D else None
-    if name in LINEARS:
-        return model_type != "ibert"  # I-BERT gives BERT's names to modules of its own
-    return None
+# ──── make/decide/selection.py ──── Which weights are quantized, and why each of the others is skipped.
+# The reasons are keys of `Preview.kept`, so their words stay.
+NOT_A_MATRIX, IGNORED, UNKNOWN = "not a matrix", "--ignore", "not a known projection"
+FUSED_WITH_SKIPPED = "fused with a kept weight"
 
 
-# ──── families/parallel.py ──── How engines share a layer among GPUs. A block of weights cannot be cut in two.
-SIZES = (1, 2, 4, 8, 16)
-ON_EVERY_GPU = re.compile(r"\.(q_a_proj|kv_a_proj_with_mqa|wq_a|wkv|per_layer_\w+|indexer\.\w+)$")
-# Any other weight is cut between its rows.
-CUT_BETWEEN_COLUMNS = re.compile(
-    r"\.(o_proj|out_proj|down_proj|w2|[wW]?o|wo_b|output_linear|fc2|fc_out|c_proj|dense_4h_to_h|out_lin|lin2"
-    r"|(output|attention|attn)\.dense)$"
-)
-
-
-def allows_split(module: str, shape: Sequence[int], block: Sequence[int], config: Mapping[str, Any], size: int) -> bool:
-    rows, columns = shape
-    heads, key_heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
-    if size == 1 or ON_EVERY_GPU.search(module):
-        return True
-    if CUT_BETWEEN_COLUMNS.search(module):
-        return columns % (size * block[1]) == 0
-    if module.endswith(".in_proj"):  # Mamba's ends in one row a head, and each GPU takes a few of those
-        return False
-    if type(heads) is int and type(key_heads) is int and min(heads, key_heads) > 0:
-        if module.endswith(".qkv_proj"):  # its keys are its narrowest part
-            rows = rows * key_heads // (heads + 2 * key_heads)
-        if module.endswith((".k_proj", ".v_proj", ".qkv_proj")):  # beyond this, each GPU repeats one head
-            size = min(size, key_heads)
-    return rows % (size * block[0]) == 0
-
-
-# ──── make/decide/selection.py ────
-# Which weights are quantized, why each of the others is kept, and which of those a config must list.
-NOT_A_MATRIX, IS_EMBEDDING, IGNORED, UNKNOWN = "not a matrix", "embedding", "--ignore", "not a known projection"
-FUSED_WITH_SKIPPED, SHAPE_MISMATCH = "fused with a kept weight", "does not fit"
-GROUP_OF = {member: "/".join(group) for group in FUSED_GROUPS for member in group}
-MODULE_RANK = {name: rank for rank, name in enumerate(MODULE_ORDER.split())}
-
-
-def fused_group(module: str) -> str:
-    """A name that the modules of one fused layer share. The experts of a layer are fused too."""
-    layer, found, _ = module.partition(".experts.")
-    if found:
-        return f"{layer}.experts"
-    parent, _, name = module.rpartition(".")
-    return f"{parent}.{GROUP_OF[name]}" if name in GROUP_OF else module
-
-
-def select_weights(
-    tensors: Sequence[Tensor], ignored: set[str], why_not: Callable[[Tensor], str | None]
+def list_skipped(
+    tensors: Sequence[Tensor], ignored: set[str], modules: ModuleRules, why_skip: Callable[[Tensor], str | None]
 ) -> dict[str, str]:
-    """The reason for each tensor that is kept; the others are to be quantized. `why_not` judges the candidates."""
-    kept, kept_groups = {}, set()
+    """The reason for each tensor that is skipped; the others are to be quantized. `why_skip` judges the candidates."""
+    skipped, skipped_groups = {}, set()
     for tensor in tensors:
         module = tensor.module
         if module in ignored:
             reason: str | None = IGNORED
         elif len(tensor.shape) != 2 or 0 in tensor.shape:
             reason = NOT_A_MATRIX
-        elif EMBEDDING.search(module):
-            reason = IS_EMBEDDING
-        elif match := ALWAYS_KEPT.search(module):
+        elif modules.embeddings.search(module):
+            reason = "embedding"
+        elif match := modules.always_skipped.search(module):
             reason = str(match.lastgroup).replace("_", " ")
         else:
-            reason = why_not(tensor) if tensor.is_weight else UNKNOWN
+            reason = why_skip(tensor) if tensor.is_weight else UNKNOWN
         if reason:
-            kept[tensor.name] = reason
+            skipped[tensor.name] = reason
             if len(tensor.shape) == 2 and tensor.is_weight:
-                kept_groups.add(fused_group(module))
+                skipped_groups.add(modules.fused_group(module))
     for tensor in tensors:
-        if tensor.name not in kept and fused_group(tensor.module) in kept_groups:
-            kept[tensor.name] = FUSED_WITH_SKIPPED
-    return kept
+        if tensor.name not in skipped and modules.fused_group(tensor.module) in skipped_groups:
+            skipped[tensor.name] = FUSED_WITH_SKIPPED
+    return skipped
 
 
-def mismatch_reason(block: Sequence[int]) -> str:
-    return f"{SHAPE_MISMATCH} {block[0]}×{block[1]} blocks"
-
-
-def require_something_to_quantize(tensors: Sequence[Tensor], kept: Mapping[str, str], block: Sequence[int]) -> None:
-    if len(kept) < len(tensors):
+def require_something_to_quantize(tensors: Sequence[Tensor], skipped: Mapping[str, str], block: Sequence[int]) -> None:
+    if len(skipped) < len(tensors):
         return
-    if mismatched := [tensor for tensor in tensors if kept[tensor.name] == mismatch_reason(block)]:
+    if mismatched := [tensor for tensor in tensors if skipped[tensor.name] == mismatch_reason(block)]:
         side = math.gcd(128, *(length for tensor in mismatched for length in tensor.shape))
         raise ConversionError(
             f"No weight fits {block[0]}×{block[1]} blocks ({mismatched[0].name} is {list(mismatched[0].shape)}). "
             f"--block-size {side} {side} would fit."
         )
-    counts = ", ".join(f"{reason}: {count}" for reason, count in Counter(kept.values()).most_common())
-    raise ConversionError(f"Nothing would be quantized: every tensor is kept ({counts or 'there is none'}).")
+    counts = ", ".join(f"{reason}: {count}" for reason, count in Counter(skipped.values()).most_common())
+    raise ConversionError(f"Nothing would be quantized: every tensor is skipped ({counts or 'there is none'}).")
 
 
-def list_kept_linears(tensors: Iterable[Tensor], kept: Mapping[str, str]) -> set[str]:
-    """Engines take every Linear that is not listed as quantized, so what may be one is listed, and a tied head too."""
-    matrices = (tensor for tensor in tensors if tensor.name in kept and len(tensor.shape) == 2 and tensor.is_weight)
-    linears = {tensor.module for tensor in matrices if not EMBEDDING.search(tensor.module)}
-    # vLLM looks up w1, w2 and w3 experts under other names, and MiniMax's under another parent too.
-    experts = {module.removesuffix(".w1") for module in linears if module.endswith(".experts.0.w1")}
-    experts |= {expert.replace(".block_sparse_moe.", ".mlp.") for expert in experts}
-    return {*linears, "lm_head", *(f"{expert}.{name}_proj" for expert in experts for name in ("gate", "up", "down"))}
+# ──── make/editions/tables.py ────
+# The tables of editions 1 and 2. Never edit them. The recipe is fixed too, and so has edition 2's for good.
+PROJECTIONS = {
+    "q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "gate_proj", "up_proj", "down_proj", "gate_up_proj", "out_proj",
+    "in_proj_qkv", "in_proj_z", "in_proj_qkvz", "w1", "w2", "w3", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa",
+    "kv_b_proj",
+}  # fmt: skip
+OLD_LINEARS = PROJECTIONS | {
+    "query", "key", "value", "dense", "query_proj", "key_proj", "value_proj", "q_lin", "k_lin", "v_lin", "out_lin",
+    "q", "k", "v", "o", "wi", "wi_0", "wi_1", "wo", "wq", "wk", "wv", "wq_b", "wqkv", "Wqkv", "Wi", "Wo", "W_pack",
+    "query_key_value", "dense_h_to_4h", "dense_4h_to_h", "kv_proj", "fc1", "fc2", "fc_in", "fc_out", "lin1", "lin2",
+}  # fmt: skip
+MODULES_1 = ModuleRules(
+    embeddings=re.compile(r"(^|\.)(embed_(tokens|positions)\w*|pos_embed|wte|wpe|shared|\w*embeddings?)$"),
+    linear_embeddings=re.compile(r"\.(patch_embedding|relative_pos_embeddings)\.weight$"),
+    always_skipped=re.compile(
+        r"""(?P<output_head> (^|\.)lm_head($|\.) ) | (?P<vision_or_audio_tower> visual
+            | (^|[._])(vision|audio|image|video|speech)[._] | (?<!vocab_)projector | connector\. )
+        | (?P<narrow_projection> \.in_proj_(a|b|ba)$ ) | (?P<router> (^|\.)(router|gate|shared_expert_gate)($|\.) )
+        | (?P<speculative_decoding_layer> (^|\.)mtp\. )""", re.VERBOSE,
+    ),
+    fused=(
+        ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("in_proj_qkv", "in_proj_z"), ("w1", "w3"),
+        ("q_a_proj", "kv_a_proj_with_mqa"), ("query", "key", "value"), ("wq", "wk", "wv"), ("q_lin", "k_lin", "v_lin"),
+    ),
+    module_order="""model visual blocks attn qkv proj language_model layers linear_attn norm out_proj in_proj_qkv
+        in_proj_z in_proj_b in_proj_a self_attn q_proj k_proj v_proj o_proj mlp gate_proj up_proj down_proj merger""",
+    replicated=re.compile(r"\.(q_a_proj|kv_a_proj_with_mqa|wq_a|wkv|per_layer_\w+|indexer\.\w+)$"),
+    row_parallel=re.compile(
+        r"\.(o_proj|out_proj|down_proj|w2|[wW]?o|wo_b|output_linear|fc2|fc_out|c_proj|dense_4h_to_h|out_lin|lin2"
+        r"|(output|attention|attn)\.dense)$"
+    ),
+    lists_engine_names=False,
+)  # fmt: skip
+OLD_PREFIXES = {r"^layers\.": "model.layers.", r"(?<=_tower\.)vision_model\.": ""}
+MODULES_2 = MODULES_1.extended(transformers_names=OLD_PREFIXES, vllm_names=OLD_PREFIXES, lists_engine_names=True)
+OLD_TRANSFORMERS_NAMES = {
+    "audioflamingo3 aya_vision fuyu gemma3 glmasr got_ocr2 granite_speech granite_speech_plus internvl llava "
+    "llava_next llava_next_video llava_onevision mistral3 mllama musicflamingo paligemma pp_chart2table qwen2_audio "
+    "vibevoice_asr video_llava vipllava voxtral voxtral_realtime":
+        {r"^language_model\.model\.": "language_model.", r"^(?!model\.|lm_head)": "model."},
+    "qwen2_vl qwen2_5_vl": {r"^model\.(?=layers)": "model.language_model.", r"^visual\.": "model.visual."},
+    "qwen3_5 qwen3_5_moe": {r"^model\.language_model\.": "model."},
+    "nemotron_h": {r"^backbone\.": "model."},
+    "phimoe": {r"\.block_sparse_moe\.gate$": ".mlp.router"},
+    "hy_v3 laguna": {r"\.shared_(mlp|expert)\.": ".shared_experts."},
+    "deepseek_v4": {
+        r"\.attn\.": ".self_attn.", r"\.ffn\.": ".mlp.", r"attn\.indexer(\.compressor)?": "attn.compressor.indexer",
+        r"indexer\.weights": "indexer.scorer.weights", r"\.w([qo]_[ab]|kv|gate)$": r".\1_proj",
+        r"\.w1$": ".gate_proj", r"\.w2$": ".down_proj", r"\.w3$": ".up_proj",
+    },
+}  # fmt: skip
+OLD_VLLM_NAMES = {
+    "bamba granitemoehybrid jamba": {r"\.mamba\.": ".mixer."},
+    "falcon_h1": {r"\.self_attn\.": "."},
+    "gemma4 gemma4_text": {r"\.experts\b": ".moe.experts", r"\.k_proj$": ".v_proj"},
+    "bert roberta xlm-roberta": {r"^encoder\.": "model.encoder.", r"^roberta\.": "bert.", r"\.self\.": ".output."},
+    "whisper": {r"^model(\.\w+\.layers\.\d+)": r"\1.layers", r"\.(fc\d)$": r".mlp.\1"},
+    "gpt_oss": {r".*\.down_proj$": r"re:\g<0>$"},
+    "minimax_m2": {r"\.block_sparse_moe\.experts": ".mlp.experts"},
+    "deepseek_v4": {r"\.(wq_a|wkv)$": ".fused_wqa_wkv", r"(?<=shared_experts\.)w[13]$": "gate_up_proj"},
+}
+RENAMED_OTHERWISE = """cohere_asr cosmos3_omni deepseek_ocr2 ernie4_5_vl_moe hrm_text jina_embeddings_v3 minimax_m3_vl
+    nomic_bert paddleocr_vl pi0 qianfan_ocr shieldgemma2 t5gemma2"""
 
 
-def list_for_engines(linears: set[str], kept: Sequence[Tensor], model_type: object) -> set[str]:
-    """The kept Linears and experts under every name by which an engine asks for them."""
-    layers = {module.partition(".experts.")[0] for module in linears if ".experts." in module}
-    layers |= {stack.module.rpartition(".")[0].removesuffix(".experts") for stack in filter(is_stacked_experts, kept)}
-    # transformers asks for a layer's experts as a whole, and vLLM for three matrices of the first.
-    members = ("", ".0.gate_proj", ".0.up_proj", ".0.down_proj")
-    names = linears | {f"{layer}.experts{member}" for layer in layers for member in members}
-    names |= {tensor.module for tensor in kept if LINEAR_EMBEDDING.search(tensor.name) and len(tensor.shape) == 2}
-    in_vllm = rename_for_vllm(names, model_type, (tensor.name for tensor in kept))
-    return names | rename(names, TRANSFORMERS_NAMES, model_type) | in_vllm
+def modules_in_edition_2(config: Json) -> ModuleRules:
+    return MODULES_2.extended(
+        transformers_names=find_row(OLD_TRANSFORMERS_NAMES, config, {}),
+        vllm_names=find_row(OLD_VLLM_NAMES, config, {}),
+        numbers_mixers_last=config.get("model_type") == "falcon_h1",
+        renamed_otherwise=config.get("model_type") in RENAMED_OTHERWISE.split(),
+    )
 
 
-def in_module_order(modules: Iterable[str]) -> list[str]:
-    return sorted(modules, key=lambda module: (natural_key(module, MODULE_RANK), module))
+LEFT_BEHIND_1 = r"""(?P<hidden> \..* ) | (?P<in_a_subfolder> .*/.* )
+    | (?P<describes_the_source> README\.md | MANIFEST\.json | QUANTIZATION\.md | recipe\.yaml
+        | (hf_quant|quantize|quantization)_config\.json )
+    | (?P<weights_in_another_format> (?!training_args).*
+        \.(bin|ckpt|ggml|gguf|h5|keras|msgpack|onnx|onnx_data|ot|pt|pth|tflite) (\.index\.json)? )"""
+FILES_2 = FileRules(
+    left_behind=r"""(?P<hidden> (.*/)? \..* | .*/ | (.*/)? __pycache__/.* )
+    | (?P<describes_the_source> README\.md | MANIFEST\.json | QUANTIZATION\.md | recipe\.yaml
+        | (hf_quant|quantize|quantization)_config\.json | quantize_fp8\.py | convert_weights\.py | parity\.py )
+    | (?P<a_second_set_of_weights> consolidated[^/]*\.(safetensors|pth)(\.index\.json)? | params\.json
+        | model\.(fp16|bf16|fp32) [^/]* \.(safetensors|json) | model\.safetensors\.index\.[^/]+\.json )
+    | (?P<weights_in_another_format> (onnx|openvino|original|coreml|metal|mlx|gguf|tflite|nemo) / .*
+        | (pytorch_)?model([-.][^/]*)? \.(bin|pt|pth) (\.index\.json)? | (.*/)? openvino_[^/]*
+        | .* \.(ckpt|ggml|gguf|h5|keras|mlmodel|msgpack|nemo|onnx|onnx_data|ot|tflite) (\.(index|data|meta)[^/]*)? )
+    | (?P<the_state_of_training> (checkpoint-\d+|global_step\d+|runs) / .*
+        | (optimizer|scheduler|scaler|rng_state(_\d+)?) \.(bin|pt|pth) )""",
+    read_by_loaders=r"""(.*/)? ( [^/]*config[^/]*\.json | modules\.json | [^/]*\.(model|spm|jinja) | bpe\.codes
+    | [^/]*(token|vocab|merges|chat_template|tekken)[^/]* | (?!training_args) [^/]*\.(safetensors|pt|pth|bin|py)
+    | dict\.txt | (byte_maps|emoji|normalizer|word_shape|word_pronunciation)\.json )""",
+    layer_tensor=r"(.*\.)?(mtp|nextn)[._]|model\.(language_model\.)?layers\.\d+\.",
+)
 
 
-# ──── make/advice.py ────
-# What people should know of a design: why much of it stays plain, and over how many GPUs it can be split.
-READABLE_METHODS = ("fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "compressed-tensors", "modelopt")
-UNREADABLE_TENSORS = ("weight_zero_point", "g_idx", "pre_quant_scale", "bitmask")
-MODELOPT_CONFIG = "hf_quant_config.json"
-KNOWN_STACKS = ("gate_up_proj", "down_proj", "input_linear", "output_linear")
+# ──── make/decide/advice.py ──── Why much of a copy stays unquantized, and over how many GPUs it can be split.
 MUCH = 0.05  # of the bytes that could be quantized
 NARROWEST_BLOCK = 32  # that GPU kernels take
 
@@ -2499,263 +2639,132 @@ def share_of(some: Sequence[Tensor], whole: Sequence[Tensor]) -> float:
     return sum(tensor.size for tensor in some) / sum(tensor.size for tensor in whole)
 
 
-def advise_on_plain(
-    tensors: Sequence[Tensor], kept: Mapping[str, str], block: Sequence[int], *, can_include: bool
-) -> Iterator[str]:
-    quantized = [tensor for tensor in tensors if tensor.name not in kept]
-    groups = {fused_group(tensor.module) for tensor in tensors if kept.get(tensor.name, "").startswith(SHAPE_MISMATCH)}
-    mismatched = [
-        tensor
-        for tensor in tensors
-        if kept.get(tensor.name, "").startswith((SHAPE_MISMATCH, FUSED_WITH_SKIPPED))
-        and fused_group(tensor.module) in groups
-    ]
+def advise_on_skipped(
+    tensors: Sequence[Tensor], skipped: Mapping[str, str], block: Sequence[int], modules: ModuleRules, remedy: str
+) -> Iterator[CopyWarning]:
+    """In `remedy`, {} stands for a pattern of the modules that are not known."""
+    quantized, reason = [tensor for tensor in tensors if tensor.name not in skipped], mismatch_reason(block)
+    groups = {modules.fused_group(tensor.module) for tensor in tensors if skipped.get(tensor.name) == reason}
+    suspects = (tensor for tensor in tensors if skipped.get(tensor.name) in (reason, FUSED_WITH_SKIPPED))
+    mismatched = [tensor for tensor in suspects if modules.fused_group(tensor.module) in groups]
     if (share := share_of(mismatched, quantized + mismatched)) > MUCH:
         side = math.gcd(128, *(length for tensor in quantized + mismatched for length in tensor.shape))
-        blocks = f", and so would --block-size {side} {side}" if side >= NARROWEST_BLOCK else ""
-        yield (
-            f"{share:.0%} of the Linears' bytes stay plain: {mismatched[0].name} {mismatch_reason(block)}, or is "
-            f"fused with one that does not. convert-weights --scheme fp8-channel would convert them{blocks}."
-        )
-    in_layers = (tensor for tensor in tensors if tensor.is_weight and re.search(r"\.\d+\.", tensor.name))
-    unknown = [tensor for tensor in in_layers if kept.get(tensor.name) == UNKNOWN]
+        or_blocks = f", and so would --block-size {side} {side}" if side >= NARROWEST_BLOCK else ""
+        yield MUCH_MISMATCHED.about(share=share, example=mismatched[0].name, reason=reason, or_blocks=or_blocks)
+    suspects = (tensor for tensor in tensors if skipped.get(tensor.name) == UNKNOWN)
+    unknown = [tensor for tensor in suspects if tensor.is_weight and re.search(r"\.\d+\.", tensor.name)]
     if (share := share_of(unknown, quantized + unknown)) > MUCH:
         names = "|".join(sorted({re.escape(leaf(tensor.module)) for tensor in unknown}))
-        pattern = shlex.quote(rf"re:.*\.\d+\.(.*\.)?({names})$")
-        remedy = f"If they are, --include {pattern} converts them." if can_include else "convert-weights knows more."
-        yield f"{share:.0%} of the layers' bytes stay plain, as they are not known to be Linears. {remedy}"
+        yield MUCH_UNKNOWN.about(share=share, remedy=remedy.format(shlex.quote(rf"re:.*\.\d+\.(.*\.)?({names})$")))
 
 
-def has_modelopt_file(source: Source) -> bool:
-    """ModelOpt used to describe a copy in a file of its own, and not in config.json."""
-    return MODELOPT_CONFIG in source.left_behind and any(name.endswith("weight_scale") for name in source.tensors)
+def describe_parallelism(modules: ModuleRules, weights: Sequence[Tensor], block: Sequence[int], config: Json) -> str:
+    sizes = list_gpus(modules, weights, block, config)
+    return f"Tensor-parallel sizes that the blocks allow, of the powers of two up to 16: {sizes}."
 
 
-def is_quantized(source: Source) -> bool:
-    return bool(quantization_of(source.config)) or has_modelopt_file(source)
-
-
-def converter_unpacks(source: Source) -> bool:
-    quantization = quantization_of(source.config) or {"quant_method": "modelopt"}
-    if not isinstance(quantization, dict) or quantization.get("transform_config"):
-        return False
-    producer = quantization.get("producer")
-    method = quantization.get("quant_method") or (isinstance(producer, dict) and producer.get("name"))
-    return method in READABLE_METHODS and not any(name.endswith(UNREADABLE_TENSORS) for name in source.tensors)
-
-
-def converter_takes(source: Source) -> bool:
-    """As far as names and dtypes tell. quantize_fp8.py does not hold the code that would know."""
-    tensors, model_type = source.tensors.values(), source.config.get("model_type")
-    if is_quantized(source):
-        return converter_unpacks(source)
-    if any(tensor.dtype.startswith("F8") for tensor in tensors):
-        return False
-    if stacks := list(filter(is_stacked_experts, tensors)):
-        return model_type != "gpt_oss" and all(leaf(stack.module) in KNOWN_STACKS for stack in stacks)
-    matrices = (tensor for tensor in tensors if len(tensor.shape) == 2 and tensor.dtype in ("BF16", "F16", "F32"))
-    return any(is_linear(leaf(each.module), model_type) and not ALWAYS_KEPT.search(each.module) for each in matrices)
-
-
-def point_to_converter(source: Source) -> str:
-    if not converter_takes(source):
+def point_to_converter(source: Source, modules: ModuleRules) -> str:
+    """Where convert-weights takes the source, as far as its names and dtypes tell."""
+    tensors, quantization = source.tensors.values(), find_quantization(source)
+    if quantization:
+        unreadable = ("weight_zero_point", "g_idx", "pre_quant_scale", "bitmask")
+        takes = quantization.method in READABLE_METHODS and not quantization.settings.get("transform_config")
+        takes &= not any(name.endswith(unreadable) for name in source.tensors)
+    elif stacks := {leaf(stack.module) for stack in filter(is_expert_stack, tensors)}:
+        known = {"gate_up_proj", "down_proj", "input_linear", "output_linear"}
+        takes = stacks <= known and source.config.get("model_type") != "gpt_oss"  # which interleaves gate and up
+    else:
+        names = (each.module for each in tensors if len(each.shape) == 2 and each.dtype in ("BF16", "F16", "F32"))
+        takes = any(leaf(name) in OLD_LINEARS and not modules.always_skipped.search(name) for name in names)
+    if not takes or (not quantization and any(tensor.dtype.startswith("F8") for tensor in tensors)):
         return ""
-    scheme = ["--scheme", "bf16"] if is_quantized(source) else []
-    command = shlex.join(["convert-weights", "--src", str(source.store), "--dst", "FOLDER", *scheme])
-    return f" convert_weights.py {'unpacks' if scheme else 'converts'} it: {command}"
+    command = shlex.join(["convert-weights", "--src", str(source.store), "--dst", "FOLDER"])
+    return f" Dequantize it: {command} --scheme bf16" if quantization else f" This converts it: {command}"
 
 
-def describe_parallelism(weights: Sequence[Tensor], block: Sequence[int], config: Json) -> str:
-    text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-    kinds = {(re.sub(r"\.\d+\.", ".0.", weight.module), weight.shape) for weight in weights}
-
-    def list_sizes(kinds: set[tuple[str, tuple[int, ...]]]) -> str:
-        sizes = (size for size in SIZES if all(allows_split(*kind, block, text_config, size) for kind in kinds))
-        return ", ".join(map(str, sizes))
-
-    sizes, without_experts = list_sizes(kinds), list_sizes({kind for kind in kinds if ".experts." not in kind[0]})
-    more = f" ({without_experts} with expert parallelism)" if without_experts != sizes else ""
-    return f"Tensor-parallel sizes that the blocks allow, of the powers of two up to {SIZES[-1]}: {sizes}{more}."
-
-
-# ──── make/decide/conversion.py ──── What a scheme makes of a source, before any file is laid out.
+# ──── make/decide/conversion.py ──── What is decided of a source, and the conversion that follows from that.
 @dataclass(frozen=True)
+class Decisions:
+    """All that comes of the tables, as data. The manifest records it, but for the reasons."""
+
+    schemes: Mapping[str, str]  # for each tensor that is converted, by name
+    skipped: Mapping[str, str]  # the reason for each of the others. Both see a stack as its experts.
+    ignore: Sequence[str] = ()  # the config's list
+    scale_dtype: str | None = None
+    fused: Sequence[Sequence[str]] = ()  # the Linears that share a global scale
+    stacks: Any = None  # the family's `Stacks`, if the source or the copy has any
+    split_skipped: Sequence[str] = ()  # stacks that are split, though not quantized
+    restack: bool = False  # single experts are written as stacks
+    dropped: Sequence[str] = ()  # the source's calibrated scales
+    more_config: Mapping[str, str] = field(default_factory=dict)
+
+    def record(self) -> Json:
+        """A `*` stands for each number in a name, and a whole name is an exception to that."""
+        schemes = {with_wildcards(name): scheme for name, scheme in sorted(self.schemes.items())}
+        names = (*self.schemes, *self.skipped)
+        others = {name for name in names if schemes.get(with_wildcards(name)) != self.schemes.get(name)}
+        record = vars(self) | {"skipped": None, "dropped": sorted(set(map(with_wildcards, self.dropped)))}
+        record["schemes"] = schemes | {name: self.schemes.get(name) for name in sorted(others, key=natural_key)}
+        return dict(json.loads(json.dumps({key: value for key, value in record.items() if value})))
+
+
+@dataclass(frozen=True, kw_only=True)
 class Conversion:
+    """Every tensor and file of a copy, before they are laid out."""
+
     script: str  # the one that repeats the run
     options: Json  # as the manifest records them, with all that was left open now decided
-    rules: int
+    edition: int
+    decisions: Decisions
+    method: str | None
     summary: str  # completes "200 weights ..."
     jobs: Sequence[Job]
-    kept: Mapping[str, str]  # the reason for each kept tensor
+    skipped: Mapping[str, str]  # the reason for each of the source's tensors that is copied
     config: Json
     recipe: Json  # targets, scheme and ignore, in llm-compressor's terms
     largest_error: float = ABSURD_ERROR  # beyond this, a weight's values do not suit the format
-    texts: Mapping[str, bytes] = field(default_factory=dict)  # more files
-    warnings: Sequence[str] = ()  # these go into the notice too
-    unpacking: str | None = None  # the config with which transformers unpacks the weights while it loads them
-    parallelism: str | None = None  # over how many GPUs it can be split, where its blocks limit that
-    # For whoever converts, and not for the notice, which must be the same when a run is repeated with all decided.
+    texts: Mapping[str, str] = field(default_factory=dict)  # more files
+    limits: Sequence[CopyWarning] = ()  # who refuses or misreads the copy
+    parallelism: str | None = None
+    # For whoever converts, and not for QUANTIZATION.md.
     choice: str | None = None  # why options that were left open are as they are
-    advice: Sequence[str] = ()
+    advice: Sequence[CopyWarning] = ()
+    departures: Sequence[CopyWarning] = ()  # of a manifest's decisions from today's
 
     @property
     def converting(self) -> list[Job]:
         return [job for job in self.jobs if job.converts]
 
 
-# ──── make/decide/recipe.py ────
-# The recipe: block FP8 from BF16, with every file as llm-compressor's FP8_BLOCK preset writes it.
-PLAIN_MIXERS = "vLLM 0.22 cannot load this architecture's mixers quantized. Use convert-weights, which keeps them."
-# What is wrong with the recipe's copy of some model types.
-RECIPE_LIMITS = {
-    "qwen3_5": "The ignore list is llm-compressor's. Loaded as a text model (AutoModelForCausalLM), this copy gets "
-    "wrong in_proj_a and in_proj_b, with no error. Load the whole model, or use convert-weights.",
-    "llama4": "transformers 5.12 loads random experts from this copy.\nvLLM 0.22 refuses its q_proj and k_proj. "
-    "Use convert-weights.",
-    "deepseek_v4": "vLLM 0.22 needs a scale_fmt for DeepSeek-V4. Use convert-weights.",
-} | dict.fromkeys(("jamba", "lfm2", "lfm2_moe", "lfm2_vl"), PLAIN_MIXERS)
+# ──── make/readme.py ──── QUANTIZATION.md and the model card. Both are advice, and no proof depends on their words.
+OPENING = """# Changes to the original model
 
+This is a modified copy, made with `{script}` of clef-fp8 and no calibration data.
 
-def why_not_recipe(block: tuple[int, int], weight: Tensor) -> str | None:
-    if leaf(weight.module) not in PROJECTIONS:
-        return UNKNOWN
-    if weight.dtype != "BF16":
-        raise ConversionError(f"{weight.name} is {weight.dtype}, and this recipe is for BF16.")
-    fits = all(length % side == 0 for length, side in zip(weight.shape, block, strict=True))
-    return None if fits else mismatch_reason(block)
+- {converted:,} weights {summary}.
+- The other {skipped:,} tensors are the original's, bit for bit.
+- `config.json` and the index describe the new weights. The files that were copied are unchanged.
 
-
-def select_for_recipe(source: Source, ignored: set[str], block: tuple[int, int]) -> dict[str, str]:
-    tensors = list(source.tensors.values())
-    if is_quantized(source):
-        raise ConversionError(f"{source.store} is already quantized (see its quantization config).")
-    for tensor in filter(is_stacked_experts, tensors):
-        if tensor.module not in ignored:
-            raise ConversionError(f"{tensor.name} holds fused 3-D experts.")
-    kept = select_weights(tensors, ignored, partial(why_not_recipe, block))
-    require_something_to_quantize(tensors, kept, block)
-    return kept
-
-
-def decide_recipe(source: Source, options: Options) -> Conversion:
-    if options.scheme not in (None, RECIPE_SCHEME) or options.format or options.scale_fmt or options.include:
-        raise ConversionError(f"The {RECIPE_SCHEME} recipe takes no other scheme, --format, --scale-fmt or --include.")
-    tensors, block = list(source.tensors.values()), options.block
-    ignored = find_modules((tensor.module for tensor in tensors), options.ignore)
-    try:
-        kept = select_for_recipe(source, ignored, block)
-    except ConversionError as error:
-        raise ConversionError(f"{error}{point_to_converter(source)}") from None
-    count = len(tensors) - len(kept)
-    if source.origin.is_clef_flash and not options.ignore and count != CLEF_FLASH_FP8_WEIGHTS:
-        raise MismatchError(f"Clef-Flash must get {CLEF_FLASH_FP8_WEIGHTS} FP8 weights, and would get {count}.")
-
-    quantizer = BlockQuantizer(FloatDecoder(from_bf16), RECIPE_CODEC, block)
-
-    def quantize(weight: Tensor) -> Job:
-        scale = Tensor(f"{weight.name}_scale", "BF16", count_blocks(weight.shape, block))
-        return Job(weight, (weight._replace(dtype="F8_E4M3"), scale), quantizer)
-
-    jobs = [copy_tensor(tensor) if tensor.name in kept else quantize(tensor) for tensor in tensors]
-    linears = list_kept_linears(tensors, kept)
-    patterns = list(dict.fromkeys([*DEFAULT_IGNORE, *options.ignore]))
-    patterns += in_module_order(linears - ignored - find_modules(linears, DEFAULT_IGNORE))
-    # llm-compressor takes any class with "Gate" in its name for a router, and so lists these two as well.
-    norms = {tensor.module for tensor in tensors if tensor.name.endswith(".linear_attn.norm.weight")}
-    warnings, parallelism = list(compressed_tensors_limits(jobs)), None
-    if options.rules > 1:
-        model_type = str(source.config.get("model_type"))
-        if model_type != "qwen3_5":  # Clef's config stays llm-compressor's
-            linears = list_for_engines(linears, [source.tensors[name] for name in kept], model_type)
-        warnings += [*renaming_limits(model_type), *RECIPE_LIMITS.get(model_type, "").splitlines(), OLD_READERS]
-        parallelism = describe_parallelism([job.source for job in jobs if job.kernel], block, source.config)
-    listed = in_module_order(linears | norms | {module.removesuffix(".norm") for module in norms})
-    return Conversion(
-        script=QUANTIZER_SCRIPT,
-        options=options.record(),
-        rules=options.rules,
-        summary=f"become FP8 (E4M3), with one BF16 scale for each {block[0]}×{block[1]} block",
-        jobs=jobs,
-        kept=kept,
-        config=source.config | {"quantization_config": recipe_quantization_config(block, listed)},
-        recipe={"targets": "Linear", "scheme": RECIPE_SCHEME, "ignore": patterns},
-        texts={RECIPE: recipe_yaml(recipe_modifier(block, patterns))},
-        warnings=warnings,
-        unpacking=UNPACK_COMPRESSED,
-        parallelism=parallelism,
-        advice=list(advise_on_plain(tensors, kept, block, can_include=False)),
-    )
-
-
-def recipe_quantization_config(block: Sequence[int], ignore: Sequence[str]) -> Json:
-    return oneshot_config("float-quantized", block_config_group(*block), ignore)
-
-
-def recipe_modifier(block: Sequence[int], ignore: Sequence[str]) -> Json:
-    """The arguments of llm-compressor's QuantizationModifier."""
-    if tuple(block) == DEFAULT_BLOCK:
-        return {"targets": ["Linear"], "ignore": ignore, "scheme": RECIPE_SCHEME}
-    return {"config_groups": {"group_0": block_config_group(*block)}, "targets": ["Linear"], "ignore": ignore}
-
-
-def recipe_yaml(modifier: Json) -> bytes:
-    modifier = modifier | {"bypass_divisibility_checks": False, "requires_calibration_data": False}
-    stage = {"default_stage": {"default_modifiers": {"QuantizationModifier": modifier}}}
-    return bytes(
-        yaml.dump(stage, encoding="utf-8", allow_unicode=True, sort_keys=False, default_flow_style=None, width=88)
-    )
-
-
-# ──── make/quantization_md.py ────
-# QUANTIZATION.md, the notice of changes. It depends on the design alone, so its hash is the same anywhere.
-# By the edition of the rules.
-HOW_TO_CHECK = {
-    1: "Check this folder against it with `python {script} --verify .`\n",
-    2: (
-        "To check this folder, install clef-fp8 from a place that you trust: code in the folder cannot vouch for it.\n"
-        "`{command} --verify FOLDER` holds the files against the manifest, and with `--src ORIGINAL` against what\n"
-        "the original gives.\n"
-    ),
+`MANIFEST.json` names the source and gives the options, the measured error and each file's SHA-256.
+To check this folder, install clef-fp8 from a place that you trust: code in the folder cannot vouch for it.
+`{command} --verify FOLDER` checks the files against the manifest, and with `--src ORIGINAL` against the original.
+"""
+LOADING = "\n## Loading with {library}\n\n```python\n{imports}\n\n{call}\n```\n"
+SAVES_NO_MEMORY = "\nThis dequantizes the weights while it loads them, and so saves no memory. vLLM does.\n"
+CLEF_NEEDS_IT = "Clef's code bypasses the hook that would do it later, so without this every request fails.\n"
+NOT_LOADING = (
+    "\n## Loading with transformers\n\nIt cannot use this copy; see the known limits. It reads what\n"
+    "`convert-weights --src FOLDER --dst BF16_FOLDER --scheme bf16` makes of it.\n"
+)
+DEQUANTIZING = {
+    COMPRESSED: "CompressedTensorsConfig(run_compressed=False)",
+    FP8: "FineGrainedFP8Config(dequantize=True)",
 }
-LOADING_CLEF = """
-## Loading with Clef's code
-
-Clef calls the inner model directly, and so passes by the hook in which transformers would unpack these
-weights. Have them unpacked while loading, or every request fails. This saves no memory; vLLM does.
-
-```python
-from joint_schema_model import load_release_model
-from transformers import {config}
-
-model, processor = load_release_model(".", quantization_config={unpacking})
-```
-"""
-LOADING = """
-## Loading with {library}
-
-```python
-{imports}
-
-model = {call}
-```
-"""
-SAVES_NO_MEMORY = "\nThis unpacks the weights while it loads them, and so saves no memory. vLLM does.\n"
-NOT_LOADING = """
-## Loading with transformers
-
-It cannot use this copy; see the known limits. It reads what
-`convert-weights --src FOLDER --dst PLAIN --scheme bf16` makes of it.
-"""
-UNUSABLE = "transformers 5.12 "  # begins each warning that means so
 
 
-def command_of(script: str) -> str:
-    return script.removesuffix(".py").replace("_", "-")
-
-
-def name_loader(config: Json) -> str:
+def name_loader(source: Source) -> str:
     """The model's class, or for a model that brings its own code, the Auto class that finds it."""
-    classes, own_code = config.get("architectures"), config.get("auto_map")
+    classes, own_code = source.config.get("architectures"), source.config.get("auto_map")
     name = classes[0] if isinstance(classes, list) and classes else "AutoModel"
     if isinstance(own_code, dict):
         name = next((auto for auto, path in own_code.items() if str(path).endswith(f".{name}")), name)
@@ -2763,41 +2772,168 @@ def name_loader(config: Json) -> str:
 
 
 def describe_loading(source: Source, conversion: Conversion) -> str:
-    unpacking, config = conversion.unpacking, str(conversion.unpacking).partition("(")[0]
-    if conversion.rules > 1 and any(warning.startswith(UNUSABLE) for warning in conversion.warnings):
+    if any(limit.engine == TRANSFORMERS and limit.version for limit in conversion.limits):
         return NOT_LOADING
-    if unpacking and CLEF_CODE in source.copied:
-        return LOADING_CLEF.format(config=config, unpacking=unpacking)
-    if conversion.rules == 1:
-        return ""
-    library, loader = "transformers", name_loader(source.config)
-    call, option = f"{loader}.from_pretrained", f"quantization_config={unpacking}"
-    if "modules.json" in source.copied:
-        library, loader = "sentence_transformers", "SentenceTransformer"
-        call, option = loader, f'model_kwargs={{"quantization_config": {unpacking}}}'
+    config, library, loader = DEQUANTIZING.get(str(conversion.method)), "transformers", name_loader(source)
+    call, option, note = f"model = {loader}.from_pretrained", f"quantization_config={config}", SAVES_NO_MEMORY
+    if config and CLEF_CODE in source.copied:
+        library, loader, note = "joint_schema_model", "load_release_model", note + CLEF_NEEDS_IT
+        call = f"model, processor = {loader}"
+    elif "modules.json" in source.copied:
+        library, loader, call = "sentence_transformers", "SentenceTransformer", "model = SentenceTransformer"
+        option = f'model_kwargs={{"quantization_config": {config}}}'
     imports = f"from {library} import {loader}"
-    if not unpacking:
+    if not config:
         return LOADING.format(library=library, imports=imports, call=f'{call}(".")')
-    imports += f"\nfrom transformers import {config}"
-    return LOADING.format(library=library, imports=imports, call=f'{call}(".", {option})') + SAVES_NO_MEMORY
+    imports += f"\nfrom transformers import {config.partition('(')[0]}"
+    return LOADING.format(library=library, imports=imports, call=f'{call}(".", {option})') + note
 
 
-def write_quantization_md(source: Source, conversion: Conversion) -> bytes:
-    text = (
-        f"# Changes to the original model\n\n"
-        f"This is a modified copy, made with `{conversion.script}` of clef-fp8 and no calibration data.\n\n"
-        f"- {len(conversion.converting):,} weights {conversion.summary}.\n"
-        f"- The other {len(conversion.kept):,} tensors are the original's, bit for bit.\n"
-        f"- `{CONFIG}` and the index describe the new weights. The files that were copied are unchanged.\n\n"
-        f"`{MANIFEST}` names the source and gives the options, the measured error and each file's SHA-256.\n"
-    )
-    text += HOW_TO_CHECK[conversion.rules].format(script=conversion.script, command=command_of(conversion.script))
+def write_quantization_md(source: Source, conversion: Conversion) -> str:
+    script, counts = conversion.script, {"converted": len(conversion.converting), "skipped": len(conversion.skipped)}
+    command = script.removesuffix(".py").replace("_", "-")
+    text = OPENING.format(script=script, command=command, summary=conversion.summary, **counts)
     text += describe_loading(source, conversion)
     if conversion.parallelism:
         text += f"\n## Several GPUs\n\n{conversion.parallelism}\n"
-    if conversion.warnings:
-        text += "\n## Known limits\n\n" + "".join(f"- {warning}\n" for warning in conversion.warnings)
+    if conversion.limits:
+        text += "\n## Known limits\n\n" + "".join(f"- {limit}\n" for limit in conversion.limits)
+    return text
+
+
+# These name formats of the source's files, which the copy does not have.
+STALE_TAGS = {"onnx", "openvino", "gguf", "coreml", "transformers.js", "fp8", "int8", "compressed-tensors"}
+
+
+def write_card(source: Source, conversion: Conversion) -> bytes:
+    """It stays out of a manifest's `files`, so people may edit it."""
+    from huggingface_hub import ModelCardData  # slow to import
+
+    repo, _, revision = (source.origin.name or "").partition("@")
+    method, tags = conversion.method, source.card.get("tags", [])
+    tags = [tag for tag in ([tags] if isinstance(tags, str) else tags) if tag.lower() not in STALE_TAGS]
+    metadata: Json = source.card | {"tags": [*tags, method] if method else tags or None}
+    if repo:
+        metadata |= {"base_model": repo, "base_model_relation": "quantized" if method else None}
+        about = f"A copy of [{repo}](https://huggingface.co/{repo}) at revision `{revision}`, under its licence."
+    else:
+        about = "The original was a folder with no checked name. Before you publish this, add its name as `base_model`."
+    changes = conversion.texts[QUANTIZATION_MD].partition("\n\n")[2]
+    title = f"{repo.partition('/')[2] or 'A model'} in {conversion.recipe['scheme']}"
+    text = f"---\n{ModelCardData(**metadata).to_yaml()}\n---\n\n# {title}\n\n{about}\n\n{changes}"
     return text.encode(errors="backslashreplace")
+
+
+# ──── make/rules.py ────
+# All that decides a copy besides its source and options. prove/ repeats a manifest's run with that run's rules.
+class Rules:
+    """Today's. The manifest records what they decide, so they can change with no new edition."""
+
+    edition, files, has_card = 3, FILE_RULES, True
+
+    def recipe_modules(self, config: Json) -> ModuleRules:
+        return modules_in_edition_2(config)
+
+    def describe_recipe(self, source: Source, conversion: Conversion) -> str:
+        """Its QUANTIZATION.md."""
+        return write_quantization_md(source, conversion)
+
+    def list_faults(self, copy: Store) -> Iterable[str]:
+        """What is now known to be wrong with a copy that these rules made, from the copy alone."""
+        return ()
+
+
+# ──── make/decide/recipe.py ────
+# The recipe: block FP8 from BF16, with every file as llm-compressor's FP8_BLOCK preset writes it.
+# It is fixed, tables and all: the same source and options always give the same decisions, whatever a manifest records.
+RECIPE_LIMITS = {
+    "qwen3_5": [NOT_AS_TEXT_MODEL], "llama4": [RANDOM_EXPERTS, REORDERED_ROWS], "deepseek_v4": [NEEDS_SCALE_FMT],
+    "jamba lfm2 lfm2_moe lfm2_vl": [QUANTIZED_MIXERS],
+}  # fmt: skip
+
+
+def skip_for_recipe(source: Source, ignored: set[str], block: tuple[int, int], modules: ModuleRules) -> dict[str, str]:
+    def why_skip(weight: Tensor) -> str | None:
+        if leaf(weight.module) not in PROJECTIONS:
+            return UNKNOWN
+        if weight.dtype != "BF16":
+            raise ConversionError(f"{weight.name} is {weight.dtype}, and this recipe is for BF16.")
+        return mismatch_reason(block) if weight.shape[0] % block[0] or weight.shape[1] % block[1] else None
+
+    tensors = list(source.tensors.values())
+    if find_quantization(source):
+        raise ConversionError(f"{source.store} is already quantized (see its quantization config).")
+    if stacks := [tensor.name for tensor in filter(is_expert_stack, tensors) if tensor.module not in ignored]:
+        raise ConversionError(f"{stacks[0]} holds fused 3-D experts.")
+    skipped = list_skipped(tensors, ignored, modules, why_skip)
+    require_something_to_quantize(tensors, skipped, block)
+    return skipped
+
+
+def decide_recipe(source: Source, options: Options, rules: Rules) -> Conversion:
+    if options.scheme not in (None, RECIPE_SCHEME) or options.format or options.scale_fmt or options.include:
+        raise ConversionError(f"The {RECIPE_SCHEME} recipe takes no other scheme, --format, --scale-fmt or --include.")
+    tensors, block, modules = list(source.tensors.values()), options.block, rules.recipe_modules(source.config)
+    ignored = find_modules((tensor.module for tensor in tensors), options.ignore)
+    try:
+        skipped = skip_for_recipe(source, ignored, block, modules)
+    except ConversionError as error:
+        raise ConversionError(f"{error}{point_to_converter(source, modules)}") from None
+    weights = [tensor for tensor in tensors if tensor.name not in skipped]
+    if source.origin.is_clef_flash and not options.ignore and len(weights) != CLEF_FLASH_FP8_WEIGHTS:
+        raise MismatchError(f"Clef-Flash must get {CLEF_FLASH_FP8_WEIGHTS} FP8 weights, and would get {len(weights)}.")
+
+    kernel = BlockQuantizer(FloatDecoder(from_bf16), RECIPE_CODEC, block)
+
+    def quantize(weight: Tensor) -> Job:
+        scale = Tensor(f"{weight.name}_scale", "BF16", count_blocks(weight.shape, block))
+        return Job(weight, (weight._replace(dtype="F8_E4M3"), scale), kernel)
+
+    unquantized = [source.tensors[name] for name in skipped]
+    linears = modules.list_linears(unquantized)
+    patterns = list(dict.fromkeys([*DEFAULT_IGNORE, *options.ignore]))
+    patterns += modules.in_module_order(linears - ignored - find_modules(linears, DEFAULT_IGNORE))
+    if source.config.get("model_type") != "qwen3_5":  # Clef's config stays llm-compressor's
+        linears = modules.with_engine_names(linears, unquantized)
+    # llm-compressor takes any class with "Gate" in its name for a router, and so lists these two as well.
+    norms = {tensor.module for tensor in tensors if tensor.name.endswith(".linear_attn.norm.weight")}
+    ignore = modules.in_module_order(linears | norms | {module.removesuffix(".norm") for module in norms})
+    limits = [*list_compressed_limits(weights, block, modules), *find_row(RECIPE_LIMITS, source.config, [])]
+    conversion = Conversion(
+        script=QUANTIZER_SCRIPT,
+        options=options.record(),
+        edition=rules.edition,
+        decisions=Decisions({weight.name: RECIPE_SCHEME for weight in weights}, skipped, ignore),
+        method=COMPRESSED,
+        summary=f"become FP8 (E4M3), with one BF16 scale for each {block[0]}×{block[1]} block",
+        jobs=[copy_tensor(tensor) if tensor.name in skipped else quantize(tensor) for tensor in tensors],
+        skipped=skipped,
+        config=source.config | {"quantization_config": oneshot_config("float-quantized", recipe_group(block), ignore)},
+        recipe={"targets": "Linear", "scheme": RECIPE_SCHEME, "ignore": patterns},
+        limits=[*limits, OLD_READERS],
+        parallelism=describe_parallelism(modules, weights, block, source.config),
+        advice=list(advise_on_skipped(tensors, skipped, block, modules, "convert-weights knows more.")),
+    )
+    texts = {RECIPE: recipe_yaml(block, patterns), QUANTIZATION_MD: rules.describe_recipe(source, conversion)}
+    return replace(conversion, texts=texts)
+
+
+def recipe_group(block: Sequence[int]) -> Json:
+    weights = write_args(QuantizationArgs("float", 8, (block[0], block[1])), "block", observer="memoryless_minmax")
+    return write_group(weights, write_args(QuantizationArgs("float", 8, (1, block[1])), "group", dynamic=True))
+
+
+def recipe_modifier(block: Sequence[int], ignore: Sequence[str]) -> Json:
+    """The arguments of llm-compressor's QuantizationModifier."""
+    if tuple(block) == DEFAULT_BLOCK:
+        return {"targets": ["Linear"], "ignore": ignore, "scheme": RECIPE_SCHEME}
+    return {"config_groups": {"group_0": recipe_group(block)}, "targets": ["Linear"], "ignore": ignore}
+
+
+def recipe_yaml(block: Sequence[int], ignore: Sequence[str]) -> str:
+    flags = {"bypass_divisibility_checks": False, "requires_calibration_data": False}
+    stage = {"default_stage": {"default_modifiers": {"QuantizationModifier": recipe_modifier(block, ignore) | flags}}}
+    return yaml.dump(stage, allow_unicode=True, sort_keys=False, default_flow_style=None, width=88)
 
 
 # ──── make/plan.py ──── The plan: every output byte's place, known from the headers alone.
@@ -2815,7 +2951,12 @@ class Plan:
 
     @property
     def warnings(self) -> list[str]:
-        return [*self.source.warnings, *self.conversion.advice, *self.conversion.warnings]
+        return [*self.source.warnings, *map(str, (*self.conversion.advice, *self.conversion.limits))]
+
+    def record(self) -> Json:
+        """The manifest's `decisions`."""
+        shards = sorted({tensor.file for tensor in self.source.tensors.values()})
+        return self.conversion.decisions.record() | {"shards": shards, "copied": list(self.source.copied)}
 
     def jobs_by_source_file(self) -> dict[str, list[Job]]:
         """A file that is copied is one job."""
@@ -2852,7 +2993,8 @@ def mirror_shards(jobs: Sequence[Job]) -> dict[str, list[Tensor]]:
 
 def make_plan(source: Source, conversion: Conversion) -> Plan:
     outputs = list(dict.fromkeys(tensor for job in conversion.jobs for tensor in job.outputs))  # jobs may share one
-    texts, sizes = dict(conversion.texts), {}
+    texts = {name: text.encode(errors="backslashreplace") for name, text in conversion.texts.items()}
+    sizes = {}
     placed: dict[str, Tensor] = {}
     keeps_shards, limit = conversion.options.get("keep_shards"), conversion.options["max_shard_size"]
     for file, tensors in (mirror_shards(conversion.jobs) if keeps_shards else fill_shards(outputs, limit)).items():
@@ -2872,7 +3014,6 @@ def make_plan(source: Source, conversion: Conversion) -> Plan:
     }
     texts[INDEX] = encode_json(index, sort_keys=True)
     texts[CONFIG] = encode_json(conversion.config)
-    texts[QUANTIZATION_MD] = write_quantization_md(source, conversion)
     sizes = {name: len(text) for name, text in texts.items()} | sizes
     sizes |= {name: source.stats[name].size for name in source.copied}
     jobs = [job._replace(outputs=tuple(placed[tensor.name] for tensor in job.outputs)) for job in conversion.jobs]
@@ -3324,8 +3465,7 @@ def require_same_run(destination: Path, before: Json, now: Json, other_files: Se
     """`before` must have each of the keys of `now`, with the same value."""
     labels = {"source": "source", "scripts": "script", "engine": "engine", "rules": "edition of the rules"}
     changes = [f"the {label}" for key, label in labels.items() if key in now and before.get(key) != now[key]]
-    old, new = before.get("options") or {}, now["options"]
-    changes += [f"the option {key}" for key in sorted({*old, *new}) if old.get(key) != new.get(key)]
+    changes += [f"the option {key}" for key in list_changed_keys(before.get("options") or {}, now["options"])]
     changes += [f"the source file {name}" for name in other_files]
     if changes:
         raise ConversionError(
@@ -3480,37 +3620,451 @@ def find_changed_inputs(
 ) -> list[str]:
     """A file that was only touched is innocent if a hash can show it: the journal's, or a pin yet to be checked."""
     source = plan.source
-    touched = {name for name in before.keys() | source.stats.keys() if before.get(name) != source.stats.get(name)}
+    touched = set(list_changed_keys(before, source.stats))
     hashes = hash_files(source.store, touched & results.keys() & source.stats.keys(), {}, threads)
     innocent = {name for name in hashes if hashes[name].sha256 == results[name].hashes.sha256}
     innocent |= (source.origin.expected.keys() & before.keys()) - results.keys()
     return sorted(touched - innocent)
 
 
-# ──── make/card.py ──── The model card. It stays out of a manifest's `files`, so people may edit it.
-# These name formats of the source's files, which the copy does not have.
-STALE_TAGS = {"onnx", "openvino", "gguf", "coreml", "transformers.js", "fp8", "int8", "compressed-tensors"}
+# ──── make/run.py ──── From a plan to a published copy.
+Outcome: TypeAlias = tuple[dict[str, FileResult], dict[str, str]]  # by source file; SHA-256 by output file
 
 
-def write_card(source_card: Json, origin: Origin, conversion: Conversion, quantization_md: bytes) -> bytes | None:
-    if conversion.rules == 1:
-        return None
-    from huggingface_hub import ModelCardData  # slow to import
+class Backend(NamedTuple):
+    """What fills the work folder, and proves it."""
 
-    repo, _, revision = (origin.name or "").partition("@")
-    method = conversion.config.get("quantization_config", {}).get("quant_method")
-    tags = source_card.get("tags", [])
-    tags = [tag for tag in ([tags] if isinstance(tags, str) else tags) if tag.lower() not in STALE_TAGS]
-    metadata: Json = source_card | {"tags": [*tags, method] if method else tags or None}
-    if repo:
-        metadata |= {"base_model": repo, "base_model_relation": "quantized" if method else None}
-        about = f"A copy of [{repo}](https://huggingface.co/{repo}) at revision `{revision}`, under its licence."
+    name: str
+    run: Callable[[Plan, WorkDir, Tuning, Sequence[FileResult]], Outcome]
+    check: Callable[[Plan], None] = lambda plan: None  # refuses before any work
+    packages: Sequence[str] = ()
+
+
+def run_stream_backend(plan: Plan, work: WorkDir, tuning: Tuning, earlier: Sequence[FileResult]) -> Outcome:
+    folder = Folder(work.path)
+    work.make_files(plan.sizes)
+    pieces = [write_part(work.path, part) for part in text_parts(plan)]
+    for shard in plan.shards:
+        folder.header(shard)  # the safetensors library must accept it; the read-back proves that it stays so
+    intact = [result for result in earlier if is_intact(folder, result.pieces)]
+    if earlier:
+        log.info("Resuming: %d of %d source files are done, with intact output.", len(intact), len(plan.source.stats))
+    results = stream_source(plan, tuning, partial(write_part, work.path), intact, work.append_to_journal)
+    pieces += (piece for result in results.values() for piece in result.pieces)
+    with flushing([work.path / name for name in plan.sizes]):
+        files = read_back(folder, plan.sizes, pieces, tuning.threads)
+    return results, files
+
+
+STREAM_BACKEND = Backend("stream", run_stream_backend)
+
+
+def describe_run(plan: Plan, backend: Backend) -> Json:
+    """What a manifest says of how a copy is made, and what a resumed run must share with the first."""
+    origin, conversion = plan.source.origin, plan.conversion
+    return {
+        "source": origin.name,
+        "source_claim": origin.claim,
+        "source_check": origin.kind.value,
+        **describe_code(conversion.script),
+        "engine": backend.name,
+        "rules": conversion.edition,
+        "options": conversion.options,
+    }
+
+
+def make_manifest(plan: Plan, backend: Backend, results: Mapping[str, FileResult], files: Mapping[str, str]) -> Json:
+    errors, stats = weight_errors(results), plan.source.stats
+    outputs = (tensor for job in plan.conversion.converting for tensor in job.outputs)
+    worst = max(sorted(errors), key=errors.__getitem__)
+    packages = ["numba", "numpy", "safetensors", *backend.packages]
+    return {
+        "format_version": MANIFEST_VERSION,
+        **describe_run(plan, backend),
+        "versions": {"clef-fp8": VERSION} | {package: importlib.metadata.version(package) for package in packages},
+        "recipe": plan.conversion.recipe,
+        "decisions": plan.record(),
+        "converted_weights": len(errors),
+        "fp8_weights": sum(tensor.dtype == "F8_E4M3" and tensor.is_weight for tensor in outputs),
+        "relative_error_mean": round(math.fsum(errors.values()) / len(errors), 6),
+        "relative_error_max": round(errors[worst], 6),
+        "worst_weight": worst,
+        "inputs": {name: {"size": stats[name].size, "sha256": results[name].hashes.sha256} for name in sorted(stats)},
+        "files": dict(sorted(files.items())),
+    }
+
+
+def fill_work(
+    plan: Plan,
+    work: WorkDir,
+    backend: Backend,
+    tuning: Tuning,
+    describe: Callable[[Mapping[str, FileResult], Mapping[str, str]], Json],
+    identity: str,
+    card: bytes | None = None,
+    *,
+    reuse: bool = True,
+) -> tuple[Json, bool]:
+    """Make the files, prove them, and publish them with the manifest that `describe` gives.
+
+    Returns that, and whether an interrupted run's work was used. `identity` must be the same as that run's.
+    """
+    earlier = work.recover(plan, describe_run(plan, backend), identity, tuning.threads)
+    earlier = earlier if reuse else []
+    try:
+        manifest = describe(*backend.run(plan, work, tuning, earlier))
+        work.publish(manifest, card)
+    except ConversionError as error:
+        # What came over the network is dear, so there a bad file costs only itself.
+        is_wrong = isinstance(error, MismatchError | DamagedError) and isinstance(plan.source.store, Folder)
+        if is_wrong or not work.has_results():
+            work.clear()
+            raise
+        raise type(error)(f"{error}\nThe files that are done are kept: --resume carries on.") from None
+    except OSError as error:
+        raise ConversionError(f"{describe_os_error(error)} Mend that, and add --resume to carry on.") from None
+    return manifest, bool(earlier)
+
+
+# ──── make/results.py ──── What the commands return. `--json` writes the same fields.
+@dataclass(frozen=True)
+class TensorGroup:
+    names: Sequence[str]
+    size: int  # in the source, in bytes
+
+
+@dataclass(frozen=True)
+class Preview:
+    """What a conversion would do, judged from the headers."""
+
+    source: str  # its name if that was checked, and otherwise where it is
+    source_check: str
+    source_claim: str | None  # a name that a manifest gives it, and nothing has checked
+    source_config: Mapping[str, Any]
+    source_files: Sequence[str]
+    options: Mapping[str, Any]  # as the manifest will record them
+    summary: str
+    converted: TensorGroup
+    kept: Mapping[str, TensorGroup]  # by the reason
+    copied: Sequence[str]
+    left_behind: Mapping[str, str]  # the reason for each file
+    output_files: Mapping[str, int]
+    source_bytes: int
+    download_bytes: int
+    output_bytes: int
+    free_bytes: int
+    disk_shortage: str | None
+    notes: Sequence[str]  # why the scheme was chosen, and over how many GPUs the copy can be split
+    advice: Sequence[str]  # what would convert weights that stay plain
+    known_limits: Sequence[str]  # who refuses or misreads the result
+    warnings: Sequence[str]  # those two, and the warnings about the source
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A copy that was made, read back and published."""
+
+    path: Path
+    summary: str  # says just what was checked
+    plan: Preview
+    files: Mapping[str, str]  # the SHA-256 of each
+    converted_weights: int
+    relative_error_mean: float
+    relative_error_max: float
+    worst_weight: str
+    warnings: Sequence[str]
+
+
+# ──── make/commands.py ────
+# The commands that make a copy, as typed functions. They log and return; the command line prints.
+@dataclass(frozen=True)
+class Program:
+    """What a command can make."""
+
+    make_conversion: Callable[[Source, Options, Rules], Conversion]
+    schemes: Mapping[str, str | None]  # for each script whose manifests it can repeat, the scheme that goes unsaid
+    backends: Sequence[Backend]
+
+    def backend(self, name: str | None) -> Backend:
+        for backend in self.backends:
+            if backend.name == (name or STREAM_BACKEND.name):
+                return backend
+        raise ConversionError(f"There is no engine {name!r:.100} for this scheme.")
+
+
+@dataclass(frozen=True)
+class Request:
+    """A conversion, as the user asked for it."""
+
+    program: Program
+    source: SourceRequest
+    options: Options
+    destination: Path | None = None
+    resume: bool = False
+    backend: str | None = None
+    tuning: Tuning = field(default_factory=Tuning)
+    manifest: Manifest | None = None  # of the run that this one repeats
+    rules: Rules = field(default_factory=Rules)
+
+    def open_source(self, *, distrust: bool = False) -> Source:
+        store, origin = decide_origin(self.source, self.manifest, distrust=distrust)
+        return open_source(store, origin, self.tuning.threads, self.rules.files)
+
+    def plan(self, *, distrust: bool = False, alone: bool = True) -> Plan:
+        if self.destination:
+            if self.source.src and Path(self.source.src).is_dir():
+                require_apart(self.destination, Path(self.source.src))
+            if alone:
+                check_destination(self.destination, resume=self.resume)
+        source = self.open_source(distrust=distrust)
+        if self.destination and isinstance(source.store, HubModel):
+            require_apart(self.destination, hub_snapshot(source.store.repo, source.store.revision).path)
+        for warning in source.warnings:
+            log.warning("%s", warning)
+        return make_plan(source, self.program.make_conversion(source, self.options, self.rules))
+
+
+def count_disk(plan: Plan, destination: Path) -> dict[Path, int]:
+    """The bytes that a conversion has yet to write."""
+    output = 0 if (destination / MANIFEST).exists() else sum(plan.sizes.values()) - WorkDir(destination).bytes_written()
+    return {destination: output}
+
+
+def fetch_if_room(request: Request, store: Store, names: Collection[str], other_needs: Mapping[Path, int]) -> None:
+    download = count_download(store, names)
+    if not download or request.source.no_cache:
+        return
+    if shortage := find_shortage({**other_needs, hub_cache(): download}):
+        log.warning("%s, so %s is read as it arrives and not stored, as with --no-cache.", shortage, store)
     else:
-        about = "The original was a folder with no checked name. Before you publish this, add its name as `base_model`."
-    changes = quantization_md.decode().partition("\n\n")[2]
-    title = f"{repo.partition('/')[2] or 'A model'} in {conversion.recipe['scheme']}"
-    text = f"---\n{ModelCardData(**metadata).to_yaml()}\n---\n\n# {title}\n\n{about}\n\n{changes}"
-    return text.encode(errors="backslashreplace")
+        fetch_files(store, names)
+
+
+def preview_plan(plan: Plan, destination: Path) -> Preview:
+    def group(tensors: Sequence[Tensor]) -> TensorGroup:
+        return TensorGroup([tensor.name for tensor in tensors], sum(tensor.size for tensor in tensors))
+
+    source, conversion = plan.source, plan.conversion
+    by_reason = defaultdict(list)
+    for name, reason in conversion.skipped.items():
+        by_reason[reason].append(source.tensors[name])
+    converted = group([job.source for job in conversion.converting])
+    return Preview(
+        source=source.origin.name or str(source.store),
+        source_check=source.origin.kind.value,
+        source_claim=source.origin.claim,
+        source_config=source.config,
+        source_files=list(source.stats),
+        options=conversion.options,
+        summary=f"{len(converted.names):,} weights {conversion.summary}",
+        converted=converted,
+        kept={reason: group(tensors) for reason, tensors in sorted(by_reason.items())},
+        copied=source.copied,
+        left_behind=dict(sorted(source.left_behind.items())),
+        output_files=plan.sizes,
+        source_bytes=sum(stat.size for stat in source.stats.values()),
+        download_bytes=count_download(source.store, source.stats),
+        output_bytes=sum(plan.sizes.values()),
+        free_bytes=free_disk(destination),
+        disk_shortage=find_shortage(count_disk(plan, destination)),
+        notes=[note for note in (conversion.choice, conversion.parallelism) if note],
+        advice=list(map(str, conversion.advice)),
+        known_limits=list(map(str, conversion.limits)),
+        warnings=plan.warnings,
+    )
+
+
+def preview_request(request: Request) -> Preview:
+    plan = request.plan()
+    request.program.backend(request.backend).check(plan)
+    return preview_plan(plan, request.destination or Path())
+
+
+def download_source(request: Request) -> Path:
+    source = request.open_source()
+    folder = fetch_files(source.store, source.stats)
+    check_hashes(source.store, source.origin, source.stats, request.tuning.threads)
+    if count_download(source.store, source.stats):
+        raise ConversionError(f"The Hub cache holds a damaged file of {source.store}, and has no room to replace it.")
+    return folder
+
+
+def describe_made_copy(plan: Plan, work: WorkDir, preview: Preview, manifest: Json, checked: str) -> Copy:
+    return Copy(
+        path=work.destination,
+        summary=f"{work.destination} {checked}",
+        plan=preview,
+        files=manifest["files"],
+        converted_weights=manifest["converted_weights"],
+        relative_error_mean=manifest["relative_error_mean"],
+        relative_error_max=manifest["relative_error_max"],
+        worst_weight=manifest["worst_weight"],
+        warnings=[*plan.warnings, *work.warnings],
+    )
+
+
+def prepare_copy(request: Request, destination: Path, announce: Callable[[Preview], None]) -> tuple[Plan, Preview]:
+    backend = request.program.backend(request.backend)
+    if backend is not STREAM_BACKEND and request.source.no_cache:
+        raise ConversionError(f"--engine {backend.name} reads its source from the disk. Drop it, or --no-cache.")
+    plan = replace(request, destination=destination).plan()
+    backend.check(plan)
+    preview = preview_plan(plan, destination)
+    announce(preview)
+    require_room(count_disk(plan, destination))
+    fetch_if_room(request, plan.source.store, plan.source.stats, count_disk(plan, destination))
+    return plan, preview
+
+
+def make_copy(request: Request, plan: Plan, work: WorkDir) -> tuple[Json, str]:
+    """In a folder that has been claimed. Returns the manifest, and what was checked."""
+    backend = request.program.backend(request.backend)
+    card = write_card(plan.source, plan.conversion) if request.rules.has_card else None
+    describe = partial(make_manifest, plan, backend)
+    reuse = not request.manifest  # a reproduction takes nothing on trust, not even a journal
+    manifest, resumed = fill_work(plan, work, backend, request.tuning, describe, plan.digest(), card, reuse=reuse)
+    checked = f"holds every tensor as planned, read back and hashed in {MANIFEST}"
+    return manifest, checked + "; what the interrupted run had made was checked against its journal" * resumed
+
+
+# ──── make/editions/quantization_md.py ────
+# QUANTIZATION.md as editions 1 and 2 wrote it. Their manifests hold its hash, so never edit these words.
+OLD_OPENING = """# Changes to the original model
+
+This is a modified copy, made with `{script}` of clef-fp8 and no calibration data.
+
+- {converted:,} weights {summary}.
+- The other {skipped:,} tensors are the original's, bit for bit.
+- `config.json` and the index describe the new weights. The files that were copied are unchanged.
+
+`MANIFEST.json` names the source and gives the options, the measured error and each file's SHA-256.
+"""
+HOW_TO_CHECK = {
+    1: "Check this folder against it with `python {script} --verify .`\n",
+    2: "To check this folder, install clef-fp8 from a place that you trust: code in the folder cannot vouch for it.\n"
+    "`{command} --verify FOLDER` holds the files against the manifest, and with `--src ORIGINAL` against what\n"
+    "the original gives.\n",
+}
+OLD_LOADING_CLEF = (
+    "\n## Loading with Clef's code\n\nClef calls the inner model directly, and so passes by the hook in which "
+    "transformers would unpack these\nweights. Have them unpacked while loading, or every request fails. This saves no "
+    "memory; vLLM does.\n\n```python\nfrom joint_schema_model import load_release_model\nfrom transformers import {}\n"
+    '\nmodel, processor = load_release_model(".", quantization_config={})\n```\n'
+)
+OLD_NOT_LOADING = (
+    "\n## Loading with transformers\n\nIt cannot use this copy; see the known limits. It reads what\n"
+    "`convert-weights --src FOLDER --dst PLAIN --scheme bf16` makes of it.\n"
+)
+T5_12, V0_22, TURING = "transformers 5.12 ", "vLLM 0.22 ", "On NVIDIA cards vLLM needs Turing or later"
+OLD_KEYS = "Readers with compressed-tensors 0.12 or older refuse llm-compressor's keys scale_dtype and zp_dtype."
+OLD_RENAMED = (
+    f"{T5_12}renames this architecture's modules, and in this format may take kept ones as quantized. "
+    "It reads convert-weights' fp8 format."
+)
+OLD_RECIPE_LIMITS = {
+    "qwen3_5": "The ignore list is llm-compressor's. Loaded as a text model (AutoModelForCausalLM), this copy gets "
+    "wrong in_proj_a and in_proj_b, with no error. Load the whole model, or use convert-weights.",
+    "llama4": f"{T5_12}loads random experts from this copy.\n{V0_22}refuses its q_proj and k_proj. "
+    "Use convert-weights.",
+    "deepseek_v4": f"{V0_22}needs a scale_fmt for DeepSeek-V4. Use convert-weights.",
+    "jamba lfm2 lfm2_moe lfm2_vl": f"{V0_22}cannot load this architecture's mixers quantized. Use convert-weights, "
+    "which keeps them.",
+}
+
+
+def describe_old_loading(edition: int, source: Source, method: str | None, limits: Sequence[str]) -> str:
+    config, loader = "CompressedTensorsConfig" if method == COMPRESSED else "FineGrainedFP8Config", name_loader(source)
+    unpacking = f"{config}(run_compressed=False)" if method == COMPRESSED else f"{config}(dequantize=True)"
+    if edition == 2 and any(limit.startswith(T5_12) for limit in limits):
+        return OLD_NOT_LOADING
+    if method and CLEF_CODE in source.copied:
+        return OLD_LOADING_CLEF.format(config, unpacking)
+    library, call, option = "transformers", f"{loader}.from_pretrained", f"quantization_config={unpacking}"
+    if "modules.json" in source.copied:
+        library, loader, call = "sentence_transformers", "SentenceTransformer", "SentenceTransformer"
+        option = f'model_kwargs={{"quantization_config": {unpacking}}}'
+    text = f"\n## Loading with {library}\n\n```python\nfrom {library} import {loader}\n"
+    if method:
+        text += f'from transformers import {config}\n\nmodel = {call}(".", {option})\n```\n'
+        text += "\nThis unpacks the weights while it loads them, and so saves no memory. vLLM does.\n"
+    else:
+        text += f'\nmodel = {call}(".")\n```\n'
+    return text if edition == 2 else ""
+
+
+def write_old_text(source: Source, made: Conversion, summary: str, limits: Sequence[str], gpus: str | None) -> str:
+    counts = {"converted": len(made.converting), "skipped": len(made.skipped)}
+    text = OLD_OPENING.format(script=made.script, summary=summary, **counts)
+    text += HOW_TO_CHECK[made.edition].format(script=made.script, command=made.script[:-3].replace("_", "-"))
+    text += describe_old_loading(made.edition, source, made.method, limits)
+    if gpus and made.edition == 2:
+        text += "\n## Several GPUs\n\n"
+        text += f"Tensor-parallel sizes that the blocks allow, of the powers of two up to 16: {gpus}.\n"
+    return text + ("\n## Known limits\n\n" if limits else "") + "".join(f"- {limit}\n" for limit in limits)
+
+
+def list_old_compressed_limits(weights: Sequence[Tensor], block: Sequence[int], reads_experts: bool) -> Iterator[str]:
+    if not reads_experts and any(".experts." in weight.name or len(weight.shape) == 3 for weight in weights):
+        yield f"{T5_12}drops the scales of experts in this format and loads wrong weights. Use vLLM."
+    if any(1 < block[0] < weight.shape[0] and weight.shape[1] <= block[1] for weight in weights):
+        yield f"{T5_12}cannot unpack a weight that is only one block wide. Use vLLM, or narrower blocks."
+
+
+def describe_old_recipe(source: Source, made: Conversion, modules: ModuleRules) -> str:
+    weights, (rows, columns) = [job.source for job in made.converting], made.options["block_size"]
+    limits = list(list_old_compressed_limits(weights, (rows, columns), False))
+    if made.edition == 2:
+        limits += [OLD_RENAMED] * modules.renamed_otherwise
+        limits += [*find_row(OLD_RECIPE_LIMITS, source.config, "").splitlines(), OLD_KEYS]
+    summary = f"become FP8 (E4M3), with one BF16 scale for each {rows}×{columns} block"
+    return write_old_text(source, made, summary, limits, list_gpus(modules, weights, (rows, columns), source.config))
+
+
+# ──── make/editions/rules.py ────
+# The rules of editions 1 and 2: today's code, with their tables and their QUANTIZATION.md.
+OLDER = "This copy was made under older rules."
+
+
+class Edition2(Rules):
+    edition, files = 2, FILES_2
+
+    def describe_recipe(self, source: Source, conversion: Conversion) -> str:
+        return describe_old_recipe(source, conversion, self.recipe_modules(source.config))
+
+
+class FileRules1(FileRules):
+    """By name alone, and no file outside the index was looked into."""
+
+    def leave_behind(self, sizes: Mapping[str, int]) -> dict[str, str]:
+        return self.leave_by_name(sizes)
+
+    def classify(self, name: str, tensors: Sequence[str], checkpoint: Checkpoint) -> None:
+        return None
+
+
+class Edition1(Edition2):
+    edition, files, has_card = 1, FileRules1(LEFT_BEHIND_1, "", ""), False
+
+    def recipe_modules(self, config: Json) -> ModuleRules:
+        return MODULES_1
+
+    def list_faults(self, copy: Store) -> Iterator[str]:
+        for name in copy.names():
+            if name.startswith("consolidated") and name.endswith(".safetensors"):
+                yield f"{OLDER} vLLM loads {name}, which is not quantized, in place of its weights."
+            elif name.endswith(".safetensors") and "mtp" in name:
+                yield f"{OLDER} {name} was copied as it is, and the config does not describe it."
+            elif name == "modules.json":
+                yield f"{OLDER} It lacks the subfolders that modules.json names, so it fails or pools otherwise."
+        with contextlib.suppress(ConversionError):  # the verdict says what is damaged
+            checkpoint = read_checkpoint(copy, [name for name in copy.names() if not copy.fault(name)])
+            if quantization := quantization_of(checkpoint.config):
+                listed, tensors = set(quantization.ignore), list(checkpoint.tensors.values())
+                if unlisted := modules_in_edition_2(checkpoint.config).with_engine_names(listed, tensors) - listed:
+                    yield f"{OLDER} {UNLISTED.about(unlisted)}"
+
+
+EDITIONS = {1: Edition1(), 2: Edition2()}
 
 
 # ──── prove/results.py ──── What the checks return. `--json` writes the same fields.
@@ -3680,450 +4234,119 @@ def stat_files(store: Store) -> dict[str, object]:
     return {name: store.fault(name) or store.stat(name) for name in store.names() if not HARMLESS.fullmatch(name)}
 
 
+def check_record(plan: Plan, manifest: Manifest, findings: Findings) -> None:
+    """A record must be just what was followed, or it could claim what the copy does not hold."""
+    followed = plan.record()
+    if wrong := list_changed_keys(manifest.document.get("decisions", followed), followed):
+        findings.fail(MANIFEST, "differs", f"its decisions are not those of this conversion, in {some_of(wrong)}")
+
+
 def prove_copy(plan: Plan, copy: Store, manifest: Manifest, tuning: Tuning) -> tuple[Findings, dict[str, FileResult]]:
     """Hold a copy against its manifest and, trusting that in nothing, against what the source gives."""
     before = stat_files(copy)
     findings = check_against_manifest(copy, manifest, tuning.threads)
-    quantization_md = findings.files.get(QUANTIZATION_MD)
+    is_listed = findings.files.get(QUANTIZATION_MD) == "same"
     judged_scripts = [name for name in SCRIPTS if name not in manifest.files]
     results = check_against_plan(plan, copy, findings, tuning, judged_scripts)
-    if manifest.is_original and quantization_md == "same" and QUANTIZATION_MD in findings.differences:
+    is_advice = plan.conversion.edition not in EDITIONS or manifest.is_original
+    if is_advice and is_listed and findings.files[QUANTIZATION_MD] == "differs":
         del findings.differences[QUANTIZATION_MD]
-        findings.excuse(QUANTIZATION_MD, "is the original recipe's own text, and holds no part of the model.")
+        findings.excuse(QUANTIZATION_MD, "is not as this version words it. It is advice, and nothing proves it.")
+    check_record(plan, manifest, findings)
     if stat_files(copy) != before:
         raise ConversionError(f"{copy} changed while it was being checked. Check again when it is at rest.")
     return findings, results
 
 
-# ──── make/run.py ──── From a plan to a published copy.
-Outcome: TypeAlias = tuple[dict[str, FileResult], dict[str, str]]  # by source file; SHA-256 by output file
-
-
-class Backend(NamedTuple):
-    """What fills the work folder, and proves it."""
-
-    name: str
-    run: Callable[[Plan, WorkDir, Tuning, Sequence[FileResult]], Outcome]
-    check: Callable[[Plan], None] = lambda plan: None  # refuses before any work
-    packages: Sequence[str] = ()
-
-
-def run_stream_backend(plan: Plan, work: WorkDir, tuning: Tuning, earlier: Sequence[FileResult]) -> Outcome:
-    folder = Folder(work.path)
-    work.make_files(plan.sizes)
-    pieces = [write_part(work.path, part) for part in text_parts(plan)]
-    for shard in plan.shards:
-        folder.header(shard)  # the safetensors library must accept it; the read-back proves that it stays so
-    intact = [result for result in earlier if is_intact(folder, result.pieces)]
-    if earlier:
-        log.info("Resuming: %d of %d source files are done, with intact output.", len(intact), len(plan.source.stats))
-    results = stream_source(plan, tuning, partial(write_part, work.path), intact, work.append_to_journal)
-    pieces += (piece for result in results.values() for piece in result.pieces)
-    with flushing([work.path / name for name in plan.sizes]):
-        files = read_back(folder, plan.sizes, pieces, tuning.threads)
-    return results, files
-
-
-STREAM_BACKEND = Backend("stream", run_stream_backend)
-
-
-def describe_run(plan: Plan, backend: Backend) -> Json:
-    """What a manifest says of how a copy is made, and what a resumed run must share with the first."""
-    origin, conversion = plan.source.origin, plan.conversion
-    return {
-        "source": origin.name,
-        "source_claim": origin.claim,
-        "source_check": origin.kind.value,
-        **describe_code(conversion.script),
-        "engine": backend.name,
-        "rules": conversion.rules,
-        "options": conversion.options,
-    }
-
-
-def make_manifest(plan: Plan, backend: Backend, results: Mapping[str, FileResult], files: Mapping[str, str]) -> Json:
-    errors, stats = weight_errors(results), plan.source.stats
-    outputs = (tensor for job in plan.conversion.converting for tensor in job.outputs)
-    worst = max(sorted(errors), key=errors.__getitem__)
-    packages = ["numba", "numpy", "safetensors", *backend.packages]
-    return {
-        "format_version": MANIFEST_VERSION,
-        **describe_run(plan, backend),
-        "versions": {"clef-fp8": VERSION} | {package: importlib.metadata.version(package) for package in packages},
-        "recipe": plan.conversion.recipe,
-        "converted_weights": len(errors),
-        "fp8_weights": sum(tensor.dtype == "F8_E4M3" and tensor.is_weight for tensor in outputs),
-        "relative_error_mean": round(math.fsum(errors.values()) / len(errors), 6),
-        "relative_error_max": round(errors[worst], 6),
-        "worst_weight": worst,
-        "inputs": {name: {"size": stats[name].size, "sha256": results[name].hashes.sha256} for name in sorted(stats)},
-        "files": dict(sorted(files.items())),
-    }
-
-
-def fill_work(
-    plan: Plan,
-    work: WorkDir,
-    backend: Backend,
-    tuning: Tuning,
-    describe: Callable[[Mapping[str, FileResult], Mapping[str, str]], Json],
-    *,
-    identity: str,
-    card: bytes | None = None,
-    reuse: bool = True,
-) -> tuple[Json, bool]:
-    """Make the files, prove them, and publish them with the manifest that `describe` gives.
-
-    Returns that, and whether an interrupted run's work was used. `identity` must be the same as that run's.
-    """
-    earlier = work.recover(plan, describe_run(plan, backend), identity, tuning.threads)
-    earlier = earlier if reuse else []
-    try:
-        manifest = describe(*backend.run(plan, work, tuning, earlier))
-        work.publish(manifest, card)
-    except ConversionError as error:
-        # What came over the network is dear, so there a bad file costs only itself.
-        is_wrong = isinstance(error, MismatchError | DamagedError) and isinstance(plan.source.store, Folder)
-        if is_wrong or not work.has_results():
-            work.clear()
-            raise
-        raise type(error)(f"{error}\nThe files that are done are kept: --resume carries on.") from None
-    except OSError as error:
-        raise ConversionError(f"{describe_os_error(error)} Mend that, and add --resume to carry on.") from None
-    return manifest, bool(earlier)
-
-
-def convert_plan(plan: Plan, work: WorkDir, backend: Backend, tuning: Tuning, *, reuse: bool) -> tuple[Json, str]:
-    """Make the copy. Returns its manifest, and what was checked."""
-    with work.claimed():
-        if (work.destination / MANIFEST).exists() and not (work.path / JOURNAL).exists():
-            return confirm_finished(plan, work, backend, tuning), "was finished already, and is what the source gives"
-        card = write_card(plan.source.card, plan.source.origin, plan.conversion, plan.texts[QUANTIZATION_MD])
-        describe = partial(make_manifest, plan, backend)
-        manifest, resumed = fill_work(
-            plan, work, backend, tuning, describe, identity=plan.digest(), card=card, reuse=reuse
-        )
-    checked = f"holds every tensor as planned, read back and hashed in {MANIFEST}"
-    if resumed:
-        checked += "; what the interrupted run had made was checked against its journal"
-    return manifest, checked
-
-
-def confirm_finished(plan: Plan, work: WorkDir, backend: Backend, tuning: Tuning) -> Json:
-    """Resuming a run that turns out to be finished changes nothing. The copy is proven from the source, afresh."""
-    destination = work.destination
-    stored = read_manifest(destination)
-    refuse_false_name(stored)
-    before = stored.document | {"rules": stored.rules}
-    run = {"engine": backend.name, "rules": plan.conversion.rules, "options": plan.conversion.options}
-    require_same_run(destination, before, run)
-    findings, results = prove_copy(plan, Folder(destination), stored, tuning)
-    files = {name: sha256 for name, sha256 in stored.files.items() if name in plan.sizes}
-    fresh = Manifest(stored.path, make_manifest(plan, backend, results, files))
-    names = sorted(stored.inputs.keys() | fresh.inputs.keys())
-    require_same_run(destination, before, run, [n for n in names if stored.inputs.get(n) != fresh.inputs.get(n)])
-    if not findings.ok:
-        wrong = sorted(name for name, status in findings.files.items() if status != "same")
-        raise MismatchError(
-            f"{destination} is not what the source gives, or not what its manifest lists, in {some_of(wrong)}. "
-            "Name another folder, or remove this one."
-        )
-    for note in [*findings.notes, *note_differences(stored, fresh, FINDINGS)]:
-        work.warn(f"In {destination}, {note}")
-    return fresh.document
-
-
-# ──── make/results.py ──── What the commands return. `--json` writes the same fields.
+# ──── prove/record.py ────
+# Following a manifest's `decisions`, so that a proof outlives the tables that the copy was made with.
+# A record is not trusted. It may depart from today's tables, which get corrected, but not from what they and the frozen
+# ones of edition 2 agree on. It only chooses: a config value, a file or a tensor never comes out of it.
 @dataclass(frozen=True)
-class TensorGroup:
-    names: Sequence[str]
-    size: int  # in the source, in bytes
+class RecordedFiles(FileRules):
+    inputs: Collection[str]
+    shards: Collection[str]
+
+    def leave_behind(self, sizes: Mapping[str, int]) -> dict[str, str]:
+        today, frozen = FILE_RULES.leave_behind(sizes), FILES_2.leave_behind(sizes)
+        left = dict.fromkeys(frozen, NO_HASH) | today
+        return {name: left[name] for name in left if name not in self.inputs or (name in today and name in frozen)}
+
+    def classify(self, name: str, tensors: Sequence[str], checkpoint: Checkpoint) -> str | None:
+        today, frozen = (rules.classify(name, tensors, checkpoint) for rules in (FILE_RULES, FILES_2))
+        recorded = MORE_LAYERS if name in self.shards else None if name in self.inputs else SECOND_SET
+        return recorded if recorded == frozen else today
 
 
-@dataclass(frozen=True)
-class Preview:
-    """What a conversion would do, judged from the headers."""
-
-    source: str  # its name if that was checked, and otherwise where it is
-    source_check: str
-    source_claim: str | None  # a name that a manifest gives it, and nothing has checked
-    source_config: Mapping[str, Any]
-    source_files: Sequence[str]
-    options: Mapping[str, Any]  # as the manifest will record them
-    summary: str
-    converted: TensorGroup
-    kept: Mapping[str, TensorGroup]  # by the reason
-    copied: Sequence[str]
-    left_behind: Mapping[str, str]  # the reason for each file
-    output_files: Mapping[str, int]
-    source_bytes: int
-    download_bytes: int
-    output_bytes: int
-    free_bytes: int
-    disk_shortage: str | None
-    notes: Sequence[str]  # why the scheme was chosen, and over how many GPUs the copy can be split
-    advice: Sequence[str]  # what would convert weights that stay plain
-    known_limits: Sequence[str]  # who refuses or misreads the result
-    warnings: Sequence[str]  # those two, and the warnings about the source
+class RecordedRules(Rules):
+    def __init__(self, manifest: Manifest) -> None:
+        self.path, self.record = manifest.path, manifest.document.get("decisions", {})
+        lists = [self.record.get(key, []) for key in ("ignore", "shards")]
+        if not (isinstance(self.record.get("schemes"), dict) and all(map(is_list_of_texts, lists))):
+            raise ConversionError(f"{self.path} is not a manifest: its `decisions` are missing or malformed.")
+        self.files = RecordedFiles("", "", "", manifest.inputs, lists[1])
 
 
-@dataclass(frozen=True)
-class Copy:
-    """A copy that was made, read back and published."""
-
-    path: Path
-    summary: str  # says just what was checked
-    plan: Preview
-    files: Mapping[str, str]  # the SHA-256 of each
-    converted_weights: int
-    relative_error_mean: float
-    relative_error_max: float
-    worst_weight: str
-    warnings: Sequence[str]
+def is_list_of_texts(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(member, str) for member in value)
 
 
-# ──── make/commands.py ────
-# The commands that make a copy, as typed functions. They log and return; the command line prints.
-@dataclass(frozen=True)
-class Program:
-    """What a command can make."""
-
-    conversion: Callable[[Source, Options], Conversion]
-    schemes: Mapping[str, str | None]  # for each script whose manifests it can repeat, the scheme that goes unsaid
-    backends: Sequence[Backend]
-
-    def options_of(self, manifest: Manifest) -> Options:
-        if manifest.script not in self.schemes:
-            raise ConversionError(f"This manifest was made by {manifest.script:.100}. Give it the same arguments.")
-        options = manifest.options()
-        return replace(options, scheme=options.scheme or self.schemes[manifest.script])
-
-    def backend(self, name: str | None) -> Backend:
-        for backend in self.backends:
-            if backend.name == (name or STREAM_BACKEND.name):
-                return backend
-        raise ConversionError(f"There is no engine {name!r:.100} for this scheme.")
+def rules_of(manifest: Manifest) -> Rules:
+    if manifest.rules == Rules.edition:
+        return RecordedRules(manifest)
+    if manifest.rules not in EDITIONS:
+        raise ConversionError(f"This version knows the rules 1 to {Rules.edition}, not {manifest.rules}. Update it.")
+    return EDITIONS[manifest.rules]
 
 
-@dataclass(frozen=True)
-class Request:
-    """A conversion, as the user asked for it."""
-
-    program: Program
-    source: SourceRequest
-    options: Options
-    destination: Path | None = None
-    resume: bool = False
-    backend: str | None = None
-    tuning: Tuning = field(default_factory=Tuning)
-    manifest: Manifest | None = None  # of the run that this one repeats
-
-    def repeating(self, manifest: Manifest) -> "Request":
-        backend = self.backend or manifest.document.get("engine")
-        return replace(self, options=self.program.options_of(manifest), backend=backend, manifest=manifest)
-
-    def open_source(self, *, distrust: bool = False) -> Source:
-        store, origin = decide_origin(self.source, self.manifest, distrust=distrust)
-        return open_source(store, origin, self.options.rules, self.tuning.threads)
-
-    def plan(self, *, distrust: bool = False, alone: bool = True) -> Plan:
-        if self.destination:
-            if self.source.src and Path(self.source.src).is_dir():
-                require_apart(self.destination, Path(self.source.src))
-            if alone:
-                check_destination(self.destination, resume=self.resume)
-        source = self.open_source(distrust=distrust)
-        if self.destination and isinstance(source.store, HubModel):
-            require_apart(self.destination, hub_snapshot(source.store.repo, source.store.revision).path)
-        for warning in source.warnings:
-            log.warning("%s", warning)
-        return make_plan(source, self.program.conversion(source, self.options))
-
-
-def count_disk(plan: Plan, destination: Path) -> dict[Path, int]:
-    """The bytes that a conversion has yet to write."""
-    output = 0 if (destination / MANIFEST).exists() else sum(plan.sizes.values()) - WorkDir(destination).bytes_written()
-    return {destination: output}
-
-
-def fetch_if_room(request: Request, store: Store, names: Collection[str], other_needs: Mapping[Path, int]) -> None:
-    download = count_download(store, names)
-    if not download or request.source.no_cache:
-        return
-    if shortage := find_shortage({**other_needs, hub_cache(): download}):
-        log.warning("%s, so %s is read as it arrives and not stored, as with --no-cache.", shortage, store)
-    else:
-        fetch_files(store, names)
-
-
-def preview_plan(plan: Plan, destination: Path) -> Preview:
-    def group(tensors: Sequence[Tensor]) -> TensorGroup:
-        return TensorGroup([tensor.name for tensor in tensors], sum(tensor.size for tensor in tensors))
-
-    source, conversion = plan.source, plan.conversion
-    by_reason = defaultdict(list)
-    for name, reason in conversion.kept.items():
-        by_reason[reason].append(source.tensors[name])
-    converted = group([job.source for job in conversion.converting])
-    return Preview(
-        source=source.origin.name or str(source.store),
-        source_check=source.origin.kind.value,
-        source_claim=source.origin.claim,
-        source_config=source.config,
-        source_files=list(source.stats),
-        options=conversion.options,
-        summary=f"{len(converted.names):,} weights {conversion.summary}",
-        converted=converted,
-        kept={reason: group(tensors) for reason, tensors in sorted(by_reason.items())},
-        copied=source.copied,
-        left_behind=dict(sorted(source.left_behind.items())),
-        output_files=plan.sizes,
-        source_bytes=sum(stat.size for stat in source.stats.values()),
-        download_bytes=count_download(source.store, source.stats),
-        output_bytes=sum(plan.sizes.values()),
-        free_bytes=free_disk(destination),
-        disk_shortage=find_shortage(count_disk(plan, destination)),
-        notes=[note for note in (conversion.choice, conversion.parallelism) if note],
-        advice=conversion.advice,
-        known_limits=conversion.warnings,
-        warnings=plan.warnings,
-    )
-
-
-def preview_request(request: Request) -> Preview:
-    plan = request.plan()
-    request.program.backend(request.backend).check(plan)
-    return preview_plan(plan, request.destination or Path())
-
-
-def download_source(request: Request) -> Path:
-    source = request.open_source()
-    folder = fetch_files(source.store, source.stats)
-    check_hashes(source.store, source.origin, source.stats, request.tuning.threads)
-    if count_download(source.store, source.stats):
-        raise ConversionError(f"The Hub cache holds a damaged file of {source.store}, and has no room to replace it.")
-    return folder
-
-
-def carry_out(request: Request, destination: Path, announce: Callable[[Preview], None]) -> tuple[Copy, Json, Plan]:
-    backend = request.program.backend(request.backend)
-    if backend is not STREAM_BACKEND and request.source.no_cache:
-        raise ConversionError(
-            f"--engine {backend.name} reads its source from the disk. Drop --no-cache, or the engine."
-        )
-    plan = replace(request, destination=destination).plan()
-    backend.check(plan)
-    preview = preview_plan(plan, destination)
-    announce(preview)
-    require_room(count_disk(plan, destination))
-    fetch_if_room(request, plan.source.store, plan.source.stats, count_disk(plan, destination))
+# ──── prove/resume.py ────
+# Making a copy, unless --resume finds it finished. Then it is proven from the source, and nothing is changed.
+def make_or_prove(request: Request, destination: Path, announce: Callable[[Preview], None]) -> tuple[Copy, Json, Plan]:
+    plan, preview = prepare_copy(request, destination, announce)
     work = WorkDir(destination)
-    # A reproduction takes nothing on trust, not even a journal.
-    manifest, checked = convert_plan(plan, work, backend, request.tuning, reuse=not request.manifest)
+    with work.claimed():
+        is_finished = (destination / MANIFEST).exists() and not (work.path / JOURNAL).exists()
+        manifest, checked = (prove_finished if is_finished else make_copy)(request, plan, work)
     return describe_made_copy(plan, work, preview, manifest, checked), manifest, plan
 
 
-def describe_made_copy(plan: Plan, work: WorkDir, preview: Preview, manifest: Json, checked: str) -> Copy:
-    return Copy(
-        path=work.destination,
-        summary=f"{work.destination} {checked}",
-        plan=preview,
-        files=manifest["files"],
-        converted_weights=manifest["converted_weights"],
-        relative_error_mean=manifest["relative_error_mean"],
-        relative_error_max=manifest["relative_error_max"],
-        worst_weight=manifest["worst_weight"],
-        warnings=[*plan.warnings, *work.warnings],
-    )
-
-
-def make_copy(request: Request, destination: Path, announce: Callable[[Preview], None]) -> Copy:
-    return carry_out(request, destination, announce)[0]
-
-
-# ──── prove/faults.py ────
-# What is now known to be wrong with a copy that was made under an earlier edition of the rules.
-def faults_in_files(names: Iterable[str]) -> Iterator[str]:
-    for name in names:
-        if name.startswith("consolidated") and name.endswith(".safetensors"):
-            yield f"vLLM loads {name}, which is not quantized, in place of its weights."
-        elif name.endswith(".safetensors") and "mtp" in name:
-            yield f"{name} was copied as it is, and the config does not describe it."
-        elif name == "modules.json":
-            yield "It lacks the subfolders that modules.json names, so it fails to load or pools otherwise."
-
-
-def faults_in_names(config: Json, tensors: Sequence[Tensor]) -> Iterator[str]:
-    quantization = quantization_of(config)
-    if not isinstance(quantization, dict):
-        return
-    listed = quantization.get("ignore") or quantization.get("modules_to_not_convert")
-    if isinstance(listed, list):
-        names = set(map(str, listed))
-        if unlisted := sorted(list_for_engines(names, tensors, config.get("model_type")) - names):
-            yield f"An engine may take kept layers for quantized, as its ignore list lacks {some_of(unlisted, 3)}."
-
-
-def faults_in_design(old: tuple[Source, Conversion], new: tuple[Source, Conversion]) -> Iterator[str]:
-    """From what today's rules make of the same source and options."""
-    (old_source, old_design), (new_source, new_design) = old, new
-    if lacking := sorted(new_source.stats.keys() - old_source.stats.keys()):
-        yield f"It lacks {some_of(lacking)}."
-
-    def outputs_of(conversion: Conversion) -> set[tuple[str, str]]:
-        return {(tensor.name, tensor.dtype) for job in conversion.jobs for tensor in job.outputs}
-
-    if others := sorted(name for name, _ in outputs_of(new_design) - outputs_of(old_design)):
-        yield f"Today's rules give other tensors, such as {others[0]}."
-    yield from (warning for warning in (*new_design.advice, *new_design.warnings) if warning not in old_design.warnings)
+def prove_finished(request: Request, plan: Plan, work: WorkDir) -> tuple[Json, str]:
+    """The user asked for this run's copy, so the manifest's own decisions are not followed."""
+    destination, backend = work.destination, request.program.backend(request.backend)
+    stored, run = read_manifest(destination), {"engine": backend.name, "options": plan.conversion.options}
+    refuse_false_name(stored)
+    require_same_run(destination, stored.document, run)
+    findings, results = prove_copy(plan, Folder(destination), stored, request.tuning)
+    files = {name: sha256 for name, sha256 in stored.files.items() if name in plan.sizes}
+    fresh = Manifest(stored.path, make_manifest(plan, backend, results, files))
+    require_same_run(destination, stored.document, run, list_changed_keys(stored.inputs, fresh.inputs))
+    if not findings.ok:
+        require_same_run(destination, stored.document | {"rules": stored.rules}, run | {"rules": fresh.rules})
+        wrong = sorted(name for name, status in findings.files.items() if status != "same")
+        raise MismatchError(
+            f"{destination} is not what the source gives, or not what its manifest lists, in {some_of(wrong)}. "
+            "Name another folder, or remove this one. If another version made it, --verify with --src checks it."
+        )
+    for note in [*findings.notes, *note_differences(stored, fresh, FINDINGS)]:
+        work.warn(f"In {destination}, {note}")
+    return fresh.document, "was finished already, and is what the source gives"
 
 
 # ──── prove/commands.py ──── The commands that prove: --verify, --reproduce and --diff.
 HOW_IT_WAS_MADE = ("script_sha256", "versions", "rules", "options")
 
 
-def conclude(findings: Findings, subject: object, reference: object, warnings: Sequence[str] = ()) -> Verdict:
+def conclude(
+    findings: Findings, subject: object, reference: object, faults: Sequence[object] = (), warnings: Sequence[str] = ()
+) -> Verdict:
+    """`faults` do not deny where the copy came from, but an OK must not hide them."""
+    for fault in faults:
+        log.warning("%s", fault)
     summary = f"{subject} {'matches' if findings.ok else 'does not match'} {reference}"
-    files = dict(sorted(findings.files.items()))
+    summary += f", except for {QUANTIZATION_MD}" * any(note.startswith(QUANTIZATION_MD) for note in findings.notes)
+    summary += "; but see the warnings" if findings.ok and faults else ""
+    files, warnings = dict(sorted(findings.files.items())), [*warnings, *map(str, faults)]
     return Verdict(findings.ok, summary, files, findings.differences, findings.notes, warnings)
-
-
-def note_unchecked(source: Source) -> Iterable[str]:
-    if source.origin.claim:
-        yield f"That the source is {source.origin.claim} is the manifest's claim. --expect with that name checks it."
-    if unhashed := sorted(name for name, reason in source.left_behind.items() if reason == NO_HASH):
-        yield f"The source has files that the manifest does not name, and the copy lacks: {some_of(unhashed)}"
-
-
-def warn_of_old_rules(manifest: Manifest, faults: Iterable[str]) -> list[str]:
-    """`faults` is not looked at for a manifest of today's rules."""
-    if manifest.rules == RULES:
-        return []
-    warnings = [
-        f"This copy was made under older rules. {fault}" for fault in (*faults_in_files(manifest.files), *faults)
-    ]
-    for warning in warnings:
-        log.warning("%s", warning)
-    return warnings
-
-
-def faults_of_copy(copy: Store) -> Iterator[str]:
-    with contextlib.suppress(ConversionError):  # the verdict says what is damaged
-        checkpoint = read_checkpoint(copy, [name for name in copy.names() if not copy.fault(name)])
-        yield from faults_in_names(checkpoint.config, list(checkpoint.tensors.values()))
-
-
-def faults_of_plan(request: Request, plan: Plan) -> Iterator[str]:
-    old, store = plan.conversion, plan.source.store
-    yield from faults_in_names(old.config, [tensor for job in old.jobs for tensor in job.outputs])
-    try:
-        origin = plan.source.origin if plan.source.origin.is_clef_flash else Origin(Trust.UNVERIFIED)
-        source = open_source(store, origin, RULES, request.tuning.threads)
-        conversion = request.program.conversion(source, replace(request.options, rules=RULES))
-    except ConversionError as error:
-        yield f"Today it would be refused: {error}"
-    else:
-        yield from faults_in_design((plan.source, old), (source, conversion))
 
 
 def compare_manifests(expected: Manifest, found: Manifest) -> Findings:
@@ -4140,24 +4363,6 @@ def diff_manifests(first: Path, second: Path) -> Verdict:
     for manifest in manifests:
         refuse_false_name(manifest)
     return conclude(compare_manifests(*manifests), second, first)
-
-
-def reproduce_run(request: Request, path: Path, announce: Callable[[Preview], None]) -> Verdict:
-    manifest = read_manifest(path)
-    refuse_false_name(manifest)
-    request = request.repeating(manifest)
-    with contextlib.ExitStack() as stack:
-        destination = request.destination or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="clef-fp8-")))
-        copy, repeated, plan = carry_out(request, destination, announce)
-    findings = compare_manifests(manifest, Manifest(destination, repeated))
-    findings.notes += note_unchecked(plan.source)
-    if isinstance(plan.source.store, HubModel) and manifest.rules > 1:
-        # This OK vouches for the source's name, so the manifest must not hide a file of that model.
-        for name in request.open_source(distrust=True).stats.keys() - plan.source.stats.keys():
-            findings.fail(name, "missing", "loaders read it and the source has it, yet the manifest omits it")
-    return conclude(
-        findings, "the run", path, [*copy.warnings, *warn_of_old_rules(manifest, faults_of_plan(request, plan))]
-    )
 
 
 def find_copy(location: str | Path) -> Store:
@@ -4183,34 +4388,83 @@ def open_copy(location: str | Path, manifest_path: Path | None) -> tuple[Store, 
     return copy, parse_manifest(Checkpoint(copy).read_object(MANIFEST), path)
 
 
+def repeating(request: Request, manifest: Manifest) -> Request:
+    """With the options and the rules of the manifest's run."""
+    if manifest.script not in request.program.schemes:
+        raise ConversionError(f"This manifest was made by {manifest.script:.100}. Give it the same arguments.")
+    options, backend = manifest.options(), request.backend or manifest.document.get("engine")
+    options = replace(options, scheme=options.scheme or request.program.schemes[manifest.script])
+    return replace(request, options=options, backend=backend, manifest=manifest, rules=rules_of(manifest))
+
+
+def note_unchecked(source: Source) -> Iterable[str]:
+    if source.origin.claim:
+        yield f"That the source is {source.origin.claim} is the manifest's claim. --expect with that name checks it."
+    if unhashed := sorted(name for name, reason in source.left_behind.items() if reason == NO_HASH):
+        yield f"The source has files that the manifest does not name, and the copy lacks: {some_of(unhashed)}"
+
+
+def list_departures(plan: Plan) -> Iterator[CopyWarning]:
+    """How the manifest's run differs from what this version would make of the same source and options."""
+    yield from plan.conversion.departures
+    source = plan.source
+    left = choose_inputs(source.store, Origin(Trust.UNVERIFIED), FILE_RULES)[1]
+    lacking = {
+        name for name, reason in source.left_behind.items() if reason not in (NO_HASH, SECOND_SET, NOT_OF_RECIPE)
+    }
+    if others := (lacking - left.keys()) | (left.keys() & source.copied):
+        yield OTHER_FILES.about(others)
+
+
+def reproduce_run(request: Request, path: Path, announce: Callable[[Preview], None]) -> Verdict:
+    manifest = read_manifest(path)
+    refuse_false_name(manifest)
+    request = repeating(request, manifest)
+    with contextlib.ExitStack() as stack:
+        destination = request.destination or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="clef-fp8-")))
+        copy, repeated, plan = make_or_prove(request, destination, announce)
+        faults = [*request.rules.list_faults(Folder(destination)), *list_departures(plan)]
+    findings = compare_manifests(manifest, Manifest(destination, repeated))
+    check_record(plan, manifest, findings)
+    findings.notes += note_unchecked(plan.source)
+    if isinstance(plan.source.store, HubModel):
+        # This OK vouches for the source's name, so the manifest must not hide a file of that model.
+        for name in request.open_source(distrust=True).stats.keys() - plan.source.stats.keys():
+            findings.fail(name, "missing", "loaders read it and the source has it, yet the manifest omits it")
+    return conclude(findings, "the run", path, faults, copy.warnings)
+
+
 def verify_copy(request: Request, location: str | Path, manifest_path: Path | None) -> Verdict:
     copy, manifest = open_copy(location, manifest_path)
     refuse_false_name(manifest)
+    faults = list(EDITIONS.get(manifest.rules, Rules()).list_faults(copy))
     if not request.source.src:
         findings = check_against_manifest(copy, manifest, request.tuning.threads)
         findings.notes.append(
             "Only the files' hashes were checked. The source, the recipe and the figures are the manifest's claims; "
             "--src ORIGINAL checks them."
         )
-        if manifest.rules != RULES:
+        if manifest.rules in EDITIONS:
             findings.notes.append("It was made under older rules. --src also finds all that is now known against it.")
-        reference = f"the hashes in {manifest.path}"
-        return conclude(findings, copy, reference, warn_of_old_rules(manifest, faults_of_copy(copy)))
+        return conclude(findings, copy, f"the hashes in {manifest.path}", faults)
 
-    request = request.repeating(manifest)
-    plan = request.plan(distrust=True)
+    request = repeating(request, manifest)
+    plan, threads = request.plan(distrust=True), request.tuning.threads
     fetch_if_room(request, plan.source.store, plan.source.stats, {})
     if isinstance(copy, HubModel):
         names = plan.sizes.keys() & copy.names()
         fetch_if_room(request, copy, names, {})
         cached = [name for name in names if copy.cached(name)]  # what is compared must be what is published
-        check_hashes(copy, Origin(Trust.HUB, copy.expected, str(copy)), cached, request.tuning.threads)
+        check_hashes(copy, Origin(Trust.HUB, copy.expected, str(copy)), cached, threads)
     findings, results = prove_copy(plan, copy, manifest, request.tuning)
     fresh = Manifest(manifest.path, make_manifest(plan, STREAM_BACKEND, results, manifest.files))
     findings.notes += [*note_differences(manifest, fresh, FINDINGS), *note_unchecked(plan.source)]
-    source = plan.source.origin.name or plan.source.store
-    warnings = [*plan.warnings, *warn_of_old_rules(manifest, faults_of_plan(request, plan))]
-    return conclude(findings, copy, f"{manifest.path}, and what {source} gives", warnings)
+    told = plan.conversion.texts[QUANTIZATION_MD] if QUANTIZATION_MD in findings.files else ""
+    for warning in (*plan.conversion.advice, *plan.conversion.limits):
+        if str(warning) not in told:
+            log.warning("%s", warning)
+    reference = f"{manifest.path}, and what {plan.source.origin.name or plan.source.store} gives"
+    return conclude(findings, copy, reference, [*faults, *list_departures(plan)], plan.warnings)
 
 
 # ──── cli/arguments.py ──── The flags that both converters have.
@@ -4320,7 +4574,7 @@ LISTED_DIFFERENCES = 10
 def describe_group(heading: str, group: TensorGroup, *, with_names: bool) -> Iterator[str]:
     yield f"{heading} ({format_size(group.size)})"
     if with_names:
-        families = Counter(re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in group.names)
+        families = Counter(map(with_wildcards, group.names))
         for family, count in sorted(families.items()):
             yield f"    {family}  ×{count:,}" if count > 1 else f"    {family}"
 
@@ -4332,7 +4586,7 @@ def describe_preview(preview: Preview, *, in_full: bool) -> Iterator[str]:
     for reason, group in preview.kept.items():
         surprising = reason.startswith((UNKNOWN, SHAPE_MISMATCH, FUSED_WITH_SKIPPED))
         with_names = surprising or (in_full and reason != NOT_A_MATRIX)
-        yield from describe_group(f"{len(group.names):,} kept: {reason}", group, with_names=with_names)
+        yield from describe_group(f"{len(group.names):,} skipped: {reason}", group, with_names=with_names)
     names = f": {', '.join(preview.copied)}" if in_full and preview.copied else ""
     yield f"{len(preview.copied):,} files copied{names}"
     left = defaultdict(set)
@@ -4445,7 +4699,7 @@ def run_command(args: argparse.Namespace, request: Request) -> Json:
     if args.reproduce and not (args.dry_run or args.download_only):
         return report(reproduce_run(request, args.reproduce, announce))
     if args.reproduce:
-        request = request.repeating(read_manifest(args.reproduce))
+        request = repeating(request, read_manifest(args.reproduce))
     if args.dry_run:
         preview = preview_request(request)
         announce(preview)
@@ -4454,7 +4708,7 @@ def run_command(args: argparse.Namespace, request: Request) -> Json:
         folder = download_source(request)
         print_lines(str(folder))
         return {"ok": True, "path": str(folder)}
-    return report_copy(args, make_copy(request, args.dst, announce))
+    return report_copy(args, make_or_prove(request, args.dst, announce)[0])
 
 
 @contextlib.contextmanager

@@ -40,13 +40,14 @@ def convert(
 
     The arguments are the flags of convert-weights. The scheme "FP8_BLOCK" gives the files of quantize-fp8.
     """
-    from clef_fp8.make.commands import make_copy
+    from clef_fp8.prove.resume import make_or_prove
 
     options = Options(
         block_size, ignore, max_shard_size, scheme, format, scale_fmt, keep_shards, include, group_size, search_scales
     )
     with explaining_system_errors():
-        return make_copy(make_request(src, dst, expect, options, threads, no_cache, resume), as_path(dst), log_preview)
+        request = make_request(src, dst, expect, options, threads, no_cache, resume)
+        return make_or_prove(request, as_path(dst), log_preview)[0]
 
 
 def plan(

@@ -2,8 +2,10 @@
 
 import ast
 import re
+from collections import Counter
 
 import pytest
+from checkpoints import ROOT
 
 from tools.assemble import SCRIPT, AssemblyError, assemble
 
@@ -50,3 +52,34 @@ def test_only_what_main_reaches_is_joined(tmp_path):
 def test_what_cannot_be_joined_is_refused(tmp_path, first, second, words):
     with pytest.raises(AssemblyError, match=words):
         assemble_two(tmp_path, first, second)
+
+
+# Each folder imports only from itself and from those after it.
+LAYERS = ["quality", "api", "cli", "chain", "compare", "serve", "prove", "make", "formats", "kernels", "families"]
+LAYERS += ["checkpoint", "base"]
+PACKAGE = ROOT / "clef_fp8"
+
+
+def list_imported(path):
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_down(layer):
+    paths = [*PACKAGE.glob(f"{layer}/**/*.py"), *PACKAGE.glob(f"{layer}.py")]
+    assert paths
+    for path in paths:
+        imported = {name.split(".")[1] for name in list_imported(path) if name.startswith("clef_fp8.")}
+        assert imported <= set(LAYERS[LAYERS.index(layer) :]), path
+
+
+def test_no_module_lies_loose_and_no_folder_is_crowded():
+    assert {path.stem for path in PACKAGE.glob("[!_]*") if path.suffix in ("", ".py")} == set(LAYERS)
+    assert {path.name for path in PACKAGE.glob("*.py")} == {"__init__.py", "api.py"}
+    folders = Counter(path.parent for path in PACKAGE.rglob("[!_]*.py"))
+    assert max(folders.values()) <= 15, folders.most_common(1)

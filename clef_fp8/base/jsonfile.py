@@ -1,6 +1,7 @@
 """JSON as configs, indexes and manifests hold it."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -64,3 +65,7 @@ def read_json(path: Path) -> Json:
 
 def encode_json(document: Json, *, sort_keys: bool = False) -> bytes:
     return (json.dumps(document, indent=2, sort_keys=sort_keys) + "\n").encode()
+
+
+def list_changed_keys(first: Mapping[str, object], second: Mapping[str, object]) -> list[str]:
+    return sorted(key for key in {*first, *second} if first.get(key) != second.get(key))

@@ -9,9 +9,8 @@ from typing import Any
 
 from clef_fp8.base.errors import ConversionError
 
-# The edition of the rules: which files are copied, which weights are converted, which names are listed, and what the
-# notice says. A manifest records it, and each edition stays in the code, so that an old manifest gives its old files.
-RULES = 2
+DEFAULT_TOKENS, DEFAULT_CONTEXT, DEFAULT_BATCH = 4096, 512, 2048  # of compare-models
+
 DEFAULT_BLOCK = (128, 128)
 DEFAULT_SHARD_BYTES = 5_000_000_000
 # A manifest has these only if they are set, so that older versions read all the others.
@@ -48,7 +47,6 @@ class Options:
     include: Sequence[str] = ()
     group_size: int | None = None
     search_scales: bool = False
-    rules: int = RULES
 
     def __post_init__(self) -> None:
         block = DEFAULT_BLOCK if self.block_size is None else self.block_size
@@ -60,8 +58,6 @@ class Options:
             raise ConversionError(f"The group size must be a positive whole number, not {self.group_size!r:.100}.")
         if not isinstance(self.search_scales, bool):
             raise ConversionError(f"search_scales must be true or false, not {self.search_scales!r:.100}.")
-        if not is_count(self.rules, RULES + 1):
-            raise ConversionError(f"This version knows the rules 1 to {RULES}, not {self.rules!r:.50}. Update it.")
         for choice in (self.scheme, self.format, self.scale_fmt):
             if not isinstance(choice, str | None):
                 raise ConversionError(f"A scheme or a format must be a text, not {choice!r:.100}.")

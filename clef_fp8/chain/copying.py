@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from clef_fp8.base.errors import ConversionError
-from clef_fp8.base.options import RULES
 from clef_fp8.chain import ChainError
 from clef_fp8.chain.jobs import Command, Runner, say
 from clef_fp8.checkpoint.files import MANIFEST
-from clef_fp8.checkpoint.manifest import read_manifest
+from clef_fp8.checkpoint.manifest import MANIFEST_VERSION, read_manifest
 from clef_fp8.make.workdir import PARTIAL, WorkDir, list_destination
 
 
@@ -54,12 +53,12 @@ def make_copy(runner: Runner, converter: Sequence[str], recipe: Sequence[str], d
 
 
 def is_earlier_edition(copy: Path, plan_file: Path) -> bool:
-    """Whether it was made with this run's options under earlier rules, which --resume refuses and --verify follows."""
+    """Whether it was made with this run's options under an edition of the rules, which only --verify follows."""
     try:
         manifest = read_manifest(copy / MANIFEST)
     except (ConversionError, OSError):
         return False
-    if manifest.rules >= RULES:
+    if manifest.rules >= MANIFEST_VERSION:
         return False
     return bool(manifest.document.get("options") == json.loads(plan_file.read_bytes())["options"])
 

@@ -44,6 +44,9 @@ class ExpectedHash(NamedTuple):
         )
 
 
+Expected: TypeAlias = Mapping[str, ExpectedHash]  # by the file's name
+
+
 class Hasher:
     def __init__(self, size: int, expected_hash: ExpectedHash | None) -> None:
         self.sha256 = hashlib.sha256()
@@ -118,9 +121,7 @@ class HashingReader:
         return self.hasher.finish()
 
 
-def hash_files(
-    store: Store, names: Iterable[str], expected: Mapping[str, ExpectedHash], threads: int = 1
-) -> dict[str, Hashes]:
+def hash_files(store: Store, names: Iterable[str], expected: Expected, threads: int = 1) -> dict[str, Hashes]:
     sizes = {name: store.stat(name).size for name in names}
     hashes: dict[str, Hashes] = {}
     spaces = Workspaces()
@@ -136,7 +137,7 @@ def hash_files(
     return hashes
 
 
-def changed_files(hashes: Mapping[str, Hashes], expected: Mapping[str, ExpectedHash]) -> dict[str, str]:
+def changed_files(hashes: Mapping[str, Hashes], expected: Expected) -> dict[str, str]:
     changed = {}
     for name in hashes.keys() & expected.keys():
         for digest in expected[name].digests:

@@ -76,9 +76,3 @@ def read_checkpoint(store: Store, names: Collection[str]) -> Checkpoint:
     if missing := [name for name in checkpoint.weight_map if name not in checkpoint.tensors]:
         raise DamagedError(f"{store}/{INDEX} names {some_of(missing)}, which no shard holds.")
     return checkpoint
-
-
-def quantization_of(config: Json) -> Any:
-    text_config = config.get("text_config")
-    nested = text_config.get("quantization_config") if isinstance(text_config, dict) else None
-    return config.get("quantization_config") or config.get("compression_config") or nested

@@ -5,7 +5,7 @@ import itertools
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,7 +17,7 @@ from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import MAX_JSON_BYTES
 from clef_fp8.base.log import format_size, log, shows_bars
 from clef_fp8.base.threads import Array
-from clef_fp8.checkpoint.hashes import ExpectedHash
+from clef_fp8.checkpoint.hashes import Expected, ExpectedHash
 from clef_fp8.checkpoint.store import FileStat, Folder, Reader, read_range
 from clef_fp8.checkpoint.tensors import Header, parse_header
 
@@ -116,7 +116,7 @@ class HubModel:
 
     repo: str
     revision: str
-    expected: Mapping[str, ExpectedHash]  # every file, as the Hub lists it
+    expected: Expected  # every file, as the Hub lists it
     spoiled: set[str] = field(default_factory=set)  # files whose cached bytes are wrong
 
     def __str__(self) -> str:

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from clef_fp8.base.errors import ConversionError
-from clef_fp8.base.jsonfile import Json, read_json
+from clef_fp8.base.jsonfile import Json, list_changed_keys, read_json
 from clef_fp8.base.log import some_of
 from clef_fp8.base.options import Options
 from clef_fp8.checkpoint.files import MANIFEST, QUANTIZATION_MD, QUANTIZER_SCRIPT, SCRIPTS
 from clef_fp8.checkpoint.hashes import ExpectedHash
 from clef_fp8.checkpoint.store import require_safe_names
 
-MANIFEST_VERSION = 2
-VERSION = "0.2.0"
+MANIFEST_VERSION = 3
+VERSION = "0.3.0"
 # What a conversion finds out. The same source and options give the same values anywhere.
 FINDINGS = (
     "recipe", "converted_weights", "fp8_weights", "relative_error_mean", "relative_error_max", "worst_weight",
@@ -69,10 +69,10 @@ class Manifest:
         options = self.document.get("options")
         if options is None:
             options = {"ignore": self.document.get("recipe", {}).get("ignore", [])}
-        known = {option.name for option in fields(Options)} - {"rules"}
+        known = {option.name for option in fields(Options)}
         if unknown := sorted(options.keys() - known):
             raise ConversionError(f"The manifest has options that this version does not know: {some_of(unknown)}.")
-        return Options(**options, rules=self.rules)
+        return Options(**options)
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -94,7 +94,7 @@ def parse_manifest(document: Json, path: Path) -> Manifest:
         raise ConversionError(
             f"{path} has format version {version!r:.50}, and this script reads up to {MANIFEST_VERSION}. Update it."
         )
-    for key in ("files", "inputs", "options", "recipe", "scripts", "release_scripts"):
+    for key in ("files", "inputs", "options", "recipe", "decisions", "scripts", "release_scripts"):
         require(isinstance(document.get(key, {}), dict), f"`{key}` must be an object")
     for key in ("source_claim", "script", "engine"):
         require(isinstance(document.get(key), str | None), f"`{key}` must be a text")
@@ -123,8 +123,7 @@ def note_differences(first: Manifest, second: Manifest, keys: tuple[str, ...]) -
             continue
         if ours.get(key) != theirs.get(key):
             yield f"{key}: {json.dumps(ours.get(key)):.300} against {json.dumps(theirs.get(key)):.300}"
-    ours, theirs = first.inputs, second.inputs
-    others = sorted(name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name))
+    others = list_changed_keys(first.inputs, second.inputs)
     if others and not (first.is_original or second.is_original):
         yield f"inputs: not the same in {some_of(others)}"
 

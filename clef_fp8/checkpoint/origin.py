@@ -16,7 +16,7 @@ from clef_fp8.checkpoint.clef import (
     CLEF_FLASH_REVISION,
 )
 from clef_fp8.checkpoint.files import CONFIG, READ_BY_LOADERS
-from clef_fp8.checkpoint.hashes import SHA256_DIGITS, ExpectedHash, hash_files
+from clef_fp8.checkpoint.hashes import SHA256_DIGITS, Expected, ExpectedHash, hash_files
 from clef_fp8.checkpoint.hub import COMMIT_HASH, HUB_NAME, HubError, HubModel, hub_snapshot, list_hub_model
 from clef_fp8.checkpoint.manifest import Manifest, read_manifest
 from clef_fp8.checkpoint.store import Folder, Store, local_path
@@ -32,7 +32,7 @@ class Trust(enum.StrEnum):
 @dataclass(frozen=True)
 class Origin:
     kind: Trust
-    expected: Mapping[str, ExpectedHash] = field(default_factory=dict)
+    expected: Expected = field(default_factory=dict)
     name: str | None = None  # only if the pins prove it
     claim: str | None = None  # a name that nothing has checked
     unhashed: frozenset[str] = frozenset()  # files that are read too if they are there
@@ -183,12 +183,12 @@ def expected_origin(expect: str | Path, store: Store) -> Origin:
     return origin
 
 
-def join_hashes(first: Mapping[str, ExpectedHash], second: Mapping[str, ExpectedHash]) -> dict[str, ExpectedHash]:
+def join_hashes(first: Expected, second: Expected) -> dict[str, ExpectedHash]:
     both = {name: first[name].join(second[name]) for name in first.keys() & second.keys()}
     return {**first, **second, **both}
 
 
-def find_contradictions(wanted: Mapping[str, ExpectedHash], listed: Mapping[str, ExpectedHash]) -> set[str]:
+def find_contradictions(wanted: Expected, listed: Expected) -> set[str]:
     return {
         name for name, expected_hash in wanted.items() if name not in listed or expected_hash.contradicts(listed[name])
     }

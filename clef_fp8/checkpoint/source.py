@@ -11,11 +11,20 @@ from clef_fp8.base.log import printable, some_of
 from clef_fp8.checkpoint.card import LICENCE_FILE, read_card
 from clef_fp8.checkpoint.clef import CLEF_FLASH_EXTRAS
 from clef_fp8.checkpoint.files import CARD, CONFIG, INDEX
-from clef_fp8.checkpoint.hashes import ExpectedHash, changed_files, checksum, hash_files
-from clef_fp8.checkpoint.headers import explain_absence, read_checkpoint
+from clef_fp8.checkpoint.hashes import Expected, ExpectedHash, changed_files, checksum, hash_files
+from clef_fp8.checkpoint.headers import Checkpoint, explain_absence, read_checkpoint
 from clef_fp8.checkpoint.hub import HubModel, hub_cache, hub_snapshot
-from clef_fp8.checkpoint.inventory import NO_HASH, SECOND_SET, TOO_LARGE, choose_inputs, sort_unindexed
+from clef_fp8.checkpoint.inventory import (
+    FILE_RULES,
+    NO_HASH,
+    SECOND_SET,
+    TOO_LARGE,
+    FileRules,
+    choose_inputs,
+    sort_unindexed,
+)
 from clef_fp8.checkpoint.origin import Origin, Trust, advise_fetching, refuse_source
+from clef_fp8.checkpoint.quantization import MODELOPT, MODELOPT_CONFIG, QuantizationConfig, quantization_of
 from clef_fp8.checkpoint.store import FileStat, Folder, Store, require_safe_names
 from clef_fp8.checkpoint.tensors import Tensor
 
@@ -37,7 +46,7 @@ class Source:
     warnings: Sequence[str] = ()
 
 
-def open_source(store: Store, origin: Origin, rules: int, threads: int) -> Source:
+def open_source(store: Store, origin: Origin, threads: int, rules: FileRules = FILE_RULES) -> Source:
     try:
         return read_source(store, origin, rules, threads)
     except (DamagedError, MismatchError):
@@ -48,7 +57,7 @@ def open_source(store: Store, origin: Origin, rules: int, threads: int) -> Sourc
         return read_source(store, origin, rules, threads)
 
 
-def read_source(store: Store, origin: Origin, rules: int, threads: int) -> Source:
+def read_source(store: Store, origin: Origin, rules: FileRules, threads: int) -> Source:
     names, left_behind = choose_inputs(store, origin, rules)
     require_safe_names(names, store)
     refuse_early(store, origin, names)
@@ -56,7 +65,7 @@ def read_source(store: Store, origin: Origin, rules: int, threads: int) -> Sourc
     warnings = []
     try:
         checkpoint = read_checkpoint(store, names)
-        kinds = sort_unindexed(checkpoint, names) if rules > 1 and not origin.is_clef_flash else {}
+        kinds = {} if origin.is_clef_flash else sort_unindexed(checkpoint, names, rules)
     except DamagedError as error:
         if isinstance(store, Folder):  # a flipped byte may first show as a broken header: report the changed file
             check_hashes(store, origin, names, threads)
@@ -72,13 +81,13 @@ def read_source(store: Store, origin: Origin, rules: int, threads: int) -> Sourc
 
     if origin.kind is Trust.PINNED:
         known = {name: ExpectedHash(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items() if name in names}
-        for name in sorted(changed_files(hash_files(store, known, known), known)):
+        for name in sorted(find_changed(store, known, known)):
             warnings.append(f"{name} is not the version that we know; it is copied as it is.")
     for reason in (NO_HASH, SECOND_SET, TOO_LARGE):
         if left := [name for name in sorted(left_behind) if left_behind[name] == reason]:
             warnings.append(f"not copied, as {reason}: {some_of(left)}")
-    card = read_card(store) if rules > 1 else {}
-    if rules > 1 and not card.get("license") and not any(map(LICENCE_FILE.fullmatch, stats)):
+    card = read_card(store)
+    if not card.get("license") and not any(map(LICENCE_FILE.fullmatch, stats)):
         warnings.append(f"{store} names no licence. Find out whether you may publish the copy.")
     prefixes = {name: (len(text), checksum(text)) for name, text in checkpoint.prefixes.items()}
     copied = [name for name in stats if name not in prefixes]
@@ -111,28 +120,22 @@ def refuse_early(store: Store, origin: Origin, names: Collection[str]) -> None:
             f"{store} is not Clef-Flash; to convert another model, pass --unverified, or --expect with its Hub name."
         )
     sizes = {name: store.stat(name).size for name in names if name in origin.expected and name not in problems}
-    problems |= changed_files(hash_files(store, sizes.keys() & {CONFIG, INDEX}, origin.expected), origin.expected)
+    problems |= find_changed(store, sizes.keys() & {CONFIG, INDEX}, origin.expected)
     if problems:  # a refusal lists all that is quick to find
         quick = [
             name for name, size in sizes.items() if size <= QUICK_HASH_BYTES / len(sizes) and not store.is_remote(name)
         ]
-        refuse_source(
-            store,
-            origin,
-            problems | changed_files(hash_files(store, quick, origin.expected), origin.expected),
-        )
+        refuse_source(store, origin, problems | find_changed(store, quick, origin.expected))
+
+
+def find_changed(store: Store, names: Iterable[str], expected: Expected, threads: int = 1) -> dict[str, str]:
+    return changed_files(hash_files(store, expected.keys() & names, expected, threads), expected)
 
 
 def check_hashes(store: Store, origin: Origin, names: Collection[str], threads: int) -> None:
-    def find_changed(names: Collection[str]) -> dict[str, str]:
-        return changed_files(
-            hash_files(store, origin.expected.keys() & names, origin.expected, threads),
-            origin.expected,
-        )
-
-    changed = find_changed(names)
+    changed = find_changed(store, names, origin.expected, threads)
     if changed and all(map(store.refetch, sorted(changed))):
-        changed = find_changed(changed)
+        changed = find_changed(store, changed, origin.expected, threads)
     refuse_source(store, origin, changed)
 
 
@@ -149,3 +152,15 @@ def fetch_files(store: Store, names: Collection[str]) -> Path:
         if not store.fault(name) and store.is_remote(name):
             store.download(name)
     return hub_snapshot(store.repo, store.revision).path
+
+
+def find_quantization(source: Source) -> QuantizationConfig | None:
+    """From config.json, or else from ModelOpt's own file, which is no input of the run, and so is not hashed.
+
+    That file can only get a source refused: how a weight is read follows from its tensors' dtypes and shapes.
+    """
+    if quantization := quantization_of(source.config):
+        return quantization
+    if MODELOPT_CONFIG in source.left_behind and any(name.endswith("weight_scale") for name in source.tensors):
+        return QuantizationConfig(Checkpoint(source.store).read_object(MODELOPT_CONFIG) | {"quant_method": MODELOPT})
+    return None

@@ -21,6 +21,7 @@ DTYPE_BITS = {
     "F8_E4M3FNUZ": 8, "F8_E5M2FNUZ": 8, "I16": 16, "U16": 16, "F16": 16, "BF16": 16, "I32": 32, "U32": 32, "F32": 32,
     "C64": 64, "F64": 64, "I64": 64, "U64": 64, "U4": 4,  # no file has U4, but packed integers are read as that
 }  # fmt: skip
+SHAPE_MISMATCH = "does not fit"
 DTYPE_RANK = {dtype: rank for rank, dtype in enumerate(DTYPE_BITS)}
 
 
@@ -145,5 +146,13 @@ def leaf(module: str) -> str:
     return module.rpartition(".")[2]
 
 
-def is_stacked_experts(tensor: Tensor) -> bool:
+def is_expert_stack(tensor: Tensor) -> bool:
     return len(tensor.shape) == 3 and re.search("expert|moe", tensor.name) is not None and "conv" not in tensor.name
+
+
+def with_wildcards(name: str) -> str:
+    return re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
+
+
+def mismatch_reason(block: Sequence[int]) -> str:
+    return f"{SHAPE_MISMATCH} {block[0]}×{block[1]} blocks"

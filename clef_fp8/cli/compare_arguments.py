@@ -1,11 +1,11 @@
 """The command line of compare-models."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.options import DEFAULT_BATCH, DEFAULT_CONTEXT, DEFAULT_TOKENS
 from parity import between, parse_share
 
 USAGE = """Run a model and a copy of it, a layer at a time, and say how far the copy's answers move.
@@ -17,9 +17,6 @@ USAGE = """Run a model and a copy of it, a layer at a time, and say how far the 
 Each is a folder or a Hub model (org/name[@revision]): a causal language model, or a Clef release.
 Exit status: 0 done or PASS, 1 FAIL, 2 the job could not be done.
 """
-DEFAULT_TOKENS, DEFAULT_CONTEXT, DEFAULT_BATCH = 4096, 512, 2048
-TEXT_FLAGS = ("text", "tokens", "context")
-CLEF_FLAGS = ("requests", "no_built_in", "text_only", "image_dir", "runs")
 
 
 def parse_budget(text: str) -> float:
@@ -75,9 +72,3 @@ def make_parser() -> argparse.ArgumentParser:
         ("--trust-remote-code", "run the code that either model brings", switch),
     )
     return parser
-
-
-def refuse_flags(args: argparse.Namespace, flags: Sequence[str], reason: str) -> None:
-    for flag in flags:
-        if getattr(args, flag):
-            raise ConversionError(f"--{flag.replace('_', '-')} {reason}.")

@@ -10,15 +10,15 @@ from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.log import log
 from clef_fp8.checkpoint.files import CONVERTER_SCRIPT, QUANTIZER_SCRIPT
+from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
 from clef_fp8.cli.arguments import make_parser, parse_count
 from clef_fp8.cli.audit_display import describe_audit
 from clef_fp8.cli.display import as_json, describe_verdict, print_lines
 from clef_fp8.cli.run import announce_plan, as_a_command, report_copy, run_cli, run_command
-from clef_fp8.formats.compressed_tensors import COMPRESSED, RECIPE_SCHEME
-from clef_fp8.formats.fp8 import FP8
+from clef_fp8.formats.compressed_tensors import RECIPE_SCHEME
 from clef_fp8.formats.table import SCHEMES
 from clef_fp8.make.commands import Program, Request, preview_plan
-from clef_fp8.make.decide.designer import RECIPE_ALIAS, decide_any
+from clef_fp8.make.decide.choice import RECIPE_ALIAS, decide_any
 from clef_fp8.make.parts import Share, make_part, merge_parts, plan_part
 from clef_fp8.make.run import STREAM_BACKEND
 from clef_fp8.prove.audit.verdict import verify_any

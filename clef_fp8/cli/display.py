@@ -1,7 +1,6 @@
 """Results as text on standard output, and as JSON."""
 
 import dataclasses
-import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -9,7 +8,8 @@ from collections.abc import Iterator
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.log import discard_rest, format_size, printable, some_of
 from clef_fp8.checkpoint.inventory import HIDDEN
-from clef_fp8.make.decide.selection import FUSED_WITH_SKIPPED, NOT_A_MATRIX, SHAPE_MISMATCH, UNKNOWN
+from clef_fp8.checkpoint.tensors import SHAPE_MISMATCH, with_wildcards
+from clef_fp8.make.decide.selection import FUSED_WITH_SKIPPED, NOT_A_MATRIX, UNKNOWN
 from clef_fp8.make.results import Copy, Preview, TensorGroup
 from clef_fp8.prove.results import Verdict
 
@@ -19,7 +19,7 @@ LISTED_DIFFERENCES = 10
 def describe_group(heading: str, group: TensorGroup, *, with_names: bool) -> Iterator[str]:
     yield f"{heading} ({format_size(group.size)})"
     if with_names:
-        families = Counter(re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in group.names)
+        families = Counter(map(with_wildcards, group.names))
         for family, count in sorted(families.items()):
             yield f"    {family}  ×{count:,}" if count > 1 else f"    {family}"
 
@@ -31,7 +31,7 @@ def describe_preview(preview: Preview, *, in_full: bool) -> Iterator[str]:
     for reason, group in preview.kept.items():
         surprising = reason.startswith((UNKNOWN, SHAPE_MISMATCH, FUSED_WITH_SKIPPED))
         with_names = surprising or (in_full and reason != NOT_A_MATRIX)
-        yield from describe_group(f"{len(group.names):,} kept: {reason}", group, with_names=with_names)
+        yield from describe_group(f"{len(group.names):,} skipped: {reason}", group, with_names=with_names)
     names = f": {', '.join(preview.copied)}" if in_full and preview.copied else ""
     yield f"{len(preview.copied):,} files copied{names}"
     left = defaultdict(set)

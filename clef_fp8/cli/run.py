@@ -20,10 +20,11 @@ from clef_fp8.checkpoint.manifest import read_manifest
 from clef_fp8.checkpoint.origin import SourceRequest
 from clef_fp8.cli.arguments import OPTION_FLAGS, check_arguments, check_json_file
 from clef_fp8.cli.display import as_json, describe_copy, describe_preview, describe_verdict, print_lines
-from clef_fp8.make.commands import Program, Request, download_source, make_copy, preview_request
+from clef_fp8.make.commands import Program, Request, download_source, preview_request
 from clef_fp8.make.results import Copy, Preview
-from clef_fp8.prove.commands import diff_manifests, reproduce_run, verify_copy
+from clef_fp8.prove.commands import diff_manifests, repeating, reproduce_run, verify_copy
 from clef_fp8.prove.results import Verdict
+from clef_fp8.prove.resume import make_or_prove
 
 INTERRUPTED = 130
 
@@ -71,7 +72,7 @@ def run_command(args: argparse.Namespace, request: Request) -> Json:
     if args.reproduce and not (args.dry_run or args.download_only):
         return report(reproduce_run(request, args.reproduce, announce))
     if args.reproduce:
-        request = request.repeating(read_manifest(args.reproduce))
+        request = repeating(request, read_manifest(args.reproduce))
     if args.dry_run:
         preview = preview_request(request)
         announce(preview)
@@ -80,7 +81,7 @@ def run_command(args: argparse.Namespace, request: Request) -> Json:
         folder = download_source(request)
         print_lines(str(folder))
         return {"ok": True, "path": str(folder)}
-    return report_copy(args, make_copy(request, args.dst, announce))
+    return report_copy(args, make_or_prove(request, args.dst, announce)[0])
 
 
 @contextlib.contextmanager

@@ -10,7 +10,6 @@ from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.log import some_of
 from clef_fp8.checkpoint.files import CONFIG, OF_A_TOKENIZER
-from clef_fp8.compare.activations import list_unsimulated
 from clef_fp8.compare.model import Model
 from clef_fp8.compare.streamed import Streamed, holds_experts
 from clef_fp8.compare.weights import ModelFiles, Weight
@@ -75,7 +74,7 @@ def compare_declarations(original: Model, copy: Model) -> Iterator[str]:
     yield from list_rival_files(copy.files)
     if not (quantization := copy.files.quantization):
         return
-    for part in list_unsimulated(quantization):
+    for part in quantization.list_other_parts():
         yield f"The copy also quantizes {part}, which is not simulated here."
     try:
         misdeclared = find_misdeclared(copy.files.source)

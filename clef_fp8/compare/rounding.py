@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 
-TOKEN, WHOLE_INPUT = -1, 0
+from clef_fp8.checkpoint.quantization import ROW, TENSOR, QuantizationArgs
+
 LARGEST_FLOAT = {8: 448.0, 4: 6.0}  # E4M3 and E2M1
 TOP_EXPONENT = {8: 8, 4: 2}
 TINY = torch.finfo(torch.float32).tiny
@@ -23,49 +23,44 @@ def nearest_float(values: torch.Tensor, bits: int) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Rounding:
-    type: str  # "int" or "float"
-    bits: int
-    span: int  # the columns that share a scale, or TOKEN, or WHOLE_INPUT
-    scales: Literal["exact", "ue8m0", "mx", "nvfp4", "static"] = "exact"
+    args: QuantizationArgs
     calibrated: float = 1.0  # the static scale, or what NVFP4's scales are multiples of
-    symmetric: bool = True
     zero_point: float = 0.0  # of a static scale
-    absmax_limit: float | None = None
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         columns = inputs.shape[-1]
         if not inputs.numel():
             return inputs
-        span = {TOKEN: columns, WHOLE_INPUT: inputs.numel()}.get(self.span, self.span)
-        spare = -columns % span if self.span > 0 else 0
+        span = {ROW: columns, TENSOR: inputs.numel()}.get(self.args.block, self.args.block[1])
+        spare = 0 if self.args.block == TENSOR else -columns % span
         padded = torch.nn.functional.pad(inputs, (0, spare)) if spare else inputs
         groups = padded.float().reshape(-1, span)
-        rounded = self.round_to_integers(groups) if self.type == "int" else self.round_to_floats(groups)
+        rounded = self.round_to_integers(groups) if self.args.type == "int" else self.round_to_floats(groups)
         return rounded.reshape(padded.shape)[..., :columns].to(inputs.dtype)
 
     def round_to_integers(self, groups: torch.Tensor) -> torch.Tensor:
-        lowest, highest = -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
+        lowest, highest = -(2 ** (self.args.bits - 1)), 2 ** (self.args.bits - 1) - 1
         scale, zero = self.calibrated, self.zero_point
-        if self.scales != "static" and self.symmetric:
+        if self.args.scaling != "static" and self.args.symmetric:
             scale = (groups.abs().amax(1, keepdim=True) / ((highest - lowest) / 2)).clamp(min=TINY)
-        elif self.scales != "static":
+        elif self.args.scaling != "static":
             low, high = groups.amin(1, keepdim=True).clamp(max=0), groups.amax(1, keepdim=True).clamp(min=0)
             scale = ((high - low) / (highest - lowest)).clamp(min=TINY)
             zero = (lowest - low / scale).round()
         return ((groups / scale + zero).clamp(lowest, highest).round() - zero) * scale
 
     def round_to_floats(self, groups: torch.Tensor) -> torch.Tensor:
-        scale = self.calibrated if self.scales == "static" else self.scale_for(groups.abs().amax(1, keepdim=True))
-        return nearest_float(groups / scale, self.bits) * scale
+        scale = self.calibrated if self.args.scaling == "static" else self.scale_for(groups.abs().amax(1, keepdim=True))
+        return nearest_float(groups / scale, self.args.bits) * scale
 
     def scale_for(self, absmaxes: torch.Tensor) -> torch.Tensor:
-        scales = absmaxes.clamp(TINY, self.absmax_limit) / LARGEST_FLOAT[self.bits]
-        if self.scales == "ue8m0":
+        scales = absmaxes.clamp(TINY, self.args.absmax_limit) / LARGEST_FLOAT[self.args.bits]
+        if self.args.scaling == "ue8m0":
             scales = scales.log2().ceil().exp2()
-        elif self.scales == "mx":
+        elif self.args.scaling == "mx":
             fractions, exponents = absmaxes.frexp()  # a significand of 1.75 or more rounds up
-            scales = (exponents.float() - (fractions < 0.875).float() - TOP_EXPONENT[self.bits]).exp2()
-        elif self.scales == "nvfp4":
+            scales = (exponents.float() - (fractions < 0.875).float() - TOP_EXPONENT[self.args.bits]).exp2()
+        elif self.args.scaling == "nvfp4":
             stored = nearest_float(scales / self.calibrated, 8)
             scales = torch.where(stored == 0, 0.125, stored) * self.calibrated
         return scales.clamp(min=TINY)

@@ -11,7 +11,7 @@ import parity
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.log import format_size, log, some_of
-from clef_fp8.cli.compare_arguments import CLEF_FLAGS, DEFAULT_CONTEXT, DEFAULT_TOKENS, TEXT_FLAGS, refuse_flags
+from clef_fp8.base.options import DEFAULT_CONTEXT, DEFAULT_TOKENS
 from clef_fp8.compare.differences import compare_declarations, compare_idle, list_idle_experts
 from clef_fp8.compare.errors import first_line
 from clef_fp8.compare.language import LanguageTrial
@@ -23,6 +23,15 @@ from clef_fp8.compare.text import built_in_documents, cut_passages, read_documen
 from clef_fp8.compare.trial import ADVISED, COPY, NOISE, ORIGINAL, Trial
 from clef_fp8.compare.weights import ModelFiles, open_files
 from clef_fp8.serve.release import HEAD_WEIGHTS
+
+TEXT_FLAGS = ("text", "tokens", "context")
+CLEF_FLAGS = ("requests", "no_built_in", "text_only", "image_dir", "runs")
+
+
+def refuse_flags(args: argparse.Namespace, flags: Sequence[str], reason: str) -> None:
+    for flag in flags:
+        if getattr(args, flag):
+            raise ConversionError(f"--{flag.replace('_', '-')} {reason}.")
 
 
 def choose_device(name: str | None) -> torch.device:

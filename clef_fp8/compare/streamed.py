@@ -13,7 +13,7 @@ from torch.nn import Module
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.log import Advance, progress
-from clef_fp8.checkpoint.tensors import Tensor, is_stacked_experts
+from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack
 from clef_fp8.compare.hooks import ExpertHook, Product, WeightHook
 from clef_fp8.compare.model import Model
 from clef_fp8.compare.rounding import Rounding
@@ -41,7 +41,7 @@ def find_tables(network: Any) -> Iterator[str]:
 
 
 def holds_experts(name: str, weight: Weight) -> bool:
-    return is_stacked_experts(Tensor(name, "F32", weight.shape)) and "bias" not in name
+    return is_expert_stack(Tensor(name, "F32", weight.shape)) and "bias" not in name
 
 
 def multiply_rounded(rounding: Rounding, product: Product, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -27,9 +27,7 @@ from clef_fp8.compare.model import Model
 from clef_fp8.compare.shifts import Shift, interval, pooled
 from clef_fp8.compare.streamed import Streamed, holds_experts
 from clef_fp8.compare.trial import Trial
-from clef_fp8.families.layers import ALWAYS_KEPT, EMBEDDING
-from clef_fp8.families.linears import CONV1D_NAMES, is_linear
-from clef_fp8.make.decide.selection import fused_group
+from clef_fp8.families.table import CONV1D_NAMES
 
 CHOOSING_TOKENS = 2048  # at most, and about a third of the cases
 EVERY = 3
@@ -97,24 +95,26 @@ class Scorer(Streamed):
 
 def list_linears(copy: Model) -> Iterator[tuple[str, str]]:
     """Each parameter that is quantized or could be, and its module in the checkpoint. Shares are of all of these."""
+    family = copy.files.family
     for name, weight in copy.weights.items():
         module = weight.stored_as[0].removesuffix(".weight")
-        is_projection = is_linear(leaf(module), copy.config.model_type) or leaf(module) in CONV1D_NAMES
+        is_projection = family.is_linear(module) or leaf(module) in CONV1D_NAMES
         could_be = holds_experts(name, weight) or (is_projection and len(weight.shape) == 2)
-        if not EMBEDDING.search(module) and (weight.quantized or (could_be and not ALWAYS_KEPT.search(module))):
+        could_be = could_be and not family.always_skipped.search(module)
+        if not family.embeddings.search(module) and (weight.quantized or could_be):
             yield name, module
 
 
 def list_groups(original: Model, copy: Model) -> list[Group]:
     """Those that the copy quantizes, or holds plain with other values."""
-    fused, members = original.files.architecture.fused, defaultdict(list)
+    family, members = original.files.family, defaultdict(list)
     for name, module in list_linears(copy):
         weight = copy.weights[name]
         if name not in original.weights or original.weights[name].shape != weight.shape:
             raise ConversionError(f"--suggest needs a copy with the original's layers, and {name} is not one of them.")
         if weight.quantized or not same_values(weight, original.weights[name]):
-            together = f"{module.rpartition('.')[0]}.{'/'.join(sorted(fused))}"
-            members[together if leaf(module) in fused else fused_group(module)].append(name)
+            together = f"{module.rpartition('.')[0]}.{'/'.join(sorted(family.ignored_together))}"
+            members[together if leaf(module) in family.ignored_together else family.fused_group(module)].append(name)
 
     groups = []
     for group, names in members.items():

@@ -5,27 +5,26 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from clef_fp8.base.errors import ConversionError
-from clef_fp8.base.options import RULES
 from clef_fp8.base.threads import Array, Workspace
 from clef_fp8.checkpoint.hub import HUB_NAME
 from clef_fp8.checkpoint.origin import SourceRequest, decide_origin
-from clef_fp8.checkpoint.source import Source, fetch_files, open_source
+from clef_fp8.checkpoint.quantization import QuantizationConfig
+from clef_fp8.checkpoint.source import Source, fetch_files, find_quantization, open_source
 from clef_fp8.checkpoint.store import Folder, read_range
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.compare.activations import GLOBAL_SCALE, SCALE_ENDINGS, ZERO_POINT, calibrate, read_roundings
 from clef_fp8.compare.rounding import Rounding, widest
-from clef_fp8.families.architectures import Architecture, Stacks
-from clef_fp8.formats.base import StoredWeight
-from clef_fp8.formats.declared import find_quantization
+from clef_fp8.families.family import Family, Stacks
+from clef_fp8.families.table import family_of
+from clef_fp8.formats.reading import list_experts, read_quantized, refuse_unread
+from clef_fp8.formats.stored import StoredWeight
 from clef_fp8.kernels.jobs import Job
 from clef_fp8.kernels.stacks import Stacker
-from clef_fp8.make.decide.designer import architecture_of
-from clef_fp8.make.decide.requantize import list_experts, read_quantized, refuse_unread
 from clef_fp8.make.decide.stacking import restack
 
 DTYPES = {
@@ -55,11 +54,11 @@ class ModelFiles:
     name: str  # as the user gave it
     folder: Path
     source: Source
-    quantization: Any
+    quantization: QuantizationConfig | None
 
     @property
-    def architecture(self) -> Architecture:
-        return architecture_of(self.source, RULES)
+    def family(self) -> Family:
+        return family_of(self.source.config)
 
     def read_bytes(self, tensor: Tensor) -> Array:
         return read_range(Folder(self.folder), tensor.file, tensor.offset, tensor.size)
@@ -93,21 +92,20 @@ def open_files(name: str) -> ModelFiles:
     """A model on the Hub is fetched into its cache."""
     if not (name and Path(name).is_dir()) and not HUB_NAME.fullmatch(name):
         raise ConversionError(f"{name!r} is neither a folder nor a Hub model (org/name[@revision]).")
-    source = open_source(*decide_origin(SourceRequest(name), None), rules=RULES, threads=1)
+    source = open_source(*decide_origin(SourceRequest(name), None), threads=1)
     return ModelFiles(name, fetch_files(source.store, source.stats), source, find_quantization(source))
 
 
 def list_weights(files: ModelFiles, *, weights_only: bool) -> dict[str, Weight]:
     """Every tensor of the files is one of these, or serves to decode one, or to round its input."""
     tensors = files.source.tensors
-    if files.quantization:
-        quantized = read_quantized(files.source)
-    else:
-        quantized = {}
+    quantized = read_quantized(files.source, files.quantization) if files.quantization else {}
+    if not quantized:
         refuse_unread(list(tensors.values()), tensors)
     modules = [stored.weight.module for stored in quantized.values()]
-    model_type = files.source.config.get("model_type")
-    roundings = read_roundings(files.quantization, modules, model_type) if modules and not weights_only else {}
+    roundings = (
+        read_roundings(files.quantization, modules, files.family) if files.quantization and not weights_only else {}
+    )
 
     weights, used = {}, set(quantized)
     for stored in quantized.values():
@@ -123,8 +121,7 @@ def list_weights(files: ModelFiles, *, weights_only: bool) -> dict[str, Weight]:
         if name in weights:
             raise ConversionError(f"{files.name} holds {name} twice, plain and quantized.")
         weights[name] = Weight(tensors[name].shape, partial(files.read_unquantized, tensors[name]), (name,))
-    architecture = files.architecture
-    return dict(stack_experts(weights, architecture.stacks)) if architecture.reads_only_stacks else weights
+    return dict(stack_experts(weights, files.family.stacks)) if files.family.reads_only_stacks else weights
 
 
 def stack_experts(weights: Mapping[str, Weight], layout: Stacks) -> Iterator[tuple[str, Weight]]:

@@ -1,132 +1,136 @@
-"""What a format is."""
+"""A format is a scheme that we can write. It says which tensors a weight becomes, how, and how to read them back."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import NamedTuple
-
-import numpy as np
+from typing import ClassVar, Self
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.options import DEFAULT_BLOCK, Options
-from clef_fp8.base.threads import Array
-from clef_fp8.checkpoint.tensors import Tensor
-from clef_fp8.families.architectures import Architecture
-from clef_fp8.formats.compressed_tensors import COMPRESSED, quantization_args
-from clef_fp8.kernels.blocks import Codec
-from clef_fp8.kernels.jobs import ABSURD_ERROR, Decoder, Job, MatrixKernel, Statistic, count_blocks
-from clef_fp8.kernels.scalars import narrow, widen
-
-WHOLE = 2**40  # a block's side that no weight exceeds
-ROW, TENSOR = (1, WHOLE), (WHOLE, WHOLE)
+from clef_fp8.base.warnings import CopyWarning
+from clef_fp8.checkpoint.quantization import FP8, ROW, TENSOR, Scheme
+from clef_fp8.checkpoint.tensors import DTYPE_BITS, Tensor
+from clef_fp8.families.family import Family
+from clef_fp8.formats.compressed_tensors import lean_config, oneshot_config, write_args, write_group
+from clef_fp8.formats.stored import Declared, StoredWeight, read_bytes
+from clef_fp8.kernels.blocks import BlockQuantizer, Codec
+from clef_fp8.kernels.jobs import ABSURD_ERROR, Decoder, MatrixKernel, count_blocks
 
 
-@dataclass(frozen=True)
-class Format:
-    """One way to write weights, with its options decided."""
+@dataclass(frozen=True, kw_only=True)
+class Format(Scheme, ABC):
+    """The fields are the scheme, as a row of `table.py` gives it and the options change it."""
 
-    options: Options
-    summary: str  # completes "200 weights ..."
-    outputs: Callable[[Tensor], tuple[Tensor, ...]]  # the tensors that a weight becomes
-    kernel: Callable[[Decoder, str], MatrixKernel]  # for weights that this decoder reads, of this dtype
-    config: Callable[[Sequence[str]], Json] | None  # the quantization_config for these kept modules; None if plain
-    misfit: Callable[[Tensor], str | None] = lambda weight: None  # why engines could not load a weight so
-    warnings: Callable[[Sequence[Job]], Iterable[str]] = lambda jobs: ()  # who refuses or misreads the result
-    made_from: Callable[[str], bool] = lambda kind: False  # whether it may be made from that kind of quantized weight
-    unpacking: str | None = None  # the config with which transformers unpacks it while loading
-    block: tuple[int, int] | None = None  # weights that share a scale, where one GPU must hold them all
-    largest_error: float = ABSURD_ERROR
-    # From all the weights that it will convert to what each needs to know of others, by name.
-    statistics: Callable[[Sequence[Tensor]], Mapping[str, Statistic]] = lambda weights: {}
-
-
-class QuantizationArgs(NamedTuple):
-    """Codes of one kind, with a scale for each block."""
-
-    type: str  # "int" or "float"
-    bits: int
-    block: tuple[int, int]
-
-
-class Declared(NamedTuple):
-    """A quantized source, with the ways in which its config allows a weight to be stored."""
-
-    declared_args: Sequence[QuantizationArgs]
-    tensors: Mapping[str, Tensor]
-    model_type: object
-
-
-class StoredWeight(NamedTuple):
-    """How a source holds one quantized weight, or one stack of them."""
-
-    kind: str  # such as "FP8"
-    weight: Tensor  # the bytes of its codes, under the plain weight's name and shape
-    decoder: Decoder
-    side_inputs: tuple[Tensor, ...]
-    transposes: bool = False  # a plain stack is the other way round
-
-
-class Scheme(NamedTuple):
-    """A row of the table of schemes."""
-
+    name: str = ""  # in capitals if it is a preset of llm-compressor's, whose config it then gets
     about: str  # its line in --help
-    write: Callable[[Options, Architecture], Format]
-    # From a tensor that holds codes. None if they are not this format's.
-    read: Callable[[Declared, Tensor], StoredWeight | None] | None = None
-    own_options: tuple[str, ...] = ()  # those that most schemes have no use for
+    scale_dtype: str = "F32"  # where `adapts_scale_dtype`
+    search_scales: bool = False
+
+    takes: ClassVar[tuple[str, ...]] = ()  # the options that `with_options` heeds
+    limits: ClassVar[tuple[CopyWarning, ...]] = ()
+    adapts_scale_dtype: ClassVar[bool] = False  # to the model's, where transformers would fail on a mixture
+    has_global_scale: ClassVar[bool] = False  # which fused layers share
+    scale_type: ClassVar[str | None] = None  # in the config
+
+    @abstractmethod
+    def outputs(self, weight: Tensor) -> tuple[Tensor, ...]:
+        """The tensors that a weight becomes: its quantized values, its scales, and any constants."""
+
+    @abstractmethod
+    def kernel(self, decoder: Decoder, dtype: str) -> MatrixKernel:
+        """For the weights that this decoder reads, with the arithmetic for this dtype."""
+
+    @staticmethod
+    def read(declared: Declared, qvalues: Tensor) -> StoredWeight | None:
+        """None if the tensor is not of this format."""
+        return read_bytes(declared, qvalues)
+
+    def with_options(self, options: Options) -> Self:
+        if options.scale_fmt:
+            raise ConversionError("--scale-fmt goes with fp8-block in the fp8 format.")
+        if options.block != DEFAULT_BLOCK:
+            raise ConversionError(f"--block-size goes with fp8-block, not {self.name}. A source's is in its config.")
+        if options.format not in (None, self.method):
+            raise ConversionError(f"{self.name} cannot be written in the format {options.format!r:.50}.")
+        return self
+
+    @property
+    def kind(self) -> str:
+        return "FP8 (E4M3)" if self.weights.type == "float" else f"INT{self.weights.bits}"
+
+    @property
+    def scale_words(self) -> str:
+        return "scale"
+
+    @property
+    def summary(self) -> str:
+        """Completes "200 weights ..."."""
+        method = "" if self.name.isupper() else f", in the {self.method} format"
+        return f"become {self.kind}, with one {self.scale_words} for each {self.weights.unit}{method}"
+
+    @property
+    def layout(self) -> str:
+        """The `format` of compressed-tensors."""
+        return f"{self.weights.type}-quantized"
+
+    @property
+    def largest_error(self) -> float:
+        """Bell-shaped weights lose 12% at 4 bits, and outliers cost more."""
+        return 0.4 if self.weights.bits == 4 else ABSURD_ERROR
+
+    def config(self, ignore: Sequence[str]) -> Json:
+        """The quantization_config."""
+        weights = write_args(self.weights, self.strategy, scale_dtype=self.scale_type, observer="memoryless_minmax")
+        activations = None
+        if self.activations:
+            strategy = "token" if self.activations.block == ROW else "group"
+            activations = write_args(self.activations, strategy, scale_dtype=self.scale_type, dynamic=True)
+        if self.name.isupper():
+            return oneshot_config(self.layout, write_group(weights, activations), ignore)
+        weights |= {} if self.strategy == "block" else {"observer": "minmax"}
+        return lean_config(self.layout, weights, activations, ignore)
+
+    def find_mismatch(self, weight: Tensor, family: Family) -> str | None:
+        """Why a weight must be skipped. As in llm-compressor, one that cannot be cut into groups is refused instead."""
+        columns, group = weight.shape[1], self.weights.block[1]
+        if self.strategy.endswith("group") and columns % group:
+            fitting = [size for size in (128, 64, 32) if "group_size" in self.takes and columns % size == 0]
+            remedy = f"--group-size {fitting[0]}" if fitting else "--scheme W8A8"
+            raise ConversionError(
+                f"{weight.name} has {columns:,} columns, which {self.name} cannot cut into groups of {group}. "
+                f"{remedy} fits it, and --ignore skips it."
+            )
+        return None
+
+    def list_limits(self, weights: Sequence[Tensor]) -> Iterable[CopyWarning]:
+        """Who refuses or misreads these weights in this format."""
+        return self.limits
+
+    def can_be_made_from(self, kind: str) -> bool:
+        """From weights that are quantized already."""
+        return False
+
+    def packed_tensor(self, weight: Tensor, dtype: str) -> Tensor:
+        rows, columns = weight.shape
+        return Tensor(f"{weight.name}_packed", dtype, (rows, columns * self.weights.bits // DTYPE_BITS[dtype]))
+
+    def scale_tensor(self, weight: Tensor, dtype: str, suffix: str = "_scale") -> Tensor:
+        block = self.weights.block
+        return Tensor(weight.name + suffix, dtype, (1,) if block == TENSOR else count_blocks(weight.shape, block))
 
 
-def choose_layout(options: Options, *layouts: str | None) -> str | None:
-    """The `--format` that was named, or else the first."""
-    if options.format not in (None, *layouts):
-        raise ConversionError(f"{options.scheme} cannot be written in the format {options.format!r:.50}.")
-    return options.format or layouts[0]
+class ByteFormat(Format):
+    """A byte for each value, and a scale for each block, row or weight."""
 
+    @abstractmethod
+    def codec(self, dtype: str) -> Codec:
+        """It must be the same object each time, or its loops are compiled again."""
 
-def refuse_block_options(options: Options) -> None:
-    if options.scale_fmt:
-        raise ConversionError("--scale-fmt goes with fp8-block in the fp8 format.")
-    if options.block != DEFAULT_BLOCK:
-        raise ConversionError(f"--block-size goes with fp8-block, not {options.scheme}. A source's is in its config.")
+    def outputs(self, weight: Tensor) -> tuple[Tensor, ...]:
+        codec = self.codec(weight.dtype)
+        suffix = "_scale_inv" if (self.method, self.strategy) == (FP8, "block") else "_scale"
+        return Tensor(weight.name, codec.dtype, weight.shape), self.scale_tensor(weight, codec.scale_dtype, suffix)
 
-
-def weight_and_scale(
-    weight: Tensor, codec: Codec, block: tuple[int, int], suffix: str = "_scale"
-) -> tuple[Tensor, ...]:
-    grid = (1,) if block == TENSOR else count_blocks(weight.shape, block)
-    return Tensor(weight.name, codec.dtype, weight.shape), Tensor(weight.name + suffix, codec.scale_dtype, grid)
-
-
-@cache
-def storing_scales_as(dtype: str, codec: Codec) -> Codec:
-    """The codec with its F32 scales rounded up to 16 bits before it encodes, so that no value is cut off."""
-
-    def round_up(absmaxes: Array) -> Array:
-        scales = codec.choose_scales(absmaxes)
-        stored = narrow(scales) if dtype == "BF16" else scales.astype(np.float16)
-        return np.asarray(stored.view(np.uint16) + (widen(stored) < scales)).view(stored.dtype)
-
-    return codec if dtype == codec.scale_dtype else codec._replace(scale_dtype=dtype, choose_scales=round_up)
-
-
-def lean_compressed_config(weights: Json, activations: Json, ignore: Sequence[str]) -> Json:
-    """A compressed-tensors config without the keys that older releases of vLLM refuse."""
-
-    def lean(args: Json) -> Json:
-        return {key: value for key, value in args.items() if key not in ("scale_dtype", "zp_dtype")}
-
-    group = {"targets": ["Linear"], "weights": lean(weights), "input_activations": lean(activations)}
-    return {
-        "quant_method": COMPRESSED,
-        "format": f"{weights['type']}-quantized",
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": group},
-        "ignore": ignore,
-    }
-
-
-def row_config(kind: str, ignore: Sequence[str]) -> Json:
-    """One scale for each row of a weight, and one for each token's activations."""
-    weights = quantization_args(kind, "channel", observer="minmax")
-    return lean_compressed_config(weights, quantization_args(kind, "token", dynamic=True), ignore)
+    def kernel(self, decoder: Decoder, dtype: str) -> MatrixKernel:
+        return BlockQuantizer(decoder, self.codec(dtype), self.weights.block)

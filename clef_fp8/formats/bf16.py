@@ -1,7 +1,8 @@
-"""Plain BF16, with no quantization config."""
+"""BF16, with no quantization config."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy import float32 as f32
@@ -9,12 +10,12 @@ from numpy import float32 as f32
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.options import Options
 from clef_fp8.base.threads import Array, Workspace
+from clef_fp8.checkpoint.quantization import ROW
 from clef_fp8.checkpoint.tensors import Tensor
-from clef_fp8.families.architectures import Architecture
-from clef_fp8.formats.base import ROW, Format, choose_layout, refuse_block_options
+from clef_fp8.formats.base import Format
 from clef_fp8.kernels.blocks import BlockQuantizer, Codec, FirstPass
 from clef_fp8.kernels.floats import FLOAT_DECODERS, to_bf16
-from clef_fp8.kernels.jobs import Converted, FloatDecoder, Job
+from clef_fp8.kernels.jobs import Converted, Decoder, FloatDecoder, Job, MatrixKernel
 from clef_fp8.kernels.scalars import STORAGE, from_bf16, scalar
 
 MINUS_INFINITY = 0xFF80
@@ -45,7 +46,7 @@ class UnmaskingDecoder(FloatDecoder):
 
 
 @dataclass(frozen=True)
-class Caster(BlockQuantizer):
+class CastKernel(BlockQuantizer):
     """An attention mask holds −∞, or F32's lowest value. Those pass as zeros, so that all else is still checked."""
 
     def convert(
@@ -57,17 +58,22 @@ class Caster(BlockQuantizer):
         return converted
 
 
-CASTERS = {dtype: Caster(UnmaskingDecoder(FLOAT_DECODERS[dtype].load), CODEC, ROW) for dtype in MASKED}
+CAST_KERNELS = {dtype: CastKernel(UnmaskingDecoder(FLOAT_DECODERS[dtype].load), CODEC, ROW) for dtype in MASKED}
 
 
-def plain(options: Options, model: Architecture) -> Format:
-    refuse_block_options(options)
-    if options.ignore:
-        raise ConversionError("--ignore does not go with bf16, which leaves no weight quantized.")
-    return Format(
-        options=replace(options, format=choose_layout(options, None)),
-        summary="become BF16",
-        outputs=lambda weight: (Tensor(weight.name, "BF16", weight.shape),),
-        kernel=lambda decoder, dtype: BlockQuantizer(decoder, CODEC, ROW),
-        config=None,
-    )
+class Bf16(Format):
+    summary = "become BF16"
+
+    def outputs(self, weight: Tensor) -> tuple[Tensor, ...]:
+        return (Tensor(weight.name, "BF16", weight.shape),)
+
+    def kernel(self, decoder: Decoder, dtype: str) -> MatrixKernel:
+        return BlockQuantizer(decoder, CODEC, ROW)
+
+    def with_options(self, options: Options) -> Self:
+        if options.ignore:
+            raise ConversionError("--ignore does not go with bf16, which leaves no weight quantized.")
+        return super().with_options(options)
+
+    def can_be_made_from(self, kind: str) -> bool:
+        return True

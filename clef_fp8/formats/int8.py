@@ -1,26 +1,16 @@
-"""INT8 W8A8, with one scale for each row."""
+"""INT8 weights and activations, with one scale for each row."""
 
-from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 from numpy import float32 as f32, int32 as i32
 
-from clef_fp8.base.options import Options
 from clef_fp8.base.threads import Array
-from clef_fp8.families.architectures import Architecture
-from clef_fp8.formats.base import (
-    ROW,
-    Format,
-    choose_layout,
-    refuse_block_options,
-    row_config,
-    storing_scales_as,
-    weight_and_scale,
-)
-from clef_fp8.formats.compressed_tensors import COMPRESSED, UNPACK_COMPRESSED, compressed_tensors_limits
-from clef_fp8.kernels.blocks import BlockQuantizer, Codec
-from clef_fp8.kernels.floats import from_f32
+from clef_fp8.base.warnings import INT8_CARDS
+from clef_fp8.formats.base import ByteFormat
+from clef_fp8.kernels.blocks import Codec, storing_scales_as
+from clef_fp8.kernels.elements import integer_encoder
+from clef_fp8.kernels.floats import from_f32, minmax_scales
 from clef_fp8.kernels.scalars import scalar
 
 
@@ -38,16 +28,23 @@ def encode_int8(weight: f32, scale: f32) -> np.int8:
 CODEC = Codec("I8", "F32", choose_scales, encode_int8, from_f32)
 
 
-def by_row(options: Options, model: Architecture) -> Format:
-    refuse_block_options(options)
-    codec = storing_scales_as(model.scale_dtype, CODEC)
-    return Format(
-        options=replace(options, format=choose_layout(options, COMPRESSED)),
-        summary=f"become INT8, with one scale for each row, in the {COMPRESSED} format",
-        outputs=lambda weight: weight_and_scale(weight, codec, ROW),
-        kernel=lambda decoder, dtype: BlockQuantizer(decoder, codec, ROW),
-        config=partial(row_config, "int"),
-        warnings=partial(compressed_tensors_limits, reads_experts=model.unstacks_compressed),
-        unpacking=UNPACK_COMPRESSED,
-        made_from=lambda kind: kind != "INT8",
-    )
+class Int8(ByteFormat):
+    adapts_scale_dtype = True
+
+    def codec(self, dtype: str) -> Codec:
+        return storing_scales_as(self.scale_dtype, CODEC)
+
+    def can_be_made_from(self, kind: str) -> bool:
+        return kind != "INT8"
+
+
+@cache
+def w8a8_codec(dtype: str) -> Codec:
+    return Codec("I8", dtype, partial(minmax_scales, dtype, 127.5), integer_encoder(dtype, 8, 0), from_f32)
+
+
+class W8A8(ByteFormat):
+    limits = (INT8_CARDS,)
+
+    def codec(self, dtype: str) -> Codec:
+        return w8a8_codec(dtype)

@@ -1,8 +1,10 @@
 """NVFP4: E2M1 codes, an E4M3 scale for each 16 columns, and one global scale for all the layers that engines fuse."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Self
 
 import numpy as np
 from numpy import float32 as f32, int32 as i32, uint64 as u64
@@ -10,39 +12,26 @@ from numpy import float32 as f32, int32 as i32, uint64 as u64
 from clef_fp8.base.errors import DamagedError
 from clef_fp8.base.options import Options
 from clef_fp8.base.threads import Array
-from clef_fp8.checkpoint.tensors import Tensor, leaf
-from clef_fp8.families.architectures import Architecture
-from clef_fp8.formats.base import Declared, Format, QuantizationArgs, StoredWeight
-from clef_fp8.formats.compressed_tensors import quantization_args
-from clef_fp8.formats.preset import FROM_TURING, NOT_ON_A_CPU, packed_tensor, preset, round_to, scale_tensor
-from clef_fp8.formats.stored import as_weight, find_scale, fits
+from clef_fp8.base.warnings import NOT_ON_A_CPU, NVFP4_CARDS
+from clef_fp8.checkpoint.quantization import NVFP4
+from clef_fp8.checkpoint.tensors import Tensor
+from clef_fp8.formats.base import Format
+from clef_fp8.formats.stored import Declared, StoredWeight, as_weight, find_scale, fits
 from clef_fp8.kernels.decoding import ScaledDecoder
 from clef_fp8.kernels.elements import E2M1, E2M1_MAX, rounder_for_e2m1, to_e2m1
-from clef_fp8.kernels.floats import FLOAT_DECODERS, ROUND_THROUGH
-from clef_fp8.kernels.groups import GroupQuantizer, Scales, Strip, measure_absmax
-from clef_fp8.kernels.jobs import Job, Statistic
+from clef_fp8.kernels.floats import FLOAT_DECODERS, ROUND_THROUGH, round_to
+from clef_fp8.kernels.groups import GroupQuantizer, Scales, Strip
+from clef_fp8.kernels.jobs import ABSURD_ERROR, Decoder, Job, MatrixKernel
 from clef_fp8.kernels.scalars import E4M3_MAX, Load, compiling, from_e4m3, loop, scalar, to_e4m3
-from clef_fp8.make.decide.selection import GROUP_OF
 
-LAYOUT = "nvfp4-pack-quantized"
 GROUP = 16
 ONE_EIGHTH, LARGEST_SCALE = 0x20, 0x7E
 CANDIDATES = (0, -1, 1, -2, 2, 3, 4, 5, 6)  # steps from the usual scale's code; of equals, the earlier wins
 SEARCH_TOP = f32(256)  # six codes below 448, which leaves the largest group all of its candidates
 TILE = 256  # groups that are searched at a time, within the CPU's first cache
-LLMCOMPRESSOR_FUSES = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "w1", "w3"}
-LLMCOMPRESSOR_FUSES |= {"q_a_proj", "kv_a_proj_with_mqa"}
-CARDS = f"{FROM_TURING} It refuses this on an AMD MI210, where W4A16 runs."
-
-
-def list_fused_absmax(model: Architecture, weights: Sequence[Tensor]) -> dict[str, Statistic]:
-    """vLLM keeps one global scale for a fused layer: a member that was encoded with another comes out too small."""
-    layers: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
-    for weight in weights:
-        parent, _, name = weight.module.rpartition(".")
-        layers[parent, "" if name in model.fused else GROUP_OF.get(name, name)].append(weight)
-    statistics = [Statistic(tuple(members), measure_absmax) for members in layers.values()]
-    return {weight.name: statistic for statistic in statistics for weight in statistic.tensors}
+LLMCOMPRESSOR_FUSES = {
+    "q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "w1", "w3", "q_a_proj", "kv_a_proj_with_mqa"
+}  # fmt: skip
 
 
 def choose_global_scale(strip: Strip, top: f32) -> f32:
@@ -139,39 +128,7 @@ def encode_nvfp4(weight: f32, scale: f32) -> np.uint8:
     return to_e2m1(weight / scale + f32(0))  # a zero point of 0 turns −0 into +0
 
 
-def limits(jobs: Sequence[Job]) -> Iterator[str]:
-    yield from (CARDS, NOT_ON_A_CPU)
-    fused = {leaf(job.source.module) for job in jobs if len(job.statistic.tensors) > 1}
-    if missed := sorted(fused - LLMCOMPRESSOR_FUSES):
-        yield (
-            f"Here {', '.join(missed)} share the global scale of their fused layer, as vLLM needs. llm-compressor "
-            "gives each its own, so its copy differs in those weights, and vLLM would make some of them too small."
-        )
-
-
-def write(options: Options, model: Architecture) -> Format:
-    kernel = GroupQuantizer(E2M1, GROUP, search_scales if options.search_scales else choose_scales, encode_nvfp4)
-    chosen = ", chosen by least error," if options.search_scales else ""
-    return preset(
-        options,
-        model,
-        layout=LAYOUT,
-        weights=quantization_args(
-            "float", "tensor_group", num_bits=4, group_size=GROUP, scale_dtype="torch.float8_e4m3fn"
-        ),
-        limits=limits,
-        summary=f"become NVFP4, with one FP8 scale{chosen} for each {GROUP} columns of a row",
-        outputs=lambda weight: (
-            packed_tensor(weight, "U8", 4),
-            scale_tensor(weight, "F8_E4M3", GROUP),
-            Tensor(f"{weight.name}_global_scale", "F32", (1,)),
-        ),
-        kernel=lambda decoder, dtype: kernel,
-        statistics=partial(list_fused_absmax, model),
-    )
-
-
-def read_scales(job: Job, sides: Sequence[Array], qvalues: Array) -> Array:
+def read_nvfp4_scales(job: Job, sides: Sequence[Array], qvalues: Array) -> Array:
     """compressed-tensors divides by its global scale, and ModelOpt multiplies by its own."""
     tensor, global_scale = job.side_inputs[1], sides[1].view(f32)
     divides = tensor.name.endswith("_global_scale")
@@ -182,17 +139,42 @@ def read_scales(job: Job, sides: Sequence[Array], qvalues: Array) -> Array:
     return np.asarray(scales / global_scale if divides else scales * global_scale)
 
 
-def read(declared: Declared, qvalues: Tensor) -> StoredWeight | None:
-    if (
-        QuantizationArgs("float", 4, (1, GROUP)) not in declared.declared_args
-        or qvalues.dtype != "U8"
-        or len(qvalues.shape) != 2
-    ):
-        return None
-    weight, scale = as_weight(qvalues, "F4"), find_scale(declared, qvalues)
-    global_scale = declared.tensors.get(weight.name + ("_scale_2" if qvalues.is_weight else "_global_scale"))
-    if not (scale and scale.dtype == "F8_E4M3" and fits(weight, scale, (1, GROUP))):
-        return None
-    if not (global_scale and global_scale.dtype == "F32" and global_scale.shape in {(), (1,)}):
-        return None
-    return StoredWeight("NVFP4", weight, ScaledDecoder(E2M1, (1, GROUP), read_scales), (scale, global_scale))
+class Nvfp4(Format):
+    takes, limits, has_global_scale = ("search_scales",), (NVFP4_CARDS, NOT_ON_A_CPU), True
+    kind, layout, scale_type, largest_error = "NVFP4", "nvfp4-pack-quantized", "torch.float8_e4m3fn", ABSURD_ERROR
+
+    def with_options(self, options: Options) -> Self:
+        return replace(super().with_options(options), search_scales=options.search_scales)
+
+    @property
+    def scale_words(self) -> str:
+        return "FP8 scale, chosen by least error," if self.search_scales else "FP8 scale"
+
+    def outputs(self, weight: Tensor) -> tuple[Tensor, ...]:
+        global_scale = Tensor(f"{weight.name}_global_scale", "F32", (1,))
+        return self.packed_tensor(weight, "U8"), self.scale_tensor(weight, "F8_E4M3"), global_scale
+
+    def kernel(self, decoder: Decoder, dtype: str) -> MatrixKernel:
+        return GroupQuantizer(E2M1, GROUP, search_scales if self.search_scales else choose_scales, encode_nvfp4)
+
+    @staticmethod
+    def read(declared: Declared, qvalues: Tensor) -> StoredWeight | None:
+        if NVFP4 not in declared.weights or qvalues.dtype != "U8" or len(qvalues.shape) != 2:
+            return None
+        weight, scale = as_weight(qvalues, "F4"), find_scale(declared, qvalues)
+        global_scale = declared.tensors.get(weight.name + ("_scale_2" if qvalues.is_weight else "_global_scale"))
+        if not (scale and scale.dtype == "F8_E4M3" and fits(weight, scale, NVFP4.block)):
+            return None
+        if not (global_scale and global_scale.dtype == "F32" and global_scale.shape in {(), (1,)}):
+            return None
+        return StoredWeight("NVFP4", weight, ScaledDecoder(E2M1, NVFP4.block, read_nvfp4_scales), (scale, global_scale))
+
+
+def list_fused_layers(groups: Iterable[Iterable[str]], weights: Iterable[Tensor]) -> dict[str, tuple[Tensor, ...]]:
+    """Each weight's layer. vLLM keeps one global scale for it: a member encoded with another comes out too small."""
+    numbers = {name: number for number, group in enumerate(groups) for name in group}
+    layers = defaultdict(list)
+    for weight in weights:
+        parent, _, name = weight.module.rpartition(".")
+        layers[parent, numbers.get(name, name)].append(weight)
+    return {weight.name: layer for layer in map(tuple, layers.values()) for weight in layer}

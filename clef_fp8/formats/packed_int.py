@@ -1,46 +1,26 @@
 """Integers of 4 or 8 bits packed into I32, with a scale for each group of columns: W4A16 and W8A16."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-from numpy import float32 as f32, int32 as i32
+from numpy import float32 as f32
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.options import Options
 from clef_fp8.base.threads import Array
+from clef_fp8.base.warnings import FROM_TURING, NOT_ON_A_CPU, ODD_GROUP_SIZE, W8A16_ON_MI210, CopyWarning
 from clef_fp8.checkpoint.tensors import Tensor
-from clef_fp8.families.architectures import Architecture
-from clef_fp8.formats.base import Declared, Format, StoredWeight
-from clef_fp8.formats.compressed_tensors import quantization_args
-from clef_fp8.formats.preset import FROM_TURING, NOT_ON_A_CPU, minmax_scales, packed_tensor, preset, scale_tensor
-from clef_fp8.formats.stored import as_weight, find_scale, fits
+from clef_fp8.formats.base import Format
+from clef_fp8.formats.stored import Declared, StoredWeight, as_weight, find_scale, fits
 from clef_fp8.kernels.decoding import ScaledDecoder, read_scales
-from clef_fp8.kernels.elements import Element
-from clef_fp8.kernels.floats import FLOAT_DECODERS, ROUND_THROUGH
+from clef_fp8.kernels.elements import Element, integer_encoder
+from clef_fp8.kernels.floats import FLOAT_DECODERS, minmax_scales
 from clef_fp8.kernels.groups import GroupQuantizer, Scales, Strip
-from clef_fp8.kernels.jobs import ABSURD_ERROR, Job
-from clef_fp8.kernels.scalars import Encode, scalar, widen
-
-LAYOUT = "pack-quantized"
-DEFAULT_GROUP = 128
-VLLM_GROUPS = (32, 64, 128)
-# Bell-shaped weights lose 12% at 4 bits. An outlier in every group coarsens all the rest, so real ones may lose more.
-LARGEST_ERROR = {4: 0.4, 8: ABSURD_ERROR}
-
-
-@cache
-def integer_encoder(dtype: str, bits: int, offset: int) -> Encode:
-    rounded, lowest, highest = ROUND_THROUGH[dtype], f32(-(2 ** (bits - 1))), f32(2 ** (bits - 1) - 1)
-    # Adding 1.5 × 2²³ rounds half to even, and leaves the integer in the lowest bits.
-    rounder = f32(1.5 * 2**23 + offset)
-
-    def encode(weight: f32, scale: f32) -> np.uint8:
-        return np.uint8(f32(min(max(rounded(weight / scale), lowest), highest) + rounder).view(i32))
-
-    return scalar(encode)
+from clef_fp8.kernels.jobs import Decoder, Job, MatrixKernel
+from clef_fp8.kernels.scalars import scalar, widen
 
 
 @cache
@@ -59,37 +39,6 @@ def choose_scales(bits: int, strip: Strip) -> Scales:
     return Scales(stored, widen(stored), [np.array(strip.weight.shape, np.int64)])
 
 
-def write(bits: int, options: Options, model: Architecture) -> Format:
-    group = options.group_size or DEFAULT_GROUP
-    if group % 8:
-        raise ConversionError(f"--group-size must be a multiple of 8, not {group}.")
-    limits = [FROM_TURING]
-    if group not in VLLM_GROUPS:
-        limits.append(f"vLLM's GPU kernels take groups of 32, 64 or 128, not {group}.")
-    if bits == 8:
-        limits += ["On an AMD MI210, vLLM 0.22 runs this only in F16, or with Conch. 0.35 runs it.", NOT_ON_A_CPU]
-    return preset(
-        replace(options, group_size=group),
-        model,
-        layout=LAYOUT,
-        weights=quantization_args("int", "group", num_bits=bits, group_size=group),
-        limits=lambda jobs: limits,
-        summary=f"become packed INT{bits}, with one scale for each {group} columns of a row",
-        outputs=lambda weight: (
-            packed_tensor(weight, "I32", bits),
-            scale_tensor(weight, weight.dtype, group),
-            Tensor(f"{weight.name}_shape", "I64", (2,)),
-        ),
-        kernel=lambda decoder, dtype: GroupQuantizer(
-            offset_integer(bits), group, partial(choose_scales, bits), integer_encoder(dtype, bits, 2 ** (bits - 1))
-        ),
-        largest_error=LARGEST_ERROR[bits],
-    )
-
-
-w4a16, w8a16 = partial(write, 4), partial(write, 8)
-
-
 def read_scales_of_whole_words(job: Job, sides: Sequence[Array], data: Array) -> Array:
     """The plan is made from headers, which do not show whether a row's last word is only partly used."""
     stated, planned = sides[1].view(f"i{sides[1].size // 2}").tolist(), list(job.source.shape)
@@ -98,23 +47,50 @@ def read_scales_of_whole_words(job: Job, sides: Sequence[Array], data: Array) ->
     return read_scales(job, sides, data)
 
 
-def read(declared: Declared, qvalues: Tensor) -> StoredWeight | None:
-    if not (qvalues.name.endswith(".weight_packed") and qvalues.dtype == "I32" and len(qvalues.shape) == 2):
-        return None
-    stem = qvalues.name.removesuffix("_packed")
-    scale, shape = find_scale(declared, qvalues), declared.tensors.get(f"{stem}_shape")
-    if not (scale and scale.dtype in FLOAT_DECODERS) or f"{stem}_zero_point" in declared.tensors:
-        return None
-    if not (shape and shape.dtype in {"I32", "I64"} and shape.shape == (2,)):
-        return None
-    declared_args = {
-        args
-        for args in declared.declared_args
-        if args.type == "int" and fits(as_weight(qvalues, f"U{args.bits}"), scale, args.block)
-    }
-    if len(declared_args) != 1:
-        return None
-    [(_, bits, block)] = declared_args
-    # AutoRound gives a scale the sign that lets its group's peak take the lowest code.
-    decoder = ScaledDecoder(offset_integer(bits), block, read_scales_of_whole_words, signed_scales=True)
-    return StoredWeight(f"packed INT{bits}", as_weight(qvalues, f"U{bits}"), decoder, (scale, shape))
+class PackedInt(Format):
+    takes, layout = ("group_size",), "pack-quantized"
+
+    def with_options(self, options: Options) -> Self:
+        group = options.group_size or self.weights.block[1]
+        if group % 8:
+            raise ConversionError(f"--group-size must be a multiple of 8, not {group}.")
+        return replace(super().with_options(options), weights=self.weights._replace(block=(1, group)))
+
+    @property
+    def kind(self) -> str:
+        return f"packed INT{self.weights.bits}"
+
+    def outputs(self, weight: Tensor) -> tuple[Tensor, ...]:
+        shape = Tensor(f"{weight.name}_shape", "I64", (2,))
+        return self.packed_tensor(weight, "I32"), self.scale_tensor(weight, weight.dtype), shape
+
+    def kernel(self, decoder: Decoder, dtype: str) -> MatrixKernel:
+        bits, group = self.weights.bits, self.weights.block[1]
+        encode = integer_encoder(dtype, bits, 2 ** (bits - 1))
+        return GroupQuantizer(offset_integer(bits), group, partial(choose_scales, bits), encode)
+
+    def list_limits(self, weights: Sequence[Tensor]) -> Iterator[CopyWarning]:
+        yield FROM_TURING
+        if (group := self.weights.block[1]) not in (32, 64, 128):
+            yield ODD_GROUP_SIZE.about(group=group)
+        if self.weights.bits == 8:
+            yield from (W8A16_ON_MI210, NOT_ON_A_CPU)
+
+    @staticmethod
+    def read(declared: Declared, qvalues: Tensor) -> StoredWeight | None:
+        if not (qvalues.name.endswith(".weight_packed") and qvalues.dtype == "I32" and len(qvalues.shape) == 2):
+            return None
+        stem = qvalues.name.removesuffix("_packed")
+        scale, shape = find_scale(declared, qvalues), declared.tensors.get(f"{stem}_shape")
+        if not (scale and scale.dtype in FLOAT_DECODERS) or f"{stem}_zero_point" in declared.tensors:
+            return None
+        if not (shape and shape.dtype in {"I32", "I64"} and shape.shape == (2,)):
+            return None
+        integers = {(args.bits, args.block) for args in declared.weights if args.type == "int"}
+        fitting = [(bits, block) for bits, block in integers if fits(as_weight(qvalues, f"U{bits}"), scale, block)]
+        if len(fitting) != 1:
+            return None
+        [(bits, block)] = fitting
+        # AutoRound gives a scale the sign that lets its group's absmax take the lowest value.
+        decoder = ScaledDecoder(offset_integer(bits), block, read_scales_of_whole_words, signed_scales=True)
+        return StoredWeight(f"packed INT{bits}", as_weight(qvalues, f"U{bits}"), decoder, (scale, shape))

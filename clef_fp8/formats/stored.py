@@ -1,12 +1,34 @@
-"""Reading weights that are stored as codes times a scale a block, and finding those whose codes are FP8 or INT8."""
+"""How a source stores a quantized weight, as far as its headers show. Each format's `read` uses these."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from clef_fp8.base.errors import ConversionError
+from clef_fp8.checkpoint.quantization import QuantizationArgs
 from clef_fp8.checkpoint.tensors import DTYPE_BITS, Tensor
-from clef_fp8.formats.base import Declared, StoredWeight
 from clef_fp8.kernels.decoding import ScaledDecoder
 from clef_fp8.kernels.elements import E4M3, INT8
 from clef_fp8.kernels.floats import FLOAT_DECODERS
-from clef_fp8.kernels.jobs import count_blocks
+from clef_fp8.kernels.jobs import Decoder, count_blocks
+
+
+class Declared(NamedTuple):
+    """A quantized source, with the args that its config allows a weight to have."""
+
+    weights: Collection[QuantizationArgs]
+    tensors: Mapping[str, Tensor]
+    model_type: object
+
+
+class StoredWeight(NamedTuple):
+    """How a source holds one quantized weight, or one stack of them."""
+
+    kind: str  # such as "FP8"
+    weight: Tensor  # the bytes of its codes, under the plain weight's name and shape
+    decoder: Decoder
+    side_inputs: tuple[Tensor, ...]
+    transposes: bool = False  # a plain stack is the other way round
+
 
 ELEMENTS = {"F8_E4M3": ("FP8", E4M3), "I8": ("INT8", INT8)}
 
@@ -20,10 +42,8 @@ def find_scale(declared: Declared, qvalues: Tensor) -> Tensor | None:
 
 def as_weight(qvalues: Tensor, dtype: str) -> Tensor:
     """Packed codes under the name and shape of the weight that they hold, as values of `dtype`."""
-    columns = qvalues.shape[-1] * DTYPE_BITS[qvalues.dtype] // DTYPE_BITS[dtype]
-    return qvalues._replace(
-        name=qvalues.name.removesuffix("_packed"), dtype=dtype, shape=(*qvalues.shape[:-1], columns)
-    )
+    shape = (*qvalues.shape[:-1], qvalues.shape[-1] * DTYPE_BITS[qvalues.dtype] // DTYPE_BITS[dtype])
+    return Tensor(qvalues.name.removesuffix("_packed"), dtype, shape, qvalues.file, qvalues.offset)
 
 
 def fits(weight: Tensor, scale: Tensor, block: tuple[int, int]) -> bool:
@@ -39,10 +59,9 @@ def read_bytes(declared: Declared, qvalues: Tensor) -> StoredWeight | None:
     """A matrix, or a stack of FP8 experts."""
     is_matrix = qvalues.is_weight and len(qvalues.shape) == 2
     is_stack = len(qvalues.shape) == 3 and qvalues.dtype == "F8_E4M3"
-    blocks = [args.block for args in declared.declared_args if args.bits == 8]
-    if not (
-        blocks and qvalues.dtype in ELEMENTS and (is_matrix or is_stack) and (scale := find_scale(declared, qvalues))
-    ):
+    blocks = [args.block for args in declared.weights if args.bits == 8]
+    scale = find_scale(declared, qvalues)
+    if not (blocks and scale and qvalues.dtype in ELEMENTS and (is_matrix or is_stack)):
         return None
     kind, element = ELEMENTS[qvalues.dtype]
     for block in blocks:

@@ -1,35 +1,51 @@
-"""The schemes of convert_weights.py. A new format is a new file and a row here."""
+"""The schemes of convert-weights. A new format is a new file and a row here."""
 
 import re
+from dataclasses import replace
 
 from clef_fp8.base.errors import ConversionError
-from clef_fp8.base.options import Options
-from clef_fp8.formats import bf16, channel, fp8, int8, mx, nvfp4, packed_int
-from clef_fp8.formats.base import Scheme
-from clef_fp8.formats.compressed_tensors import RECIPE_SCHEME
-from clef_fp8.formats.stored import read_bytes
-
-GROUP_SIZE, SEARCH = ("group_size",), ("search_scales",)
-SCHEMES = {
-    "fp8-block": Scheme("FP8, a scale for 128×128 weights, as DeepSeek and Qwen publish", fp8.by_block, read_bytes),
-    "fp8-channel": Scheme("FP8, a scale for each row; it fits any shape", fp8.by_row, read_bytes),
-    "fp8-tensor": Scheme("FP8, a scale for each matrix; not for transformers", fp8.by_tensor, read_bytes),
-    "int8": Scheme("INT8 weights and activations; the fast one on an AMD MI210", int8.by_row, read_bytes),
-    "bf16": Scheme("plain again, from any of these or from a 4-bit release", bf16.plain),
-    "FP8_DYNAMIC": Scheme("fp8-channel, as llm-compressor rounds it", channel.fp8_dynamic, read_bytes),
-    "W8A8": Scheme("int8, as llm-compressor rounds it", channel.w8a8, read_bytes),
-    "W8A16": Scheme("INT8 weights in groups, and plain activations", packed_int.w8a16, packed_int.read, GROUP_SIZE),
-    "W4A16": Scheme("the same in INT4; the 4 bits that an MI210 runs", packed_int.w4a16, packed_int.read, GROUP_SIZE),
-    "NVFP4A16": Scheme("FP4 weights for NVIDIA cards; add --search-scales", nvfp4.write, nvfp4.read, SEARCH),
-    "MXFP4": Scheme("FP4 weights and activations, with powers of two as scales", mx.mxfp4, mx.read),
-    "MXFP4A16": Scheme("the same weights, and plain activations", mx.mxfp4, mx.read),
-    "MXFP8": Scheme("FP8 weights and activations, with powers of two as scales", mx.mxfp8, read_bytes),
-    "MXFP8A16": Scheme("the same weights, and plain activations", mx.mxfp8, read_bytes),
-}
-# Bytes come last: DeepSeek-V4 stores FP4 as I8.
-READERS = sorted(
-    dict.fromkeys(scheme.read for scheme in SCHEMES.values() if scheme.read), key=lambda read: read is read_bytes
+from clef_fp8.base.options import DEFAULT_BLOCK, Options
+from clef_fp8.checkpoint.quantization import (
+    COMPRESSED,
+    FP8,
+    FP8_ROWS,
+    FP8_TENSORS,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    ROW,
+    QuantizationArgs,
 )
+from clef_fp8.formats.bf16 import Bf16
+from clef_fp8.formats.compressed_tensors import RECIPE_SCHEME
+from clef_fp8.formats.fp8 import Fp8Block, Fp8Channel, Fp8Dynamic, Fp8Tensor
+from clef_fp8.formats.int8 import W8A8, Int8
+from clef_fp8.formats.mx import Mx
+from clef_fp8.formats.nvfp4 import Nvfp4
+from clef_fp8.formats.packed_int import PackedInt
+
+INT8_ROWS = QuantizationArgs("int", 8, ROW)
+INT8_GROUPS, INT4_GROUPS = QuantizationArgs("int", 8, (1, 128)), QuantizationArgs("int", 4, (1, 128))
+MXFP4_INPUTS, MXFP8_INPUTS = MXFP4._replace(scaling="mx"), MXFP8._replace(scaling="mx")
+FP8_BLOCKS, FP8_GROUPS = QuantizationArgs("float", 8, DEFAULT_BLOCK), QuantizationArgs("float", 8, (1, 128))
+# Each row has the quant_method, the strategy, the weights, and the activations if they are quantized.
+ROWS = {
+    "fp8-block": Fp8Block(FP8, "block", FP8_BLOCKS, FP8_GROUPS, about="FP8 in 128×128 blocks, as DeepSeek publishes"),
+    "fp8-channel": Fp8Channel(COMPRESSED, "channel", FP8_ROWS, FP8_ROWS, about="FP8 by row; it fits any shape"),
+    "fp8-tensor": Fp8Tensor(FP8, "tensor", FP8_TENSORS, FP8_TENSORS, about="FP8 by matrix; not for transformers"),
+    "int8": Int8(COMPRESSED, "channel", INT8_ROWS, INT8_ROWS, about="INT8 by row; the fast one on an AMD MI210"),
+    "bf16": Bf16(None, "channel", QuantizationArgs("float", 16, ROW), about="dequantize any of these, or a release"),
+    "FP8_DYNAMIC": Fp8Dynamic(COMPRESSED, "channel", FP8_ROWS, FP8_ROWS, about="fp8-channel, as llm-compressor has it"),
+    "W8A8": W8A8(COMPRESSED, "channel", INT8_ROWS, INT8_ROWS, about="int8, as llm-compressor has it"),
+    "W8A16": PackedInt(COMPRESSED, "group", INT8_GROUPS, about="INT8 weights in groups, and unquantized activations"),
+    "W4A16": PackedInt(COMPRESSED, "group", INT4_GROUPS, about="the same in INT4; the 4 bits that an MI210 runs"),
+    "NVFP4A16": Nvfp4(COMPRESSED, "tensor_group", NVFP4, about="FP4 weights for NVIDIA cards; add --search-scales"),
+    "MXFP4": Mx(COMPRESSED, "group", MXFP4, MXFP4_INPUTS, about="FP4 weights and activations; power-of-two scales"),
+    "MXFP4A16": Mx(COMPRESSED, "group", MXFP4, about="the same weights, and unquantized activations"),
+    "MXFP8": Mx(COMPRESSED, "group", MXFP8, MXFP8_INPUTS, about="FP8 weights and activations; power-of-two scales"),
+    "MXFP8A16": Mx(COMPRESSED, "group", MXFP8, about="the same weights, and unquantized activations"),
+}
+SCHEMES = {name: replace(row, name=name) for name, row in ROWS.items()}
 NAMES = (*SCHEMES, RECIPE_SCHEME)
 CALIBRATED = {"NVFP4": "NVFP4A16", "FP8": "FP8_DYNAMIC"}  # each with the nearest preset that needs no data
 OTHER_PRESET = re.compile(r"W\dA(\d+|FP8)(_ASYM)?")
@@ -46,7 +62,7 @@ def require_known(options: Options) -> None:
     if name is not None and name not in NAMES:
         others = " llm-compressor has more presets." if OTHER_PRESET.fullmatch(name) else ""
         raise ConversionError(f"There is no scheme {name!r:.50}. Choose one of {', '.join(NAMES)}.{others}")
-    for option in sorted({option for scheme in SCHEMES.values() for option in scheme.own_options}):
-        takers = [taker for taker, scheme in SCHEMES.items() if option in scheme.own_options]
+    for option in ("group_size", "search_scales"):
+        takers = [taker for taker, scheme in SCHEMES.items() if option in scheme.takes]
         if getattr(options, option) and name not in takers:
             raise ConversionError(f"--{option.replace('_', '-')} goes with --scheme {' or '.join(takers)}.")

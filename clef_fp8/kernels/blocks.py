@@ -14,7 +14,7 @@ from clef_fp8.base.threads import Array, Workspace
 from clef_fp8.checkpoint.hashes import checksum
 from clef_fp8.checkpoint.store import Store, chunks, read_range
 from clef_fp8.kernels.jobs import MAX_STRIP_VALUES, STRIP_VALUES, Converted, Decoder, Job, Part, Step, count_blocks
-from clef_fp8.kernels.scalars import STORAGE, Encode, Load, compiling, loop, widen
+from clef_fp8.kernels.scalars import STORAGE, Encode, Load, compiling, loop, narrow, widen
 
 
 class Codec(NamedTuple):
@@ -142,3 +142,15 @@ class BlockQuantizer:
         loops.measure(strip, *self.block, scales, qvalues, f32(unit), sums)
         squared_error, squared_norm = sums.sum(axis=1, dtype=np.float64) / unit**2
         return Converted(parts, float(squared_error), float(squared_norm))
+
+
+@cache
+def storing_scales_as(dtype: str, codec: Codec) -> Codec:
+    """The codec with its F32 scales rounded up to 16 bits before it encodes, so that no value is cut off."""
+
+    def round_up(absmaxes: Array) -> Array:
+        scales = codec.choose_scales(absmaxes)
+        stored = narrow(scales) if dtype == "BF16" else scales.astype(np.float16)
+        return np.asarray(stored.view(np.uint16) + (widen(stored) < scales)).view(stored.dtype)
+
+    return codec if dtype == codec.scale_dtype else codec._replace(scale_dtype=dtype, choose_scales=round_up)

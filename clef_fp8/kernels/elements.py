@@ -1,12 +1,14 @@
 """The codes that weights are stored as, and their packing: the first of two 4-bit codes has a byte's low bits."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import float32 as f32, int32 as i32, uint32 as u32
 
 from clef_fp8.base.threads import Array, Workspace
-from clef_fp8.kernels.scalars import Load, from_e4m3, scalar
+from clef_fp8.kernels.floats import ROUND_THROUGH
+from clef_fp8.kernels.scalars import Encode, Load, from_e4m3, scalar
 
 E2M1_MAX = f32(6)
 
@@ -58,3 +60,15 @@ def unpack(packed: Array, bits: int, space: Workspace) -> Array:
     pairs |= np.left_shift(pairs, 4, out=space.buffer("high bits", pairs.nbytes).view(np.uint16))
     pairs &= 0x0F0F
     return pairs.view(np.uint8)
+
+
+@cache
+def integer_encoder(dtype: str, bits: int, offset: int) -> Encode:
+    rounded, lowest, highest = ROUND_THROUGH[dtype], f32(-(2 ** (bits - 1))), f32(2 ** (bits - 1) - 1)
+    # Adding 1.5 × 2²³ rounds half to even, and leaves the integer in the lowest bits.
+    rounder = f32(1.5 * 2**23 + offset)
+
+    def encode(weight: f32, scale: f32) -> np.uint8:
+        return np.uint8(f32(min(max(rounded(weight / scale), lowest), highest) + rounder).view(i32))
+
+    return scalar(encode)

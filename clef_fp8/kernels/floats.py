@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy import float32 as f32, int32 as i32, uint32 as u32
 
+from clef_fp8.base.threads import Array
 from clef_fp8.kernels.jobs import FloatDecoder
-from clef_fp8.kernels.scalars import from_bf16, scalar
+from clef_fp8.kernels.scalars import from_bf16, narrow, scalar, widen
 
 
 @scalar
@@ -49,3 +50,21 @@ def through_f16(value: f32) -> f32:
 
 FLOAT_DECODERS = {"BF16": FloatDecoder(from_bf16), "F16": FloatDecoder(from_f16), "F32": FloatDecoder(from_f32)}
 ROUND_THROUGH = {"BF16": through_bf16, "F16": through_f16, "F32": through_f32}
+
+EPSILON = {"BF16": f32(2.0**-7), "F16": f32(2.0**-10), "F32": f32(2.0**-23)}
+
+
+def store_as(dtype: str, values: Array) -> Array:
+    """llm-compressor works in the weight's dtype, so each of its steps rounds to that."""
+    with np.errstate(over="ignore"):
+        return narrow(values) if dtype == "BF16" else values.astype(np.float16 if dtype == "F16" else f32)
+
+
+def round_to(dtype: str, values: Array) -> Array:
+    return widen(store_as(dtype, values))
+
+
+def minmax_scales(dtype: str, top: float, absmaxes: Array) -> Array:
+    """The scales, as stored, that take each peak to `top`."""
+    scales = store_as(dtype, absmaxes / f32(top))
+    return np.where(scales == 0, store_as(dtype, np.array([EPSILON[dtype]])), scales)

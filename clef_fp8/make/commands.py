@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from clef_fp8.base.disk import find_shortage, free_disk, require_room
@@ -19,8 +20,10 @@ from clef_fp8.checkpoint.store import Store
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.make.decide.conversion import Conversion
 from clef_fp8.make.plan import Plan, make_plan
+from clef_fp8.make.readme import write_card
 from clef_fp8.make.results import Copy, Preview, TensorGroup
-from clef_fp8.make.run import STREAM_BACKEND, Backend, convert_plan
+from clef_fp8.make.rules import Rules
+from clef_fp8.make.run import STREAM_BACKEND, Backend, fill_work, make_manifest
 from clef_fp8.make.workdir import WorkDir, check_destination, require_apart
 
 
@@ -28,15 +31,9 @@ from clef_fp8.make.workdir import WorkDir, check_destination, require_apart
 class Program:
     """What a command can make."""
 
-    conversion: Callable[[Source, Options], Conversion]
+    make_conversion: Callable[[Source, Options, Rules], Conversion]
     schemes: Mapping[str, str | None]  # for each script whose manifests it can repeat, the scheme that goes unsaid
     backends: Sequence[Backend]
-
-    def options_of(self, manifest: Manifest) -> Options:
-        if manifest.script not in self.schemes:
-            raise ConversionError(f"This manifest was made by {manifest.script:.100}. Give it the same arguments.")
-        options = manifest.options()
-        return replace(options, scheme=options.scheme or self.schemes[manifest.script])
 
     def backend(self, name: str | None) -> Backend:
         for backend in self.backends:
@@ -57,14 +54,11 @@ class Request:
     backend: str | None = None
     tuning: Tuning = field(default_factory=Tuning)
     manifest: Manifest | None = None  # of the run that this one repeats
-
-    def repeating(self, manifest: Manifest) -> "Request":
-        backend = self.backend or manifest.document.get("engine")
-        return replace(self, options=self.program.options_of(manifest), backend=backend, manifest=manifest)
+    rules: Rules = field(default_factory=Rules)
 
     def open_source(self, *, distrust: bool = False) -> Source:
         store, origin = decide_origin(self.source, self.manifest, distrust=distrust)
-        return open_source(store, origin, self.options.rules, self.tuning.threads)
+        return open_source(store, origin, self.tuning.threads, self.rules.files)
 
     def plan(self, *, distrust: bool = False, alone: bool = True) -> Plan:
         if self.destination:
@@ -77,7 +71,7 @@ class Request:
             require_apart(self.destination, hub_snapshot(source.store.repo, source.store.revision).path)
         for warning in source.warnings:
             log.warning("%s", warning)
-        return make_plan(source, self.program.conversion(source, self.options))
+        return make_plan(source, self.program.make_conversion(source, self.options, self.rules))
 
 
 def count_disk(plan: Plan, destination: Path) -> dict[Path, int]:
@@ -102,7 +96,7 @@ def preview_plan(plan: Plan, destination: Path) -> Preview:
 
     source, conversion = plan.source, plan.conversion
     by_reason = defaultdict(list)
-    for name, reason in conversion.kept.items():
+    for name, reason in conversion.skipped.items():
         by_reason[reason].append(source.tensors[name])
     converted = group([job.source for job in conversion.converting])
     return Preview(
@@ -124,8 +118,8 @@ def preview_plan(plan: Plan, destination: Path) -> Preview:
         free_bytes=free_disk(destination),
         disk_shortage=find_shortage(count_disk(plan, destination)),
         notes=[note for note in (conversion.choice, conversion.parallelism) if note],
-        advice=conversion.advice,
-        known_limits=conversion.warnings,
+        advice=list(map(str, conversion.advice)),
+        known_limits=list(map(str, conversion.limits)),
         warnings=plan.warnings,
     )
 
@@ -145,24 +139,6 @@ def download_source(request: Request) -> Path:
     return folder
 
 
-def carry_out(request: Request, destination: Path, announce: Callable[[Preview], None]) -> tuple[Copy, Json, Plan]:
-    backend = request.program.backend(request.backend)
-    if backend is not STREAM_BACKEND and request.source.no_cache:
-        raise ConversionError(
-            f"--engine {backend.name} reads its source from the disk. Drop --no-cache, or the engine."
-        )
-    plan = replace(request, destination=destination).plan()
-    backend.check(plan)
-    preview = preview_plan(plan, destination)
-    announce(preview)
-    require_room(count_disk(plan, destination))
-    fetch_if_room(request, plan.source.store, plan.source.stats, count_disk(plan, destination))
-    work = WorkDir(destination)
-    # A reproduction takes nothing on trust, not even a journal.
-    manifest, checked = convert_plan(plan, work, backend, request.tuning, reuse=not request.manifest)
-    return describe_made_copy(plan, work, preview, manifest, checked), manifest, plan
-
-
 def describe_made_copy(plan: Plan, work: WorkDir, preview: Preview, manifest: Json, checked: str) -> Copy:
     return Copy(
         path=work.destination,
@@ -177,5 +153,25 @@ def describe_made_copy(plan: Plan, work: WorkDir, preview: Preview, manifest: Js
     )
 
 
-def make_copy(request: Request, destination: Path, announce: Callable[[Preview], None]) -> Copy:
-    return carry_out(request, destination, announce)[0]
+def prepare_copy(request: Request, destination: Path, announce: Callable[[Preview], None]) -> tuple[Plan, Preview]:
+    backend = request.program.backend(request.backend)
+    if backend is not STREAM_BACKEND and request.source.no_cache:
+        raise ConversionError(f"--engine {backend.name} reads its source from the disk. Drop it, or --no-cache.")
+    plan = replace(request, destination=destination).plan()
+    backend.check(plan)
+    preview = preview_plan(plan, destination)
+    announce(preview)
+    require_room(count_disk(plan, destination))
+    fetch_if_room(request, plan.source.store, plan.source.stats, count_disk(plan, destination))
+    return plan, preview
+
+
+def make_copy(request: Request, plan: Plan, work: WorkDir) -> tuple[Json, str]:
+    """In a folder that has been claimed. Returns the manifest, and what was checked."""
+    backend = request.program.backend(request.backend)
+    card = write_card(plan.source, plan.conversion) if request.rules.has_card else None
+    describe = partial(make_manifest, plan, backend)
+    reuse = not request.manifest  # a reproduction takes nothing on trust, not even a journal
+    manifest, resumed = fill_work(plan, work, backend, request.tuning, describe, plan.digest(), card, reuse=reuse)
+    checked = f"holds every tensor as planned, read back and hashed in {MANIFEST}"
+    return manifest, checked + "; what the interrupted run had made was checked against its journal" * resumed

@@ -17,14 +17,14 @@ from clef_fp8.base.disk import require_room
 from clef_fp8.base.errors import ConversionError, DamagedError, MismatchError
 from clef_fp8.base.jsonfile import Json, encode_json, read_json
 from clef_fp8.base.log import some_of
-from clef_fp8.checkpoint.files import CARD, CONFIG, MANIFEST, QUANTIZATION_MD
+from clef_fp8.checkpoint.files import CARD, CONFIG, MANIFEST
 from clef_fp8.checkpoint.hashes import changed_files, hash_files
 from clef_fp8.checkpoint.origin import refuse_source
 from clef_fp8.checkpoint.store import Folder
-from clef_fp8.make.card import write_card
 from clef_fp8.make.commands import Request, describe_made_copy, fetch_if_room, preview_plan
 from clef_fp8.make.output import flush_file
 from clef_fp8.make.plan import Plan
+from clef_fp8.make.readme import write_card
 from clef_fp8.make.results import Copy, Preview
 from clef_fp8.make.run import STREAM_BACKEND, describe_run, fill_work, make_manifest
 from clef_fp8.make.stream import FileResult, find_stale
@@ -63,11 +63,11 @@ def narrow_plan(plan: Plan, names: Collection[str]) -> Plan:
     outputs = {tensor.file for job in jobs for tensor in job.outputs}.union(copied)
     if CONFIG in names:
         outputs |= plan.texts.keys() - set(plan.shards)
-    kept = {name: reason for name, reason in conversion.kept.items() if source.tensors[name].file in names}
+    skipped = {name: reason for name, reason in conversion.skipped.items() if source.tensors[name].file in names}
     return replace(
         plan,
         source=replace(source, stats={name: source.stats[name] for name in sorted(names)}, copied=copied),
-        conversion=replace(conversion, jobs=jobs, kept=kept),
+        conversion=replace(conversion, jobs=jobs, skipped=skipped),
         texts={name: text for name, text in plan.texts.items() if name in outputs},
         sizes={name: size for name, size in plan.sizes.items() if name in outputs},
     )
@@ -246,8 +246,7 @@ def merge_parts(request: Request, destination: Path, announce: Callable[[Preview
             if places[name].exists():
                 (destination / name).parent.mkdir(parents=True, exist_ok=True)
                 places[name].replace(destination / name)
-        if card := write_card(plan.source.card, plan.source.origin, plan.conversion, plan.texts[QUANTIZATION_MD]):
-            write_in_one_step(work, CARD, card)
+        write_in_one_step(work, CARD, write_card(plan.source, plan.conversion))
         write_in_one_step(work, MANIFEST, encode_json(manifest))
         (destination / PARTS).replace(work.path / PARTS)  # it goes with the work folder
     checked = f"holds the files of {len(receipts)} parts, each read back and hashed by its part, and not touched since"

@@ -6,13 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from clef_fp8.base.errors import ConversionError
-from clef_fp8.base.jsonfile import encode_json
-from clef_fp8.checkpoint.files import CONFIG, INDEX, LONE_SHARD, QUANTIZATION_MD, RECIPE
+from clef_fp8.base.jsonfile import Json, encode_json
+from clef_fp8.checkpoint.files import CONFIG, INDEX, LONE_SHARD, RECIPE
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, count_totals, fill_shards, lay_out_shard
 from clef_fp8.kernels.jobs import Job, copy_tensor
 from clef_fp8.make.decide.conversion import Conversion
-from clef_fp8.make.quantization_md import write_quantization_md
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,12 @@ class Plan:
 
     @property
     def warnings(self) -> list[str]:
-        return [*self.source.warnings, *self.conversion.advice, *self.conversion.warnings]
+        return [*self.source.warnings, *map(str, (*self.conversion.advice, *self.conversion.limits))]
+
+    def record(self) -> Json:
+        """The manifest's `decisions`."""
+        shards = sorted({tensor.file for tensor in self.source.tensors.values()})
+        return self.conversion.decisions.record() | {"shards": shards, "copied": list(self.source.copied)}
 
     def jobs_by_source_file(self) -> dict[str, list[Job]]:
         """A file that is copied is one job."""
@@ -66,7 +70,8 @@ def mirror_shards(jobs: Sequence[Job]) -> dict[str, list[Tensor]]:
 
 def make_plan(source: Source, conversion: Conversion) -> Plan:
     outputs = list(dict.fromkeys(tensor for job in conversion.jobs for tensor in job.outputs))  # jobs may share one
-    texts, sizes = dict(conversion.texts), {}
+    texts = {name: text.encode(errors="backslashreplace") for name, text in conversion.texts.items()}
+    sizes = {}
     placed: dict[str, Tensor] = {}
     keeps_shards, limit = conversion.options.get("keep_shards"), conversion.options["max_shard_size"]
     for file, tensors in (mirror_shards(conversion.jobs) if keeps_shards else fill_shards(outputs, limit)).items():
@@ -86,7 +91,6 @@ def make_plan(source: Source, conversion: Conversion) -> Plan:
     }
     texts[INDEX] = encode_json(index, sort_keys=True)
     texts[CONFIG] = encode_json(conversion.config)
-    texts[QUANTIZATION_MD] = write_quantization_md(source, conversion)
     sizes = {name: len(text) for name, text in texts.items()} | sizes
     sizes |= {name: source.stats[name].size for name in source.copied}
     jobs = [job._replace(outputs=tuple(placed[tensor.name] for tensor in job.outputs)) for job in conversion.jobs]

@@ -18,7 +18,7 @@ from typing import Any
 import filelock
 
 from clef_fp8.base.errors import ConversionError
-from clef_fp8.base.jsonfile import Json, encode_json
+from clef_fp8.base.jsonfile import Json, encode_json, list_changed_keys
 from clef_fp8.base.log import log, some_of
 from clef_fp8.checkpoint.files import CARD, CONFIG, MANIFEST
 from clef_fp8.checkpoint.hashes import Hashes, checksum, hash_files
@@ -54,8 +54,7 @@ def require_same_run(destination: Path, before: Json, now: Json, other_files: Se
     """`before` must have each of the keys of `now`, with the same value."""
     labels = {"source": "source", "scripts": "script", "engine": "engine", "rules": "edition of the rules"}
     changes = [f"the {label}" for key, label in labels.items() if key in now and before.get(key) != now[key]]
-    old, new = before.get("options") or {}, now["options"]
-    changes += [f"the option {key}" for key in sorted({*old, *new}) if old.get(key) != new.get(key)]
+    changes += [f"the option {key}" for key in list_changed_keys(before.get("options") or {}, now["options"])]
     changes += [f"the source file {name}" for name in other_files]
     if changes:
         raise ConversionError(
@@ -210,7 +209,7 @@ def find_changed_inputs(
 ) -> list[str]:
     """A file that was only touched is innocent if a hash can show it: the journal's, or a pin yet to be checked."""
     source = plan.source
-    touched = {name for name in before.keys() | source.stats.keys() if before.get(name) != source.stats.get(name)}
+    touched = set(list_changed_keys(before, source.stats))
     hashes = hash_files(source.store, touched & results.keys() & source.stats.keys(), {}, threads)
     innocent = {name for name in hashes if hashes[name].sha256 == results[name].hashes.sha256}
     innocent |= (source.origin.expected.keys() & before.keys()) - results.keys()

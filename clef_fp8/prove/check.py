@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from clef_fp8.base.errors import ConversionError, DamagedError
-from clef_fp8.base.jsonfile import Json, encode_json
+from clef_fp8.base.jsonfile import Json, encode_json, list_changed_keys
 from clef_fp8.base.log import some_of
 from clef_fp8.base.options import Tuning
-from clef_fp8.checkpoint.files import CONFIG, HARMLESS, QUANTIZATION_MD, SCRIPTS
+from clef_fp8.checkpoint.files import CONFIG, HARMLESS, MANIFEST, QUANTIZATION_MD, SCRIPTS
 from clef_fp8.checkpoint.hashes import SHA256_DIGITS, changed_files, hash_files
 from clef_fp8.checkpoint.headers import Checkpoint
 from clef_fp8.checkpoint.hub import HubModel
@@ -18,6 +18,7 @@ from clef_fp8.checkpoint.manifest import Manifest, hash_own_scripts
 from clef_fp8.checkpoint.store import Store, read_range
 from clef_fp8.checkpoint.tensors import Tensor, natural_key
 from clef_fp8.kernels.jobs import Part
+from clef_fp8.make.editions.rules import EDITIONS
 from clef_fp8.make.plan import Plan
 from clef_fp8.make.stream import FileResult, stream_source
 from clef_fp8.prove.results import Status
@@ -169,16 +170,25 @@ def stat_files(store: Store) -> dict[str, object]:
     return {name: store.fault(name) or store.stat(name) for name in store.names() if not HARMLESS.fullmatch(name)}
 
 
+def check_record(plan: Plan, manifest: Manifest, findings: Findings) -> None:
+    """A record must be just what was followed, or it could claim what the copy does not hold."""
+    followed = plan.record()
+    if wrong := list_changed_keys(manifest.document.get("decisions", followed), followed):
+        findings.fail(MANIFEST, "differs", f"its decisions are not those of this conversion, in {some_of(wrong)}")
+
+
 def prove_copy(plan: Plan, copy: Store, manifest: Manifest, tuning: Tuning) -> tuple[Findings, dict[str, FileResult]]:
     """Hold a copy against its manifest and, trusting that in nothing, against what the source gives."""
     before = stat_files(copy)
     findings = check_against_manifest(copy, manifest, tuning.threads)
-    quantization_md = findings.files.get(QUANTIZATION_MD)
+    is_listed = findings.files.get(QUANTIZATION_MD) == "same"
     judged_scripts = [name for name in SCRIPTS if name not in manifest.files]
     results = check_against_plan(plan, copy, findings, tuning, judged_scripts)
-    if manifest.is_original and quantization_md == "same" and QUANTIZATION_MD in findings.differences:
+    is_advice = plan.conversion.edition not in EDITIONS or manifest.is_original
+    if is_advice and is_listed and findings.files[QUANTIZATION_MD] == "differs":
         del findings.differences[QUANTIZATION_MD]
-        findings.excuse(QUANTIZATION_MD, "is the original recipe's own text, and holds no part of the model.")
+        findings.excuse(QUANTIZATION_MD, "is not as this version words it. It is advice, and nothing proves it.")
+    check_record(plan, manifest, findings)
     if stat_files(copy) != before:
         raise ConversionError(f"{copy} changed while it was being checked. Check again when it is at rest.")
     return findings, results

@@ -8,68 +8,40 @@ from pathlib import Path
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.log import log, some_of
-from clef_fp8.base.options import RULES
+from clef_fp8.base.warnings import OTHER_FILES, CopyWarning
 from clef_fp8.checkpoint.files import MANIFEST, QUANTIZATION_MD
-from clef_fp8.checkpoint.headers import Checkpoint, read_checkpoint
+from clef_fp8.checkpoint.headers import Checkpoint
 from clef_fp8.checkpoint.hub import HUB_NAME, HubModel, list_hub_model
-from clef_fp8.checkpoint.inventory import NO_HASH
+from clef_fp8.checkpoint.inventory import FILE_RULES, NO_HASH, NOT_OF_RECIPE, SECOND_SET, choose_inputs
 from clef_fp8.checkpoint.manifest import FINDINGS, Manifest, note_differences, parse_manifest, read_manifest
 from clef_fp8.checkpoint.origin import Origin, Trust, refuse_false_name
-from clef_fp8.checkpoint.source import Source, check_hashes, open_source
+from clef_fp8.checkpoint.source import Source, check_hashes
 from clef_fp8.checkpoint.store import Folder, Store, local_path
-from clef_fp8.make.commands import Request, carry_out, fetch_if_room
+from clef_fp8.make.commands import Request, fetch_if_room
+from clef_fp8.make.editions.rules import EDITIONS
 from clef_fp8.make.plan import Plan
 from clef_fp8.make.results import Preview
+from clef_fp8.make.rules import Rules
 from clef_fp8.make.run import STREAM_BACKEND, make_manifest
-from clef_fp8.prove.check import Findings, check_against_manifest, prove_copy
-from clef_fp8.prove.faults import faults_in_design, faults_in_files, faults_in_names
+from clef_fp8.prove.check import Findings, check_against_manifest, check_record, prove_copy
+from clef_fp8.prove.record import rules_of
 from clef_fp8.prove.results import Verdict
+from clef_fp8.prove.resume import make_or_prove
 
 HOW_IT_WAS_MADE = ("script_sha256", "versions", "rules", "options")
 
 
-def conclude(findings: Findings, subject: object, reference: object, warnings: Sequence[str] = ()) -> Verdict:
+def conclude(
+    findings: Findings, subject: object, reference: object, faults: Sequence[object] = (), warnings: Sequence[str] = ()
+) -> Verdict:
+    """`faults` do not deny where the copy came from, but an OK must not hide them."""
+    for fault in faults:
+        log.warning("%s", fault)
     summary = f"{subject} {'matches' if findings.ok else 'does not match'} {reference}"
-    files = dict(sorted(findings.files.items()))
+    summary += f", except for {QUANTIZATION_MD}" * any(note.startswith(QUANTIZATION_MD) for note in findings.notes)
+    summary += "; but see the warnings" if findings.ok and faults else ""
+    files, warnings = dict(sorted(findings.files.items())), [*warnings, *map(str, faults)]
     return Verdict(findings.ok, summary, files, findings.differences, findings.notes, warnings)
-
-
-def note_unchecked(source: Source) -> Iterable[str]:
-    if source.origin.claim:
-        yield f"That the source is {source.origin.claim} is the manifest's claim. --expect with that name checks it."
-    if unhashed := sorted(name for name, reason in source.left_behind.items() if reason == NO_HASH):
-        yield f"The source has files that the manifest does not name, and the copy lacks: {some_of(unhashed)}"
-
-
-def warn_of_old_rules(manifest: Manifest, faults: Iterable[str]) -> list[str]:
-    """`faults` is not looked at for a manifest of today's rules."""
-    if manifest.rules == RULES:
-        return []
-    warnings = [
-        f"This copy was made under older rules. {fault}" for fault in (*faults_in_files(manifest.files), *faults)
-    ]
-    for warning in warnings:
-        log.warning("%s", warning)
-    return warnings
-
-
-def faults_of_copy(copy: Store) -> Iterator[str]:
-    with contextlib.suppress(ConversionError):  # the verdict says what is damaged
-        checkpoint = read_checkpoint(copy, [name for name in copy.names() if not copy.fault(name)])
-        yield from faults_in_names(checkpoint.config, list(checkpoint.tensors.values()))
-
-
-def faults_of_plan(request: Request, plan: Plan) -> Iterator[str]:
-    old, store = plan.conversion, plan.source.store
-    yield from faults_in_names(old.config, [tensor for job in old.jobs for tensor in job.outputs])
-    try:
-        origin = plan.source.origin if plan.source.origin.is_clef_flash else Origin(Trust.UNVERIFIED)
-        source = open_source(store, origin, RULES, request.tuning.threads)
-        conversion = request.program.conversion(source, replace(request.options, rules=RULES))
-    except ConversionError as error:
-        yield f"Today it would be refused: {error}"
-    else:
-        yield from faults_in_design((plan.source, old), (source, conversion))
 
 
 def compare_manifests(expected: Manifest, found: Manifest) -> Findings:
@@ -86,24 +58,6 @@ def diff_manifests(first: Path, second: Path) -> Verdict:
     for manifest in manifests:
         refuse_false_name(manifest)
     return conclude(compare_manifests(*manifests), second, first)
-
-
-def reproduce_run(request: Request, path: Path, announce: Callable[[Preview], None]) -> Verdict:
-    manifest = read_manifest(path)
-    refuse_false_name(manifest)
-    request = request.repeating(manifest)
-    with contextlib.ExitStack() as stack:
-        destination = request.destination or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="clef-fp8-")))
-        copy, repeated, plan = carry_out(request, destination, announce)
-    findings = compare_manifests(manifest, Manifest(destination, repeated))
-    findings.notes += note_unchecked(plan.source)
-    if isinstance(plan.source.store, HubModel) and manifest.rules > 1:
-        # This OK vouches for the source's name, so the manifest must not hide a file of that model.
-        for name in request.open_source(distrust=True).stats.keys() - plan.source.stats.keys():
-            findings.fail(name, "missing", "loaders read it and the source has it, yet the manifest omits it")
-    return conclude(
-        findings, "the run", path, [*copy.warnings, *warn_of_old_rules(manifest, faults_of_plan(request, plan))]
-    )
 
 
 def find_copy(location: str | Path) -> Store:
@@ -129,31 +83,80 @@ def open_copy(location: str | Path, manifest_path: Path | None) -> tuple[Store, 
     return copy, parse_manifest(Checkpoint(copy).read_object(MANIFEST), path)
 
 
+def repeating(request: Request, manifest: Manifest) -> Request:
+    """With the options and the rules of the manifest's run."""
+    if manifest.script not in request.program.schemes:
+        raise ConversionError(f"This manifest was made by {manifest.script:.100}. Give it the same arguments.")
+    options, backend = manifest.options(), request.backend or manifest.document.get("engine")
+    options = replace(options, scheme=options.scheme or request.program.schemes[manifest.script])
+    return replace(request, options=options, backend=backend, manifest=manifest, rules=rules_of(manifest))
+
+
+def note_unchecked(source: Source) -> Iterable[str]:
+    if source.origin.claim:
+        yield f"That the source is {source.origin.claim} is the manifest's claim. --expect with that name checks it."
+    if unhashed := sorted(name for name, reason in source.left_behind.items() if reason == NO_HASH):
+        yield f"The source has files that the manifest does not name, and the copy lacks: {some_of(unhashed)}"
+
+
+def list_departures(plan: Plan) -> Iterator[CopyWarning]:
+    """How the manifest's run differs from what this version would make of the same source and options."""
+    yield from plan.conversion.departures
+    source = plan.source
+    left = choose_inputs(source.store, Origin(Trust.UNVERIFIED), FILE_RULES)[1]
+    lacking = {
+        name for name, reason in source.left_behind.items() if reason not in (NO_HASH, SECOND_SET, NOT_OF_RECIPE)
+    }
+    if others := (lacking - left.keys()) | (left.keys() & source.copied):
+        yield OTHER_FILES.about(others)
+
+
+def reproduce_run(request: Request, path: Path, announce: Callable[[Preview], None]) -> Verdict:
+    manifest = read_manifest(path)
+    refuse_false_name(manifest)
+    request = repeating(request, manifest)
+    with contextlib.ExitStack() as stack:
+        destination = request.destination or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="clef-fp8-")))
+        copy, repeated, plan = make_or_prove(request, destination, announce)
+        faults = [*request.rules.list_faults(Folder(destination)), *list_departures(plan)]
+    findings = compare_manifests(manifest, Manifest(destination, repeated))
+    check_record(plan, manifest, findings)
+    findings.notes += note_unchecked(plan.source)
+    if isinstance(plan.source.store, HubModel):
+        # This OK vouches for the source's name, so the manifest must not hide a file of that model.
+        for name in request.open_source(distrust=True).stats.keys() - plan.source.stats.keys():
+            findings.fail(name, "missing", "loaders read it and the source has it, yet the manifest omits it")
+    return conclude(findings, "the run", path, faults, copy.warnings)
+
+
 def verify_copy(request: Request, location: str | Path, manifest_path: Path | None) -> Verdict:
     copy, manifest = open_copy(location, manifest_path)
     refuse_false_name(manifest)
+    faults = list(EDITIONS.get(manifest.rules, Rules()).list_faults(copy))
     if not request.source.src:
         findings = check_against_manifest(copy, manifest, request.tuning.threads)
         findings.notes.append(
             "Only the files' hashes were checked. The source, the recipe and the figures are the manifest's claims; "
             "--src ORIGINAL checks them."
         )
-        if manifest.rules != RULES:
+        if manifest.rules in EDITIONS:
             findings.notes.append("It was made under older rules. --src also finds all that is now known against it.")
-        reference = f"the hashes in {manifest.path}"
-        return conclude(findings, copy, reference, warn_of_old_rules(manifest, faults_of_copy(copy)))
+        return conclude(findings, copy, f"the hashes in {manifest.path}", faults)
 
-    request = request.repeating(manifest)
-    plan = request.plan(distrust=True)
+    request = repeating(request, manifest)
+    plan, threads = request.plan(distrust=True), request.tuning.threads
     fetch_if_room(request, plan.source.store, plan.source.stats, {})
     if isinstance(copy, HubModel):
         names = plan.sizes.keys() & copy.names()
         fetch_if_room(request, copy, names, {})
         cached = [name for name in names if copy.cached(name)]  # what is compared must be what is published
-        check_hashes(copy, Origin(Trust.HUB, copy.expected, str(copy)), cached, request.tuning.threads)
+        check_hashes(copy, Origin(Trust.HUB, copy.expected, str(copy)), cached, threads)
     findings, results = prove_copy(plan, copy, manifest, request.tuning)
     fresh = Manifest(manifest.path, make_manifest(plan, STREAM_BACKEND, results, manifest.files))
     findings.notes += [*note_differences(manifest, fresh, FINDINGS), *note_unchecked(plan.source)]
-    source = plan.source.origin.name or plan.source.store
-    warnings = [*plan.warnings, *warn_of_old_rules(manifest, faults_of_plan(request, plan))]
-    return conclude(findings, copy, f"{manifest.path}, and what {source} gives", warnings)
+    told = plan.conversion.texts[QUANTIZATION_MD] if QUANTIZATION_MD in findings.files else ""
+    for warning in (*plan.conversion.advice, *plan.conversion.limits):
+        if str(warning) not in told:
+            log.warning("%s", warning)
+    reference = f"{manifest.path}, and what {plan.source.origin.name or plan.source.store} gives"
+    return conclude(findings, copy, reference, [*faults, *list_departures(plan)], plan.warnings)

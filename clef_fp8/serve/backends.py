@@ -9,6 +9,7 @@ import torch
 import transformers
 from PIL.Image import Image
 
+from clef_fp8.checkpoint.quantization import COMPRESSED
 from clef_fp8.serve.limits import MAX_IMAGE_SIDE, MAX_IMAGES
 from clef_fp8.serve.memory import CONTEXT_TOKENS, memory_args
 from clef_fp8.serve.release import LM_HEAD, Release, ServeError
@@ -67,22 +68,19 @@ class TransformersBackend:
 
 def choose_expansion(release: Release) -> dict[str, Any]:
     """The `from_pretrained` arguments that expand quantized weights to BF16 while loading."""
-    match release.quantization:
-        case {"quant_method": "compressed-tensors", "config_groups": groups}:
-            [group] = groups.values()
-            if block := group["weights"].get("block_structure"):
-                check_whole_blocks(release, *block)
-            # Otherwise they are expanded by a hook on the root module, which Clef never calls.
-            return {"quantization_config": transformers.CompressedTensorsConfig(run_compressed=False)}
-        case {"quant_method": "fp8", "weight_block_size": [rows, columns]}:
-            check_whole_blocks(release, rows, columns)
-            return {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)}
-        case {"quant_method": "fp8"}:
-            raise ServeError(
-                f"transformers ignores the per-tensor scales of {release.folder}, and would answer wrongly. "
-                "Use --backend vllm, or a copy made with another scheme."
-            )
-    return {}
+    if not (scheme := release.quantization):
+        return {}
+    if scheme.strategy == "block":
+        check_whole_blocks(release, *scheme.weights.block)
+    if scheme.method == COMPRESSED:
+        # Otherwise they are expanded by a hook on the root module, which Clef never calls.
+        return {"quantization_config": transformers.CompressedTensorsConfig(run_compressed=False)}
+    if scheme.strategy == "block":
+        return {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)}
+    raise ServeError(
+        f"transformers ignores the per-tensor scales of {release.folder}, and would answer wrongly. "
+        "Use --backend vllm, or a copy made with another scheme."
+    )
 
 
 def check_whole_blocks(release: Release, rows: int, columns: int) -> None:

@@ -68,7 +68,7 @@ def describe(release: Release, layers: Collection[range] = ()) -> str:
     def row(part: str, dtype: str, tensors: list[Tensor]) -> str:
         return f"{part:<10}{dtype:<9}{len(tensors):>8,}{sum(tensor.size for tensor in tensors):>17,}"
 
-    storage = f" ({release.quantization['quant_method']} format)" if release.quantization else ""
+    storage = f" ({release.quantization.method} format)" if release.quantization else ""
     code = "as published" if holds_published(release, HEAD_CODE) else "changed: needs --trust-remote-code"
     lines = [
         f"release    {name_release(release)}",

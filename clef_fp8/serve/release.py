@@ -1,5 +1,6 @@
 """What a Clef folder holds, read from its configs and safetensors headers. Needs no torch."""
 
+import contextlib
 import fnmatch
 import hashlib
 import sys
@@ -15,6 +16,7 @@ from clef_fp8.base.jsonfile import read_json
 from clef_fp8.checkpoint.clef import CLEF_CODE, CLEF_FLASH_FILES
 from clef_fp8.checkpoint.files import CONFIG, INDEX, LONE_SHARD
 from clef_fp8.checkpoint.headers import read_checkpoint
+from clef_fp8.checkpoint.quantization import COMPRESSED, QuantizationConfig, Scheme
 from clef_fp8.checkpoint.store import Folder
 from clef_fp8.checkpoint.tensors import Tensor
 
@@ -47,20 +49,20 @@ class Storage(NamedTuple):
     others: tuple[str, ...] = ("_scale",)
 
 
-FP8, INT8, MXFP4 = Storage("F8_E4M3"), Storage("I8"), Storage("U8", "_packed")
+FP8_BYTES, INT8_BYTES, MXFP4_BYTES = Storage("F8_E4M3"), Storage("I8"), Storage("U8", "_packed")
 PACKED_INTEGERS = Storage("I32", "_packed", ("_scale", "_shape"))
 STORAGES = {
-    "fp8-block": FP8,
-    "fp8-channel": FP8,
-    "fp8-tensor": FP8,
-    "int8": INT8,
+    "fp8-block": FP8_BYTES,
+    "fp8-channel": FP8_BYTES,
+    "fp8-tensor": FP8_BYTES,
+    "int8": INT8_BYTES,
     "W8A16": PACKED_INTEGERS,
     "W4A16": PACKED_INTEGERS,
     "NVFP4A16": Storage("U8", "_packed", ("_scale", "_global_scale")),
-    "MXFP4": MXFP4,
-    "MXFP4A16": MXFP4,
-    "MXFP8": FP8,
-    "MXFP8A16": FP8,
+    "MXFP4": MXFP4_BYTES,
+    "MXFP4A16": MXFP4_BYTES,
+    "MXFP8": FP8_BYTES,
+    "MXFP8A16": FP8_BYTES,
 }
 
 
@@ -79,8 +81,8 @@ class Release:
     head: dict[str, Tensor]
 
     @property
-    def quantization(self) -> dict[str, Any]:
-        return self.config.get("quantization_config") or {}
+    def quantization(self) -> Scheme | None:
+        return read_scheme(self.config)
 
     @property
     def quantized_weights(self) -> dict[str, Tensor]:
@@ -153,34 +155,31 @@ def check_config(config: dict[str, Any], where: str) -> None:
         raise ServeError(f"The quantization_config of {where} is not one of the schemes that our converters write.")
 
 
+def read_scheme(config: dict[str, Any]) -> Scheme | None:
+    """None unless the config has one, at its top level and in one of the formats that we write."""
+    quantization = QuantizationConfig(config.get("quantization_config"))
+    with contextlib.suppress(ConversionError):
+        groups = quantization.list_groups()
+        if quantization.method == "fp8" or (quantization.method == COMPRESSED and len(groups) == 1):
+            return groups[0][1]
+    return None
+
+
 def name_scheme(config: dict[str, Any]) -> str:
-    """The scheme's name, or "" for one that the server does not know."""
-    match config.get("quantization_config"):
-        case None:
-            return "bf16"
-        case {"quant_method": "fp8", "weight_block_size": [int(), int()]}:
-            return "fp8-block"
-        case {"quant_method": "fp8"}:
-            return "fp8-tensor"
-        case {"quant_method": "compressed-tensors", "config_groups": dict(groups)}:
-            match list(groups.values()):
-                case [{"weights": dict(weights)} as group] if weights.get("symmetric", True):
-                    return name_compressed_scheme(weights, bool(group.get("input_activations")))
-    return ""
-
-
-def name_compressed_scheme(weights: dict[str, Any], quantizes_activations: bool) -> str:
-    """To an engine, the presets FP8_BLOCK, FP8_DYNAMIC and W8A8 are fp8-block, fp8-channel and int8."""
-    match weights:
-        case {"type": "float", "num_bits": 8, "strategy": "block" | "channel" | "tensor" as strategy}:
-            return f"fp8-{strategy}"
-        case {"type": "float", "num_bits": 4 | 8 as bits, "strategy": "group", "group_size": 32}:
-            return f"MXFP{bits}" if quantizes_activations else f"MXFP{bits}A16"
-        case {"type": "float", "num_bits": 4, "strategy": "tensor_group"} if not quantizes_activations:
+    """Empty for one that the server does not know. To an engine, FP8_DYNAMIC is fp8-channel, and so on."""
+    if not (scheme := read_scheme(config)):
+        return "bf16" if config.get("quantization_config") is None else ""
+    weights, suffix = scheme.weights, "" if scheme.activations else "A16"
+    match weights.type, weights.bits, scheme.strategy, suffix:
+        case "float", 8, "block" | "channel" | "tensor", _:
+            return f"fp8-{scheme.strategy}"
+        case "float", bits, "group", _ if weights.block == (1, 32):
+            return f"MXFP{bits}{suffix}"
+        case "float", 4, "tensor_group", "A16":
             return "NVFP4A16"
-        case {"type": "int", "num_bits": 8} if quantizes_activations:
+        case "int", 8, _, "":
             return "int8"
-        case {"type": "int", "num_bits": 4 | 8 as bits} if not quantizes_activations:
+        case "int", bits, _, "A16":
             return f"W{bits}A16"
     return ""
 

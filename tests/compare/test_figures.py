@@ -16,10 +16,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import clef_fp8
+from clef_fp8.checkpoint import quantization
+from clef_fp8.checkpoint.quantization import ROW, TENSOR, QuantizationConfig, read_activations
 from clef_fp8.compare import activations, shifts, streamed
 from clef_fp8.compare.model import open_model
 from clef_fp8.compare.rounding import Rounding
 from clef_fp8.compare.weights import open_files
+from clef_fp8.families.table import ORDINARY
 
 QUICK = ("--context", 120, "--no-noise")
 SOME_FAMILIES = ["SmolLM2", "Mixtral", "Qwen3.5-MoE", "Llama 4", "Gemma 2", "DeepSeek-V4"]
@@ -136,7 +139,7 @@ def test_activations_are_rounded_as_compressed_tensors_rounds_them(name):
     generator, args = torch.manual_seed(1), ROUNDINGS[name]
     inputs = torch.randn(2, 50, 256, generator=generator) * torch.randn(2, 50, 256, generator=generator).exp()
     inputs[0, 3] = 0
-    rounding = activations.compressed_rounding(args.model_dump(mode="json"))
+    rounding = activations.as_rounding(read_activations(args.model_dump(mode="json")))
     rounding = activations.calibrate(rounding, "layer", {"layer.input_global_scale": 32.0}.get)
     expected = round_as_the_library(inputs, args, torch.tensor([32.0]) if name == "NVFP4" else None)
     assert torch.isclose(rounding(inputs), expected, rtol=1e-5, atol=0).float().mean() > 0.999  # ties may fall apart
@@ -144,33 +147,39 @@ def test_activations_are_rounded_as_compressed_tensors_rounds_them(name):
 
 
 def test_a_partial_group_and_a_power_of_two():
-    rounded = Rounding("float", 8, 2, "ue8m0")(torch.tensor([[449.0, 1.07, 0.33]]))
+    rounded = Rounding(quantization.QuantizationArgs("float", 8, (1, 2), "ue8m0"))(torch.tensor([[449.0, 1.07, 0.33]]))
     assert rounded.tolist() == [[448.0, 1.125, 0.34375]]
 
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 BY_LAYER = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"m.q_proj": {"quant_algo": "NVFP4"}}}
+ROWS = {"strategy": "channel"}
 TWO_GROUPS = {
-    "first": {"targets": ["re:.*q_proj$"], "input_activations": {"strategy": "token", "dynamic": True}},
-    "second": {"targets": ["Linear"], "input_activations": None},
+    "first": {
+        "targets": ["re:.*q_proj$"],
+        "weights": ROWS,
+        "input_activations": {"strategy": "token", "dynamic": True},
+    },
+    "second": {"targets": ["Linear"], "weights": ROWS, "input_activations": None},
 }
 
 
 @pytest.mark.parametrize(
     ("config", "expected"),
     [
-        (FP8 | {"weight_block_size": [128, 64]}, Rounding("float", 8, 64)),
-        (FP8 | {"weight_block_size": [128, 128], "scale_fmt": "ue8m0"}, Rounding("float", 8, 128, "ue8m0")),
-        (FP8, Rounding("float", 8, 0)),
-        (FP8 | {"activation_scheme": "static"}, Rounding("float", 8, 0, "static")),
-        ({"quant_method": "fbgemm_fp8", "activation_scale_ub": 9}, Rounding("float", 8, -1, absmax_limit=9)),
+        (FP8 | {"weight_block_size": [128, 64]}, ("float", 8, (1, 64))),
+        (FP8 | {"weight_block_size": [128, 128], "scale_fmt": "ue8m0"}, ("float", 8, (1, 128), "ue8m0")),
+        (FP8, ("float", 8, TENSOR)),
+        (FP8 | {"activation_scheme": "static"}, ("float", 8, TENSOR, "static")),
+        ({"quant_method": "fbgemm_fp8", "activation_scale_ub": 9}, ("float", 8, ROW, "absmax", True, 9)),
         ({"quant_method": "mxfp4"}, None),
-        ({"producer": {"name": "modelopt"}, "quantization": BY_LAYER}, Rounding("float", 4, 16, "nvfp4")),
-        ({"quant_method": "compressed-tensors", "config_groups": TWO_GROUPS}, Rounding("int", 8, -1)),
+        ({"producer": {"name": "modelopt"}, "quantization": BY_LAYER}, ("float", 4, (1, 16), "nvfp4")),
+        ({"quant_method": "compressed-tensors", "config_groups": TWO_GROUPS}, ("int", 8, ROW)),
     ],
 )
 def test_each_dialect_says_how_to_round(config, expected):
-    assert activations.read_roundings(config, ["m.q_proj"], "llama") == {"m.q_proj": expected}
+    found = activations.read_roundings(QuantizationConfig(config), ["m.q_proj"], ORDINARY)
+    assert found == {"m.q_proj": expected and Rounding(quantization.QuantizationArgs(*expected))}
 
 
 @pytest.mark.parametrize("preset", ["FP8", "NVFP4"])

@@ -12,7 +12,7 @@ from checkpoints import ROOT
 from compare_support import PROSE, plain_figures
 
 import clef_fp8
-from clef_fp8.cli.compare_arguments import DEFAULT_BATCH, DEFAULT_CONTEXT, DEFAULT_TOKENS
+from clef_fp8.base.options import DEFAULT_BATCH, DEFAULT_CONTEXT, DEFAULT_TOKENS
 from clef_fp8.compare.language import LanguageTrial
 from clef_fp8.compare.model import open_model
 from clef_fp8.compare.run import load_tokenizer

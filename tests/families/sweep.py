@@ -94,7 +94,7 @@ class Sweep:
         if not outcome.warns_of(VLLM):
             text += "V" if FAMILIES[family].vllm else "?"
         text = text or "neither"
-        if "stay plain" in outcome.said:
+        if "stay unquantized" in outcome.said:
             text += " ½"
         if scheme == "default":
             options = manifest_of(outcome.folder)["options"]

@@ -17,7 +17,8 @@ from clef_fp8.checkpoint.origin import Origin, Trust
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.store import Folder
 from clef_fp8.checkpoint.tensors import Tensor
-from clef_fp8.make.decide.designer import decide_any
+from clef_fp8.make.decide.choice import decide_any
+from clef_fp8.make.rules import Rules
 
 TASKS = ("SPEECH_SEQ_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "IMAGE_TEXT_TO_TEXT")
 # A class for each model type: the later tasks' come first.
@@ -71,7 +72,7 @@ def require_only_linears_quantized_and_the_rest_listed(model, design, own_names)
 @pytest.mark.parametrize("model_type", COMMON.split())
 def test_only_linears_are_quantized_and_every_other_linear_is_listed(model_type):
     model, source, own_names = build(model_type)
-    design = decide_any(source, Options(scheme="int8"))
+    design = decide_any(source, Options(scheme="int8"), Rules())
     quantized, linears = require_only_linears_quantized_and_the_rest_listed(model, design, own_names)
     assert not any(word in module for module in quantized for word in ("vis", "lm_head", "router"))
     has_experts = any(".experts." in name for name in source.tensors)
@@ -88,12 +89,12 @@ def test_so_it_is_for_every_other_language_model_of_transformers(model_type):
     except Exception as error:
         pytest.skip(f"its default config makes no model: {error!r:.100}")
     try:
-        design = decide_any(source, Options(scheme="int8"))
+        design = decide_any(source, Options(scheme="int8"), Rules())
     except ConversionError as error:
         pytest.skip(f"refused: {error}")
-    if any("renames this architecture's modules" in warning for warning in design.warnings):
+    if any(limit.code == "renamed" for limit in design.limits):
         assert any(name != own for name, own in own_names.items()), "the warning is no longer true"
-    elif any("share their weights" in warning for warning in design.warnings):
+    elif any(limit.code == "shared-weights" for limit in design.limits):
         assert any("shared_transf" in name for name in model.all_tied_weights_keys), "the warning is no longer true"
     else:
         require_only_linears_quantized_and_the_rest_listed(model, design, own_names)
@@ -102,7 +103,7 @@ def test_so_it_is_for_every_other_language_model_of_transformers(model_type):
 @pytest.mark.parametrize("model_type", ["gpt2", "openai-gpt"])
 def test_conv1d_is_never_taken_for_a_linear(model_type):
     with pytest.raises(ConversionError, match="Nothing would be quantized"):
-        decide_any(build(model_type)[1], Options(scheme="int8"))
+        decide_any(build(model_type)[1], Options(scheme="int8"), Rules())
 
 
 def stacked_experts(inner=128):

@@ -19,6 +19,7 @@ from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.store import Folder
 from clef_fp8.make.decide.recipe import decide_recipe
 from clef_fp8.make.plan import make_plan
+from clef_fp8.make.rules import Rules
 from tools import make_standin
 
 SMALL = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 300, "head_dim": 64}
@@ -138,7 +139,7 @@ def full_size_plan():
     tensors = {tensor.name: tensor._replace(file="shard") for tensor in make_standin.clef_tensors(config)}
     origin = published_origin("Cloudflare/clef-flash")
     source = Source(Folder(ROOT), origin, config, tensors)
-    return make_plan(source, decide_recipe(source, Options()))
+    return make_plan(source, decide_recipe(source, Options(), Rules()))
 
 
 def test_the_full_size_plan_has_the_real_copys_hashes_and_sizes(full_size_plan):
@@ -162,7 +163,7 @@ def test_the_full_size_stand_in_has_the_releases_config_and_shapes(full_size_pla
 
 def test_clef_flash_fails_without_exactly_200_fp8_weights(full_size_plan):
     with pytest.raises(MismatchError, match="must get 200 FP8 weights, and would get 176"):
-        decide_recipe(full_size_plan.source, Options(block_size=(2048, 128)))
+        decide_recipe(full_size_plan.source, Options(block_size=(2048, 128)), Rules())
 
 
 def test_a_stand_in_is_the_same_every_time(tiny_clef, tmp_path):

@@ -57,7 +57,7 @@ def test_a_named_scheme_is_obeyed_with_flags_that_would_convert_the_rest(convert
     source = save(tmp_path / "source", nemotron_tensors(), {"model_type": "nemotron_h"})
     said = converter("--src", source, "--dst", tmp_path / "copy", "--scheme", scheme).expect(0).out
     assert count_fp8(tmp_path / "copy") == 1
-    [warning] = [line for line in said.splitlines() if "86% of the Linears' bytes stay plain" in line]
+    [warning] = [line for line in said.splitlines() if "86% of the Linears' bytes stay unquantized" in line]
     by_row, blocks = re.findall(r"--scheme [\w-]+|--block-size \d+ \d+", warning)
     assert count_fp8(convert(source, tmp_path / "rows", *by_row.split())) == 17
     assert count_fp8(convert(source, tmp_path / "blocks", "--scheme", scheme, *blocks.split())) == 17
@@ -66,7 +66,7 @@ def test_a_named_scheme_is_obeyed_with_flags_that_would_convert_the_rest(convert
 def test_unknown_linears_are_converted_by_the_include_that_the_warning_gives(converter, tmp_path):
     new = {f"{LAYER}.{name}.weight": bell(128, 128) for name in ("mixer.widen", "narrow")}
     source = save(tmp_path / "source", llama_tensors() | new | {"model.widen.weight": bell(128, 128)})
-    said = converter("--src", source, "--dry-run").expect(0, out="22% of the layers' bytes stay plain").out
+    said = converter("--src", source, "--dry-run").expect(0, out="22% of the layers' bytes stay unquantized").out
     copy = tmp_path / "copy"
     flags = shlex.split(re.search("--include '.*'", said)[0])
     converter("--src", source, "--dst", copy, *flags).expect(0, out="on the word of --include")
@@ -81,9 +81,9 @@ def test_unknown_linears_are_converted_by_the_include_that_the_warning_gives(con
     [
         (["nothing"], "--include 'nothing' matches no module"),
         (["re:("], "--include 're:(' is not a regular expression"),
-        (["lm_head"], "is kept all the same, such as lm_head.weight (output head)"),
+        (["lm_head"], "is skipped all the same, such as lm_head.weight (output head)"),
         (["re:.*c_attn"], "(not a Linear)"),
-        (["re:.*c_attn", "--scheme", "bf16"], "--include goes only with quantizing a plain source"),
+        (["re:.*c_attn", "--scheme", "bf16"], "--include goes only with quantizing an unquantized source"),
         (["re:.*c_attn", "--scheme", "FP8_BLOCK"], "takes no other scheme"),
     ],
 )

@@ -237,7 +237,13 @@ def test_a_dry_run_reads_only_headers_and_writes_nothing(cli, tmp_path):
     tensors[DOWN][0, 0] = float("nan")
     result = cli("--src", save(tmp_path / "source", tensors), "--dst", tmp_path / "copy", "--unverified", "--dry-run")
     result.expect(0)
-    for words in ("4 weights become FP8", "1 kept: does not fit 128×128", "2 kept: fused", "Output: ", "Free disk: "):
+    for words in (
+        "4 weights become FP8",
+        "1 skipped: does not fit 128×128",
+        "2 skipped: fused",
+        "Output: ",
+        "Free disk: ",
+    ):
         assert words in result.out
     assert not (tmp_path / "copy").exists()
 

@@ -177,7 +177,7 @@ def test_diff_gives_a_line_a_file(cli, source, copy, tmp_path):
         ({"files": {"a": "xyz"}}, "no valid SHA-256"),
         ({"files": {"../a": "0" * 64}}, "not a plain file name"),
         ({"inputs": {"/a": {"size": 1, "sha256": "0" * 64}}}, "not a plain file name"),
-        ({"format_version": 3}, "format version 3"),
+        ({"format_version": 4}, "format version 4"),
         ({"rules": 99}, "not 99. Update it"),
         ({"options": {"scheme": "int8"}}, "takes no other scheme"),
         ({"options": {"novel": 1}}, "does not know: novel"),

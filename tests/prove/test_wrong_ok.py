@@ -352,6 +352,7 @@ def test_an_edited_figure_gets_a_note(cli, source, copy, tmp_path, key, value):
 def drop_everywhere(copy, name):
     manifest = manifest_of(copy)
     del manifest["inputs"][name], manifest["files"][name]
+    manifest["decisions"]["copied"].remove(name)
     edit_json(copy / "MANIFEST.json", **manifest)
     (copy / name).unlink()
 
@@ -449,7 +450,11 @@ def test_verify_with_the_source_passes_only_if_nothing_that_a_loader_reads_chang
             edit_json(copy / "MANIFEST.json", inputs={k: v for k, v in manifest["inputs"].items() if k not in gone})
         unchanged = what_loaders_see(copy) == what_loaders_see(honest)
         result = converter("--verify", copy, "--src", source)
-        assert result.status == (0 if unchanged else 1), (trial, mending, result)
+        if "except for QUANTIZATION.md" in result.out and result.status == 0:  # advice, which no loader reads
+            advice = {"QUANTIZATION.md": None}
+            assert mending != "none" and what_loaders_see(copy) | advice == what_loaders_see(honest) | advice
+        else:
+            assert result.status == (0 if unchanged else 1), (trial, mending, result)
         verdicts.append(unchanged)
         shutil.rmtree(copy)
     assert 20 < sum(verdicts) < 85

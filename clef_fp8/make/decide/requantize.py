@@ -1,98 +1,125 @@
-"""Finding a source's quantized weights from its headers, and the jobs that read those that are stacks of experts."""
+"""Converting a quantized source: to BF16, or to another scheme. Weights that the user ignores become BF16."""
 
-import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
 
-from clef_fp8.base.errors import ConversionError, DamagedError
-from clef_fp8.base.log import some_of
+from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.options import Options
+from clef_fp8.base.warnings import DEQUANTIZED, ERROR_ADDS_UP, QUANTIZED_TWICE, SCALES_DROPPED, CopyWarning
+from clef_fp8.checkpoint.quantization import QuantizationConfig
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor
-from clef_fp8.families.architectures import Architecture
-from clef_fp8.formats.base import Format, StoredWeight
-from clef_fp8.formats.declared import READABLE, read_declared
-from clef_fp8.formats.table import READERS
+from clef_fp8.families.family import Family, Stacks
+from clef_fp8.families.minimax import check_minimax_count
+from clef_fp8.formats.base import Format
+from clef_fp8.formats.reading import list_experts, read_quantized
+from clef_fp8.formats.stored import StoredWeight
 from clef_fp8.kernels.floats import FLOAT_DECODERS
-from clef_fp8.kernels.jobs import Job
+from clef_fp8.kernels.jobs import Job, copy_tensor
 from clef_fp8.kernels.stacks import Stacker, Unscaler
-from clef_fp8.make.decide.stacking import split_stack
-
-# Calibrated scales of activations and of the KV cache. They belong to the source's quantization, and go with it.
-ACTIVATION_SCALE = re.compile(r"(\.(input|input_global|activation|q|k|v|kv)|_proj_(input|activation))_scale$")
-WEIGHT_SCALE = re.compile(r"(weight_scale(_2)?|weight_global_scale|_scale_inv)$")
-# Each of these changes what the codes beside it mean.
-FOREIGN = re.compile(r"\.(qweight|qzeros|g_idx|weight_g_idx|pre_quant_scale|weight_compressed|bitmask|row_offsets)$")
+from clef_fp8.make.decide.conversion import Decisions
+from clef_fp8.make.decide.converter import Converter, find_ignored
+from clef_fp8.make.decide.stacking import EXPERT, restack, split_stack
 
 
-def is_quantized_tensor(tensor: Tensor) -> bool:
-    if tensor.dtype in {"I8", "U8"} and tensor.name.endswith((".weight", "_proj", "_proj_blocks")):
-        return True
-    return tensor.dtype.startswith(("F8", "F6", "F4")) or tensor.name.endswith(".weight_packed")
-
-
-def refuse_unread(unread: Sequence[Tensor], tensors: Mapping[str, Tensor]) -> None:
-    """Nothing of the source's quantization may pass for a plain tensor."""
-    qvalues = [tensor for tensor in unread if is_quantized_tensor(tensor) and not WEIGHT_SCALE.search(tensor.name)]
-    for tensor in [*(tensor for tensor in unread if FOREIGN.search(tensor.name)), *qvalues]:
-        stem = re.sub(r"(\.weight(_packed)?|_blocks)$", "", tensor.name)
-        others = (other for name, other in tensors.items() if name.startswith((f"{stem}.", f"{stem}_")))
-        fellows = [other for other in others if other != tensor and not other.name.endswith("bias")]
-        if tensor in qvalues and all(ACTIVATION_SCALE.search(fellow.name) for fellow in fellows):
-            raise DamagedError(
-                f"{tensor.name} is {tensor.dtype}, but no shard holds its weight_scale_inv or weight_scale."
+class Requantizer(Converter):
+    def __init__(self, source: Source, options: Options, quantization: QuantizationConfig) -> None:
+        super().__init__(source, options)
+        stored = read_quantized(source, quantization)
+        check_minimax_count(source, quantization, len(stored))
+        kinds = sorted({each.kind for each in stored.values()})
+        if not all(map(self.format.can_be_made_from, kinds)):
+            raise ConversionError(
+                f"{source.store} is already quantized, and {options.scheme} cannot be made from it. Start from the "
+                "original weights; a quantized model can become bf16, and int8 unless it is that already."
             )
-        layout = some_of([f"{each.name} ({each.dtype} {list(each.shape)})" for each in (tensor, *fellows)])
-        raise ConversionError(f"This layout is not read here: {layout}. {READABLE}")
-    if scales := [tensor.name for tensor in unread if WEIGHT_SCALE.search(tensor.name)]:
-        raise DamagedError(f"No quantized weight belongs to the scale {some_of(scales)}.")
+        used = {*stored, *(side.name for each in stored.values() for side in each.side_inputs)}
+        self.others = [tensor for tensor in source.tensors.values() if tensor.name not in used]
+        self.stored, self.kinds = {each.weight.name: each for each in stored.values()}, " and ".join(kinds)
+
+    def list_tensors(self, stacks: Stacks | None) -> Sequence[Tensor]:
+        return [*(each.weight for each in self.stored.values()), *self.others]
+
+    def choose(self, family: Family) -> tuple[dict[str, str], dict[str, str]]:
+        ignored = find_ignored((tensor.module for tensor in self.list_tensors(None)), self.options.ignore, family)
+        ignored_groups, schemes = set(map(family.fused_group, ignored)), {}
+        for name, (_, weight, *_) in self.stored.items():
+            is_ignored = bool(ignored_groups) and family.fused_group(weight.module) in ignored_groups
+            if is_ignored and len(weight.shape) == 3:
+                raise ConversionError(f"{name} is a stack of quantized experts, which --ignore cannot keep apart.")
+            schemes[name] = "bf16" if is_ignored or family.embeddings.search(weight.module) else self.format.name
+        if self.format.name not in schemes.values():
+            raise ConversionError("Nothing would be quantized: --ignore covers every weight. That is --scheme bf16.")
+        return schemes, {tensor.name: "not quantized in the source" for tensor in self.others}
+
+    def find_forbidden(self, schemes: Mapping[str, str], family: Family) -> Iterator[str]:
+        yield from schemes.keys() ^ self.stored.keys()
+        for name in schemes.keys() & self.stored.keys():
+            weight = self.stored[name].weight
+            allowed = {"bf16"} if family.embeddings.search(weight.module) else {"bf16", self.format.name}
+            if schemes[name] not in ({self.format.name} if len(weight.shape) == 3 else allowed):
+                yield name
+
+    def complete(self, schemes: Mapping[str, str], skipped: Mapping[str, str], family: Family) -> Decisions:
+        dropped = tuple(sorted(filter(family.calibrated_scales.search, skipped)))
+        decisions = replace(super().complete(schemes, skipped, family), dropped=dropped)
+        if not self.format.method and family.reads_only_stacks and any(map(EXPERT.fullmatch, (*schemes, *skipped))):
+            return replace(decisions, restack=True, stacks=family.stacks)
+        return decisions
+
+    def list_jobs(self, decisions: Decisions) -> tuple[list[Job], dict[str, str]]:
+        formats, weights = self.formats(decisions), {name: each.weight for name, each in self.stored.items()}
+        kernel_for = cache(lambda scheme, decoder: formats[scheme].kernel(decoder, "F32"))
+        jobs: list[Job] = []
+        for name, each in self.stored.items():
+            format, (_, weight, decoder, side_inputs, _) = formats[decisions.schemes[name]], each
+            if len(weight.shape) == 2:
+                jobs.append(Job(weight, format.outputs(weight), kernel_for(format.name, decoder), side_inputs))
+            elif format.method:
+                jobs += requantize_stack(each, weights, format, decisions.stacks)
+            else:
+                jobs += restore_stack(each, format)
+        dropped = set(decisions.dropped)
+        skipped = {name: reason for name, reason in decisions.skipped.items() if name not in dropped}
+        jobs += [copy_tensor(self.source.tensors[name]) for name in skipped]
+        if not decisions.restack:
+            return jobs, skipped
+        for name in filter(EXPERT.fullmatch, skipped):
+            if (dtype := self.source.tensors[name].dtype) != "BF16":
+                raise ConversionError(f"{name} is {dtype}, and only BF16 experts can be stacked.")
+        return list(restack(jobs, decisions.stacks)), skipped
+
+    def list_limits(self, decisions: Decisions, jobs: Sequence[Job]) -> Iterator[CopyWarning]:
+        yield ERROR_ADDS_UP
+        if self.format.method:
+            yield QUANTIZED_TWICE.about(target=self.format.name.upper(), origin=self.kinds)
+        if restored := [name for name, scheme in decisions.schemes.items() if scheme != self.format.name]:
+            yield DEQUANTIZED.about(restored)
+        if decisions.dropped:
+            yield SCALES_DROPPED.about(decisions.dropped)
+        yield from super().list_limits(decisions, jobs)
 
 
-def read_quantized(source: Source) -> dict[str, StoredWeight]:
-    """Each quantized weight, by the name of the tensor that holds its codes."""
-    declared, found = read_declared(source), {}
-    for tensor in source.tensors.values():
-        if is_quantized_tensor(tensor) and 0 not in tensor.shape:
-            readings = (read(declared, tensor) for read in READERS)
-            if stored := next(filter(None, readings), None):
-                found[tensor.name] = stored
-    used = {*found, *(side.name for stored in found.values() for side in stored.side_inputs)}
-    refuse_unread([tensor for tensor in source.tensors.values() if tensor.name not in used], source.tensors)
-    if not found:
-        raise ConversionError(f"{source.store} has a quantization_config, but no quantized weight.")
-    return found
-
-
-def one_expert(stack: Tensor, number: int) -> Tensor:
-    size = stack.size // stack.shape[0]
-    return Tensor(f"{stack.name}.{number}", stack.dtype, stack.shape[1:], stack.file, stack.offset + number * size)
-
-
-def list_experts(stored: StoredWeight) -> Iterator[tuple[Tensor, tuple[Tensor, ...]]]:
-    """Each expert's codes, with its side inputs. One that is a single number serves them all."""
-    for number in range(stored.weight.shape[0]):
-        sides = (one_expert(side, number) if math.prod(side.shape) > 1 else side for side in stored.side_inputs)
-        yield one_expert(stored.weight, number), tuple(sides)
-
-
-def restore_stack(stored: StoredWeight, plain: Format) -> Iterator[Job]:
+def restore_stack(stored: StoredWeight, bf16: Format) -> Iterator[Job]:
     """Into a BF16 stack."""
     count, rows, columns = stored.weight.shape
     stack = Tensor(stored.weight.name, "BF16", (count, columns, rows) if stored.transposes else (count, rows, columns))
-    kernel = plain.kernel(stored.decoder, "F32")
+    kernel = bf16.kernel(stored.decoder, "F32")
     for number, (qvalues, sides) in enumerate(list_experts(stored)):
-        member = Job(qvalues, plain.outputs(qvalues), kernel, sides)
+        member = Job(qvalues, bf16.outputs(qvalues), kernel, sides)
         yield Job(qvalues, (stack,), Stacker([member], number * stack.size // count, stored.transposes), sides)
 
 
 def requantize_stack(
-    stored: StoredWeight, weights: Mapping[str, Tensor], format: Format, model: Architecture
+    stored: StoredWeight, weights: Mapping[str, Tensor], format: Format, stacks: Stacks | None
 ) -> Iterator[Job]:
     """Into single experts, which is how engines read quantized ones."""
-    split = None if stored.transposes else split_stack(stored.weight, weights, model.stacks)
+    split = None if stored.transposes or not stacks else split_stack(stored.weight, weights, stacks)
     if not split:
         raise ConversionError(
             f"{stored.weight.name} stacks its experts in a way that engines are not known to read one by one, as "
-            f"{format.options.scheme} would need. --scheme bf16 keeps the stacks."
+            f"{format.name} would need. --scheme bf16 keeps the stacks."
         )
     kernel, share = format.kernel(FLOAT_DECODERS["F32"], "F32"), len(split.matrices) // stored.weight.shape[0]
     for number, (qvalues, sides) in enumerate(list_experts(stored)):

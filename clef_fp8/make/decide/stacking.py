@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from clef_fp8.base.errors import DamagedError
 from clef_fp8.checkpoint.tensors import Tensor
-from clef_fp8.families.architectures import Stacks
+from clef_fp8.families.family import Stacks
 from clef_fp8.kernels.jobs import Job
 from clef_fp8.kernels.stacks import Stacker, Unstacker
 

@@ -4,14 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from clef_fp8.base.jsonfile import Json
-from clef_fp8.base.options import RULES
 from clef_fp8.checkpoint.files import CONFIG
+from clef_fp8.checkpoint.quantization import MODELOPT, MODELOPT_CONFIG
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import leaf
-from clef_fp8.families.architectures import Architecture
-from clef_fp8.formats.declared import MODELOPT
-from clef_fp8.make.advice import MODELOPT_CONFIG
-from clef_fp8.make.decide.designer import architecture_of
+from clef_fp8.families.family import Family
+from clef_fp8.families.table import family_of
 from clef_fp8.prove.audit.description import Description
 from clef_fp8.prove.audit.layout import Layout, read_layout_alone
 from clef_fp8.prove.audit.sides import Side, open_side
@@ -45,11 +43,11 @@ def list_config_faults(config: Json, description: Description) -> Iterator[str]:
 
 
 def check_declarations(
-    copy: Side, model: Architecture, layout: Layout, *, any_activations: bool = False
+    copy: Side, family: Family, layout: Layout, *, any_activations: bool = False
 ) -> tuple[Description, dict[str, list[str]]]:
     """What the configs say, and what is wrong in each file that holds one."""
     weights = (qweight.weight for qweight in layout.quantized.values())
-    modules = list_modules(copy.source, model, layout.method, weights, layout.plain.values())
+    modules = list_modules(copy.source, family, layout.method, weights, layout.plain.values())
     description = Description(layout, modules, any_activations)
     faults = {CONFIG: list(list_config_faults(copy.source.config, description))}
     if layout.method == MODELOPT and MODELOPT_CONFIG in copy.others:
@@ -60,7 +58,7 @@ def check_declarations(
 def find_misdeclared(copy: Source) -> dict[str, list[str]]:
     """With no original, for a caller that measures what rounding the activations does."""
     side, layout = open_side(copy.store, copy.origin, threads=1), read_layout_alone(copy)
-    _, faults = check_declarations(side, architecture_of(copy, RULES), layout, any_activations=True)
+    _, faults = check_declarations(side, family_of(copy.config), layout, any_activations=True)
     if layout.unread:
         faults[CONFIG].append(f"it does not describe the tensors of {min(layout.unread)}")
     return {file: found for file, found in faults.items() if found}

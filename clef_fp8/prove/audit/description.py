@@ -9,38 +9,29 @@ from typing import Any
 
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.log import some_of
-from clef_fp8.checkpoint.tensors import leaf
-from clef_fp8.families.layers import ALWAYS_KEPT
-from clef_fp8.formats import mx, nvfp4, packed_int
-from clef_fp8.formats.base import ROW, TENSOR, QuantizationArgs
-from clef_fp8.formats.compressed_tensors import COMPRESSED
-from clef_fp8.formats.declared import MODELOPT, MODELOPT_WAYS, compressed_way
-from clef_fp8.formats.fp8 import FP8
+from clef_fp8.base.warnings import TRANSFORMERS, VLLM
+from clef_fp8.checkpoint.quantization import (
+    COMPRESSED,
+    FP8,
+    MODELOPT,
+    MODELOPT_SCHEMES,
+    NVFP4,
+    ROW,
+    TENSOR,
+    QuantizationArgs,
+    read_args,
+)
+from clef_fp8.checkpoint.tensors import Tensor, leaf
+from clef_fp8.families.table import ORDINARY
+from clef_fp8.formats.nvfp4 import Nvfp4
+from clef_fp8.formats.packed_int import PackedInt
+from clef_fp8.formats.table import SCHEMES
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.prove.audit.layout import Layout, QuantizedWeight
-from clef_fp8.prove.audit.targets import (
-    ENGINES,
-    TRANSFORMERS,
-    VLLM,
-    Modules,
-    match_globs,
-    match_loosely,
-    match_names,
-    match_whole,
-)
-from clef_fp8.prove.audit.tensors.arithmetic import NVFP4
+from clef_fp8.prove.audit.targets import ENGINES, Modules, match_globs, match_loosely, match_names, match_whole
 
 UNREAD_ARGS = ("observer", "observer_kwargs", "zp_dtype")  # when a symmetric layer runs
 SCALE_DTYPES: dict[str, list[Any]] = {"U8": ["torch.uint8"], "F8_E4M3": [None, "torch.float8_e4m3fn"]}
-# By the name and dtype of the codes, and the dtype of the scales.
-LAYOUTS = {
-    ("weight", "F8_E4M3", "plain"): "float-quantized",
-    ("weight", "I8", "plain"): "int-quantized",
-    ("weight", "F8_E4M3", "U8"): mx.MXFP8.layout,
-    ("weight_packed", "I32", "plain"): packed_int.LAYOUT,
-    ("weight_packed", "U8", "U8"): mx.MXFP4.layout,
-    ("weight_packed", "U8", "F8_E4M3"): nvfp4.LAYOUT,
-}
 FP8_CACHE: dict[str, list[Any]] = {
     "type": ["float"], "num_bits": [8], "dynamic": [False], "symmetric": [None, True], "strategy": [None, "tensor"]
 }  # fmt: skip
@@ -50,12 +41,20 @@ KEY_PROJECTIONS |= {"wqkv", "Wqkv"}
 MISDESCRIBED = "it does not describe the tensors of"
 
 
+def identify(qvalues: Tensor, scale: Tensor) -> tuple[str, ...]:
+    return leaf(qvalues.name), qvalues.dtype, "float" if scale.dtype in FLOAT_DECODERS else scale.dtype
+
+
+SAMPLE = Tensor("a.weight", "BF16", (128, 128))
+LAYOUTS = {identify(*each.outputs(SAMPLE)[:2]): each.layout for each in SCHEMES.values() if each.method == COMPRESSED}
+
+
 def layout_of(qweight: QuantizedWeight) -> str | None:
     """The `format` under which compressed-tensors looks for tensors of these names and dtypes."""
     qvalues, scale = qweight.tensors[:2]
     if scale.name != f"{qweight.weight.name}_scale" or len(scale.shape) != (1 if qweight.args.block == TENSOR else 2):
         return None
-    return LAYOUTS.get((leaf(qvalues.name), qvalues.dtype, "plain" if scale.dtype in FLOAT_DECODERS else scale.dtype))
+    return LAYOUTS.get(identify(qvalues, scale))
 
 
 def unexpected(settings: Json, allowed: Mapping[str, Sequence[Any]], *free: str) -> list[str]:
@@ -67,12 +66,12 @@ def unexpected(settings: Json, allowed: Mapping[str, Sequence[Any]], *free: str)
 
 def activation_options(args: QuantizationArgs, layout: str) -> Iterator[tuple[str, Any, int | None, str | None]]:
     """The strategy, `dynamic` and group size that go with such weights, and the calibrated tensor that they need."""
-    if layout == nvfp4.LAYOUT:
-        yield "tensor_group", "local", nvfp4.GROUP, "input_global_scale"
-    elif args.block in (ROW, TENSOR) and layout != packed_int.LAYOUT:
+    if layout == Nvfp4.layout:
+        yield "tensor_group", "local", NVFP4.block[1], "input_global_scale"
+    elif args.block in (ROW, TENSOR) and layout != PackedInt.layout:
         yield "token", True, None, None
         yield "tensor", False, None, "input_scale"
-    elif layout != packed_int.LAYOUT:
+    elif layout != PackedInt.layout:
         yield "group", True, args.block[1], None
 
 
@@ -121,7 +120,7 @@ class Description:
         self.activation_scales.update(filter(self.is_one_number, filter(CACHE_SCALE.search, self.layout.plain)))
         # Those of a tower or a draft layer need none.
         keys = (module for module in self.modules.all if leaf(module) in KEY_PROJECTIONS)
-        layers = {module.rpartition(".")[0] for module in keys if not ALWAYS_KEPT.search(module)}
+        layers = {module.rpartition(".")[0] for module in keys if not ORDINARY.always_skipped.search(module)}
         if not layers:
             yield "it quantizes the KV cache, and no attention layer is known here to hold its scales"
         for layer, part in itertools.product(layers, "kv"):
@@ -158,7 +157,7 @@ class Description:
 
     def check_modelopt(self, quantization: Json) -> Iterator[str]:
         settings, modules = quantization.get("quantization", quantization), self.modules
-        allowed: dict[str, list[Any]] = {"kv_cache_quant_algo": [None, "FP8"], "group_size": [None, nvfp4.GROUP]}
+        allowed: dict[str, list[Any]] = {"kv_cache_quant_algo": [None, "FP8"], "group_size": [None, NVFP4.block[1]]}
         free = "quant_algo", "quantized_layers", "quant_method", "producer", "config_groups", "kv_cache_scheme"
         yield from unexpected(settings, allowed, *free, "exclude_modules", "ignore")
         cache = {"type": "float", "num_bits": 8, "dynamic": False} if settings.get("kv_cache_quant_algo") else None
@@ -176,7 +175,7 @@ class Description:
             algorithm, stored = layer.get("quant_algo"), [tensor.name for tensor in qweight.tensors]
             wanted = [name, f"{name}_scale", f"{name}_scale_2"][: 3 if qweight.args == NVFP4 else 2]
             if (
-                MODELOPT_WAYS.get(algorithm) != qweight.args
+                getattr(MODELOPT_SCHEMES.get(algorithm), "weights", None) != qweight.args
                 or stored != wanted
                 or layer.get("group_size") not in (None, 16)
             ):
@@ -227,7 +226,7 @@ class Description:
         if not layout or declared != layout or common_layout not in (layout, "mixed-precision"):
             yield "its format does not describe the tensors of"
             return
-        if compressed_way(weights) != args or (weights["strategy"] == "tensor_group") != (layout == nvfp4.LAYOUT):
+        if read_args(weights) != args or (weights["strategy"] == "tensor_group") != (layout == Nvfp4.layout):
             yield "its type, bits or blocks do not describe the tensors of"
         common: dict[str, list[Any]] = {
             "type": [args.type],

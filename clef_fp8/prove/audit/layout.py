@@ -1,24 +1,22 @@
 """How a copy stores its weights, from its config and its headers. Here a misfit is a finding, and not an error."""
 
+import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.log import some_of
-from clef_fp8.checkpoint.source import Source
+from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, MODELOPT, READABLE, QuantizationArgs, QuantizationConfig
+from clef_fp8.checkpoint.source import Source, find_quantization
 from clef_fp8.checkpoint.tensors import Tensor
-from clef_fp8.formats.base import ROW, TENSOR, Declared, QuantizationArgs, StoredWeight
-from clef_fp8.formats.compressed_tensors import COMPRESSED
-from clef_fp8.formats.declared import MODELOPT, find_quantization, read_declared
-from clef_fp8.formats.fp8 import FP8
-from clef_fp8.formats.table import READERS
+from clef_fp8.families.table import ORDINARY
+from clef_fp8.formats.reading import FOREIGN, is_quantized_tensor, read_declared, read_quantized, read_weight
+from clef_fp8.formats.stored import Declared, StoredWeight
 from clef_fp8.kernels.decoding import ScaledDecoder
-from clef_fp8.make.decide.requantize import ACTIVATION_SCALE, FOREIGN, is_quantized_tensor, read_quantized
 
-CALIBRATING_METHODS = ("gptq", "awq")
 STACK = "is a stack of quantized experts, which cannot be checked here."
 CHECKED = (
     "Symmetric FP8, INT8, packed INT4 or INT8, NVFP4, MXFP4 and MXFP8 can be, in the compressed-tensors, fp8 or "
@@ -40,10 +38,8 @@ class QuantizedWeight(NamedTuple):
 
     @property
     def scheme(self) -> str:
-        rows, columns = block = self.decoder.block
-        unit = f"{columns} columns of a row" if rows == 1 else f"{rows}×{columns} block"
         kind = "MXFP8" if (self.kind, self.tensors[1].dtype) == ("FP8", "U8") else self.kind
-        return f"{kind}, with a scale for each {({ROW: 'row', TENSOR: 'weight'}).get(block, unit)}"
+        return f"{kind}, with a scale for each {self.args.unit}"
 
 
 @dataclass
@@ -61,42 +57,15 @@ def describe(tensor: Tensor) -> str:
     return f"{tensor.dtype} {list(tensor.shape)}"
 
 
-def name_method(quantization: Any) -> str:
-    settings = quantization if isinstance(quantization, dict) else {}
-    method = str(settings.get("quant_method"))
-    return MODELOPT if method.startswith(MODELOPT) or (method == "None" and "quant_algo" in settings) else method
-
-
-def signs_of_calibration(method: str, quantization: Any) -> Iterator[str]:
-    if method in CALIBRATING_METHODS:
-        yield f"its quant_method is {method}, which calibrates"
-    if method != COMPRESSED:
-        return
-    if quantization.get("transform_config"):
-        yield "its transform_config rotates the weights"
-    groups = quantization.get("config_groups")
-    for group in groups.values() if isinstance(groups, dict) else ():
-        weights = group.get("weights") if isinstance(group, dict) else None
-        if isinstance(weights, dict) and weights.get("actorder") in ("group", "dynamic", True):
-            yield "its actorder says that calibration chose the groups"
-
-
-def declare(copy: Source, method: str) -> Declared:
+def declare(copy: Source, quantization: QuantizationConfig) -> Declared:
     unreadable = f"{copy.store} cannot be checked here:"
-    if method not in (COMPRESSED, FP8, MODELOPT):
-        raise ConversionError(f"{unreadable} its quant_method is {method:.50}. {CHECKED}")
+    if quantization.method not in (COMPRESSED, FP8, MODELOPT):
+        raise ConversionError(f"{unreadable} its quant_method is {quantization.method:.50}. {CHECKED}")
     try:
-        return read_declared(copy)
+        return read_declared(copy, quantization)
     except ConversionError as error:
-        cause = str(error).partition(" Sources may be")[0].replace("The source's", "its")
+        cause = str(error).removesuffix(f" {READABLE}").replace("The source's", "its")
         raise ConversionError(f"{unreadable} {cause} {CHECKED}") from None
-
-
-def read_weight(declared: Declared, qvalues: Tensor) -> StoredWeight | None:
-    try:
-        return next(filter(None, (read(declared, qvalues) for read in READERS)), None)
-    except ConversionError:
-        return None
 
 
 def group_by_module(tensors: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
@@ -110,15 +79,14 @@ def group_by_module(tensors: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
 
 def see_as_unquantized(original: Source) -> tuple[Source, dict[str, StoredWeight]]:
     """An original that was released quantized, with F32 weights in the place of its codes and scales."""
-    if not find_quantization(original):
+    if not (quantization := find_quantization(original)):
         return original, {}
-    found = read_quantized(original)
+    found = read_quantized(original, quantization)
     if stacks := [name for name, stored in found.items() if len(stored.weight.shape) != 2]:
         raise ConversionError(f"{stacks[0]} of {original.store} {STACK}")
     used = {*found, *(side.name for stored in found.values() for side in stored.side_inputs)}
-    tensors = {
-        name: each for name, each in original.tensors.items() if not (name in used or ACTIVATION_SCALE.search(name))
-    }
+    used.update(filter(ORDINARY.calibrated_scales.search, original.tensors))
+    tensors = {name: each for name, each in original.tensors.items() if name not in used}
     quantized = {stored.weight.name: stored for stored in found.values()}
     tensors |= {name: stored.weight._replace(dtype="F32") for name, stored in quantized.items()}
     return replace(original, tensors=tensors), quantized
@@ -141,10 +109,9 @@ def read_beside(copy: Source, original: Source, decoded: Mapping[str, StoredWeig
     layout, declared = Layout(original, decoded, plain=dict(copy.tensors)), None
     if not (quantization := find_quantization(copy)):
         return layout
-    layout.method = name_method(quantization)
-    layout.calibration = next(signs_of_calibration(layout.method, quantization), None)
+    layout.method, layout.calibration = quantization.method, quantization.find_calibration()
     if not layout.calibration:
-        declared = declare(copy, layout.method)
+        declared = declare(copy, quantization)
 
     for module, members in group_by_module(copy.tensors).items():
         # What the original has as well is kept, whatever its dtype. A scale may be FP8 too.
@@ -153,7 +120,10 @@ def read_beside(copy: Source, original: Source, decoded: Mapping[str, StoredWeig
         foreign = any(FOREIGN.search(each.name) for each in new)
         if not (qvalues or foreign):
             continue
-        stored = read_weight(declared, qvalues[0]) if declared and not foreign and 0 not in qvalues[0].shape else None
+        stored = None
+        with contextlib.suppress(ConversionError):
+            if declared and not foreign and 0 not in qvalues[0].shape:
+                stored = read_weight(declared, qvalues[0])
         if stored and (len(stored.weight.shape) != 2 or not isinstance(stored.decoder, ScaledDecoder)):
             raise ConversionError(f"{qvalues[0].name} of {copy.store} {STACK}")
         if stored and isinstance(stored.decoder, ScaledDecoder):

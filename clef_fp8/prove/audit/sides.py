@@ -7,7 +7,6 @@ from pathlib import Path
 
 from clef_fp8.base.errors import ConversionError, DamagedError
 from clef_fp8.base.jsonfile import Json, parse_json_object, require_json_size
-from clef_fp8.base.options import RULES
 from clef_fp8.base.threads import Stream, no_task, run_streams
 from clef_fp8.checkpoint.card import read_card
 from clef_fp8.checkpoint.clef import CLEF_FLASH_EXTRAS
@@ -94,7 +93,7 @@ def read_weight_map(source: Source) -> Mapping[str, str]:
 
 def open_side(store: Store, origin: Origin, threads: int) -> Side:
     stats = stat_files(store)
-    source = open_source(store, origin, RULES, threads)
+    source = open_source(store, origin, threads)
     others = set(store.names()) - source.prefixes.keys()
     if origin.kind is not Trust.UNVERIFIED and not isinstance(store, HubModel):
         others &= origin.expected.keys() | origin.unhashed  # a file that nothing vouches for is not the original's

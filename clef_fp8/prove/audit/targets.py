@@ -10,18 +10,16 @@ from typing import NamedTuple, TypeAlias
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.log import some_of
 from clef_fp8.base.options import require_patterns
+from clef_fp8.base.warnings import TRANSFORMERS, VLLM
 from clef_fp8.checkpoint.patterns import match_apart
+from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
 from clef_fp8.checkpoint.source import Source
-from clef_fp8.checkpoint.tensors import Tensor, is_stacked_experts, leaf
-from clef_fp8.families.architectures import Architecture
-from clef_fp8.families.layers import EMBEDDING
-from clef_fp8.families.linears import TIED_HEADS, is_linear
-from clef_fp8.families.names import TRANSFORMERS_NAMES, rename, rename_for_vllm
-from clef_fp8.formats.compressed_tensors import COMPRESSED
-from clef_fp8.formats.fp8 import FP8
-from clef_fp8.make.decide.designer import list_tied_heads
+from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf
+from clef_fp8.families.family import Family
+from clef_fp8.families.modules import rename
+from clef_fp8.families.table import IN_EVERY_ENGINE, ORDINARY
 
-TRANSFORMERS, VLLM = ENGINES = "transformers", "vLLM"
+ENGINES = TRANSFORMERS, VLLM
 FUSED_NAMES = {
     "q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj", "gate_proj": "gate_up_proj",
     "up_proj": "gate_up_proj", "in_proj_qkv": "in_proj_qkvz", "in_proj_z": "in_proj_qkvz",
@@ -30,9 +28,8 @@ FUSED_NAMES = {
 OTHER_LINEARS = {"in_proj_a", "in_proj_b", "in_proj_ba", "qkv", "proj", "linear_fc1", "linear_fc2"}
 OTHER_LINEARS |= {"per_layer_model_projection"}
 OTHER_EMBEDDINGS = {"embed", "embed_in", "relative_attention_bias"}  # our own copies list these with the kept Linears
-HEADS = {"lm_head", *map(leaf, TIED_HEADS.values())} - {"out_proj"}
+HEADS = {"lm_head", "output_projection", "proj_out", "embed_out"}
 CLASSES_WITH_HEAD = ("CausalLM", "ConditionalGeneration", "LMHead")
-RENAMED_ONLY_AS_TEXT_MODELS = ("qwen3_5", "qwen3_5_moe")
 ROUTER = re.compile(r"(^|\.)(router|gate|shared_expert_gate)($|\.)")
 CLASS_NAME = re.compile(r"[A-Z]\w*")
 
@@ -68,7 +65,7 @@ def within_layers(module: str) -> str:
 
 
 def is_embedding(module: str) -> bool:
-    return bool(EMBEDDING.search(module)) or leaf(module) in OTHER_EMBEDDINGS
+    return bool(ORDINARY.embeddings.search(module)) or leaf(module) in OTHER_EMBEDDINGS
 
 
 def has_head(config: Json) -> bool:
@@ -138,18 +135,16 @@ class Modules:
             yield f"{engine} would take plain modules for quantized: {some_of(sorted(wrong), 3)}"
 
 
-def name_in_transformers(module: str, config: Json) -> str:
+def name_in_transformers(module: str, config: Json, family: Family) -> str:
     """In the class that the config names."""
-    model_type = config.get("model_type")
-    if model_type in RENAMED_ONLY_AS_TEXT_MODELS or (module.startswith("layers.") and not has_head(config)):
+    if family.renamed_only_as_text or (module.startswith("layers.") and not has_head(config)):
         return module
-    [name] = rename([module], TRANSFORMERS_NAMES, model_type)
+    [name] = family.in_transformers([module])
     return "lm_head" if name == "model.language_model.lm_head" else name  # the head stays outside the inner model
 
 
-def list_names(module: str, config: Json, method: str | None, layers: Collection[str]) -> Names:
+def list_names(module: str, config: Json, family: Family, method: str | None, layers: Collection[str]) -> Names:
     """`module` may also be a stack of experts. `layers` are the names from which vLLM counts them."""
-    model_type = config.get("model_type")
     parent, _, name = module.rpartition(".")
     layer, is_expert, member = f"{module}.".partition(".experts.")
     experts = {f"{layer}.experts"} if is_expert else set()
@@ -157,46 +152,44 @@ def list_names(module: str, config: Json, method: str | None, layers: Collection
     fused = {f"{parent}.{FUSED_NAMES[name]}"} if name in FUSED_NAMES and not is_expert else set()
 
     def for_transformers(modules: set[str]) -> set[str]:
-        return {name_in_transformers(each, config) for each in modules}
+        return {name_in_transformers(each, config, family) for each in modules}
 
     def for_vllm(modules: set[str]) -> set[str]:
         """Where the table only respells a prefix, as it does for every type, vLLM takes the stored name too."""
-        renamed = rename_for_vllm(modules, model_type, layers)
-        return renamed | modules if renamed == rename(modules, {}, model_type) else renamed
+        renamed = family.in_vllm(modules, layers)
+        return renamed | modules if renamed == rename(modules, IN_EVERY_ENGINE) else renamed
 
     in_transformers = for_transformers({module} | matrices)
-    if model_type == "nemotron_h" and ROUTER.search(module):  # it is no Linear there, so either name will do
+    if not family.router_is_linear and ROUTER.search(module):  # so either name will do
         in_transformers.add(module)
     if method == FP8:  # it asks for experts as a whole, and translates the list's stored names
         in_transformers = (experts or matrices) | for_transformers(experts or matrices)
     asked = matrices | fused if method == COMPRESSED else matrices | fused | experts
     every = {module} | matrices | fused | experts
-    others = every | rename(every, TRANSFORMERS_NAMES, model_type) | for_vllm(every)
+    others = every | family.in_transformers(every) | for_vllm(every)
     return Names(in_transformers, for_vllm(asked), for_vllm(for_transformers(asked)), others)
 
 
 def list_modules(
-    copy: Source, model: Architecture, method: str | None, quantized: Iterable[Tensor], kept: Collection[Tensor]
+    copy: Source, family: Family, method: str | None, quantized: Iterable[Tensor], kept: Collection[Tensor]
 ) -> Modules:
-    model_type = copy.config.get("model_type")
     layers = {match[0] for name in copy.tensors if (match := re.search(r"layers\.\d+", name))}
 
     def with_names(modules: Iterable[str]) -> dict[str, Names]:
-        return {module: list_names(module, copy.config, method, layers) for module in modules}
+        return {module: list_names(module, copy.config, family, method, layers) for module in modules}
 
     def is_decoded(module: str) -> bool | None:
-        name = leaf(module)
         if is_embedding(module) or ROUTER.search(module):
             return False
-        return name in model.linears or name in OTHER_LINEARS | HEADS or is_linear(name, model_type)
+        return leaf(module) in OTHER_LINEARS | HEADS or family.is_linear(module)
 
     qweight = {weight.module for weight in quantized}
     matrices = (tensor.module for tensor in kept if len(tensor.shape) == 2 and tensor.is_weight)
-    linears = {name for name in matrices if not is_embedding(name) and is_linear(leaf(name), model_type) is not False}
-    linears |= list_tied_heads(copy) | model.tied_heads
+    linears = {name for name in matrices if not is_embedding(name) and family.is_linear(name) is not False}
+    linears |= family.list_tied_heads(copy.tensors)
     if has_head(copy.config) and not any(leaf(module) in HEADS for module in qweight | linears):
         linears.add("lm_head")  # a tied head is not stored
-    for stack in filter(is_stacked_experts, kept):
+    for stack in filter(is_expert_stack, kept):
         linears.add(f"{stack.module.rpartition('.')[0].removesuffix('.experts')}.experts")
     embeddings = [tensor.module for tensor in kept if is_embedding(tensor.module)]
     never_decoded, unknown = (sorted(name for name in qweight if is_decoded(name) is each) for each in (False, None))

@@ -5,18 +5,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from clef_fp8.base.errors import ConversionError, MismatchError
-from clef_fp8.base.log import log, some_of
-from clef_fp8.base.options import RULES, is_count
+from clef_fp8.base.log import log
+from clef_fp8.base.options import is_count
+from clef_fp8.base.warnings import GLOBAL_SCALE_UNSHARED, NAMES_UNKNOWN, NOT_KNOWN_LINEARS, CopyWarning
 from clef_fp8.checkpoint.files import CARD, MANIFEST
 from clef_fp8.checkpoint.hub import HubModel
+from clef_fp8.checkpoint.quantization import COMPRESSED, MODELOPT, MODELOPT_CONFIG
 from clef_fp8.checkpoint.store import Store
 from clef_fp8.checkpoint.tensors import natural_key
-from clef_fp8.families.names import RENAMED_OTHERWISE
-from clef_fp8.formats.compressed_tensors import COMPRESSED
-from clef_fp8.formats.declared import MODELOPT
-from clef_fp8.make.advice import MODELOPT_CONFIG
+from clef_fp8.families.family import Family
+from clef_fp8.families.table import family_of
 from clef_fp8.make.commands import Request
-from clef_fp8.make.decide.designer import architecture_of
 from clef_fp8.prove.audit.declarations import check_declarations
 from clef_fp8.prove.audit.description import Description
 from clef_fp8.prove.audit.files.comparison import FileComparison
@@ -54,20 +53,14 @@ def verify_any(
         ) from None
 
 
-def list_caveats(description: Description, tally: Tally, model_type: object) -> Iterator[str]:
+def list_caveats(description: Description, tally: Tally, family: Family) -> Iterator[CopyWarning]:
     """What the verdict on the copy's origin does not say, and whoever serves it must know."""
     if tally.unshared:
-        yield (
-            "Layers that vLLM fuses do not share their global scale, so it makes some of them too small: "
-            f"{some_of(tally.unshared, 3)}. That is a fault of llm-compressor's; --scheme NVFP4A16 avoids it."
-        )
-    if description.layout.method == COMPRESSED and model_type in RENAMED_OTHERWISE.split():
-        yield "transformers renames this architecture's modules in ways not known here. It may misread the ignore list."
+        yield GLOBAL_SCALE_UNSHARED.about(tally.unshared)
+    if description.layout.method == COMPRESSED and family.renamed_otherwise:
+        yield NAMES_UNKNOWN
     if description.modules.unknown:
-        yield (
-            "Engines decode only Linears, and these quantized modules are not known to be such: "
-            f"{some_of(description.modules.unknown, 3)}."
-        )
+        yield NOT_KNOWN_LINEARS.about(description.modules.unknown)
 
 
 def list_notes(request: Request, copy: Side, layout: Layout) -> Iterator[str]:
@@ -89,13 +82,13 @@ def audit_copy(request: Request, store: Store, *, allow_faithful: bool, sample_s
     original = fetch_and_check(original, original.others & copy.others, request, sampling=sampling)
     copy = fetch_and_check(copy, copy.others, request, sampling=sampling)
 
-    model, layout = architecture_of(original.source, RULES), read_layout(copy.source, original.source)
+    family, layout = family_of(original.source.config), read_layout(copy.source, original.source)
     files = FileComparison(original, copy)
-    description, faults = check_declarations(copy, model, layout)
+    description, faults = check_declarations(copy, family, layout)
     for name, found in faults.items():
         files.fail(name, found)
-    files.compare(model, [MODELOPT_CONFIG] if layout.method == MODELOPT else [])
-    pairing = pair_tensors(copy.source, model, layout, description.activation_scales)
+    files.compare(family, [MODELOPT_CONFIG] if layout.method == MODELOPT else [])
+    pairing = pair_tensors(copy.source, family, layout, description.activation_scales)
     unchecked = sorted(description.activation_scales - layout.original.tensors.keys(), key=natural_key)
 
     pairs, threads = [*pairing.pairs, *files.queued], request.tuning.threads
@@ -111,8 +104,8 @@ def audit_copy(request: Request, store: Store, *, allow_faithful: bool, sample_s
     files.take_outcomes([outcomes.get(number) for number in range(len(pairing.pairs), len(pairs))], sampling=sampling)
     tally, findings = count_outcomes(pairing, outcomes), files.findings
     grade = tally.grade(len(findings.differences))
-    caveats = list_caveats(description, tally, copy.source.config.get("model_type"))
-    warnings = [] if grade == "DIFFERENT" else [*files.warnings, *caveats]
+    caveats = list_caveats(description, tally, family)
+    warnings = [] if grade == "DIFFERENT" else [*files.warnings, *map(str, caveats)]
     summary = summarize(copy.name, original.name, tally, len(findings.differences), sample)
     if grade != "DIFFERENT":
         summary += f"; {len(unchecked):,} calibrated scales of activations are unchecked" if unchecked else ""

@@ -9,13 +9,12 @@ from dataclasses import dataclass, field
 from clef_fp8.base.errors import DamagedError
 from clef_fp8.base.log import some_of
 from clef_fp8.checkpoint.files import CONFIG, HARMLESS, INDEX, LONE_SHARD, READ_BY_LOADERS, SCRIPTS
-from clef_fp8.checkpoint.headers import quantization_of
 from clef_fp8.checkpoint.hub import HubModel
 from clef_fp8.checkpoint.inventory import SECOND_SET
 from clef_fp8.checkpoint.manifest import hash_own_scripts
+from clef_fp8.checkpoint.quantization import without_quantization
 from clef_fp8.checkpoint.tensors import Tensor
-from clef_fp8.families.architectures import Architecture
-from clef_fp8.make.decide.designer import without_quantization
+from clef_fp8.families.family import Family
 from clef_fp8.prove.audit.files import tokenizer
 from clef_fp8.prove.audit.files.settings import OWN_PATH, list_changes, names_dtype, spell_out, spell_out_generation
 from clef_fp8.prove.audit.sides import SMALL_BYTES, Side
@@ -83,12 +82,12 @@ class FileComparison:
         self.queued.append(UnquantizedPair(Original(original), whole, copy, whole))
         return True
 
-    def compare(self, model: Architecture, judged: Sequence[str]) -> None:
+    def compare(self, family: Family, judged: Sequence[str]) -> None:
         """`judged` are the files that describe the copy's quantization."""
         self.check_index()
         for name in (CONFIG, *self.copy.others.intersection(judged)):
             self.check_encoding(name)
-        self.compare_configs(model)
+        self.compare_configs(family)
         self.compare_others(judged)
 
     def check_encoding(self, name: str) -> None:
@@ -163,12 +162,12 @@ class FileComparison:
         elif isinstance(after, dict) and "dtype" in after:  # it stands in for the config's
             yield from list_changes(before.get("dtype") if isinstance(before, dict) else None, after["dtype"], "dtype")
 
-    def compare_configs(self, model: Architecture) -> None:
+    def compare_configs(self, family: Family) -> None:
         original, copy = self.original.source.config, self.copy.source.config
         main_dtype = max(self.original.source.tensors.values(), key=lambda tensor: tensor.size).dtype
         dtype = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}.get(main_dtype)
         wanted, found = (spell_out(without_quantization(config) | {OWN_PATH: ""}, dtype) for config in (original, copy))
-        wanted |= {key: value for key, value in model.more_config.items() if found.get(key) == value}
+        wanted |= {key: value for key, value in family.more_config.items() if found.get(key) == value}
         faults = list(list_changes(wanted, found))
         if names_dtype(original) and not names_dtype(copy):
             faults.append("it names no dtype, so engines will guess one")
@@ -253,7 +252,7 @@ class FileComparison:
 
     def repeats_quantization(self) -> bool:
         try:
-            return bool(self.copy.read_object(QUANTIZATION_COPY) == quantization_of(self.copy.source.config))
+            return bool(self.copy.read_object(QUANTIZATION_COPY) == self.copy.source.config.get("quantization_config"))
         except DamagedError:
             return False
 

@@ -1,16 +1,19 @@
 """The arithmetics that have a name. Each is one of our own formats, or that with a step changed."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
+from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.options import Options
+from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, FP8_TENSORS, NVFP4, QuantizationArgs
 from clef_fp8.checkpoint.tensors import Tensor, leaf
-from clef_fp8.families.architectures import Architecture
-from clef_fp8.formats.base import ROW, TENSOR, Format, QuantizationArgs, weight_and_scale
-from clef_fp8.formats.compressed_tensors import COMPRESSED
-from clef_fp8.formats.fp8 import llmcompressor_codec, slime_codec
+from clef_fp8.formats.base import Format
+from clef_fp8.formats.fp8 import slime_codec
 from clef_fp8.formats.nvfp4 import LLMCOMPRESSOR_FUSES
 from clef_fp8.formats.table import SCHEMES
 from clef_fp8.kernels.blocks import BlockQuantizer
@@ -22,8 +25,6 @@ from clef_fp8.kernels.jobs import Job, MatrixKernel
 ONESHOT, MODEL_FREE = "llm-compressor's oneshot", "llm-compressor's model_free_ptq"
 SLIME, OURS, OURS_SEARCHED = "slime's converter", "convert-weights", "convert-weights --search-scales"
 MAKERS = (ONESHOT, MODEL_FREE, SLIME, OURS, OURS_SEARCHED)
-PRESET_MAKERS = ONESHOT, MODEL_FREE, OURS
-NVFP4, MXFP4 = QuantizationArgs("float", 4, (1, 16)), QuantizationArgs("float", 4, (1, 32))
 
 
 class Arithmetic(NamedTuple):
@@ -33,49 +34,29 @@ class Arithmetic(NamedTuple):
 
 
 @cache
-def format_of(scale_dtype: str, scheme: str, **options: object) -> Format:
-    return SCHEMES[scheme].write(Options(scheme=scheme, **options), Architecture(scale_dtype=scale_dtype))  # type: ignore[arg-type]
+def list_formats(args: QuantizationArgs, scale_dtype: str) -> list[tuple[Format, Sequence[str]]]:
+    """Those of the table that cut a weight as `args` does, under any options, each with who makes it so."""
+    choices: Json = {"block_size": [args.block], "group_size": [args.block[1]], "format": [FP8, COMPRESSED]}
+    choices |= {"scale_fmt": [None, "ue8m0"], "search_scales": [False, True]}
+    # llm-compressor's preset FP8. We do not write it, as its activations need data; its weights need none.
+    static_fp8 = replace(SCHEMES["FP8_DYNAMIC"], weights=FP8_TENSORS)
+    found: list[tuple[Format, Sequence[str]]] = [(static_fp8, [ONESHOT, MODEL_FREE])]
+    for row in {(type(row), row.weights): row for row in SCHEMES.values()}.values():
+        for values in itertools.product(*(choices[name] for name in row.takes)):
+            with contextlib.suppress(ConversionError):
+                options = Options(**dict(zip(row.takes, values, strict=True)))
+                format = replace(row.with_options(options), scale_dtype=scale_dtype)
+                found.append((format, list_makers(format, options)))
+    return [(format, makers) for format, makers in found if format.weights == args]
 
 
-# llm-compressor's preset FP8. We do not write it, as its activations need data; its weights need none.
-STATIC_FP8 = replace(
-    format_of("F32", "fp8-tensor"),
-    outputs=lambda weight: weight_and_scale(weight, llmcompressor_codec(weight.dtype), TENSOR),
-    kernel=lambda decoder, dtype: BlockQuantizer(decoder, llmcompressor_codec(dtype), TENSOR),
-)
-
-
-def list_formats(
-    args: QuantizationArgs, weight: Tensor, stored: Sequence[Tensor]
-) -> Iterator[tuple[Format, Sequence[str]]]:
-    """Those that cut a weight as `way` does, each with who makes it so."""
-    qvalues, scale = stored[:2]
-    dtype = scale.dtype if scale.dtype in FLOAT_DECODERS else "F32"
-    if args == NVFP4:
-        yield format_of(dtype, "NVFP4A16"), PRESET_MAKERS
-        yield format_of(dtype, "NVFP4A16", search_scales=True), [OURS_SEARCHED]
-    elif args == MXFP4:
-        yield format_of(dtype, "MXFP4"), PRESET_MAKERS
-    elif qvalues.dtype == "I32":
-        group = min(args.block[1], weight.shape[1])
-        if args.block[0] == 1 and group % 8 == 0 and weight.shape[1] % group == 0:
-            yield format_of(dtype, f"W{args.bits}A16", group_size=group), PRESET_MAKERS
-    elif args.type == "int":
-        if args.block == ROW:
-            yield format_of(dtype, "W8A8"), PRESET_MAKERS
-            yield format_of(dtype, "int8"), [OURS]
-    elif args.block == ROW:
-        yield format_of(dtype, "FP8_DYNAMIC"), PRESET_MAKERS
-        yield format_of(dtype, "fp8-channel"), [SLIME, OURS] if dtype == "F32" else [OURS]
-    elif args.block == TENSOR:
-        yield STATIC_FP8, [ONESHOT, MODEL_FREE]
-        yield format_of(dtype, "fp8-tensor"), [SLIME, OURS]
-    elif max(args.block) < 2**31:
-        if args.block == (1, 32) and weight.shape[1] % 32 == 0:
-            yield format_of(dtype, "MXFP8"), PRESET_MAKERS
-        yield format_of(dtype, "fp8-block", block_size=args.block, format=COMPRESSED), PRESET_MAKERS
-        yield format_of(dtype, "fp8-block", block_size=args.block), [SLIME, OURS]
-        yield format_of(dtype, "fp8-block", block_size=args.block, scale_fmt="ue8m0"), [OURS]
+def list_makers(format: Format, options: Options) -> Sequence[str]:
+    if options.search_scales:
+        return [OURS_SEARCHED]
+    if format.name.isupper() or options.format == COMPRESSED:
+        return ONESHOT, MODEL_FREE, OURS
+    is_slimes = format.name in ("fp8-block", "fp8-channel", "fp8-tensor") and format.scale_dtype == "F32"
+    return [SLIME, OURS] if is_slimes and not options.scale_fmt else [OURS]
 
 
 def keeping_minus_zero(kernel: MatrixKernel, dtype: str) -> MatrixKernel:
@@ -104,7 +85,11 @@ def list_arithmetics(
     """Those that make of `weight` tensors with the names, dtypes and shapes of `stored`, the codes first."""
     layout = [(tensor.name, tensor.dtype, tensor.shape) for tensor in stored]
     makers_of: dict[tuple[Job, tuple[Tensor, ...]], set[str]] = {}
-    for format, makers in list_formats(args, weight, stored):
+    if stored[0].dtype == "I32":  # packed integers with a scale for each row have one group
+        args = args._replace(block=(args.block[0], min(args.block[1], weight.shape[1])))
+    for format, makers in list_formats(args, stored[1].dtype if stored[1].dtype in FLOAT_DECODERS else "F32"):
+        if format.strategy.endswith("group") and weight.shape[1] % args.block[1]:
+            continue
         outputs = format.outputs(weight)
         if [(tensor.name, tensor.dtype, tensor.shape) for tensor in outputs] != layout:
             continue

@@ -2,21 +2,19 @@
 
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.log import some_of
-from clef_fp8.checkpoint.headers import quantization_of
+from clef_fp8.checkpoint.quantization import FP8, NVFP4, quantization_of
 from clef_fp8.checkpoint.source import Source
-from clef_fp8.checkpoint.tensors import Tensor, is_stacked_experts, leaf
-from clef_fp8.families.architectures import Architecture
-from clef_fp8.formats.fp8 import FP8
-from clef_fp8.formats.nvfp4 import list_fused_absmax
+from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf
+from clef_fp8.families.family import Family
+from clef_fp8.formats.nvfp4 import list_fused_layers
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.make.decide.stacking import Split, split_stack
 from clef_fp8.prove.audit.layout import Layout, describe
 from clef_fp8.prove.audit.targets import HEADS, is_embedding
-from clef_fp8.prove.audit.tensors.arithmetic import NVFP4
 from clef_fp8.prove.audit.tensors.spans import Original
 from clef_fp8.prove.audit.tensors.values import Pair, QuantizedPair, UnquantizedPair
 
@@ -41,13 +39,13 @@ def locate_transposed(split: Split) -> Iterator[tuple[Tensor, tuple[Tensor, int]
         yield matrix, (whole, member * matrix.shape[0])
 
 
-def unstack(layout: Layout, copy: Source, model: Architecture) -> tuple[dict[str, Tensor], Original]:
+def unstack(layout: Layout, copy: Source, family: Family) -> tuple[dict[str, Tensor], Original]:
     """The original's tensors, with each stack of experts that the copy has split seen as its matrices."""
     original = layout.original
     tensors, parents = dict(original.tensors), {name.rpartition(".")[0] for name in copy.tensors}
     transposed: dict[Tensor, tuple[Tensor, int]] = {}
-    for stack in filter(is_stacked_experts, original.tensors.values()):
-        split = None if stack.name in copy.tensors else split_stack(stack, original.tensors, model.stacks)
+    for stack in filter(is_expert_stack, original.tensors.values()):
+        split = None if stack.name in copy.tensors else split_stack(stack, original.tensors, family.stacks)
         if split and split.matrices[0].module in parents and not any(each.name in tensors for each in split.matrices):
             del tensors[stack.name]
             tensors |= {matrix.name: matrix for matrix in split.matrices}
@@ -74,8 +72,8 @@ def is_computed(name: str, original: Source) -> bool:
     return bool(COMPUTED.search(name)) and f"{name.rpartition('.')[0]}.weight" not in original.tensors
 
 
-def pair_tensors(copy: Source, model: Architecture, layout: Layout, activation_scales: Collection[str]) -> Pairing:
-    unpaired, source = unstack(layout, copy, model)
+def pair_tensors(copy: Source, family: Family, layout: Layout, activation_scales: Collection[str]) -> Pairing:
+    unpaired, source = unstack(layout, copy, family)
     pairing, weights = Pairing(differences=dict(layout.unread)), {}
     for name in layout.unread:
         unpaired.pop(name, None)
@@ -89,10 +87,11 @@ def pair_tensors(copy: Source, model: Architecture, layout: Layout, activation_s
             weights[name] = weight
 
     nvfp4 = [weight for name, weight in weights.items() if layout.quantized[name].args == NVFP4]
-    layers = list_fused_absmax(replace(model, fused=model.fused | FUSED_BUT_SKIPPED), nvfp4)
-    ue8m0 = layout.method == FP8 and bool(quantization_of(copy.config).get("scale_fmt"))
+    layers = list_fused_layers([*family.fused, family.ignored_together, FUSED_BUT_SKIPPED], nvfp4)
+    quantization = quantization_of(copy.config)
+    ue8m0 = bool(quantization and quantization.method == FP8 and quantization.settings.get("scale_fmt"))
     for name, weight in weights.items():
-        fused = layers[name].tensors if name in layers else ()
+        fused = layers.get(name, ())
         global_scales = tuple(layout.quantized[each.name].tensors[2] for each in fused) if len(fused) > 1 else ()
         pair = QuantizedPair(source, weight, copy.store, layout.quantized[name], fused, global_scales, ue8m0)
         pairing.pairs.append(pair)

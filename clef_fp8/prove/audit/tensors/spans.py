@@ -9,7 +9,7 @@ import numpy as np
 from clef_fp8.base.threads import Array, Workspace
 from clef_fp8.checkpoint.store import Store, chunks, read_range
 from clef_fp8.checkpoint.tensors import DTYPE_BITS, Tensor
-from clef_fp8.formats.base import StoredWeight
+from clef_fp8.formats.stored import StoredWeight
 from clef_fp8.kernels.groups import measure_absmax
 from clef_fp8.kernels.jobs import Job
 from clef_fp8.kernels.scalars import STORAGE, widen

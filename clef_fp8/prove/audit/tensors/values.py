@@ -10,14 +10,13 @@ from numpy import float32 as f32
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.threads import Array, Task, Workspace, no_task
 from clef_fp8.checkpoint.hashes import checksum
+from clef_fp8.checkpoint.quantization import TENSOR
 from clef_fp8.checkpoint.store import Store, chunks
 from clef_fp8.checkpoint.tensors import Tensor
-from clef_fp8.formats.base import TENSOR
 from clef_fp8.formats.nvfp4 import SEARCH_TOP
-from clef_fp8.formats.preset import store_as
 from clef_fp8.kernels.blocks import BlockQuantizer, FirstPass
 from clef_fp8.kernels.elements import E2M1_MAX, unpack
-from clef_fp8.kernels.floats import FLOAT_DECODERS
+from clef_fp8.kernels.floats import FLOAT_DECODERS, store_as
 from clef_fp8.kernels.groups import GroupQuantizer, measure_absmax
 from clef_fp8.kernels.jobs import STRIP_VALUES, Job, count_blocks
 from clef_fp8.kernels.scalars import E4M3_MAX

@@ -1,0 +1,148 @@
+"""The warnings about a copy, worded here and nowhere else. No proof compares these words, so correct them freely."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from clef_fp8.base.log import some_of
+
+
+@dataclass(frozen=True)
+class CopyWarning:
+    code: str
+    text: str  # a template of `modules` and the details
+    engine: str | None = None
+    version: str | None = None  # of the engine, if that version cannot use the copy. The text then follows the two.
+    modules: Sequence[str] = ()
+    details: Mapping[str, object] = field(default_factory=dict)
+
+    def about(self, modules: Iterable[str] = (), **details: object) -> "CopyWarning":
+        return replace(self, modules=sorted(modules), details=details)
+
+    def __str__(self) -> str:
+        text = self.text.format(modules=some_of(self.modules, 3), **self.details)
+        return f"{self.engine} {self.version} {text}" if self.version else text
+
+
+TRANSFORMERS, VLLM = "transformers", "vLLM"
+fails_in_transformers = partial(CopyWarning, engine=TRANSFORMERS, version="5.12")
+fails_in_vllm = partial(CopyWarning, engine=VLLM, version="0.22")
+in_vllm = partial(CopyWarning, engine=VLLM)
+
+EXPERT_SCALES_DROPPED = fails_in_transformers(
+    "expert-scales", "drops the scales of experts in this format and loads wrong weights. Use vLLM."
+)
+ONE_BLOCK_WIDE = fails_in_transformers(
+    "one-block-wide", "cannot unpack a weight that is only one block wide. Use vLLM, or narrower blocks."
+)
+MODULES_RENAMED = fails_in_transformers(
+    "renamed", "renames this family's modules, and may take skipped ones as quantized. It reads the fp8 format."
+)
+PARTIAL_BLOCKS = fails_in_transformers(
+    "partial-blocks", "refuses or misreads partial blocks, as in {modules}. Use vLLM or SGLang."
+)
+TENSOR_SCALES_IGNORED = fails_in_transformers(
+    "tensor-scales", "ignores these scales and loads wrong weights, with no error. Use vLLM or SGLang."
+)
+STACKS_ONLY = fails_in_transformers(
+    "stacks-only", "reads these experts only in stacks, and loads random ones, with no error. Use vLLM."
+)
+SHARED_WEIGHTS = fails_in_transformers(
+    "shared-weights", "may take skipped layers that share their weights as quantized (read, not run)."
+)
+NEEDS_SCALE_FMT = fails_in_vllm(
+    "scale-fmt", "needs a scale_fmt for DeepSeek-V4. Use convert-weights --scheme fp8-block --scale-fmt ue8m0."
+)
+BLOCKS_REFUSED = fails_in_vllm(
+    "blocks-refused", "refuses this architecture's blocks in the fp8 format. Use --format compressed-tensors."
+)
+EXPERTS_NEED_GATE = fails_in_vllm(
+    "expert-gate", "takes these experts to have a gate in the fp8 format. Use --scheme fp8-channel."
+)
+
+# Of the recipe's copies.
+RANDOM_EXPERTS = fails_in_transformers("random-experts", "loads random experts from this copy.")
+REORDERED_ROWS = fails_in_vllm("reordered-rows", "refuses its q_proj and k_proj. Use convert-weights.")
+QUANTIZED_MIXERS = fails_in_vllm("mixers", "cannot load these mixers quantized. Use convert-weights, which skips them.")
+NOT_AS_TEXT_MODEL = CopyWarning(
+    "text-model",
+    "The ignore list is llm-compressor's. Loaded as a text model (AutoModelForCausalLM), this copy gets wrong "
+    "in_proj_a and in_proj_b, with no error. Load the whole model, or use convert-weights.",
+)
+OLD_READERS = CopyWarning(
+    "old-readers",
+    "Readers with compressed-tensors 0.12 or older refuse llm-compressor's keys scale_dtype and zp_dtype.",
+)
+
+# Of hardware and kernels.
+NEEDS_AMX = in_vllm("amx", "vLLM's CPU build refuses block FP8 without Intel AMX.")
+NOT_ON_A_CPU = in_vllm("cpu", "vLLM's CPU build refuses this. It runs W4A16 and W8A8.")
+CRASHES_MI210 = in_vllm("mi210", "vLLM crashes on this scheme on an AMD MI210 (gfx90a). int8 and fp8-block run there.")
+W8A16_ON_MI210 = in_vllm("mi210", "On an AMD MI210, vLLM 0.22 runs this only in F16, or with Conch. 0.35 runs it.")
+FROM_TURING = in_vllm("cards", "On NVIDIA cards vLLM needs Turing or later.")
+FP8_CARDS = in_vllm(
+    "cards", "On NVIDIA cards vLLM needs Turing or later, and before Ada it leaves the activations in 16 bits."
+)
+INT8_CARDS = in_vllm("cards", "On NVIDIA cards vLLM needs Turing or later, and has no INT8 kernel from Blackwell on.")
+NVFP4_CARDS = in_vllm("cards", f"{FROM_TURING} It refuses this on an AMD MI210, where W4A16 runs.")
+MXFP4_CARDS = in_vllm(
+    "cards",
+    "On NVIDIA cards vLLM needs Ampere or later, and on Blackwell it rounds the activations to 4 bits even for "
+    "MXFP4A16. On an AMD MI210, vLLM 0.22 refuses this, and 0.35 emulates it; W4A16 runs there.",
+)
+MXFP8_CARDS = in_vllm(
+    "cards",
+    "On NVIDIA cards vLLM needs Turing or later, and before Blackwell it leaves the activations in 16 bits. "
+    "On Blackwell it rounds them even for MXFP8A16. On an AMD MI210 it emulates this.",
+)
+ODD_GROUP_SIZE = in_vllm("group-size", "vLLM's GPU kernels take groups of 32, 64 or 128, not {group}.")
+ODD_EXPERT_BLOCKS = in_vllm(
+    "expert-blocks", "vLLM chooses its kernels for experts as if blocks were 128×128 (read in its code, not run)."
+)
+
+# Of what was decided.
+GLOBAL_SCALE_SHARED = CopyWarning(
+    "global-scale",
+    "Here {names} share the global scale of their fused layer, as vLLM needs. llm-compressor gives each its own, so "
+    "its copy differs in those weights, and vLLM would make some of them too small.",
+)
+INCLUDED = CopyWarning("included", "Taken for Linears on the word of --include, and not checked: {modules}.")
+ERROR_ADDS_UP = CopyWarning(
+    "error-adds-up", "The error is measured against the quantized source, and comes on top of that source's own."
+)
+QUANTIZED_TWICE = CopyWarning(
+    "quantized-twice", "{target} made from the BF16 original would have less error than this, made from {origin}."
+)
+DEQUANTIZED = CopyWarning("dequantized", "Ignored, and so restored to BF16 instead: {modules}.")
+SCALES_DROPPED = CopyWarning("scales-dropped", "The source's activation scales are left out: {modules}.")
+MUCH_MISMATCHED = CopyWarning(
+    "shape-mismatch",
+    "{share:.0%} of the Linears' bytes stay unquantized: {example} {reason}, or is fused with one that does not. "
+    "convert-weights --scheme fp8-channel would convert them{or_blocks}.",
+)
+MUCH_UNKNOWN = CopyWarning(
+    "unknown-linears",
+    "{share:.0%} of the layers' bytes stay unquantized, as they are not known to be Linears. {remedy}",
+)
+
+# Of a copy whose manifest has other decisions than today's tables give.
+REFUSED_TODAY = CopyWarning("refused-today", "This version would refuse to make this copy: {error}")
+OTHER_SCHEMES = CopyWarning("other-schemes", "This version would give other tensors, such as {modules}.")
+UNLISTED = CopyWarning("unlisted", "An engine may take skipped layers as quantized: the ignore list lacks {modules}.")
+OTHER_DECISIONS = CopyWarning("other-decisions", "This version would decide otherwise on the manifest's {names}.")
+OTHER_FILES = CopyWarning("other-files", "This version would decide otherwise whether to copy {modules}.")
+
+
+# Of anybody's copy.
+GLOBAL_SCALE_UNSHARED = in_vllm(
+    "unshared-scale",
+    "Layers that vLLM fuses do not share their global scale, so it makes some of them too small: {modules}. "
+    "That is a fault of llm-compressor's; --scheme NVFP4A16 avoids it.",
+)
+NAMES_UNKNOWN = CopyWarning(
+    "names-unknown",
+    "transformers renames this family's modules in ways not known here. It may misread the ignore list.",
+)
+NOT_KNOWN_LINEARS = CopyWarning(
+    "not-known-linears", "Engines decode only Linears, and these quantized modules are not known to be such: {modules}."
+)

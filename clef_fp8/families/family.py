@@ -1,0 +1,66 @@
+"""All that convert-weights knows of a family of models, as one value."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from clef_fp8.base.options import Options
+from clef_fp8.base.warnings import CopyWarning
+from clef_fp8.checkpoint.tensors import Tensor, leaf
+from clef_fp8.families.modules import ModuleRules
+
+
+class Stacks(NamedTuple):
+    """How a release stores a layer's experts in two tensors. Gate is the first half of the first."""
+
+    gate_up: str = "experts.gate_up_proj"
+    down: str = "experts.down_proj"
+    transposed: bool = False  # as [experts, in, out]
+
+
+class Limit(NamedTuple):
+    """An engine refuses or misreads the family with these options."""
+
+    warning: CopyWarning
+    applies: Callable[[Options], bool]
+    is_of_experts: bool = False  # and so holds only where they are quantized
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family(ModuleRules):
+    # These sets hold the last parts of modules' names.
+    linears: frozenset[str]
+    not_linears: frozenset[str] = frozenset()  # a name in neither set is unknown, and skipped unless --include has it
+    stored_fused: frozenset[str]  # several Linears in one tensor
+    may_end_ragged: frozenset[str]  # last in its fused layer, so that it may end in a partial block of rows
+    ignored_together: frozenset[str] = frozenset()  # fused, as far as --ignore and a global scale go
+    reordered_rows: frozenset[str] = frozenset()  # vLLM moves these Linears' rows, but not their blocks' scales
+
+    task_heads: re.Pattern[str]
+    calibrated_scales: re.Pattern[str]  # of activations and the KV cache. They go with a source's quantization.
+    skipped: Mapping[str, str] = field(default_factory=dict)  # the reason for the modules that each expression finds
+    tied_heads: frozenset[str] = frozenset()  # Linears that leave no trace in a checkpoint, besides lm_head
+    renamed_only_as_text: bool = False  # `transformers_names` apply only when it is loaded as a text model
+    router_is_linear: bool = True  # in transformers
+
+    stacks: Stacks = field(default_factory=Stacks)
+    reads_only_stacks: bool = False  # said of transformers
+    unstacks_compressed: bool = False  # in the compressed-tensors format, transformers reads only single experts
+    more_config: Mapping[str, str] = field(default_factory=dict)  # keys for the config.json of a quantized copy
+    limits: tuple[Limit, ...] = ()
+    preference: tuple[Options, str] | None = None  # what to choose when the user names nothing, and why
+
+    def is_linear(self, module: str) -> bool | None:
+        """None if that is not known."""
+        name = leaf(module)
+        return name not in self.not_linears if name in self.linears or name in self.not_linears else None
+
+    def list_tied_heads(self, tensors: Mapping[str, Tensor]) -> set[str]:
+        """Linears whose weight is the embedding's, and so is not stored. A bias with no weight gives most away."""
+        heads = set(self.tied_heads)
+        for name, tensor in tensors.items():
+            module = name.removesuffix(".bias")
+            if module != name and len(tensor.shape) == 1 and f"{module}.weight" not in tensors:
+                heads.add(f"{module}.decoder" if leaf(module) in {"predictions", "lm_head"} else module)
+        return heads

@@ -1,0 +1,87 @@
+"""Which converter takes a source, and the scheme and block size where the user names neither."""
+
+from dataclasses import replace
+
+from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.options import DEFAULT_BLOCK, Options
+from clef_fp8.checkpoint.files import QUANTIZATION_MD
+from clef_fp8.checkpoint.quantization import FP8
+from clef_fp8.checkpoint.source import Source, find_quantization
+from clef_fp8.checkpoint.tensors import leaf
+from clef_fp8.families.family import Family
+from clef_fp8.families.table import family_of
+from clef_fp8.formats.compressed_tensors import RECIPE_SCHEME
+from clef_fp8.formats.table import require_known
+from clef_fp8.make.decide.advice import MUCH, NARROWEST_BLOCK, share_of
+from clef_fp8.make.decide.cast import Caster
+from clef_fp8.make.decide.conversion import Conversion
+from clef_fp8.make.decide.converter import Converter
+from clef_fp8.make.decide.quantize import Quantizer
+from clef_fp8.make.decide.recipe import decide_recipe
+from clef_fp8.make.decide.requantize import Requantizer
+from clef_fp8.make.rules import Rules
+
+RECIPE_ALIAS = "fp8"  # as run_all.sh calls it
+BY_BLOCK, BY_ROW = "fp8-block", "fp8-channel"
+
+
+def decide_any(source: Source, options: Options, rules: Rules) -> Conversion:
+    if options.scheme == RECIPE_ALIAS:
+        options = replace(options, scheme=RECIPE_SCHEME)
+    require_known(options)
+    if options.scheme == RECIPE_SCHEME:
+        return decide_recipe(source, options, rules)
+    converter, choice = choose_converter(source, options)
+    conversion = converter.build(rules.decide(converter), rules.edition)
+    return replace(conversion, choice=choice, texts={QUANTIZATION_MD: rules.describe_copy(converter, conversion)})
+
+
+def choose_converter(source: Source, options: Options) -> tuple[Converter, str | None]:
+    quantization = find_quantization(source)
+    if options.include and (quantization or options.scheme == "bf16"):
+        raise ConversionError("--include goes only with quantizing an unquantized source.")
+    if quantization:
+        return Requantizer(source, replace(options, scheme=options.scheme or "int8"), quantization), None
+    if names := [name for name, tensor in source.tensors.items() if tensor.dtype.startswith("F8")]:
+        raise ConversionError(f"{names[0]} is FP8, but config.json has no quantization_config to read it by.")
+    options, choice = choose_options(source, options, family_of(source.config))
+    return (Caster if options.scheme == "bf16" else Quantizer)(source, options), choice
+
+
+def choose_options(source: Source, options: Options, family: Family) -> tuple[Options, str | None]:
+    """The options with a scheme, and the reason for a choice that may surprise."""
+    if options.scheme or options.block_size:
+        return replace(options, scheme=options.scheme or BY_BLOCK), None
+    by_row = replace(options, scheme=BY_ROW, format=None, scale_fmt=None)
+    chosen, said = replace(options, scheme=BY_BLOCK), None
+    if family.preference and not (options.format or options.scale_fmt):
+        preferred, reason = family.preference
+        chosen = replace(options, scheme=preferred.scheme, format=preferred.format, scale_fmt=preferred.scale_fmt)
+        flags = {"--scheme": chosen.scheme, "--format": chosen.format, "--scale-fmt": chosen.scale_fmt}
+        said = f"Chose {' '.join(f'{flag} {value}' for flag, value in flags.items() if value)}, as {reason}."
+    tensors, skipped = Quantizer(source, by_row).select(family)
+    weights = [tensor for tensor in tensors if tensor.name not in skipped]
+    if chosen.scheme != BY_BLOCK or not weights:
+        return chosen, said
+
+    def share_mismatched(side: int) -> float:
+        """Partial blocks count too, as transformers refuses them; but not DeepSeek's, which its own releases have."""
+        groups = set()
+        for weight in weights:
+            rows, columns = weight.shape
+            is_deepseeks = chosen.format in (None, FP8) and leaf(weight.module) in family.may_end_ragged and rows > side
+            if columns % side or (rows % side and not is_deepseeks):
+                groups.add(family.fused_group(weight.module))
+        return share_of([weight for weight in weights if family.fused_group(weight.module) in groups], weights)
+
+    side = DEFAULT_BLOCK[0]
+    if (share := share_mismatched(side)) <= MUCH:
+        return chosen, said
+    reason = f"as {share:.0%} of the Linears' bytes do not fit {side}×{side} blocks"
+    # Engines have fast kernels for rows, and for no other size of block; but these two options are about blocks.
+    if not (options.format or chosen.scale_fmt):
+        return by_row, f"Chose --scheme {BY_ROW}, {reason}."
+    while (side := side // 2) >= NARROWEST_BLOCK:
+        if share_mismatched(side) <= MUCH:
+            return replace(chosen, block_size=(side, side)), f"Chose --block-size {side} {side}, {reason}."
+    return chosen, said
