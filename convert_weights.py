@@ -1,6 +1,6 @@
 #!/usr/bin/env python3
 # SPDX-License-Identifier: Apache-2.0
-"""Convert a checkpoint to FP8 or INT8, or back to BF16. The code is in clef_fp8/."""
+"""Convert a checkpoint to 8 or 4 bits, or back to BF16. The code is in clef_fp8/."""
 
 import sys
 

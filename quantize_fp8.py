@@ -3,31 +3,30 @@
 
 Contents, by line. The data goes: store -> origin -> decide -> plan -> stream -> read back -> publish.
 
-The recipe, 329 lines:
-  1929  kernels/scalars               rounding to E4M3
-  2068  kernels/blocks                the loops over a block
-  2197  kernels/recipe                each block's scale, and each value
-  2489  make/decide/selection         which weights are skipped
-  2846  make/decide/recipe            the tensors, config.json and recipe.yaml
+The recipe, 326 lines:
+  1876  kernels/scalars               rounding to E4M3
+  2015  kernels/blocks                the loops over a block
+  2142  kernels/recipe                each block's scale, and each value
+  2429  make/decide/selection         which weights are skipped
+  2782  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   104  base/errors                     1740  checkpoint/quantization         3630  make/run
-   135  base/threads                    1790  checkpoint/source               3729  make/results
-   249  base/log                        1982  kernels/jobs                    3778  make/commands
-   319  base/jsonfile                   2215  base/warnings                   3930  make/editions/quantization_md
-   383  checkpoint/files                2277  checkpoint/patterns             4023  make/editions/rules
-   408  checkpoint/tensors              2327  families/modules                4070  prove/results
-   552  checkpoint/store                2445  formats/compressed_tensors      4089  prove/check
-   687  checkpoint/clef                 2535  make/editions/tables            4261  prove/record
-   720  checkpoint/hashes               2633  make/decide/advice              4302  prove/resume
-   862  base/disk                       2685  make/decide/conversion          4335  prove/commands
-   890  checkpoint/hub                  2739  make/readme                     4470  cli/arguments
-  1090  base/options                    2827  make/rules                      4570  cli/display
-  1179  checkpoint/manifest             2939  make/plan                       4655  cli/run
-  1318  checkpoint/origin               3024  make/lookahead                  4774  prove/reference
-  1538  checkpoint/card                 3081  make/stream                     4864  cli/quantize_fp8
-  1565  checkpoint/headers              3329  make/output
-  1632  checkpoint/inventory            3438  make/workdir
+   104  base/errors                     1583  checkpoint/inventory            3290  make/workdir
+   139  base/threads                    1690  checkpoint/quantization         3473  make/run
+   252  base/log                        1740  checkpoint/source               3555  make/results
+   322  base/jsonfile                   1929  kernels/jobs                    3604  make/commands
+   383  checkpoint/files                2160  base/warnings                   3747  make/editions/quantization_md
+   406  checkpoint/tensors              2221  checkpoint/patterns             3839  make/editions/rules
+   543  checkpoint/store                2270  families/modules                3885  prove/results
+   675  checkpoint/clef                 2386  formats/compressed_tensors      3904  prove/check
+   708  checkpoint/hashes               2475  make/editions/tables            4073  prove/record
+   845  base/disk                       2572  make/decide/advice              4113  prove/resume
+   873  checkpoint/hub                  2624  make/decide/conversion          4145  prove/commands
+  1069  base/options                    2679  make/readme                     4279  prove/reference
+  1156  checkpoint/manifest             2764  make/rules                      4369  cli/arguments
+  1290  checkpoint/origin               2874  make/plan                       4463  cli/display
+  1490  checkpoint/card                 2957  make/stream                     4546  cli/run
+  1517  checkpoint/headers              3183  make/output                     4653  cli/quantize_fp8
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -73,6 +72,7 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -103,7 +103,7 @@ __all__ = ["main"]
 
 # ──── base/errors.py ──── Errors, and the exit status of each.
 class ConversionError(Exception):
-    """The job could not be done. The message names the cause and the way on."""
+    """The job could not be done. The message names the cause and what to do."""
 
     exit_status = 2
 
@@ -132,9 +132,12 @@ def explaining_system_errors() -> Iterator[None]:
         raise ConversionError("There is not enough memory. Raise the limit (ulimit -v), or lower --threads.") from error
 
 
+def changed_meanwhile(file: str) -> MismatchError:
+    return MismatchError(f"{file} changed during the run. Run again when it is at rest.")
+
+
 # ──── base/threads.py ──── Threads: streams that read in order, and tasks that own their buffers.
 Array: TypeAlias = NDArray[Any]
-
 Task: TypeAlias = Callable[[], object]
 # A stream walks one file. Its body does what must be done in order (read, hash), and yields the rest as tasks.
 Stream: TypeAlias = Generator[Task, None, None]
@@ -326,11 +329,8 @@ MAX_JSON_DEPTH = 64
 def is_too_deep(value: Any) -> bool:
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_JSON_DEPTH):
-        deeper = []
-        for container in level:
-            members = container.values() if isinstance(container, dict) else container
-            deeper += [member for member in members if isinstance(member, dict | list)]
-        level = deeper
+        containers = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [member for members in containers for member in members if isinstance(member, dict | list)]
     return bool(level)
 
 
@@ -382,11 +382,9 @@ def list_changed_keys(first: Mapping[str, object], second: Mapping[str, object])
 
 # ──── checkpoint/files.py ──── What the files of a model's folder are, by their names.
 CONFIG, INDEX, LONE_SHARD = "config.json", "model.safetensors.index.json", "model.safetensors"
-RECIPE, QUANTIZATION_MD, MANIFEST = "recipe.yaml", "QUANTIZATION.md", "MANIFEST.json"
+RECIPE, QUANTIZATION_MD, MANIFEST, CARD = "recipe.yaml", "QUANTIZATION.md", "MANIFEST.json", "README.md"
 QUANTIZER_SCRIPT, CONVERTER_SCRIPT = "quantize_fp8.py", "convert_weights.py"
 SCRIPTS = (QUANTIZER_SCRIPT, CONVERTER_SCRIPT, "parity.py")  # people publish these beside a copy
-
-CARD = "README.md"
 
 # What people publish beside a copy, or their tools leave there, and no loader reads. Anything else fails a check.
 HARMLESS = re.compile(
@@ -475,19 +473,14 @@ def lay_out_shard(file: str, tensors: Iterable[Tensor]) -> Header:
     """The header that the safetensors library would write, and each tensor's place behind it."""
     ordered = sorted(tensors, key=lambda tensor: (-DTYPE_RANK[tensor.dtype], tensor.name))
     entries: Json = {"__metadata__": {"format": "pt"}}
-    starts, end = [], 0
-    for tensor in ordered:
-        start, end = end, end + tensor.size
-        starts.append(start)
-        entries[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (start, end)}
+    offsets = list(itertools.accumulate((tensor.size for tensor in ordered), initial=0))
+    for tensor, span in zip(ordered, itertools.pairwise(offsets), strict=True):
+        entries[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": span}
     text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
     text = len(text).to_bytes(8, "little") + text
-    placed = [
-        Tensor(tensor.name, tensor.dtype, tensor.shape, file, len(text) + start)
-        for tensor, start in zip(ordered, starts, strict=True)
-    ]
-    return Header(text, placed)
+    starts = zip(ordered, offsets, strict=False)
+    return Header(text, [Tensor(name, dtype, shape, file, len(text) + at) for (name, dtype, shape, _, _), at in starts])
 
 
 def natural_key(name: str, rank: Mapping[str, int] | None = None) -> list[Any]:
@@ -527,10 +520,8 @@ def fill_shards(tensors: Iterable[Tensor], limit: int) -> dict[str, list[Tensor]
 
 def count_totals(tensors: Sequence[Tensor]) -> Json:
     """An index's metadata."""
-    return {
-        "total_parameters": sum(math.prod(tensor.shape) for tensor in tensors),
-        "total_size": sum(tensor.size for tensor in tensors),
-    }
+    parameters = sum(math.prod(tensor.shape) for tensor in tensors)
+    return {"total_parameters": parameters, "total_size": sum(tensor.size for tensor in tensors)}
 
 
 def leaf(module: str) -> str:
@@ -549,8 +540,7 @@ def mismatch_reason(block: Sequence[int]) -> str:
     return f"{SHAPE_MISMATCH} {block[0]}×{block[1]} blocks"
 
 
-# ──── checkpoint/store.py ────
-# Where a model's files are: a store gives names, sizes, headers, ranges and streams. This one is a folder.
+# ──── checkpoint/store.py ──── A store gives a model's names, sizes, headers and ranges. This one is a folder.
 CHUNK_BYTES = 2 << 20  # small enough to stay in the CPU's cache from reading to writing
 MAX_FOLDER_DEPTH = 4
 SAFE_NAME = re.compile(r"[^./\\\0-\x1f\ud800-\udfff][^/\\\0-\x1f\ud800-\udfff]*")
@@ -574,7 +564,7 @@ class Store(Protocol):
     def stat(self, name: str) -> FileStat: ...
 
     def fault(self, name: str) -> str | None:
-        """Why the file cannot be what its name says, as far as a glance can tell."""
+        """Why the file cannot be what its name says, as far as a quick look can tell."""
 
     def header(self, name: str) -> Header: ...
 
@@ -583,9 +573,7 @@ class Store(Protocol):
     def refetch(self, name: str) -> bool:
         """The file came out wrong. Returns whether another read may give other bytes."""
 
-    def open(
-        self, name: str, offset: int, size: int, *, once: bool = False
-    ) -> contextlib.AbstractContextManager[Reader]:
+    def open(self, name: str, offset: int, size: int, *, once: bool = False) -> AbstractContextManager[Reader]:
         """A range as a stream. `once` says that the bytes need not be cached."""
 
 
@@ -677,7 +665,7 @@ class Folder:
     def refetch(self, name: str) -> bool:
         return False
 
-    @contextlib.contextmanager
+    @contextmanager
     def open(self, name: str, offset: int, size: int, *, once: bool = False) -> Iterator[Reader]:
         with (self.path / name).open("rb", buffering=0) as file:
             file.seek(offset)
@@ -717,7 +705,7 @@ CLEF_FLASH_EXTRAS = {
 }
 
 
-# ──── checkpoint/hashes.py ──── Hashes of files, and the pins that they are held against.
+# ──── checkpoint/hashes.py ──── Hashes of files, and those that they are expected to have.
 SHA256_DIGITS, GIT_BLOB_DIGITS = 64, 40
 READ_AHEAD = 4  # chunks of one file that are in memory at once
 
@@ -745,9 +733,8 @@ class ExpectedHash(NamedTuple):
         return other_size or self.join(other).is_impossible
 
     def join(self, other: "ExpectedHash") -> "ExpectedHash":
-        return ExpectedHash(
-            other.size if self.size is None else self.size, tuple(sorted({*self.digests, *other.digests}))
-        )
+        size = other.size if self.size is None else self.size
+        return ExpectedHash(size, tuple(sorted({*self.digests, *other.digests})))
 
 
 Expected: TypeAlias = Mapping[str, ExpectedHash]  # by the file's name
@@ -844,12 +831,8 @@ def hash_files(store: Store, names: Iterable[str], expected: Expected, threads: 
 
 
 def changed_files(hashes: Mapping[str, Hashes], expected: Expected) -> dict[str, str]:
-    changed = {}
-    for name in hashes.keys() & expected.keys():
-        for digest in expected[name].digests:
-            if digest not in hashes[name]:
-                changed[name] = f"changed (its hash is not {digest})"
-    return changed
+    digests = ((name, digest) for name in hashes.keys() & expected.keys() for digest in expected[name].digests)
+    return {name: f"changed (its hash is not {digest})" for name, digest in digests if digest not in hashes[name]}
 
 
 def checksum(data: Array | bytes) -> int:
@@ -887,8 +870,7 @@ def require_room(needs: Mapping[Path, int]) -> None:
         raise ConversionError(f"{shortage}. Make room, or move the copy with --dst or the download with HF_HUB_CACHE.")
 
 
-# ──── checkpoint/hub.py ────
-# A model on the Hugging Face Hub as a store. Its client is slow to import, and a folder does not need it.
+# ──── checkpoint/hub.py ──── A model on the Hub as a store. Its client is slow to import, so that is put off.
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 COMMIT_HASH = re.compile("[0-9a-f]{40}")
 LOG_IN = "A private or gated model needs `hf auth login`, or HF_TOKEN."
@@ -1047,9 +1029,8 @@ class HubModel:
             if not shows_bars() and not utils.are_progress_bars_disabled():  # type: ignore[attr-defined]
                 utils.disable_progress_bars()  # type: ignore[attr-defined]
                 stack.callback(utils.enable_progress_bars)  # type: ignore[attr-defined]
-            ask_hub(
-                f"{self}/{name}", lambda: hf_hub_download(self.repo, name, revision=self.revision, force_download=again)
-            )
+            request = partial(hf_hub_download, self.repo, name, revision=self.revision, force_download=again)
+            ask_hub(f"{self}/{name}", request)
         self.spoiled.discard(name)
 
 
@@ -1076,10 +1057,8 @@ def list_hub_model(name: str) -> HubModel:
             commit = str(HfApi().model_info(repo, revision=revision or None).sha)
         entries: Iterable[Any] = HfApi().list_repo_tree(repo, revision=commit, recursive=True)
         files = (entry for entry in entries if hasattr(entry, "blob_id"))
-        expected = {
-            file.path: ExpectedHash(file.size, (file.lfs.sha256 if file.lfs else file.blob_id,)) for file in files
-        }
-        return HubModel(repo, commit, expected)
+        found = {each.path: ExpectedHash(each.size, (each.lfs.sha256 if each.lfs else each.blob_id,)) for each in files}
+        return HubModel(repo, commit, found)
 
     model = ask_hub(name, list_files, retries_without_answer=1)
     if any("*" in expected_hash.digests[0] for expected_hash in model.expected.values()):
@@ -1087,8 +1066,7 @@ def list_hub_model(name: str) -> HubModel:
     return model
 
 
-# ──── base/options.py ────
-# What a user asks for: the options that decide the output's bytes, and the settings that do not.
+# ──── base/options.py ──── The options that decide the output's bytes, and the settings that do not.
 DEFAULT_BLOCK = (128, 128)
 DEFAULT_SHARD_BYTES = 5_000_000_000
 # A manifest has these only if they are set, so that older versions read all the others.
@@ -1134,13 +1112,12 @@ class Options:
             raise ConversionError(f"The shard size must be a positive whole number, not {self.max_shard_size!r:.100}.")
         if not (self.group_size is None or is_count(self.group_size, 2**31)):
             raise ConversionError(f"The group size must be a positive whole number, not {self.group_size!r:.100}.")
-        if not isinstance(self.search_scales, bool):
-            raise ConversionError(f"search_scales must be true or false, not {self.search_scales!r:.100}.")
+        for name in ("search_scales", "keep_shards"):
+            if not isinstance(switch := getattr(self, name), bool):
+                raise ConversionError(f"{name} must be true or false, not {switch!r:.100}.")
         for choice in (self.scheme, self.format, self.scale_fmt):
             if not isinstance(choice, str | None):
                 raise ConversionError(f"A scheme or a format must be a text, not {choice!r:.100}.")
-        if type(self.keep_shards) is not bool:
-            raise ConversionError(f"keep_shards must be true or false, not {self.keep_shards!r:.100}.")
         if self.keep_shards and self.max_shard_size != DEFAULT_SHARD_BYTES:
             raise ConversionError("--max-shard-size does not go with --keep-shards, --part or --merge.")
         require_patterns(self.ignore, "--ignore")
@@ -1176,14 +1153,11 @@ class Tuning:
             raise ConversionError(f"The number of threads must be a positive whole number, not {self.threads!r:.50}.")
 
 
-# ──── checkpoint/manifest.py ────
-# Reading and comparing manifests. All that a manifest says is a claim until something is held against it.
+# ──── checkpoint/manifest.py ──── Reading and comparing manifests. All that one says is a claim until it is checked.
 MANIFEST_VERSION = 3
 VERSION = "0.3.0"
 # What a conversion finds out. The same source and options give the same values anywhere.
-FINDINGS = (
-    "recipe", "converted_weights", "fp8_weights", "relative_error_mean", "relative_error_max", "worst_weight",
-)  # fmt: skip
+FINDINGS = ("recipe", "converted_weights", "fp8_weights", "relative_error_mean", "relative_error_max", "worst_weight")
 
 
 @dataclass(frozen=True)
@@ -1196,6 +1170,10 @@ class Manifest:
     @property
     def files(self) -> dict[str, str]:
         return {name: sha256.lower() for name, sha256 in self.document["files"].items()}
+
+    @property
+    def outputs(self) -> Expected:
+        return {name: ExpectedHash(None, (sha256,)) for name, sha256 in self.files.items()}
 
     @property
     def inputs(self) -> dict[str, ExpectedHash]:
@@ -1253,9 +1231,7 @@ def parse_manifest(document: Json, path: Path) -> Manifest:
     version = document.get("format_version", 1)
     require(type(version) is int, "`format_version` must be a whole number")
     if not 1 <= version <= MANIFEST_VERSION:
-        raise ConversionError(
-            f"{path} has format version {version!r:.50}, and this script reads up to {MANIFEST_VERSION}. Update it."
-        )
+        raise ConversionError(f"{path} has format version {version!r:.20}; we read up to {MANIFEST_VERSION}. Update.")
     for key in ("files", "inputs", "options", "recipe", "decisions", "scripts", "release_scripts"):
         require(isinstance(document.get(key, {}), dict), f"`{key}` must be an object")
     for key in ("source_claim", "script", "engine"):
@@ -1275,11 +1251,7 @@ def parse_manifest(document: Json, path: Path) -> Manifest:
 
 def note_differences(first: Manifest, second: Manifest, keys: tuple[str, ...]) -> Iterator[str]:
     """A line for each way in which two manifests disagree, besides their files."""
-
-    def values_of(manifest: Manifest) -> Json:
-        return manifest.document | {"source": manifest.source, "rules": manifest.rules}
-
-    ours, theirs = values_of(first), values_of(second)
+    ours, theirs = (each.document | {"source": each.source, "rules": each.rules} for each in (first, second))
     for key in ("source", *keys):
         if (first.is_original or second.is_original) and (key == "rules" or key not in ours or key not in theirs):
             continue
@@ -1315,11 +1287,11 @@ def describe_code(script: str) -> Json:
     return {"script": script, "script_sha256": whole, "scripts": modules, "release_scripts": scripts}
 
 
-# ──── checkpoint/origin.py ──── Trust: what a source is held against. `decide_origin` alone decides it.
+# ──── checkpoint/origin.py ──── Trust: what a source is checked against. `decide_origin` alone decides it.
 class Trust(enum.StrEnum):
     PINNED = "pinned"  # the hashes in this code
     HUB = "hub"  # those that the Hub publishes
-    MANIFEST = "manifest"  # those in a manifest, which vouch for no name
+    MANIFEST = "manifest"  # those in a manifest, which prove no name
     UNVERIFIED = "unverified"
 
 
@@ -1327,7 +1299,7 @@ class Trust(enum.StrEnum):
 class Origin:
     kind: Trust
     expected: Expected = field(default_factory=dict)
-    name: str | None = None  # only if the pins prove it
+    name: str | None = None  # only if the hashes prove it
     claim: str | None = None  # a name that nothing has checked
     unhashed: frozenset[str] = frozenset()  # files that are read too if they are there
 
@@ -1354,7 +1326,7 @@ class SourceRequest:
 
 
 def decide_origin(request: SourceRequest, manifest: Manifest | None, *, distrust: bool = False) -> tuple[Store, Origin]:
-    """Find the source, and what holds it. With `distrust`, a manifest cannot hide a source's file by omitting it."""
+    """Find the source and its expected hashes. With `distrust`, a manifest cannot hide a file by omitting it."""
     try:
         store = open_store(request.src, manifest)
     except HubError:
@@ -1382,11 +1354,7 @@ def decide_origin(request: SourceRequest, manifest: Manifest | None, *, distrust
     if origin.kind is Trust.UNVERIFIED:
         return store, published
     wanted = origin.expected.keys() | origin.unhashed
-    listed = {
-        name: published.expected.get(name, expected_hash)
-        for name, expected_hash in store.expected.items()
-        if name in wanted
-    }
+    listed = {name: published.expected.get(name, each) for name, each in store.expected.items() if name in wanted}
     return store, replace(published, expected=join_hashes(origin.expected, listed))
 
 
@@ -1427,7 +1395,7 @@ def hub_origin(model: HubModel) -> Origin:
     """Of Clef-Flash, only the recipe's files are read, and our hashes outrank the Hub's."""
     origin = Origin(Trust.HUB, model.expected, str(model))
     if origin.is_clef_flash or names_clef_flash(str(model)):
-        extras = {name: expected_hash for name, expected_hash in model.expected.items() if name in CLEF_FLASH_EXTRAS}
+        extras = {name: each for name, each in model.expected.items() if name in CLEF_FLASH_EXTRAS}
         return replace(origin, expected=extras | clef_flash_hashes())
     return origin
 
@@ -1450,9 +1418,9 @@ def manifest_origin(manifest: Manifest) -> Origin:
     if name and names_clef_flash(name):
         refuse_false_name(manifest)
         origin = published_origin(name)
-        return (
-            replace(origin, expected=join_hashes(origin.expected, inputs), unhashed=frozenset()) if inputs else origin
-        )
+        if not inputs:
+            return origin
+        return replace(origin, expected=join_hashes(origin.expected, inputs), unhashed=frozenset())
     if inputs:
         return Origin(Trust.MANIFEST, inputs, claim=name)
     if name and HUB_NAME.fullmatch(name):
@@ -1461,16 +1429,13 @@ def manifest_origin(manifest: Manifest) -> Origin:
 
 
 def expected_origin(expect: str | Path, store: Store) -> Origin:
-    if (
-        isinstance(expect, str)
-        and HUB_NAME.fullmatch(expect)
-        and not (Path(expect).exists() or expect.endswith(".json"))
-    ):
-        return published_origin(expect)
+    is_file = isinstance(expect, Path) or expect.endswith(".json") or Path(expect).exists()
+    if not is_file and HUB_NAME.fullmatch(str(expect)):
+        return published_origin(str(expect))
     manifest = read_manifest(local_path(expect))
     # The store may hold the copy that the manifest describes rather than its source. A conversion changes the config.
     if not store.fault(CONFIG) and hash_files(store, [CONFIG], {})[CONFIG].sha256 == manifest.files.get(CONFIG):
-        return Origin(Trust.MANIFEST, {name: ExpectedHash(None, (sha256,)) for name, sha256 in manifest.files.items()})
+        return Origin(Trust.MANIFEST, manifest.outputs)
     origin = manifest_origin(manifest)
     if origin.kind is Trust.UNVERIFIED:
         raise ConversionError(f"{expect} has no hashes of its source, and names none on the Hub.")
@@ -1483,9 +1448,7 @@ def join_hashes(first: Expected, second: Expected) -> dict[str, ExpectedHash]:
 
 
 def find_contradictions(wanted: Expected, listed: Expected) -> set[str]:
-    return {
-        name for name, expected_hash in wanted.items() if name not in listed or expected_hash.contradicts(listed[name])
-    }
+    return {name for name, each in wanted.items() if name not in listed or each.contradicts(listed[name])}
 
 
 def refuse_false_name(manifest: Manifest) -> None:
@@ -1493,26 +1456,15 @@ def refuse_false_name(manifest: Manifest) -> None:
     if not names_clef_flash(manifest.source or ""):
         return
     expected, inputs = clef_flash_hashes(), manifest.inputs
-    wrong: set[str] = set()
-    if inputs:
-        wrong.update(
-            find_contradictions(expected, inputs),
-            inputs.keys() - expected.keys() - CLEF_FLASH_EXTRAS.keys(),
-        )
+    wrong = find_contradictions(expected, inputs) if inputs else set()
+    wrong.update(inputs.keys() - expected.keys() - CLEF_FLASH_EXTRAS.keys())
     # All but the backbone is copied as it is.
-    copied = {
-        name: expected_hash
-        for name, expected_hash in join_hashes(expected, inputs).items()
-        if not name.startswith(("model", CONFIG))
-    }
-    wrong.update(
-        find_contradictions(copied, {name: ExpectedHash(None, (sha256,)) for name, sha256 in manifest.files.items()})
-    )
+    known = join_hashes(expected, inputs)
+    copied = {name: each for name, each in known.items() if not name.startswith(("model", CONFIG))}
+    wrong |= find_contradictions(copied, manifest.outputs)
     if wrong:
-        raise MismatchError(
-            f"The source of {manifest.path} is not {CLEF_FLASH}, as it claims: "
-            f"it disagrees with that release in {some_of(sorted(wrong))}."
-        )
+        files = some_of(sorted(wrong))
+        raise MismatchError(f"The source of {manifest.path} is not {CLEF_FLASH}, as it claims: they differ in {files}.")
 
 
 def advise_fetching(store: Store, origin: Origin, names: Iterable[str]) -> str:
@@ -1603,9 +1555,8 @@ def explain_absence(store: Store) -> ConversionError:
         return ConversionError(f"{store} is a diffusers model. Only models in the layout of transformers are read.")
     if CONFIG not in names:
         inner = [name.removesuffix(CONFIG) for name in names if name.endswith(f"/{CONFIG}")]
-        return ConversionError(
-            f"{store} has no {CONFIG}, so it is not a model's folder." + (f" {inner[0]} has one." if inner else "")
-        )
+        hint = f" {inner[0]} has one." if inner else ""
+        return ConversionError(f"{store} has no {CONFIG}, so it is not a model's folder.{hint}")
     others = [name for name in names if name.endswith(".safetensors")]
     cause = f"Nothing says how to read {some_of(others)}." if others else "Only safetensors weights are read."
     return ConversionError(f"{store} has neither {LONE_SHARD} nor {INDEX}. {cause}")
@@ -1629,8 +1580,7 @@ def read_checkpoint(store: Store, names: Collection[str]) -> Checkpoint:
     return checkpoint
 
 
-# ──── checkpoint/inventory.py ────
-# Which of a source's files a conversion reads, and why it leaves each of the others behind.
+# ──── checkpoint/inventory.py ──── Which of a source's files are read, and why each of the others is left behind.
 PICKLES = (".bin", ".pt", ".pth")
 SHARD = re.compile(r"model\.safetensors|[^/]*-\d+-of-\d+\.safetensors")
 SENTENCE_MODULE = re.compile(r"(\w+_)?\d+_\w+")  # a folder of sentence-transformers, such as 2_Dense
@@ -1787,7 +1737,7 @@ def quantization_of(config: Json) -> QuantizationConfig | None:
     return QuantizationConfig(raw) if raw else None
 
 
-# ──── checkpoint/source.py ──── A source: the files that a conversion reads, checked as far as can be done in a moment.
+# ──── checkpoint/source.py ──── The files that a conversion reads, checked as far as can be done in a moment.
 QUICK_HASH_BYTES = 200_000_000  # what can be hashed well within a second
 
 
@@ -1876,15 +1826,12 @@ def refuse_early(store: Store, origin: Origin, names: Collection[str]) -> None:
         raise explain_absence(store)
     backbone = {name for name in origin.expected if name.startswith(("model", CONFIG))}
     if origin.kind is Trust.PINNED and backbone <= problems.keys() and not store.fault(CONFIG):
-        raise MismatchError(
-            f"{store} is not Clef-Flash; to convert another model, pass --unverified, or --expect with its Hub name."
-        )
+        raise MismatchError(f"{store} is not Clef-Flash; for another model, pass --unverified, or --expect its name.")
     sizes = {name: store.stat(name).size for name in names if name in origin.expected and name not in problems}
     problems |= find_changed(store, sizes.keys() & {CONFIG, INDEX}, origin.expected)
     if problems:  # a refusal lists all that is quick to find
-        quick = [
-            name for name, size in sizes.items() if size <= QUICK_HASH_BYTES / len(sizes) and not store.is_remote(name)
-        ]
+        limit = QUICK_HASH_BYTES / max(1, len(sizes))
+        quick = [name for name, size in sizes.items() if size <= limit and not store.is_remote(name)]
         refuse_source(store, origin, problems | find_changed(store, quick, origin.expected))
 
 
@@ -1930,8 +1877,8 @@ def find_quantization(source: Source) -> QuantizationConfig | None:
 # They have no branches and stay within 32 bits so that LLVM vectorizes them. They use only IEEE operations, with no
 # fast-math, so that every CPU gives the same bits.
 Function = TypeVar("Function", bound=Callable[..., Any])
-Load: TypeAlias = Callable[[Any], f32]  # from a stored value, or a code, to F32
-Encode: TypeAlias = Callable[[f32, f32], Any]  # from a weight and its scale to a code
+Load: TypeAlias = Callable[[Any], f32]  # from a stored value, quantized or not, to F32
+Encode: TypeAlias = Callable[[f32, f32], Any]  # from a weight and its scale to its quantized value
 
 E4M3_MAX = f32(448)
 STORAGE = {"F8_E4M3": np.uint8, "I8": np.int8, "BF16": np.uint16, "F16": np.uint16, "F32": f32}
@@ -2017,7 +1964,7 @@ class Statistic(NamedTuple):
 class Job(NamedTuple):
     source: Tensor  # read in file order, and hashed on the way
     outputs: tuple[Tensor, ...]
-    kernel: "Kernel | None" = None  # without one, the bytes are kept
+    kernel: "Kernel | None" = None  # without one, the bytes are copied
     side_inputs: tuple[Tensor, ...] = ()  # small tensors that the kernel needs whole, wherever they are
     statistic: Statistic = Statistic()
 
@@ -2065,14 +2012,13 @@ def count_blocks(shape: Sequence[int], block: Sequence[int]) -> tuple[int, int]:
     return -(-shape[0] // block[0]), -(-shape[1] // block[1])
 
 
-# ──── kernels/blocks.py ────
-# The kernel that quantizes a matrix with one scale for each block. A block may be a row, or the whole matrix.
+# ──── kernels/blocks.py ──── Quantizing with one scale for each block, which may be a row or the whole matrix.
 class Codec(NamedTuple):
-    """One way of storing a weight as code × scale."""
+    """One way of storing a weight as quantized value × scale."""
 
     dtype: str
     scale_dtype: str
-    choose_scales: Callable[[Array], Array]  # from each block's largest magnitude to its scale as stored
+    choose_scales: Callable[[Array], Array]  # from each block's absmax to its scale as stored
     encode: Encode
     decode: Load
 
@@ -2151,9 +2097,8 @@ class BlockQuantizer:
                 data = space.buffer("read", size)
                 read_range(store, source.file, source.offset + first * row_bytes, size, data)
                 checksums.append(checksum(data))
-                absmaxes = np.maximum(
-                    absmaxes, self.find_absmax(job, self.decoder.rows(job, sides, first, data, space))
-                )
+                strip = self.decoder.rows(job, sides, first, data, space)
+                absmaxes = np.maximum(absmaxes, self.find_absmax(job, strip))
                 yield Step(0, lambda data, space: Converted())  # a long first pass must not hold up Ctrl-C
             for (first, size), seen in zip(strips, checksums, strict=True):
                 yield Step(size, partial(self.convert, job, sides, first, FirstPass(seen, absmaxes)))
@@ -2173,13 +2118,13 @@ class BlockQuantizer:
         self, job: Job, sides: Sequence[Array], first_row: int, earlier: FirstPass | None, data: Array, space: Workspace
     ) -> Converted:
         if earlier and earlier.checksum != checksum(data):
-            raise MismatchError(f"{job.source.file} changed during the run. Run again when it is at rest.")
+            raise changed_meanwhile(job.source.file)
         strip = self.decoder.rows(job, sides, first_row, data, space)
         loops, storage = self.loops(), np.dtype(STORAGE[self.codec.dtype])
         absmaxes = earlier.absmaxes if earlier else self.find_absmax(job, strip)
         stored_scales = self.codec.choose_scales(absmaxes)
         scales = widen(stored_scales)
-        qvalues = space.buffer("codes", strip.size * storage.itemsize).view(storage).reshape(strip.shape)
+        qvalues = space.buffer("quantized", strip.size * storage.itemsize).view(storage).reshape(strip.shape)
         loops.encode(strip, *self.block, scales, qvalues)
         parts = [Part(job.outputs[0], first_row * qvalues.strides[0], qvalues)]
         block_row, row_in_block = divmod(first_row, self.block[0])
@@ -2204,7 +2149,7 @@ def choose_recipe_scales(absmaxes: Array) -> Array:
 def encode_recipe(weight: f32, scale: f32) -> np.uint8:
     """llm-compressor divides in BF16, and adds a zero point of 0, which turns −0 into +0."""
     # A quotient of two BF16 numbers is never a tie unless it is subnormal. There only the tie with zero reaches the
-    # code, and it goes down, so rounding every tie down, which is cheaper, gives the same bytes as ties to even.
+    # FP8 value, and it goes down, so rounding every tie down, being cheaper, gives the same bytes as ties to even.
     bits: Any = f32(weight / scale).view(u32)
     return to_e4m3(u32((bits + 0x7FFF) & 0xFFFF0000).view(f32) + f32(0))
 
@@ -2212,8 +2157,7 @@ def encode_recipe(weight: f32, scale: f32) -> np.uint8:
 RECIPE_CODEC = Codec("F8_E4M3", "BF16", choose_recipe_scales, encode_recipe, from_e4m3)
 
 
-# ──── base/warnings.py ────
-# The warnings about a copy, worded here and nowhere else. No proof compares these words, so correct them freely.
+# ──── base/warnings.py ──── The warnings about a copy. No proof compares these words, so correct them freely.
 @dataclass(frozen=True)
 class CopyWarning:
     code: str
@@ -2274,8 +2218,7 @@ UNLISTED = CopyWarning("unlisted", "An engine may take skipped layers as quantiz
 OTHER_FILES = CopyWarning("other-files", "This version would decide otherwise whether to copy {modules}.")
 
 
-# ──── checkpoint/patterns.py ────
-# Patterns that name modules. As in llm-compressor: a whole name, or `re:` and an expression that matches its start.
+# ──── checkpoint/patterns.py ──── As in llm-compressor: a whole module name, or `re:` and an expression for its start.
 DEFAULT_IGNORE = ("lm_head", "re:.*visual.*", "re:.*linear_attn.in_proj_a$", "re:.*linear_attn.in_proj_b$")
 
 MATCH_SECONDS = 4
@@ -2433,17 +2376,14 @@ def list_gpus(modules: ModuleRules, weights: Sequence[Tensor], block: Sequence[i
     kinds = {(re.sub(r"\.\d+\.", ".0.", weight.module), weight.shape) for weight in weights}
 
     def list_sizes(kinds: set[tuple[str, tuple[int, ...]]]) -> str:
-        sizes = (
-            n for n in (1, 2, 4, 8, 16) if all(modules.allows_split(*kind, block, text_config, n) for kind in kinds)
-        )
-        return ", ".join(map(str, sizes))
+        allows = partial(modules.allows_split, block=block, config=text_config)
+        return ", ".join(str(n) for n in (1, 2, 4, 8, 16) if all(allows(*kind, gpus=n) for kind in kinds))
 
     sizes, without_experts = list_sizes(kinds), list_sizes({kind for kind in kinds if ".experts." not in kind[0]})
     return sizes if without_experts == sizes else f"{sizes} ({without_experts} with expert parallelism)"
 
 
-# ──── formats/compressed_tensors.py ────
-# Writing the compressed-tensors config, which llm-compressor writes and vLLM reads.
+# ──── formats/compressed_tensors.py ──── The config that llm-compressor writes and vLLM reads.
 RECIPE_SCHEME = "FP8_BLOCK"
 REFERENCE_VERSIONS = {
     "llmcompressor": "0.13.0", "compressed_tensors": "0.18.0", "transformers": "5.12.1", "torch": "2.10.0"
@@ -2532,8 +2472,7 @@ def require_something_to_quantize(tensors: Sequence[Tensor], skipped: Mapping[st
     raise ConversionError(f"Nothing would be quantized: every tensor is skipped ({counts or 'there is none'}).")
 
 
-# ──── make/editions/tables.py ────
-# The tables of editions 1 and 2. Never edit them. The recipe is fixed too, and so has edition 2's for good.
+# ──── make/editions/tables.py ──── Never edit these tables. The recipe is fixed too, and has edition 2's for good.
 PROJECTIONS = {
     "q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "gate_proj", "up_proj", "down_proj", "gate_up_proj", "out_proj",
     "in_proj_qkv", "in_proj_z", "in_proj_qkvz", "w1", "w2", "w3", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa",
@@ -2724,6 +2663,7 @@ class Conversion:
     recipe: Json  # targets, scheme and ignore, in llm-compressor's terms
     largest_error: float = ABSURD_ERROR  # beyond this, a weight's values do not suit the format
     texts: Mapping[str, str] = field(default_factory=dict)  # more files
+    lookahead: Callable[..., Any] | None = None  # `Lookahead`, for jobs that need other tensors than their source
     limits: Sequence[CopyWarning] = ()  # who refuses or misreads the copy
     parallelism: str | None = None
     # For whoever converts, and not for QUANTIZATION.md.
@@ -2736,7 +2676,7 @@ class Conversion:
         return [job for job in self.jobs if job.converts]
 
 
-# ──── make/readme.py ──── QUANTIZATION.md and the model card. Both are advice, and no proof depends on their words.
+# ──── make/readme.py ──── QUANTIZATION.md and the model card: advice, on whose words no proof depends.
 OPENING = """# Changes to the original model
 
 This is a modified copy, made with `{script}` of clef-fp8 and no calibration data.
@@ -2750,16 +2690,13 @@ To check this folder, install clef-fp8 from a place that you trust: code in the 
 `{command} --verify FOLDER` checks the files against the manifest, and with `--src ORIGINAL` against the original.
 """
 LOADING = "\n## Loading with {library}\n\n```python\n{imports}\n\n{call}\n```\n"
-SAVES_NO_MEMORY = "\nThis dequantizes the weights while it loads them, and so saves no memory. vLLM does.\n"
+SAVES_NO_MEMORY = "\nThis dequantizes the weights, and so saves no memory. vLLM leaves them quantized.\n"
 CLEF_NEEDS_IT = "Clef's code bypasses the hook that would do it later, so without this every request fails.\n"
 NOT_LOADING = (
     "\n## Loading with transformers\n\nIt cannot use this copy; see the known limits. It reads what\n"
     "`convert-weights --src FOLDER --dst BF16_FOLDER --scheme bf16` makes of it.\n"
 )
-DEQUANTIZING = {
-    COMPRESSED: "CompressedTensorsConfig(run_compressed=False)",
-    FP8: "FineGrainedFP8Config(dequantize=True)",
-}
+DEQUANTIZE = {COMPRESSED: "CompressedTensorsConfig(run_compressed=False)", FP8: "FineGrainedFP8Config(dequantize=True)"}
 
 
 def name_loader(source: Source) -> str:
@@ -2774,7 +2711,7 @@ def name_loader(source: Source) -> str:
 def describe_loading(source: Source, conversion: Conversion) -> str:
     if any(limit.engine == TRANSFORMERS and limit.version for limit in conversion.limits):
         return NOT_LOADING
-    config, library, loader = DEQUANTIZING.get(str(conversion.method)), "transformers", name_loader(source)
+    config, library, loader = DEQUANTIZE.get(str(conversion.method)), "transformers", name_loader(source)
     call, option, note = f"model = {loader}.from_pretrained", f"quantization_config={config}", SAVES_NO_MEMORY
     if config and CLEF_CODE in source.copied:
         library, loader, note = "joint_schema_model", "load_release_model", note + CLEF_NEEDS_IT
@@ -2824,8 +2761,7 @@ def write_card(source: Source, conversion: Conversion) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
-# ──── make/rules.py ────
-# All that decides a copy besides its source and options. prove/ repeats a manifest's run with that run's rules.
+# ──── make/rules.py ──── All that decides a copy besides its source and options. An old run keeps its own.
 class Rules:
     """Today's. The manifest records what they decide, so they can change with no new edition."""
 
@@ -2843,8 +2779,7 @@ class Rules:
         return ()
 
 
-# ──── make/decide/recipe.py ────
-# The recipe: block FP8 from BF16, with every file as llm-compressor's FP8_BLOCK preset writes it.
+# ──── make/decide/recipe.py ──── The recipe: block FP8 from BF16, every file as llm-compressor writes it.
 # It is fixed, tables and all: the same source and options always give the same decisions, whatever a manifest records.
 RECIPE_LIMITS = {
     "qwen3_5": [NOT_AS_TEXT_MODEL], "llama4": [RANDOM_EXPERTS, REORDERED_ROWS], "deepseek_v4": [NEEDS_SCALE_FMT],
@@ -2943,7 +2878,7 @@ class Plan:
     conversion: Conversion  # with each job's outputs in their places
     texts: Mapping[str, bytes]  # how output files begin: the small ones whole, and each shard's header
     sizes: Mapping[str, int]  # of every output file
-    watched: Sequence[Tensor]  # the source's tensors that jobs read out of turn
+    watched: Sequence[Tensor]  # the source's tensors that jobs read ahead of the stream
 
     @property
     def shards(self) -> list[str]:
@@ -3008,10 +2943,8 @@ def make_plan(source: Source, conversion: Conversion) -> Plan:
         raise ConversionError(f"{source.store}/{clashes[0]} is not in the index, yet named as a shard. Move it away.")
 
     bare = LONE_SHARD in sizes and RECIPE in texts  # as in the original recipe's index of a lone shard
-    index = {
-        "metadata": {} if bare else count_totals(outputs),
-        "weight_map": {tensor.name: tensor.file for tensor in placed.values()},
-    }
+    weight_map = {tensor.name: tensor.file for tensor in placed.values()}
+    index = {"metadata": {} if bare else count_totals(outputs), "weight_map": weight_map}
     texts[INDEX] = encode_json(index, sort_keys=True)
     texts[CONFIG] = encode_json(conversion.config)
     sizes = {name: len(text) for name, text in texts.items()} | sizes
@@ -3021,65 +2954,7 @@ def make_plan(source: Source, conversion: Conversion) -> Plan:
     return Plan(source, replace(conversion, jobs=jobs), texts, sizes, watched)
 
 
-# ──── make/lookahead.py ────
-# Reading out of turn. What a job needs ahead of the stream is checksummed, and again when the stream passes it.
-def changed_meanwhile(file: str) -> MismatchError:
-    return MismatchError(f"{file} changed during the run. Run again when it is at rest.")
-
-
-@dataclass
-class Lookahead:
-    """For the jobs of one source file."""
-
-    store: Store
-    measured: dict[Statistic, tuple[float, int]]  # for one tensor, with its checksum; shared by all files
-    used: dict[str, int] = field(default_factory=dict)
-    window: tuple[str, int, Array] | None = None  # a file, an offset, and the bytes from there
-
-    def gather(self, job: Job) -> Generator[Task, None, Sequence[Array]]:
-        """What the job's kernel gets as `sides`."""
-        sides = []
-        for tensor in job.side_inputs:
-            sides.append(self.read(tensor))
-            self.note_use(tensor, checksum(sides[-1]))
-        for tensor in job.statistic.tensors:
-            key = job.statistic._replace(tensors=(tensor,))
-            if key not in self.measured:
-                self.measured[key] = yield from self.measure(job.statistic, tensor)
-            largest, seen = self.measured[key]
-            self.note_use(tensor, seen)
-            sides.append(np.array(largest))
-        return sides
-
-    def note_use(self, tensor: Tensor, seen: int) -> None:
-        if self.used.setdefault(tensor.name, seen) != seen:
-            raise changed_meanwhile(tensor.file)
-
-    def read(self, tensor: Tensor) -> Array:
-        """Scales lie together, so over the network one request brings many."""
-        if self.window:
-            file, offset, data = self.window
-            if file == tensor.file and offset <= tensor.offset <= offset + data.size - tensor.size:
-                return data[tensor.offset - offset :][: tensor.size].copy()
-        if not self.store.is_remote(tensor.file):
-            return read_range(self.store, tensor.file, tensor.offset, tensor.size)
-        size = min(max(tensor.size, CHUNK_BYTES // 2), self.store.stat(tensor.file).size - tensor.offset)
-        self.window = tensor.file, tensor.offset, read_range(self.store, tensor.file, tensor.offset, size)
-        return self.read(tensor)
-
-    def measure(self, statistic: Statistic, tensor: Tensor) -> Generator[Task, None, tuple[float, int]]:
-        largest, watcher, space = -math.inf, xxhash.xxh3_64(), Workspace()
-        with self.store.open(tensor.file, tensor.offset, tensor.size) as reader:
-            for _, size in chunks(tensor.size):
-                data = reader.fill(space.buffer("read", size))
-                watcher.update(data.data)
-                largest = max(largest, statistic.measure(tensor, data))
-                yield no_task
-        return largest, watcher.intdigest()
-
-
-# ──── make/stream.py ────
-# One read of each source file, from start to end: the bytes that are hashed are the bytes that are converted.
+# ──── make/stream.py ──── One read of each file: the bytes that are hashed are the bytes that are converted.
 REMOTE_FILES_AT_ONCE = 4
 MAX_ROUNDS = 3  # a file that is fetched again can make the output of another stale
 
@@ -3100,11 +2975,12 @@ class FileResult(NamedTuple):
     hashes: Hashes
     errors: dict[str, float]  # ‖restored − original‖ / ‖original‖ for each converted weight
     pieces: list[Piece]
-    used: dict[str, int]  # the checksum of each tensor, of any file, that its jobs read out of turn
+    used: dict[str, int]  # the checksum of each tensor, of any file, that its jobs read ahead
     passed: dict[str, int]  # that of each such tensor in this file, from the bytes that were hashed
 
 
 Sink: TypeAlias = Callable[[Part], Piece | None]
+Done: TypeAlias = Callable[[FileResult, ConversionError | None], None]
 kernels_compiled = threading.Event()
 
 
@@ -3115,7 +2991,7 @@ class StreamContext:
     plan: Plan
     tuning: Tuning
     sink: Sink
-    done: Callable[[FileResult, ConversionError | None], None]
+    done: Done
     advance: Advance
     once: bool  # the source need not stay in the page cache
     spaces: Workspaces = field(default_factory=Workspaces)
@@ -3127,13 +3003,15 @@ class FileStream:
     def __init__(self, context: StreamContext, name: str, jobs: Sequence[Job], watched: Iterable[Tensor]) -> None:
         self.context, self.source, self.name = context, context.plan.source, name
         self.jobs, self.watched = jobs, set(watched)
-        self.lookahead = Lookahead(self.source.store, context.measured)
+        self.used: dict[str, int] = {}
+        lookahead = context.plan.conversion.lookahead
+        self.gather = lookahead(self.source.store, context.measured, self.used).gather if lookahead else None
         self.pieces: list[Piece] = []
         self.sums: dict[str, list[tuple[float, float]]] = {}
         self.passed: dict[str, int] = {}
         self.failure: ConversionError | None = None
         # The kernels take seconds to compile. Meanwhile the hash goes on, and the steps are put off: each reads its
-        # bytes again later, from the page cache, and holds them against their checksum.
+        # bytes again later, from the page cache, and compares their checksum.
         self.may_put_off = context.tuning.threads > 1 and not context.once and not self.source.store.is_remote(name)
         self.put_off: deque[Task] = deque()
         self.put_off_count, self.caught_up = 0, threading.Semaphore(0)
@@ -3158,10 +3036,10 @@ class FileStream:
             squared_error = math.fsum(error for error, _ in strips)  # exact, so the order does not matter
             squared_norm = math.fsum(norm for _, norm in strips)
             errors[weight] = math.sqrt(squared_error / squared_norm) if squared_norm else squared_error
-        context.done(FileResult(self.name, hashes, errors, self.pieces, self.lookahead.used, self.passed), self.failure)
+        context.done(FileResult(self.name, hashes, errors, self.pieces, self.used, self.passed), self.failure)
 
     def fail(self, error: ConversionError) -> None:
-        """A flipped byte may first show as a NaN. Where there is a pin, the hash goes on, to tell which it is."""
+        """A flipped byte may first show as a NaN. Where a hash is expected, hashing goes on, to tell which it is."""
         if self.name not in self.source.origin.expected:
             raise error
         self.failure = self.failure or error
@@ -3183,7 +3061,7 @@ class FileStream:
         watchers = [xxhash.xxh3_64()] if job.source in self.watched else []
         steps = copying_steps(job)
         if job.kernel:
-            sides = yield from self.lookahead.gather(job)
+            sides = (yield from self.gather(job)) if self.gather else ()
             steps = job.kernel.steps(job, sides, self.source.store, self.context.tuning.strip_rows)
         for step in steps:
             if job.kernel and self.may_put_off and not kernels_compiled.is_set():
@@ -3224,24 +3102,14 @@ class FileStream:
             kernels_compiled.set()
 
 
-def crowds_the_cache(plan: Plan) -> bool:
-    """If so, a cached source would push out the output, and reading that back would wait for the disk."""
-    traffic = sum(stat.size for stat in plan.source.stats.values()) + sum(plan.sizes.values())
-    return traffic > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3
-
-
-def stream_files(
-    plan: Plan,
-    names: Collection[str],
-    tuning: Tuning,
-    sink: Sink,
-    done: Callable[[FileResult, ConversionError | None], None],
-) -> None:
+def stream_files(plan: Plan, names: Collection[str], tuning: Tuning, sink: Sink, done: Done) -> None:
     source, jobs = plan.source, plan.jobs_by_source_file()
     watched = defaultdict(list)
     for tensor in plan.watched:
         watched[tensor.file].append(tensor)
-    threads, crowded = tuning.threads, crowds_the_cache(plan)
+    # Where memory is crowded, a cached source would push out the output, and reading that back would wait for the disk.
+    traffic = sum(stat.size for stat in source.stats.values()) + sum(plan.sizes.values())
+    threads, crowded = tuning.threads, traffic > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3
     if any(map(source.store.is_remote, names)):  # these threads mostly wait
         threads = max(threads, REMOTE_FILES_AT_ONCE)
     elif crowded and threads > 1:  # at any moment, about one waits for the disk
@@ -3257,19 +3125,12 @@ def find_stale(plan: Plan, results: Mapping[str, FileResult]) -> set[str]:
     """The files whose output was made with a tensor other than the one that was hashed."""
     passed = {tensor: value for result in results.values() for tensor, value in result.passed.items()}
     elsewhere = {tensor.name for tensor in plan.watched if tensor.file not in plan.source.stats}  # in another part
-    return {
-        name
-        for name, result in results.items()
-        if any(passed.get(tensor) != value and tensor not in elsewhere for tensor, value in result.used.items())
-    }
+    uses = ((name, *use) for name, result in results.items() for use in result.used.items())
+    return {name for name, tensor, seen in uses if passed.get(tensor) != seen and tensor not in elsewhere}
 
 
 def stream_source(
-    plan: Plan,
-    tuning: Tuning,
-    sink: Sink,
-    earlier: Iterable[FileResult] = (),
-    save: Callable[[FileResult], None] | None = None,
+    plan: Plan, tuning: Tuning, sink: Sink, earlier: Iterable[FileResult] = (), save: Callable[..., None] | None = None
 ) -> dict[str, FileResult]:
     """Pass every output byte to `sink`, and return only if the source was what it should be.
 
@@ -3309,21 +3170,14 @@ def stream_source(
     names |= {name for name, stat in source.stats.items() if store.stat(name) != stat}
     if names:
         raise changed_meanwhile(f"{some_of(sorted(names))} in {store}")
-    require_sane_errors(plan, results)
+    for weight, error in sorted(weight_errors(results).items()):
+        if not error <= plan.conversion.largest_error:
+            raise MismatchError(f"This format cannot hold {weight}: its error is {error:.0%}. Skip it with --ignore.")
     return results
 
 
 def weight_errors(results: Mapping[str, FileResult]) -> dict[str, float]:
     return {weight: error for result in results.values() for weight, error in result.errors.items()}
-
-
-def require_sane_errors(plan: Plan, results: Mapping[str, FileResult]) -> None:
-    for weight, error in sorted(weight_errors(results).items()):
-        if not error <= plan.conversion.largest_error:
-            raise MismatchError(
-                f"{weight} comes back with a relative error of {error:.0%}: this format cannot hold its values. "
-                "Keep it with --ignore."
-            )
 
 
 # ──── make/output.py ──── Writing output files in pieces, and reading them back to prove that they hold those pieces.
@@ -3353,10 +3207,8 @@ def write_part(folder: Path, part: Part) -> Piece:
 
 def is_intact(folder: Folder, pieces: Iterable[Piece]) -> bool:
     space = Workspace()
-    for file, offset, size, computed in pieces:
-        if checksum(read_range(folder, file, offset, size, space.buffer("read", size))) != computed:
-            return False
-    return True
+    reads = ((read_range(folder, file, at, size, space.buffer("read", size)), seen) for file, at, size, seen in pieces)
+    return all(checksum(data) == seen for data, seen in reads)
 
 
 def in_batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
@@ -3435,9 +3287,8 @@ def flushing(paths: Sequence[Path]) -> Iterator[None]:
     flushed.result()
 
 
-# ──── make/workdir.py ──── The destination.
-# The copy grows in a hidden folder inside it, since it may be a mount point, beside a journal of the source files that
-# are done. Files move up only when all is proven, config.json and MANIFEST.json last.
+# ──── make/workdir.py ──── The copy grows in a hidden folder inside the destination, which may be a mount point.
+# A journal lists the source files that are done. Files move up once all is proven, config.json and MANIFEST.json last.
 PARTIAL, JOURNAL, LOCK = ".partial", ".journal", ".lock"
 
 
@@ -3489,6 +3340,7 @@ def in_publishing_order(names: Iterable[str]) -> list[str]:
 @dataclass(frozen=True)
 class WorkDir:
     destination: Path
+    card: bytes | None = None  # published with the copy
     warnings: list[str] = field(default_factory=list)
     journal_lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -3508,9 +3360,7 @@ class WorkDir:
             try:
                 stack.enter_context(filelock.FileLock(self.path / LOCK, mode=0o666).acquire(timeout=0))
             except filelock.Timeout:
-                raise ConversionError(
-                    f"Another run is writing to {self.destination}. Wait, or name another folder."
-                ) from None
+                raise ConversionError(f"Another run is writing to {self.destination}. Wait for it.") from None
             except (OSError, NotImplementedError) as error:
                 if isinstance(error, OSError) and error.errno not in UNSUPPORTED:
                     raise
@@ -3566,9 +3416,6 @@ class WorkDir:
                     if claimed == b"%016x" % checksum(text):
                         yield json.loads(text)
 
-    def has_results(self) -> bool:
-        return any(isinstance(entry, list) for entry in self.read_journal())
-
     def recover(self, plan: Plan, run: Json, digest: str, threads: int) -> list[FileResult]:
         """The source files that an interrupted run finished. It starts the journal if there is none to go on from."""
         entries = self.read_journal()
@@ -3577,7 +3424,8 @@ class WorkDir:
             require_same_run(self.destination, first, run)
             results = {result.name: result for result in map(read_file_result, entries)}
             before = {name: FileStat(*stat) for name, stat in first["stamps"].items()}
-            require_same_run(self.destination, first, run, find_changed_inputs(plan, before, results, threads))
+            changed = find_changed_inputs(plan.source, before, results, threads)
+            require_same_run(self.destination, first, run, changed)
             self.take_back(plan)
             if first["plan"] == digest:  # if not, that run read a damaged header
                 return list(results.values())
@@ -3596,16 +3444,14 @@ class WorkDir:
 
     def refuse_foreign(self, names: Iterable[str]) -> None:
         if foreign := sorted(names):
-            raise ConversionError(
-                f"{self.destination} holds {some_of(foreign)}, which the run did not write. Move that away."
-            )
+            raise ConversionError(f"Move {some_of(foreign)}, which the run did not write, out of {self.destination}.")
 
-    def publish(self, manifest: Json, card: bytes | None) -> None:
+    def publish(self, manifest: Json) -> None:
         self.refuse_foreign(list_destination(self.destination) - {PARTIAL})
         self.clear(sparing=[JOURNAL, *manifest["files"]])
         names = [*manifest["files"], MANIFEST]
-        if card:
-            (self.path / CARD).write_bytes(card)
+        if self.card:
+            (self.path / CARD).write_bytes(self.card)
             names.append(CARD)
         (self.path / MANIFEST).write_bytes(encode_json(manifest))
         if not flush_file(self.path / MANIFEST):
@@ -3615,11 +3461,8 @@ class WorkDir:
         (self.path / JOURNAL).unlink()
 
 
-def find_changed_inputs(
-    plan: Plan, before: Mapping[str, FileStat], results: Mapping[str, FileResult], threads: int
-) -> list[str]:
-    """A file that was only touched is innocent if a hash can show it: the journal's, or a pin yet to be checked."""
-    source = plan.source
+def find_changed_inputs(source: Source, before: Json, results: Mapping[str, FileResult], threads: int) -> list[str]:
+    """A file that was only touched is innocent if a hash can show it: the journal's, or an expected one."""
     touched = set(list_changed_keys(before, source.stats))
     hashes = hash_files(source.store, touched & results.keys() & source.stats.keys(), {}, threads)
     innocent = {name for name in hashes if hashes[name].sha256 == results[name].hashes.sha256}
@@ -3629,6 +3472,7 @@ def find_changed_inputs(
 
 # ──── make/run.py ──── From a plan to a published copy.
 Outcome: TypeAlias = tuple[dict[str, FileResult], dict[str, str]]  # by source file; SHA-256 by output file
+Describe: TypeAlias = Callable[[Mapping[str, FileResult], Mapping[str, str]], Json]
 
 
 class Backend(NamedTuple):
@@ -3662,15 +3506,9 @@ STREAM_BACKEND = Backend("stream", run_stream_backend)
 def describe_run(plan: Plan, backend: Backend) -> Json:
     """What a manifest says of how a copy is made, and what a resumed run must share with the first."""
     origin, conversion = plan.source.origin, plan.conversion
-    return {
-        "source": origin.name,
-        "source_claim": origin.claim,
-        "source_check": origin.kind.value,
-        **describe_code(conversion.script),
-        "engine": backend.name,
-        "rules": conversion.edition,
-        "options": conversion.options,
-    }
+    source = {"source": origin.name, "source_claim": origin.claim, "source_check": origin.kind.value}
+    how = {"engine": backend.name, "rules": conversion.edition, "options": conversion.options}
+    return {**source, **describe_code(conversion.script), **how}
 
 
 def make_manifest(plan: Plan, backend: Backend, results: Mapping[str, FileResult], files: Mapping[str, str]) -> Json:
@@ -3695,35 +3533,23 @@ def make_manifest(plan: Plan, backend: Backend, results: Mapping[str, FileResult
 
 
 def fill_work(
-    plan: Plan,
-    work: WorkDir,
-    backend: Backend,
-    tuning: Tuning,
-    describe: Callable[[Mapping[str, FileResult], Mapping[str, str]], Json],
-    identity: str,
-    card: bytes | None = None,
-    *,
-    reuse: bool = True,
-) -> tuple[Json, bool]:
-    """Make the files, prove them, and publish them with the manifest that `describe` gives.
-
-    Returns that, and whether an interrupted run's work was used. `identity` must be the same as that run's.
-    """
-    earlier = work.recover(plan, describe_run(plan, backend), identity, tuning.threads)
-    earlier = earlier if reuse else []
+    plan: Plan, work: WorkDir, backend: Backend, tuning: Tuning, earlier: Sequence[FileResult], describe: Describe
+) -> Json:
+    """Make the files, check them, and publish them with the manifest that `describe` gives."""
     try:
         manifest = describe(*backend.run(plan, work, tuning, earlier))
-        work.publish(manifest, card)
+        work.publish(manifest)
     except ConversionError as error:
         # What came over the network is dear, so there a bad file costs only itself.
         is_wrong = isinstance(error, MismatchError | DamagedError) and isinstance(plan.source.store, Folder)
-        if is_wrong or not work.has_results():
+        has_results = any(isinstance(entry, list) for entry in work.read_journal())
+        if is_wrong or not has_results:
             work.clear()
             raise
         raise type(error)(f"{error}\nThe files that are done are kept: --resume carries on.") from None
     except OSError as error:
-        raise ConversionError(f"{describe_os_error(error)} Mend that, and add --resume to carry on.") from None
-    return manifest, bool(earlier)
+        raise ConversionError(f"{describe_os_error(error)} Fix that, and add --resume to carry on.") from None
+    return manifest
 
 
 # ──── make/results.py ──── What the commands return. `--json` writes the same fields.
@@ -3755,7 +3581,7 @@ class Preview:
     free_bytes: int
     disk_shortage: str | None
     notes: Sequence[str]  # why the scheme was chosen, and over how many GPUs the copy can be split
-    advice: Sequence[str]  # what would convert weights that stay plain
+    advice: Sequence[str]  # what would convert weights that stay unquantized
     known_limits: Sequence[str]  # who refuses or misreads the result
     warnings: Sequence[str]  # those two, and the warnings about the source
 
@@ -3775,21 +3601,15 @@ class Copy:
     warnings: Sequence[str]
 
 
-# ──── make/commands.py ────
-# The commands that make a copy, as typed functions. They log and return; the command line prints.
+# ──── make/commands.py ──── The outline of making a copy. These functions log and return; cli/ prints.
 @dataclass(frozen=True)
 class Program:
     """What a command can make."""
 
     make_conversion: Callable[[Source, Options, Rules], Conversion]
     schemes: Mapping[str, str | None]  # for each script whose manifests it can repeat, the scheme that goes unsaid
-    backends: Sequence[Backend]
-
-    def backend(self, name: str | None) -> Backend:
-        for backend in self.backends:
-            if backend.name == (name or STREAM_BACKEND.name):
-                return backend
-        raise ConversionError(f"There is no engine {name!r:.100} for this scheme.")
+    backends: Mapping[str, Backend]
+    clef_by_default: bool = False
 
 
 @dataclass(frozen=True)
@@ -3805,6 +3625,11 @@ class Request:
     tuning: Tuning = field(default_factory=Tuning)
     manifest: Manifest | None = None  # of the run that this one repeats
     rules: Rules = field(default_factory=Rules)
+
+    def find_backend(self) -> Backend:
+        if backend := self.program.backends.get(self.backend or STREAM_BACKEND.name):
+            return backend
+        raise ConversionError(f"There is no --engine {self.backend!r:.100}.")
 
     def open_source(self, *, distrust: bool = False) -> Source:
         store, origin = decide_origin(self.source, self.manifest, distrust=distrust)
@@ -3876,7 +3701,7 @@ def preview_plan(plan: Plan, destination: Path) -> Preview:
 
 def preview_request(request: Request) -> Preview:
     plan = request.plan()
-    request.program.backend(request.backend).check(plan)
+    request.find_backend().check(plan)
     return preview_plan(plan, request.destination or Path())
 
 
@@ -3890,21 +3715,13 @@ def download_source(request: Request) -> Path:
 
 
 def describe_made_copy(plan: Plan, work: WorkDir, preview: Preview, manifest: Json, checked: str) -> Copy:
-    return Copy(
-        path=work.destination,
-        summary=f"{work.destination} {checked}",
-        plan=preview,
-        files=manifest["files"],
-        converted_weights=manifest["converted_weights"],
-        relative_error_mean=manifest["relative_error_mean"],
-        relative_error_max=manifest["relative_error_max"],
-        worst_weight=manifest["worst_weight"],
-        warnings=[*plan.warnings, *work.warnings],
-    )
+    keys = "files", "converted_weights", "relative_error_mean", "relative_error_max", "worst_weight"
+    figures, warnings = {key: manifest[key] for key in keys}, [*plan.warnings, *work.warnings]
+    return Copy(work.destination, f"{work.destination} {checked}", preview, warnings=warnings, **figures)
 
 
 def prepare_copy(request: Request, destination: Path, announce: Callable[[Preview], None]) -> tuple[Plan, Preview]:
-    backend = request.program.backend(request.backend)
+    backend = request.find_backend()
     if backend is not STREAM_BACKEND and request.source.no_cache:
         raise ConversionError(f"--engine {backend.name} reads its source from the disk. Drop it, or --no-cache.")
     plan = replace(request, destination=destination).plan()
@@ -3918,17 +3735,16 @@ def prepare_copy(request: Request, destination: Path, announce: Callable[[Previe
 
 def make_copy(request: Request, plan: Plan, work: WorkDir) -> tuple[Json, str]:
     """In a folder that has been claimed. Returns the manifest, and what was checked."""
-    backend = request.program.backend(request.backend)
-    card = write_card(plan.source, plan.conversion) if request.rules.has_card else None
-    describe = partial(make_manifest, plan, backend)
-    reuse = not request.manifest  # a reproduction takes nothing on trust, not even a journal
-    manifest, resumed = fill_work(plan, work, backend, request.tuning, describe, plan.digest(), card, reuse=reuse)
-    checked = f"holds every tensor as planned, read back and hashed in {MANIFEST}"
-    return manifest, checked + "; what the interrupted run had made was checked against its journal" * resumed
+    backend = request.find_backend()
+    earlier = work.recover(plan, describe_run(plan, backend), plan.digest(), request.tuning.threads)
+    earlier = [] if request.manifest else earlier  # a reproduction takes nothing on trust, not even a journal
+    work = replace(work, card=write_card(plan.source, plan.conversion)) if request.rules.has_card else work
+    manifest = fill_work(plan, work, backend, request.tuning, earlier, partial(make_manifest, plan, backend))
+    resumed = "; what the interrupted run had made was checked against its journal" if earlier else ""
+    return manifest, f"holds every tensor as planned, read back and hashed in {MANIFEST}{resumed}"
 
 
-# ──── make/editions/quantization_md.py ────
-# QUANTIZATION.md as editions 1 and 2 wrote it. Their manifests hold its hash, so never edit these words.
+# ──── make/editions/quantization_md.py ──── As editions 1 and 2 wrote it. Never edit these words: they are hashed.
 OLD_OPENING = """# Changes to the original model
 
 This is a modified copy, made with `{script}` of clef-fp8 and no calibration data.
@@ -4020,8 +3836,7 @@ def describe_old_recipe(source: Source, made: Conversion, modules: ModuleRules) 
     return write_old_text(source, made, summary, limits, list_gpus(modules, weights, (rows, columns), source.config))
 
 
-# ──── make/editions/rules.py ────
-# The rules of editions 1 and 2: today's code, with their tables and their QUANTIZATION.md.
+# ──── make/editions/rules.py ──── Editions 1 and 2: today's code, with their tables and QUANTIZATION.md.
 OLDER = "This copy was made under older rules."
 
 
@@ -4086,8 +3901,7 @@ class Verdict:
         return self.ok
 
 
-# ──── prove/check.py ────
-# Holding a folder against a manifest, and against a whole plan: each file, each tensor, nothing more.
+# ──── prove/check.py ──── Checking a folder against a manifest or a plan: each file, each tensor, nothing more.
 @dataclass
 class Findings:
     files: dict[str, Status] = field(default_factory=dict)
@@ -4121,9 +3935,7 @@ def hash_copy(copy: Store, names: Collection[str], threads: int) -> dict[str, st
     listed = {name: sha256 for name in expected.keys() & names if (sha256 := expected[name].digest(SHA256_DIGITS))}
     hashes = hash_files(copy, set(names) - listed.keys(), expected, threads)
     if changed := sorted(changed_files(hashes, expected)):
-        raise ConversionError(
-            f"{some_of(changed)} of {copy} came otherwise than the Hub lists it. Check the Hub cache."
-        )
+        raise ConversionError(f"{some_of(changed)} of {copy} is not what the Hub lists. Check the Hub cache.")
     return listed | {name: found.sha256 for name, found in hashes.items()}
 
 
@@ -4138,7 +3950,7 @@ def check_against_manifest(copy: Store, manifest: Manifest, threads: int) -> Fin
         if hashes[name] == hash_own_scripts().get(name):
             findings.files[name] = "same"
         elif name not in manifest.scripts:
-            findings.excuse(name, "is code that no hash vouches for. No loader runs it; nor should you.")
+            findings.excuse(name, "is code that no hash covers. No loader runs it; nor should you.")
         elif hashes[name] == manifest.scripts[name]:
             findings.excuse(name, "is the script that the manifest names, and not this release's.")
         else:
@@ -4147,7 +3959,7 @@ def check_against_manifest(copy: Store, manifest: Manifest, threads: int) -> Fin
 
 
 def in_any_order(config: Json) -> bytes:
-    """For architectures that MODULE_ORDER does not cover, llm-compressor orders the same ignore list otherwise."""
+    """For architectures that `module_order` does not cover, llm-compressor orders the same ignore list otherwise."""
     quantization = config.get("quantization_config")
     if isinstance(quantization, dict) and isinstance(quantization.get("ignore"), list):
         quantization = quantization | {"ignore": sorted(quantization["ignore"], key=str)}
@@ -4242,7 +4054,7 @@ def check_record(plan: Plan, manifest: Manifest, findings: Findings) -> None:
 
 
 def prove_copy(plan: Plan, copy: Store, manifest: Manifest, tuning: Tuning) -> tuple[Findings, dict[str, FileResult]]:
-    """Hold a copy against its manifest and, trusting that in nothing, against what the source gives."""
+    """Check a copy against its manifest and, trusting that in nothing, against what the source gives."""
     before = stat_files(copy)
     findings = check_against_manifest(copy, manifest, tuning.threads)
     is_listed = findings.files.get(QUANTIZATION_MD) == "same"
@@ -4258,8 +4070,7 @@ def prove_copy(plan: Plan, copy: Store, manifest: Manifest, tuning: Tuning) -> t
     return findings, results
 
 
-# ──── prove/record.py ────
-# Following a manifest's `decisions`, so that a proof outlives the tables that the copy was made with.
+# ──── prove/record.py ──── Following a manifest's `decisions`, so that a proof outlives a change of tables.
 # A record is not trusted. It may depart from today's tables, which get corrected, but not from what they and the frozen
 # ones of edition 2 agree on. It only chooses: a config value, a file or a tensor never comes out of it.
 @dataclass(frozen=True)
@@ -4299,8 +4110,7 @@ def rules_of(manifest: Manifest) -> Rules:
     return EDITIONS[manifest.rules]
 
 
-# ──── prove/resume.py ────
-# Making a copy, unless --resume finds it finished. Then it is proven from the source, and nothing is changed.
+# ──── prove/resume.py ──── Making a copy or, where --resume finds it finished, proving it and changing nothing.
 def make_or_prove(request: Request, destination: Path, announce: Callable[[Preview], None]) -> tuple[Copy, Json, Plan]:
     plan, preview = prepare_copy(request, destination, announce)
     work = WorkDir(destination)
@@ -4312,7 +4122,7 @@ def make_or_prove(request: Request, destination: Path, announce: Callable[[Previ
 
 def prove_finished(request: Request, plan: Plan, work: WorkDir) -> tuple[Json, str]:
     """The user asked for this run's copy, so the manifest's own decisions are not followed."""
-    destination, backend = work.destination, request.program.backend(request.backend)
+    destination, backend = work.destination, request.find_backend()
     stored, run = read_manifest(destination), {"engine": backend.name, "options": plan.conversion.options}
     refuse_false_name(stored)
     require_same_run(destination, stored.document, run)
@@ -4383,7 +4193,7 @@ def open_copy(location: str | Path, manifest_path: Path | None) -> tuple[Store, 
     if copy.fault(MANIFEST):
         raise ConversionError(
             f"There is no {path}, so the copy is unfinished or not ours. --manifest names another. "
-            "`convert-weights --verify` needs none: it holds anybody's copy against its original."
+            "`convert-weights --verify` needs none: it checks anybody's copy against its original."
         )
     return copy, parse_manifest(Checkpoint(copy).read_object(MANIFEST), path)
 
@@ -4409,9 +4219,8 @@ def list_departures(plan: Plan) -> Iterator[CopyWarning]:
     yield from plan.conversion.departures
     source = plan.source
     left = choose_inputs(source.store, Origin(Trust.UNVERIFIED), FILE_RULES)[1]
-    lacking = {
-        name for name, reason in source.left_behind.items() if reason not in (NO_HASH, SECOND_SET, NOT_OF_RECIPE)
-    }
+    noted = NO_HASH, SECOND_SET, NOT_OF_RECIPE
+    lacking = {name for name, reason in source.left_behind.items() if reason not in noted}
     if others := (lacking - left.keys()) | (left.keys() & source.copied):
         yield OTHER_FILES.about(others)
 
@@ -4428,7 +4237,7 @@ def reproduce_run(request: Request, path: Path, announce: Callable[[Preview], No
     check_record(plan, manifest, findings)
     findings.notes += note_unchecked(plan.source)
     if isinstance(plan.source.store, HubModel):
-        # This OK vouches for the source's name, so the manifest must not hide a file of that model.
+        # This OK confirms the source's name, so the manifest must not hide a file of that model.
         for name in request.open_source(distrust=True).stats.keys() - plan.source.stats.keys():
             findings.fail(name, "missing", "loaders read it and the source has it, yet the manifest omits it")
     return conclude(findings, "the run", path, faults, copy.warnings)
@@ -4467,315 +4276,10 @@ def verify_copy(request: Request, location: str | Path, manifest_path: Path | No
     return conclude(findings, copy, reference, [*faults, *list_departures(plan)], plan.warnings)
 
 
-# ──── cli/arguments.py ──── The flags that both converters have.
-OPTION_FLAGS = ("block_size", "ignore", "max_shard_size", "scheme", "format", "scale_fmt", *RECORDED_IF_SET)
-SOURCE_FLAGS = ("src", "expect", "unverified", "no_cache")
-RUN_FLAGS = ("dst", "resume", "engine", "dry_run", "download_only", "part", "merge")
-# The flags that a command would ignore. It refuses them, or the user would believe in a check that was not made.
-IGNORED_FLAGS = {
-    "diff": (*SOURCE_FLAGS, *RUN_FLAGS),
-    "verify": RUN_FLAGS,
-    "download_only": ("dry_run", "no_cache", "part", "merge"),
-    "reproduce": ("part", "merge"),
-    "merge": ("dry_run",),
-}
-
-
-def parse_size(text: str) -> int:
-    match = re.fullmatch(r"(?P<number>\d+(\.\d+)?) ?((?P<prefix>[KMGT])(?P<binary>I)?)?B?", text.strip().upper())
-    if not match:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 5GB, 8MB or 512MiB")
-    power = "KMGT".index(match["prefix"]) + 1 if match["prefix"] else 0
-    return int(float(match["number"]) * (1024 if match["binary"] else 1000) ** power)
-
-
-def parse_count(text: str) -> int:
-    if not (text.isdecimal() and int(text) > 0):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
-
-
-def parse_path(text: str) -> Path:
-    try:
-        return local_path(text)
-    except ConversionError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def make_parser(description: str, aliases: Mapping[str, Sequence[str]] | None = None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
-    parser.set_defaults(engine=None, strip_rows=None, **dict.fromkeys(OPTION_FLAGS))
-    trust, mode = parser.add_mutually_exclusive_group(), parser.add_mutually_exclusive_group()
-
-    def add(flag: str, help: str, group: Any = parser, **settings: Any) -> None:
-        group.add_argument(flag, *(aliases or {}).get(flag, ()), help=help, **settings)
-
-    patterns: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "PATTERN"}
-    add("--src", "a folder, or org/name[@revision] on the Hugging Face Hub")
-    add("--dst", "a new or empty folder for the copy", type=parse_path)
-    add("--expect", "hold the source against org/name@revision or a MANIFEST.json", trust, metavar="WHAT")
-    add("--unverified", "accept any folder; the manifest says so", trust, action="store_true")
-    add("--ignore", "also keep these modules: whole names, or re:EXPRESSION", **patterns)
-    add("--block-size", "rows and columns that share a scale (128 128)", nargs=2, type=parse_count, metavar=("R", "C"))
-    add("--max-shard-size", "the largest output shard (5GB)", type=parse_size, metavar="SIZE")
-    add("--threads", f"one a core by default, up to {MAX_DEFAULT_THREADS}", type=parse_count, metavar="N")
-    add("--dry-run", "print the plan from the headers, and write nothing", action="store_true")
-    add("--download-only", "fetch a Hub source into the Hub cache, and print its folder", action="store_true")
-    add("--no-cache", "read a Hub source as it arrives, and store none of it", action="store_true")
-    add("--resume", "carry on an interrupted run", action="store_true")
-    add("--reproduce", "repeat a manifest's run and compare the files", mode, type=parse_path, metavar="MANIFEST")
-    add(
-        "--verify",
-        "check a folder or a Hub model against its manifest and, with --src, the source",
-        mode,
-        metavar="COPY",
-    )
-    add("--manifest", "the manifest for --verify (DIR/MANIFEST.json)", type=parse_path, metavar="FILE")
-    add("--diff", "compare the files of two manifests", mode, nargs=2, type=parse_path, metavar=("A", "B"))
-    add("--json", "also write the plan, the result or the verdict as JSON", type=parse_path, metavar="FILE")
-    add("--quiet", "print only warnings, errors and what fails a check", action="store_true")
-    parser.add_argument("--version", action="version", version=f"clef-fp8 {VERSION}")
-    return parser
-
-
-def as_flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def check_arguments(args: argparse.Namespace) -> None:
-    given = {name for name, value in vars(args).items() if value}
-    for command, ignored in IGNORED_FLAGS.items():
-        if command in given and (flags := given.intersection(ignored)):
-            raise ConversionError(f"{as_flag(min(flags))} does not go with {as_flag(command)}, which would ignore it.")
-    from_manifest = given & {"diff", "verify", "reproduce"}
-    if from_manifest and (options := given.intersection(OPTION_FLAGS)):
-        raise ConversionError(f"{as_flag(min(options))} cannot be set here: the manifest decides the options.")
-    if args.manifest and not args.verify:
-        raise ConversionError("--manifest goes with --verify.")
-    if args.expect and not (args.src or args.reproduce):
-        raise ConversionError("--expect is about the source, so it needs --src.")
-    if not from_manifest and not (args.src and (args.dst or args.dry_run or args.download_only)):
-        raise ConversionError("Give --src and --dst, or one of --reproduce, --verify and --diff. See --help.")
-
-
-def check_json_file(args: argparse.Namespace) -> None:
-    used = [args.src, args.dst, args.expect, args.verify, args.manifest, args.reproduce, *(args.diff or ())]
-    for path in filter(None, used):
-        if args.json.resolve().is_relative_to(Path(path).resolve()):
-            raise ConversionError(f"--json {args.json} would change {path}. Name a file elsewhere.")
-
-
-# ──── cli/display.py ──── Results as text on standard output, and as JSON.
-LISTED_DIFFERENCES = 10
-
-
-def describe_group(heading: str, group: TensorGroup, *, with_names: bool) -> Iterator[str]:
-    yield f"{heading} ({format_size(group.size)})"
-    if with_names:
-        families = Counter(map(with_wildcards, group.names))
-        for family, count in sorted(families.items()):
-            yield f"    {family}  ×{count:,}" if count > 1 else f"    {family}"
-
-
-def describe_preview(preview: Preview, *, in_full: bool) -> Iterator[str]:
-    claim = f", claimed to be {preview.source_claim}" if preview.source_claim else ""
-    yield f"Source: {preview.source} ({preview.source_check}{claim})"
-    yield from describe_group(preview.summary, preview.converted, with_names=in_full)
-    for reason, group in preview.kept.items():
-        surprising = reason.startswith((UNKNOWN, SHAPE_MISMATCH, FUSED_WITH_SKIPPED))
-        with_names = surprising or (in_full and reason != NOT_A_MATRIX)
-        yield from describe_group(f"{len(group.names):,} skipped: {reason}", group, with_names=with_names)
-    names = f": {', '.join(preview.copied)}" if in_full and preview.copied else ""
-    yield f"{len(preview.copied):,} files copied{names}"
-    left = defaultdict(set)
-    for name, reason in preview.left_behind.items():
-        top, slash, _ = name.partition("/")
-        is_whole_folder = not any(copied.startswith(top + slash) for copied in preview.copied)
-        left[reason].add(top + slash if is_whole_folder else name)
-    for reason in sorted(left.keys() - {HIDDEN}):
-        yield f"Left behind: {some_of(sorted(left[reason]), 100 if in_full else 10)} ({reason})"
-    if preview.download_bytes:
-        yield f"Download: {format_size(preview.download_bytes)}"
-    yield f"Output: {format_size(preview.output_bytes)} in {len(preview.output_files):,} files"
-    yield from preview.notes
-    for warning in (*preview.advice, *preview.known_limits):
-        yield f"Warning: {warning}"
-    if in_full:
-        shortage = f", which is not enough: {preview.disk_shortage}" if preview.disk_shortage else ""
-        yield f"Free disk: {format_size(preview.free_bytes)}{shortage}"
-        yield "Dry run: only headers were read, and nothing was written."
-
-
-def describe_copy(copy: Copy) -> Iterator[str]:
-    yield (
-        f"Relative error: mean {copy.relative_error_mean:.4%}, "
-        f"maximum {copy.relative_error_max:.4%} in {copy.worst_weight}"
-    )
-    yield "That is the weights' error. `compare-models ORIGINAL COPY` measures how far a model's answers move."
-    yield f"OK: {copy.summary}"
-
-
-def describe_verdict(verdict: Verdict, *, in_full: bool) -> Iterator[str]:
-    for name, status in verdict.files.items():
-        how = f": {verdict.differences[name]}" if name in verdict.differences else ""
-        if status != "same":
-            yield f"{status.upper():8} {name}{how}"
-        elif in_full:
-            yield f"{status:8} {name}"
-    tensors = [name for name in verdict.differences if name not in verdict.files]
-    for name in tensors[:LISTED_DIFFERENCES]:
-        yield f"DIFFERS  {name}: {verdict.differences[name]}"
-    if verdict.differences:
-        yield f"{len(verdict.differences):,} differences from what the source gives"
-    for note in verdict.notes:
-        yield f"note     {note}"
-    yield f"{'OK' if verdict.ok else 'FAILED'}: {verdict.summary}"
-
-
-def as_json(result: Preview | Copy | Verdict) -> Json:
-    document = dataclasses.asdict(result)
-    if isinstance(result, Copy):
-        document["path"] = str(result.path)
-    return {"ok": True} | document
-
-
-def print_lines(*lines: str) -> None:
-    """A reader that has left, as `head` does, changes neither the work nor the exit status."""
-    try:
-        for line in lines:
-            print(printable(line), flush=True)
-    except OSError as error:
-        discard_rest(sys.stdout)
-        if not isinstance(error, BrokenPipeError):
-            raise OSError(error.errno, error.strerror, "standard output") from None
-
-
-# ──── cli/run.py ──── Running a command line: every failure is a sentence and an exit status, and 1 is never a crash.
-INTERRUPTED = 130
-
-
-def read_request(args: argparse.Namespace, program: Program, *, clef_by_default: bool) -> Request:
-    options = {name: getattr(args, name) for name in OPTION_FLAGS if getattr(args, name) is not None}
-    return Request(
-        program=program,
-        source=SourceRequest(args.src, args.expect, args.unverified, args.no_cache, clef_by_default),
-        options=Options(**options),
-        destination=args.dst,
-        resume=args.resume,
-        backend=args.engine,
-        tuning=Tuning(args.threads or default_threads(), args.strip_rows),
-    )
-
-
-def announce_plan(args: argparse.Namespace, preview: Preview) -> None:
-    if args.quiet:
-        for warning in preview.known_limits:
-            log.warning("%s", warning)
-    else:
-        print_lines(*describe_preview(preview, in_full=args.dry_run))
-
-
-def report_copy(args: argparse.Namespace, copy: Copy) -> Json:
-    if not args.quiet:
-        print_lines(*describe_copy(copy))
-    return as_json(copy) if args.json else {"ok": True}
-
-
-def run_command(args: argparse.Namespace, request: Request) -> Json:
-    """Run it and print its result. Returns what --json writes."""
-    announce = partial(announce_plan, args)
-
-    def report(verdict: Verdict) -> Json:
-        if not (args.quiet and verdict.ok):
-            print_lines(*describe_verdict(verdict, in_full=not args.quiet))
-        return as_json(verdict)
-
-    if args.diff:
-        return report(diff_manifests(*args.diff))
-    if args.verify:
-        return report(verify_copy(request, args.verify, args.manifest))
-    if args.reproduce and not (args.dry_run or args.download_only):
-        return report(reproduce_run(request, args.reproduce, announce))
-    if args.reproduce:
-        request = repeating(request, read_manifest(args.reproduce))
-    if args.dry_run:
-        preview = preview_request(request)
-        announce(preview)
-        return as_json(preview) if args.json else {"ok": True}
-    if args.download_only:
-        folder = download_source(request)
-        print_lines(str(folder))
-        return {"ok": True, "path": str(folder)}
-    return report_copy(args, make_or_prove(request, args.dst, announce)[0])
-
-
-@contextlib.contextmanager
-def as_a_command(*, quiet: bool) -> Iterator[None]:
-    """Log to standard error, and take SIGTERM as Ctrl-C."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # for any name in any locale
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
-        # While one thread compiles, the one that hashes would wait 5 ms for each of its turns.
-        stack.callback(sys.setswitchinterval, sys.getswitchinterval())
-        sys.setswitchinterval(0.0002)
-        console = Console()
-        stack.callback(log.removeHandler, console)
-        stack.callback(log.setLevel, log.level)
-        stack.callback(setattr, log, "propagate", log.propagate)
-        log.addHandler(console)
-        log.setLevel(logging.WARNING if quiet else logging.INFO)
-        log.propagate = False
-        yield
-
-
-def run_cli(
-    args: argparse.Namespace,
-    program: Program,
-    run: Callable[[argparse.Namespace, Request], Json] = run_command,
-    *,
-    clef_by_default: bool = False,
-) -> int:
-    json_file = None
-    with as_a_command(quiet=args.quiet):
-        try:
-            with explaining_system_errors():
-                if args.json:  # emptied first, so that no failure leaves an earlier run's OK in it
-                    check_json_file(args)
-                    json_file = args.json.open("w")
-                check_arguments(args)
-                outcome = run(args, read_request(args, program, clef_by_default=clef_by_default))
-            status = 0 if outcome["ok"] else 1
-        except KeyboardInterrupt:
-            advice = " Run the same command with --resume to carry on." if args.dst else ""
-            status, outcome = INTERRUPTED, {"ok": False, "error": f"Interrupted.{advice}"}
-        except ConversionError as error:
-            status, outcome = error.exit_status, {"ok": False, "error": str(error)}
-        except Exception as error:
-            if os.environ.get("CLEF_TRACEBACK"):
-                raise
-            cause = f"{type(error).__name__}: {error}"
-            status, outcome = 2, {"ok": False, "error": f"Unforeseen {cause}. CLEF_TRACEBACK=1 shows where."}
-        if "error" in outcome:
-            log.error("%s", outcome["error"])
-        if json_file:
-            try:
-                with json_file:
-                    json_file.write(json.dumps(outcome | {"exit_status": status}, indent=2) + "\n")
-            except OSError as error:
-                log.error("%s: %s.", args.json, error.strerror)
-                return 2
-    return status
-
-
-# ──── prove/reference.py ────
-# The original route as an engine: llm-compressor makes the files, and they get the checks that ours get.
+# ──── prove/reference.py ──── The original route: llm-compressor makes the files, which are then proven as ours.
 def check_reference_backend(plan: Plan) -> None:
     if plan.conversion.recipe["scheme"] != RECIPE_SCHEME:
-        raise ConversionError("There is no engine 'llmcompressor' for this scheme.")
+        raise ConversionError("There is no --engine 'llmcompressor' for this scheme.")
     if plan.conversion.options.get("keep_shards"):
         raise ConversionError("llm-compressor cannot keep the source's shards. Use --engine stream.")
     for package, expected in REFERENCE_VERSIONS.items():
@@ -4859,6 +4363,291 @@ def run_reference_backend(plan: Plan, work: WorkDir, tuning: Tuning, earlier: Se
 
 
 REFERENCE_BACKEND = Backend("llmcompressor", run_reference_backend, check_reference_backend, tuple(REFERENCE_VERSIONS))
+BACKENDS = {backend.name: backend for backend in (STREAM_BACKEND, REFERENCE_BACKEND)}
+
+
+# ──── cli/arguments.py ──── The flags that both converters have.
+OPTION_FLAGS = ("block_size", "ignore", "max_shard_size", "scheme", "format", "scale_fmt", *RECORDED_IF_SET)
+SOURCE_FLAGS = ("src", "expect", "unverified", "no_cache")
+RUN_FLAGS = ("dst", "resume", "engine", "dry_run", "download_only", "part", "merge")
+# The flags that a command would ignore. It refuses them, or the user would believe in a check that was not made.
+IGNORED_FLAGS = {
+    "diff": (*SOURCE_FLAGS, *RUN_FLAGS),
+    "verify": RUN_FLAGS,
+    "download_only": ("dry_run", "no_cache", "part", "merge"),
+    "reproduce": ("part", "merge"),
+    "merge": ("dry_run",),
+}
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(?P<number>\d+(\.\d+)?) ?((?P<prefix>[KMGT])(?P<binary>I)?)?B?", text.strip().upper())
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 5GB, 8MB or 512MiB")
+    power = "KMGT".index(match["prefix"]) + 1 if match["prefix"] else 0
+    return int(float(match["number"]) * (1024 if match["binary"] else 1000) ** power)
+
+
+def parse_count(text: str) -> int:
+    if not (text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def parse_path(text: str) -> Path:
+    try:
+        return local_path(text)
+    except ConversionError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def make_parser(description: str, aliases: Mapping[str, Sequence[str]] | None = None) -> argparse.ArgumentParser:
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=description, formatter_class=formatter, allow_abbrev=False)
+    parser.set_defaults(engine=None, strip_rows=None, **dict.fromkeys(OPTION_FLAGS))
+    trust, mode = parser.add_mutually_exclusive_group(), parser.add_mutually_exclusive_group()
+
+    def add(flag: str, help: str, group: Any = parser, **settings: Any) -> None:
+        group.add_argument(flag, *(aliases or {}).get(flag, ()), help=help, **settings)
+
+    patterns: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "PATTERN"}
+    add("--src", "a folder, or org/name[@revision] on the Hugging Face Hub")
+    add("--dst", "a new or empty folder for the copy", type=parse_path)
+    add("--expect", "check the source against org/name@revision or a MANIFEST.json", trust, metavar="WHAT")
+    add("--unverified", "accept any folder; the manifest says so", trust, action="store_true")
+    add("--ignore", "also skip these modules: whole names, or re:EXPRESSION", **patterns)
+    add("--block-size", "rows and columns that share a scale (128 128)", nargs=2, type=parse_count, metavar=("R", "C"))
+    add("--max-shard-size", "the largest output shard (5GB)", type=parse_size, metavar="SIZE")
+    add("--threads", f"one a core by default, up to {MAX_DEFAULT_THREADS}", type=parse_count, metavar="N")
+    add("--dry-run", "print the plan from the headers, and write nothing", action="store_true")
+    add("--download-only", "fetch a Hub source into the Hub cache, and print its folder", action="store_true")
+    add("--no-cache", "read a Hub source as it arrives, and store none of it", action="store_true")
+    add("--resume", "carry on an interrupted run", action="store_true")
+    add("--reproduce", "repeat a manifest's run and compare the files", mode, type=parse_path, metavar="MANIFEST")
+    add("--verify", "check a folder or a Hub model against its manifest, and against --src", mode, metavar="COPY")
+    add("--manifest", "the manifest for --verify (COPY/MANIFEST.json)", type=parse_path, metavar="FILE")
+    add("--diff", "compare the files of two manifests", mode, nargs=2, type=parse_path, metavar=("A", "B"))
+    add("--json", "also write the plan, the result or the verdict as JSON", type=parse_path, metavar="FILE")
+    add("--quiet", "print only warnings, errors and what fails a check", action="store_true")
+    parser.add_argument("--version", action="version", version=f"clef-fp8 {VERSION}")
+    return parser
+
+
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_arguments(args: argparse.Namespace) -> None:
+    given = {name for name, value in vars(args).items() if value}
+    for command, ignored in IGNORED_FLAGS.items():
+        if command in given and (flags := given.intersection(ignored)):
+            raise ConversionError(f"{as_flag(min(flags))} does not go with {as_flag(command)}, which would ignore it.")
+    from_manifest = given & {"diff", "verify", "reproduce"}
+    if from_manifest and (options := given.intersection(OPTION_FLAGS)):
+        raise ConversionError(f"{as_flag(min(options))} cannot be set here: the manifest decides the options.")
+    if args.manifest and not args.verify:
+        raise ConversionError("--manifest goes with --verify.")
+    if args.expect and not (args.src or args.reproduce):
+        raise ConversionError("--expect is about the source, so it needs --src.")
+    if not from_manifest and not (args.src and (args.dst or args.dry_run or args.download_only)):
+        raise ConversionError("Give --src and --dst, or one of --reproduce, --verify and --diff. See --help.")
+
+
+def check_json_file(args: argparse.Namespace) -> None:
+    used = [args.src, args.dst, args.expect, args.verify, args.manifest, args.reproduce, *(args.diff or ())]
+    for path in filter(None, used):
+        if args.json.resolve().is_relative_to(Path(path).resolve()):
+            raise ConversionError(f"--json {args.json} would change {path}. Name a file elsewhere.")
+
+
+# ──── cli/display.py ──── Results as text on standard output, and as JSON.
+LISTED_DIFFERENCES = 10
+
+
+def describe_group(heading: str, group: TensorGroup, *, with_names: bool) -> Iterator[str]:
+    yield f"{heading} ({format_size(group.size)})"
+    if with_names:
+        families = Counter(map(with_wildcards, group.names))
+        for family, count in sorted(families.items()):
+            yield f"    {family}  ×{count:,}" if count > 1 else f"    {family}"
+
+
+def describe_preview(preview: Preview, *, in_full: bool) -> Iterator[str]:
+    claim = f", claimed to be {preview.source_claim}" if preview.source_claim else ""
+    yield f"Source: {preview.source} ({preview.source_check}{claim})"
+    yield from describe_group(preview.summary, preview.converted, with_names=in_full)
+    for reason, group in preview.kept.items():
+        surprising = reason.startswith((UNKNOWN, SHAPE_MISMATCH, FUSED_WITH_SKIPPED))
+        with_names = surprising or (in_full and reason != NOT_A_MATRIX)
+        yield from describe_group(f"{len(group.names):,} skipped: {reason}", group, with_names=with_names)
+    names = f": {', '.join(preview.copied)}" if in_full and preview.copied else ""
+    yield f"{len(preview.copied):,} files copied{names}"
+    left = defaultdict(set)
+    for name, reason in preview.left_behind.items():
+        top, slash, _ = name.partition("/")
+        is_whole_folder = not any(copied.startswith(top + slash) for copied in preview.copied)
+        left[reason].add(top + slash if is_whole_folder else name)
+    for reason in sorted(left.keys() - {HIDDEN}):
+        yield f"Left behind: {some_of(sorted(left[reason]), 100 if in_full else 10)} ({reason})"
+    if preview.download_bytes:
+        yield f"Download: {format_size(preview.download_bytes)}"
+    yield f"Output: {format_size(preview.output_bytes)} in {len(preview.output_files):,} files"
+    yield from preview.notes
+    for warning in (*preview.advice, *preview.known_limits):
+        yield f"Warning: {warning}"
+    if in_full:
+        shortage = f", which is not enough: {preview.disk_shortage}" if preview.disk_shortage else ""
+        yield f"Free disk: {format_size(preview.free_bytes)}{shortage}"
+        yield "Dry run: only headers were read, and nothing was written."
+
+
+def describe_copy(copy: Copy) -> Iterator[str]:
+    mean, largest = copy.relative_error_mean, copy.relative_error_max
+    yield f"Relative error: mean {mean:.4%}, maximum {largest:.4%} in {copy.worst_weight}"
+    yield "That is the weights' error. `compare-models ORIGINAL COPY` measures how far a model's answers move."
+    yield f"OK: {copy.summary}"
+
+
+def describe_verdict(verdict: Verdict, *, in_full: bool) -> Iterator[str]:
+    for name, status in verdict.files.items():
+        how = f": {verdict.differences[name]}" if name in verdict.differences else ""
+        if status != "same":
+            yield f"{status.upper():8} {name}{how}"
+        elif in_full:
+            yield f"{status:8} {name}"
+    tensors = [name for name in verdict.differences if name not in verdict.files]
+    for name in tensors[:LISTED_DIFFERENCES]:
+        yield f"DIFFERS  {name}: {verdict.differences[name]}"
+    if verdict.differences:
+        yield f"{len(verdict.differences):,} differences from what the source gives"
+    for note in verdict.notes:
+        yield f"note     {note}"
+    yield f"{'OK' if verdict.ok else 'FAILED'}: {verdict.summary}"
+
+
+def as_json(result: Preview | Copy | Verdict) -> Json:
+    document = dataclasses.asdict(result)
+    if isinstance(result, Copy):
+        document["path"] = str(result.path)
+    return {"ok": True} | document
+
+
+def print_lines(*lines: str) -> None:
+    """A reader that has left, as `head` does, changes neither the work nor the exit status."""
+    try:
+        for line in lines:
+            print(printable(line), flush=True)
+    except OSError as error:
+        discard_rest(sys.stdout)
+        if not isinstance(error, BrokenPipeError):
+            raise OSError(error.errno, error.strerror, "standard output") from None
+
+
+# ──── cli/run.py ──── Running a command: every failure is a sentence and an exit status, and 1 is never a crash.
+INTERRUPTED = 130
+
+
+def read_request(args: argparse.Namespace, program: Program) -> Request:
+    options = {name: getattr(args, name) for name in OPTION_FLAGS if getattr(args, name) is not None}
+    source = SourceRequest(args.src, args.expect, args.unverified, args.no_cache, program.clef_by_default)
+    tuning = Tuning(args.threads or default_threads(), args.strip_rows)
+    return Request(program, source, Options(**options), args.dst, args.resume, args.engine, tuning)
+
+
+def announce_plan(args: argparse.Namespace, preview: Preview) -> None:
+    if args.quiet:
+        for warning in preview.known_limits:
+            log.warning("%s", warning)
+    else:
+        print_lines(*describe_preview(preview, in_full=args.dry_run))
+
+
+def report_copy(args: argparse.Namespace, copy: Copy) -> Json:
+    if not args.quiet:
+        print_lines(*describe_copy(copy))
+    return as_json(copy) if args.json else {"ok": True}
+
+
+def run_command(args: argparse.Namespace, request: Request) -> Json:
+    """Run it and print its result. Returns what --json writes."""
+    announce = partial(announce_plan, args)
+
+    def report(verdict: Verdict) -> Json:
+        if not (args.quiet and verdict.ok):
+            print_lines(*describe_verdict(verdict, in_full=not args.quiet))
+        return as_json(verdict)
+
+    if args.diff:
+        return report(diff_manifests(*args.diff))
+    if args.verify:
+        return report(verify_copy(request, args.verify, args.manifest))
+    if args.reproduce and not (args.dry_run or args.download_only):
+        return report(reproduce_run(request, args.reproduce, announce))
+    if args.reproduce:
+        request = repeating(request, read_manifest(args.reproduce))
+    if args.dry_run:
+        preview = preview_request(request)
+        announce(preview)
+        return as_json(preview) if args.json else {"ok": True}
+    if args.download_only:
+        folder = download_source(request)
+        print_lines(str(folder))
+        return {"ok": True, "path": str(folder)}
+    return report_copy(args, make_or_prove(request, args.dst, announce)[0])
+
+
+@contextlib.contextmanager
+def as_a_command(*, quiet: bool) -> Iterator[None]:
+    """Log to standard error, and take SIGTERM as Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for any name in any locale
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        # While one thread compiles, the one that hashes would wait 5 ms for each of its turns.
+        stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(0.0002)
+        console = Console()
+        stack.callback(log.removeHandler, console)
+        stack.callback(log.setLevel, log.level)
+        stack.callback(setattr, log, "propagate", log.propagate)
+        log.addHandler(console)
+        log.setLevel(logging.WARNING if quiet else logging.INFO)
+        log.propagate = False
+        yield
+
+
+def run_cli(args: argparse.Namespace, program: Program, run: Callable[..., Json] = run_command) -> int:
+    json_file = None
+    with as_a_command(quiet=args.quiet):
+        try:
+            with explaining_system_errors():
+                if args.json:  # emptied first, so that no failure leaves an earlier run's OK in it
+                    check_json_file(args)
+                    json_file = args.json.open("w")
+                check_arguments(args)
+                outcome = run(args, read_request(args, program))
+            status = 0 if outcome["ok"] else 1
+        except KeyboardInterrupt:
+            advice = " Run the same command with --resume to carry on." if args.dst else ""
+            status, outcome = INTERRUPTED, {"ok": False, "error": f"Interrupted.{advice}"}
+        except ConversionError as error:
+            status, outcome = error.exit_status, {"ok": False, "error": str(error)}
+        except Exception as error:
+            if os.environ.get("CLEF_TRACEBACK"):
+                raise
+            cause = f"{type(error).__name__}: {error}"
+            status, outcome = 2, {"ok": False, "error": f"Unforeseen {cause}. CLEF_TRACEBACK=1 shows where."}
+        if "error" in outcome:
+            log.error("%s", outcome["error"])
+        if json_file:
+            try:
+                with json_file:
+                    json_file.write(json.dumps(outcome | {"exit_status": status}, indent=2) + "\n")
+            except OSError as error:
+                log.error("%s: %s.", args.json, error.strerror)
+                return 2
+    return status
 
 
 # ──── cli/quantize_fp8.py ──── The command quantize-fp8, which makes the recipe's copy and no other.
@@ -4866,7 +4655,7 @@ USAGE = """Make the block-FP8 copy of a BF16 checkpoint with llm-compressor's ex
 
     quantize_fp8.py --src Cloudflare/clef-flash --dst clef-flash-fp8
     quantize_fp8.py --reproduce MANIFEST.json [--src DIR] [--dst DIR]
-    quantize_fp8.py --verify DIR [--manifest FILE] [--src DIR]
+    quantize_fp8.py --verify COPY [--manifest FILE] [--src DIR]
     quantize_fp8.py --diff A.json B.json
 
 This is the recipe for Clef-Flash, in one file. convert-weights takes more models, makes the other schemes, and
@@ -4874,32 +4663,21 @@ proves copies that others made.
 
 Exit status: 0 done or the same, 1 something differs, 2 the job could not be done.
 """
-CONVERTER_FLAGS = (
-    "--scheme",
-    "--strategy",
-    "--format",
-    "--scale-fmt",
-    "--include",
-    "--keep-shards",
-    "--part",
-    "--merge",
-    "--allow-faithful",
-    "--sample",
-)
-QUANTIZE_FP8 = Program(decide_recipe, {QUANTIZER_SCRIPT: RECIPE_SCHEME}, (STREAM_BACKEND, REFERENCE_BACKEND))
+CONVERTER_FLAGS = """--scheme --strategy --format --scale-fmt --group-size --search-scales --include --keep-shards
+    --part --merge --allow-faithful --sample"""
+QUANTIZE_FP8 = Program(decide_recipe, {QUANTIZER_SCRIPT: RECIPE_SCHEME}, BACKENDS, clef_by_default=True)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser(USAGE)
-    backends = [backend.name for backend in QUANTIZE_FP8.backends]
-    parser.add_argument("--engine", choices=backends, help="stream (the default), or the original route")
+    parser.add_argument("--engine", choices=BACKENDS, help="stream (the default), or the original route")
     args, unknown = parser.parse_known_args(argv)
     for word in unknown:
-        if word.partition("=")[0] in CONVERTER_FLAGS:
+        if word.partition("=")[0] in CONVERTER_FLAGS.split():
             parser.error(f"{word} is a flag of convert-weights (convert_weights.py), which makes the other schemes")
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    return run_cli(args, QUANTIZE_FP8, clef_by_default=True)
+    return run_cli(args, QUANTIZE_FP8)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The Python API. It imports the engine when it is called, so that the server can use the package without numba."""
+"""The Python API. It imports the rest when it is called, so that the server can use the package without numba."""
 
 import logging
 import os
@@ -89,9 +89,9 @@ def verify(
     no_cache: bool = False,
     threads: int | None = None,
 ) -> Verdict:
-    """Hold a folder or a Hub model against its manifest and, with `src`, against what the source gives.
+    """Check a folder or a Hub model against its manifest and, with `src`, against what the source gives.
 
-    With no manifest, or with `allow_faithful` or `sample`, it is held against its original alone: `src`, or else the
+    With no manifest, or with `allow_faithful` or `sample`, it is checked against its original alone: `src`, or else the
     base_model of its card. The verdict is then an `Audit`.
     """
     from clef_fp8.prove.audit.verdict import verify_any
@@ -118,9 +118,8 @@ def reproduce(
     from clef_fp8.prove.commands import reproduce_run
 
     with explaining_system_errors():
-        return reproduce_run(
-            make_request(src, dst, expect, Options(), threads, no_cache), as_path(manifest), log_preview
-        )
+        request = make_request(src, dst, expect, Options(), threads, no_cache)
+        return reproduce_run(request, as_path(manifest), log_preview)
 
 
 def as_path(location: Location) -> Path:

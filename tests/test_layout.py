@@ -15,6 +15,10 @@ def test_the_script_is_not_stale():
     assert is_current, "run `make`"
 
 
+def test_the_script_is_no_longer_than_it_was_released():
+    assert SCRIPT.read_bytes().count(b"\n") <= 4681
+
+
 def test_the_script_opens_with_contents_that_lead_to_each_part():
     lines = SCRIPT.read_text(encoding="utf-8").split("\n")
     entries = re.findall(r"(\d+)  (\w+/[\w/]+)", ast.get_docstring(ast.parse("\n".join(lines))))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 
 class ConversionError(Exception):
-    """The job could not be done. The message names the cause and the way on."""
+    """The job could not be done. The message names the cause and what to do."""
 
     exit_status = 2
 
@@ -32,3 +32,7 @@ def explaining_system_errors() -> Iterator[None]:
         raise ConversionError(describe_os_error(error)) from error
     except MemoryError as error:
         raise ConversionError("There is not enough memory. Raise the limit (ulimit -v), or lower --threads.") from error
+
+
+def changed_meanwhile(file: str) -> MismatchError:
+    return MismatchError(f"{file} changed during the run. Run again when it is at rest.")

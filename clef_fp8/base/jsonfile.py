@@ -17,11 +17,8 @@ MAX_JSON_DEPTH = 64
 def is_too_deep(value: Any) -> bool:
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_JSON_DEPTH):
-        deeper = []
-        for container in level:
-            members = container.values() if isinstance(container, dict) else container
-            deeper += [member for member in members if isinstance(member, dict | list)]
-        level = deeper
+        containers = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [member for members in containers for member in members if isinstance(member, dict | list)]
     return bool(level)
 
 

@@ -1,4 +1,4 @@
-"""What a user asks for: the options that decide the output's bytes, and the settings that do not."""
+"""The options that decide the output's bytes, and the settings that do not."""
 
 import json
 import os
@@ -56,13 +56,12 @@ class Options:
             raise ConversionError(f"The shard size must be a positive whole number, not {self.max_shard_size!r:.100}.")
         if not (self.group_size is None or is_count(self.group_size, 2**31)):
             raise ConversionError(f"The group size must be a positive whole number, not {self.group_size!r:.100}.")
-        if not isinstance(self.search_scales, bool):
-            raise ConversionError(f"search_scales must be true or false, not {self.search_scales!r:.100}.")
+        for name in ("search_scales", "keep_shards"):
+            if not isinstance(switch := getattr(self, name), bool):
+                raise ConversionError(f"{name} must be true or false, not {switch!r:.100}.")
         for choice in (self.scheme, self.format, self.scale_fmt):
             if not isinstance(choice, str | None):
                 raise ConversionError(f"A scheme or a format must be a text, not {choice!r:.100}.")
-        if type(self.keep_shards) is not bool:
-            raise ConversionError(f"keep_shards must be true or false, not {self.keep_shards!r:.100}.")
         if self.keep_shards and self.max_shard_size != DEFAULT_SHARD_BYTES:
             raise ConversionError("--max-shard-size does not go with --keep-shards, --part or --merge.")
         require_patterns(self.ignore, "--ignore")

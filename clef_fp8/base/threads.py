@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from clef_fp8.base.errors import ConversionError
 
 Array: TypeAlias = NDArray[Any]
-
 Task: TypeAlias = Callable[[], object]
 # A stream walks one file. Its body does what must be done in order (read, hash), and yields the rest as tasks.
 Stream: TypeAlias = Generator[Task, None, None]

@@ -1,4 +1,4 @@
-"""The warnings about a copy, worded here and nowhere else. No proof compares these words, so correct them freely."""
+"""The warnings about a copy. No proof compares these words, so correct them freely."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -131,7 +131,6 @@ OTHER_SCHEMES = CopyWarning("other-schemes", "This version would give other tens
 UNLISTED = CopyWarning("unlisted", "An engine may take skipped layers as quantized: the ignore list lacks {modules}.")
 OTHER_DECISIONS = CopyWarning("other-decisions", "This version would decide otherwise on the manifest's {names}.")
 OTHER_FILES = CopyWarning("other-files", "This version would decide otherwise whether to copy {modules}.")
-
 
 # Of anybody's copy.
 GLOBAL_SCALE_UNSHARED = in_vllm(

@@ -3,11 +3,9 @@
 import re
 
 CONFIG, INDEX, LONE_SHARD = "config.json", "model.safetensors.index.json", "model.safetensors"
-RECIPE, QUANTIZATION_MD, MANIFEST = "recipe.yaml", "QUANTIZATION.md", "MANIFEST.json"
+RECIPE, QUANTIZATION_MD, MANIFEST, CARD = "recipe.yaml", "QUANTIZATION.md", "MANIFEST.json", "README.md"
 QUANTIZER_SCRIPT, CONVERTER_SCRIPT = "quantize_fp8.py", "convert_weights.py"
 SCRIPTS = (QUANTIZER_SCRIPT, CONVERTER_SCRIPT, "parity.py")  # people publish these beside a copy
-
-CARD = "README.md"
 
 # What people publish beside a copy, or their tools leave there, and no loader reads. Anything else fails a check.
 HARMLESS = re.compile(

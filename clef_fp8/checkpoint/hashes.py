@@ -1,4 +1,4 @@
-"""Hashes of files, and the pins that they are held against."""
+"""Hashes of files, and those that they are expected to have."""
 
 import hashlib
 import threading
@@ -39,9 +39,8 @@ class ExpectedHash(NamedTuple):
         return other_size or self.join(other).is_impossible
 
     def join(self, other: "ExpectedHash") -> "ExpectedHash":
-        return ExpectedHash(
-            other.size if self.size is None else self.size, tuple(sorted({*self.digests, *other.digests}))
-        )
+        size = other.size if self.size is None else self.size
+        return ExpectedHash(size, tuple(sorted({*self.digests, *other.digests})))
 
 
 Expected: TypeAlias = Mapping[str, ExpectedHash]  # by the file's name
@@ -138,12 +137,8 @@ def hash_files(store: Store, names: Iterable[str], expected: Expected, threads: 
 
 
 def changed_files(hashes: Mapping[str, Hashes], expected: Expected) -> dict[str, str]:
-    changed = {}
-    for name in hashes.keys() & expected.keys():
-        for digest in expected[name].digests:
-            if digest not in hashes[name]:
-                changed[name] = f"changed (its hash is not {digest})"
-    return changed
+    digests = ((name, digest) for name in hashes.keys() & expected.keys() for digest in expected[name].digests)
+    return {name: f"changed (its hash is not {digest})" for name, digest in digests if digest not in hashes[name]}
 
 
 def checksum(data: Array | bytes) -> int:

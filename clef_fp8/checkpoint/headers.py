@@ -52,9 +52,8 @@ def explain_absence(store: Store) -> ConversionError:
         return ConversionError(f"{store} is a diffusers model. Only models in the layout of transformers are read.")
     if CONFIG not in names:
         inner = [name.removesuffix(CONFIG) for name in names if name.endswith(f"/{CONFIG}")]
-        return ConversionError(
-            f"{store} has no {CONFIG}, so it is not a model's folder." + (f" {inner[0]} has one." if inner else "")
-        )
+        hint = f" {inner[0]} has one." if inner else ""
+        return ConversionError(f"{store} has no {CONFIG}, so it is not a model's folder.{hint}")
     others = [name for name in names if name.endswith(".safetensors")]
     cause = f"Nothing says how to read {some_of(others)}." if others else "Only safetensors weights are read."
     return ConversionError(f"{store} has neither {LONE_SHARD} nor {INDEX}. {cause}")

@@ -1,4 +1,4 @@
-"""A model on the Hugging Face Hub as a store. Its client is slow to import, and a folder does not need it."""
+"""A model on the Hub as a store. Its client is slow to import, so that is put off."""
 
 import contextlib
 import itertools
@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -179,9 +180,8 @@ class HubModel:
             if not shows_bars() and not utils.are_progress_bars_disabled():  # type: ignore[attr-defined]
                 utils.disable_progress_bars()  # type: ignore[attr-defined]
                 stack.callback(utils.enable_progress_bars)  # type: ignore[attr-defined]
-            ask_hub(
-                f"{self}/{name}", lambda: hf_hub_download(self.repo, name, revision=self.revision, force_download=again)
-            )
+            request = partial(hf_hub_download, self.repo, name, revision=self.revision, force_download=again)
+            ask_hub(f"{self}/{name}", request)
         self.spoiled.discard(name)
 
 
@@ -208,10 +208,8 @@ def list_hub_model(name: str) -> HubModel:
             commit = str(HfApi().model_info(repo, revision=revision or None).sha)
         entries: Iterable[Any] = HfApi().list_repo_tree(repo, revision=commit, recursive=True)
         files = (entry for entry in entries if hasattr(entry, "blob_id"))
-        expected = {
-            file.path: ExpectedHash(file.size, (file.lfs.sha256 if file.lfs else file.blob_id,)) for file in files
-        }
-        return HubModel(repo, commit, expected)
+        found = {each.path: ExpectedHash(each.size, (each.lfs.sha256 if each.lfs else each.blob_id,)) for each in files}
+        return HubModel(repo, commit, found)
 
     model = ask_hub(name, list_files, retries_without_answer=1)
     if any("*" in expected_hash.digests[0] for expected_hash in model.expected.values()):

@@ -1,4 +1,4 @@
-"""Which of a source's files a conversion reads, and why it leaves each of the others behind."""
+"""Which of a source's files are read, and why each of the others is left behind."""
 
 import re
 from collections import defaultdict

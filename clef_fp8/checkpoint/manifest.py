@@ -1,4 +1,4 @@
-"""Reading and comparing manifests. All that a manifest says is a claim until something is held against it."""
+"""Reading and comparing manifests. All that one says is a claim until it is checked."""
 
 import hashlib
 import json
@@ -13,15 +13,13 @@ from clef_fp8.base.jsonfile import Json, list_changed_keys, read_json
 from clef_fp8.base.log import some_of
 from clef_fp8.base.options import Options
 from clef_fp8.checkpoint.files import MANIFEST, QUANTIZATION_MD, QUANTIZER_SCRIPT, SCRIPTS
-from clef_fp8.checkpoint.hashes import ExpectedHash
+from clef_fp8.checkpoint.hashes import Expected, ExpectedHash
 from clef_fp8.checkpoint.store import require_safe_names
 
 MANIFEST_VERSION = 3
 VERSION = "0.3.0"
 # What a conversion finds out. The same source and options give the same values anywhere.
-FINDINGS = (
-    "recipe", "converted_weights", "fp8_weights", "relative_error_mean", "relative_error_max", "worst_weight",
-)  # fmt: skip
+FINDINGS = ("recipe", "converted_weights", "fp8_weights", "relative_error_mean", "relative_error_max", "worst_weight")
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,10 @@ class Manifest:
     @property
     def files(self) -> dict[str, str]:
         return {name: sha256.lower() for name, sha256 in self.document["files"].items()}
+
+    @property
+    def outputs(self) -> Expected:
+        return {name: ExpectedHash(None, (sha256,)) for name, sha256 in self.files.items()}
 
     @property
     def inputs(self) -> dict[str, ExpectedHash]:
@@ -91,9 +93,7 @@ def parse_manifest(document: Json, path: Path) -> Manifest:
     version = document.get("format_version", 1)
     require(type(version) is int, "`format_version` must be a whole number")
     if not 1 <= version <= MANIFEST_VERSION:
-        raise ConversionError(
-            f"{path} has format version {version!r:.50}, and this script reads up to {MANIFEST_VERSION}. Update it."
-        )
+        raise ConversionError(f"{path} has format version {version!r:.20}; we read up to {MANIFEST_VERSION}. Update.")
     for key in ("files", "inputs", "options", "recipe", "decisions", "scripts", "release_scripts"):
         require(isinstance(document.get(key, {}), dict), f"`{key}` must be an object")
     for key in ("source_claim", "script", "engine"):
@@ -113,11 +113,7 @@ def parse_manifest(document: Json, path: Path) -> Manifest:
 
 def note_differences(first: Manifest, second: Manifest, keys: tuple[str, ...]) -> Iterator[str]:
     """A line for each way in which two manifests disagree, besides their files."""
-
-    def values_of(manifest: Manifest) -> Json:
-        return manifest.document | {"source": manifest.source, "rules": manifest.rules}
-
-    ours, theirs = values_of(first), values_of(second)
+    ours, theirs = (each.document | {"source": each.source, "rules": each.rules} for each in (first, second))
     for key in ("source", *keys):
         if (first.is_original or second.is_original) and (key == "rules" or key not in ours or key not in theirs):
             continue

@@ -1,4 +1,4 @@
-"""Trust: what a source is held against. `decide_origin` alone decides it."""
+"""Trust: what a source is checked against. `decide_origin` alone decides it."""
 
 import enum
 import shlex
@@ -25,7 +25,7 @@ from clef_fp8.checkpoint.store import Folder, Store, local_path
 class Trust(enum.StrEnum):
     PINNED = "pinned"  # the hashes in this code
     HUB = "hub"  # those that the Hub publishes
-    MANIFEST = "manifest"  # those in a manifest, which vouch for no name
+    MANIFEST = "manifest"  # those in a manifest, which prove no name
     UNVERIFIED = "unverified"
 
 
@@ -33,7 +33,7 @@ class Trust(enum.StrEnum):
 class Origin:
     kind: Trust
     expected: Expected = field(default_factory=dict)
-    name: str | None = None  # only if the pins prove it
+    name: str | None = None  # only if the hashes prove it
     claim: str | None = None  # a name that nothing has checked
     unhashed: frozenset[str] = frozenset()  # files that are read too if they are there
 
@@ -60,7 +60,7 @@ class SourceRequest:
 
 
 def decide_origin(request: SourceRequest, manifest: Manifest | None, *, distrust: bool = False) -> tuple[Store, Origin]:
-    """Find the source, and what holds it. With `distrust`, a manifest cannot hide a source's file by omitting it."""
+    """Find the source and its expected hashes. With `distrust`, a manifest cannot hide a file by omitting it."""
     try:
         store = open_store(request.src, manifest)
     except HubError:
@@ -88,11 +88,7 @@ def decide_origin(request: SourceRequest, manifest: Manifest | None, *, distrust
     if origin.kind is Trust.UNVERIFIED:
         return store, published
     wanted = origin.expected.keys() | origin.unhashed
-    listed = {
-        name: published.expected.get(name, expected_hash)
-        for name, expected_hash in store.expected.items()
-        if name in wanted
-    }
+    listed = {name: published.expected.get(name, each) for name, each in store.expected.items() if name in wanted}
     return store, replace(published, expected=join_hashes(origin.expected, listed))
 
 
@@ -133,7 +129,7 @@ def hub_origin(model: HubModel) -> Origin:
     """Of Clef-Flash, only the recipe's files are read, and our hashes outrank the Hub's."""
     origin = Origin(Trust.HUB, model.expected, str(model))
     if origin.is_clef_flash or names_clef_flash(str(model)):
-        extras = {name: expected_hash for name, expected_hash in model.expected.items() if name in CLEF_FLASH_EXTRAS}
+        extras = {name: each for name, each in model.expected.items() if name in CLEF_FLASH_EXTRAS}
         return replace(origin, expected=extras | clef_flash_hashes())
     return origin
 
@@ -156,9 +152,9 @@ def manifest_origin(manifest: Manifest) -> Origin:
     if name and names_clef_flash(name):
         refuse_false_name(manifest)
         origin = published_origin(name)
-        return (
-            replace(origin, expected=join_hashes(origin.expected, inputs), unhashed=frozenset()) if inputs else origin
-        )
+        if not inputs:
+            return origin
+        return replace(origin, expected=join_hashes(origin.expected, inputs), unhashed=frozenset())
     if inputs:
         return Origin(Trust.MANIFEST, inputs, claim=name)
     if name and HUB_NAME.fullmatch(name):
@@ -167,16 +163,13 @@ def manifest_origin(manifest: Manifest) -> Origin:
 
 
 def expected_origin(expect: str | Path, store: Store) -> Origin:
-    if (
-        isinstance(expect, str)
-        and HUB_NAME.fullmatch(expect)
-        and not (Path(expect).exists() or expect.endswith(".json"))
-    ):
-        return published_origin(expect)
+    is_file = isinstance(expect, Path) or expect.endswith(".json") or Path(expect).exists()
+    if not is_file and HUB_NAME.fullmatch(str(expect)):
+        return published_origin(str(expect))
     manifest = read_manifest(local_path(expect))
     # The store may hold the copy that the manifest describes rather than its source. A conversion changes the config.
     if not store.fault(CONFIG) and hash_files(store, [CONFIG], {})[CONFIG].sha256 == manifest.files.get(CONFIG):
-        return Origin(Trust.MANIFEST, {name: ExpectedHash(None, (sha256,)) for name, sha256 in manifest.files.items()})
+        return Origin(Trust.MANIFEST, manifest.outputs)
     origin = manifest_origin(manifest)
     if origin.kind is Trust.UNVERIFIED:
         raise ConversionError(f"{expect} has no hashes of its source, and names none on the Hub.")
@@ -189,9 +182,7 @@ def join_hashes(first: Expected, second: Expected) -> dict[str, ExpectedHash]:
 
 
 def find_contradictions(wanted: Expected, listed: Expected) -> set[str]:
-    return {
-        name for name, expected_hash in wanted.items() if name not in listed or expected_hash.contradicts(listed[name])
-    }
+    return {name for name, each in wanted.items() if name not in listed or each.contradicts(listed[name])}
 
 
 def refuse_false_name(manifest: Manifest) -> None:
@@ -199,26 +190,15 @@ def refuse_false_name(manifest: Manifest) -> None:
     if not names_clef_flash(manifest.source or ""):
         return
     expected, inputs = clef_flash_hashes(), manifest.inputs
-    wrong: set[str] = set()
-    if inputs:
-        wrong.update(
-            find_contradictions(expected, inputs),
-            inputs.keys() - expected.keys() - CLEF_FLASH_EXTRAS.keys(),
-        )
+    wrong = find_contradictions(expected, inputs) if inputs else set()
+    wrong.update(inputs.keys() - expected.keys() - CLEF_FLASH_EXTRAS.keys())
     # All but the backbone is copied as it is.
-    copied = {
-        name: expected_hash
-        for name, expected_hash in join_hashes(expected, inputs).items()
-        if not name.startswith(("model", CONFIG))
-    }
-    wrong.update(
-        find_contradictions(copied, {name: ExpectedHash(None, (sha256,)) for name, sha256 in manifest.files.items()})
-    )
+    known = join_hashes(expected, inputs)
+    copied = {name: each for name, each in known.items() if not name.startswith(("model", CONFIG))}
+    wrong |= find_contradictions(copied, manifest.outputs)
     if wrong:
-        raise MismatchError(
-            f"The source of {manifest.path} is not {CLEF_FLASH}, as it claims: "
-            f"it disagrees with that release in {some_of(sorted(wrong))}."
-        )
+        files = some_of(sorted(wrong))
+        raise MismatchError(f"The source of {manifest.path} is not {CLEF_FLASH}, as it claims: they differ in {files}.")
 
 
 def advise_fetching(store: Store, origin: Origin, names: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""Patterns that name modules. As in llm-compressor: a whole name, or `re:` and an expression that matches its start."""
+"""As in llm-compressor: a whole module name, or `re:` and an expression for its start."""
 
 import json
 import re

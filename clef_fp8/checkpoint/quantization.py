@@ -139,9 +139,8 @@ class QuantizationConfig:
                 weights, activations = read_args(group["weights"]), read_activations(group.get("input_activations"))
                 yield group.get("targets", ()), Scheme(method, group["weights"]["strategy"], weights, activations)
         elif method == MODELOPT:
-            layers = (
-                settings["quantized_layers"] if settings["quant_algo"] == "MIXED_PRECISION" else {"Linear": settings}
-            )
+            is_mixed = settings["quant_algo"] == "MIXED_PRECISION"
+            layers = settings["quantized_layers"] if is_mixed else {"Linear": settings}
             algorithms = {name: layer["quant_algo"].upper() for name, layer in layers.items()}
             for found in sorted(set(algorithms.values())):
                 if found not in MODELOPT_SCHEMES:
@@ -161,9 +160,7 @@ class QuantizationConfig:
             has_sides = len(sides) == 2 * len(groups) and all(is_count(side, WHOLE + 1) for side in sides)
             if groups and has_sides and all(scheme.weights.bits in (4, 8) for _, scheme in groups):
                 return groups
-        raise ConversionError(
-            f"The source's quantization is not one that can be read here: {str(self.raw)[:200]}. {READABLE}"
-        )
+        raise ConversionError(f"The source's quantization cannot be read here: {self.raw!s:.200}. {READABLE}")
 
     def find_calibration(self) -> str | None:
         """What shows that the weights are not just rounded."""

@@ -1,4 +1,4 @@
-"""A source: the files that a conversion reads, checked as far as can be done in a moment."""
+"""The files that a conversion reads, checked as far as can be done in a moment."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -116,15 +116,12 @@ def refuse_early(store: Store, origin: Origin, names: Collection[str]) -> None:
         raise explain_absence(store)
     backbone = {name for name in origin.expected if name.startswith(("model", CONFIG))}
     if origin.kind is Trust.PINNED and backbone <= problems.keys() and not store.fault(CONFIG):
-        raise MismatchError(
-            f"{store} is not Clef-Flash; to convert another model, pass --unverified, or --expect with its Hub name."
-        )
+        raise MismatchError(f"{store} is not Clef-Flash; for another model, pass --unverified, or --expect its name.")
     sizes = {name: store.stat(name).size for name in names if name in origin.expected and name not in problems}
     problems |= find_changed(store, sizes.keys() & {CONFIG, INDEX}, origin.expected)
     if problems:  # a refusal lists all that is quick to find
-        quick = [
-            name for name, size in sizes.items() if size <= QUICK_HASH_BYTES / len(sizes) and not store.is_remote(name)
-        ]
+        limit = QUICK_HASH_BYTES / max(1, len(sizes))
+        quick = [name for name, size in sizes.items() if size <= limit and not store.is_remote(name)]
         refuse_source(store, origin, problems | find_changed(store, quick, origin.expected))
 
 

@@ -1,10 +1,10 @@
-"""Where a model's files are: a store gives names, sizes, headers, ranges and streams. This one is a folder."""
+"""A store gives a model's names, sizes, headers and ranges. This one is a folder."""
 
-import contextlib
 import io
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -38,7 +38,7 @@ class Store(Protocol):
     def stat(self, name: str) -> FileStat: ...
 
     def fault(self, name: str) -> str | None:
-        """Why the file cannot be what its name says, as far as a glance can tell."""
+        """Why the file cannot be what its name says, as far as a quick look can tell."""
 
     def header(self, name: str) -> Header: ...
 
@@ -47,9 +47,7 @@ class Store(Protocol):
     def refetch(self, name: str) -> bool:
         """The file came out wrong. Returns whether another read may give other bytes."""
 
-    def open(
-        self, name: str, offset: int, size: int, *, once: bool = False
-    ) -> contextlib.AbstractContextManager[Reader]:
+    def open(self, name: str, offset: int, size: int, *, once: bool = False) -> AbstractContextManager[Reader]:
         """A range as a stream. `once` says that the bytes need not be cached."""
 
 
@@ -141,7 +139,7 @@ class Folder:
     def refetch(self, name: str) -> bool:
         return False
 
-    @contextlib.contextmanager
+    @contextmanager
     def open(self, name: str, offset: int, size: int, *, once: bool = False) -> Iterator[Reader]:
         with (self.path / name).open("rb", buffering=0) as file:
             file.seek(offset)

@@ -1,5 +1,6 @@
 """Tensors, and the safetensors files that hold them."""
 
+import itertools
 import json
 import math
 import re
@@ -84,19 +85,14 @@ def lay_out_shard(file: str, tensors: Iterable[Tensor]) -> Header:
     """The header that the safetensors library would write, and each tensor's place behind it."""
     ordered = sorted(tensors, key=lambda tensor: (-DTYPE_RANK[tensor.dtype], tensor.name))
     entries: Json = {"__metadata__": {"format": "pt"}}
-    starts, end = [], 0
-    for tensor in ordered:
-        start, end = end, end + tensor.size
-        starts.append(start)
-        entries[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (start, end)}
+    offsets = list(itertools.accumulate((tensor.size for tensor in ordered), initial=0))
+    for tensor, span in zip(ordered, itertools.pairwise(offsets), strict=True):
+        entries[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": span}
     text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
     text = len(text).to_bytes(8, "little") + text
-    placed = [
-        Tensor(tensor.name, tensor.dtype, tensor.shape, file, len(text) + start)
-        for tensor, start in zip(ordered, starts, strict=True)
-    ]
-    return Header(text, placed)
+    starts = zip(ordered, offsets, strict=False)
+    return Header(text, [Tensor(name, dtype, shape, file, len(text) + at) for (name, dtype, shape, _, _), at in starts])
 
 
 def natural_key(name: str, rank: Mapping[str, int] | None = None) -> list[Any]:
@@ -136,10 +132,8 @@ def fill_shards(tensors: Iterable[Tensor], limit: int) -> dict[str, list[Tensor]
 
 def count_totals(tensors: Sequence[Tensor]) -> Json:
     """An index's metadata."""
-    return {
-        "total_parameters": sum(math.prod(tensor.shape) for tensor in tensors),
-        "total_size": sum(tensor.size for tensor in tensors),
-    }
+    parameters = sum(math.prod(tensor.shape) for tensor in tensors)
+    return {"total_parameters": parameters, "total_size": sum(tensor.size for tensor in tensors)}
 
 
 def leaf(module: str) -> str:

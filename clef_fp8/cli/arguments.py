@@ -46,9 +46,8 @@ def parse_path(text: str) -> Path:
 
 
 def make_parser(description: str, aliases: Mapping[str, Sequence[str]] | None = None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=description, formatter_class=formatter, allow_abbrev=False)
     parser.set_defaults(engine=None, strip_rows=None, **dict.fromkeys(OPTION_FLAGS))
     trust, mode = parser.add_mutually_exclusive_group(), parser.add_mutually_exclusive_group()
 
@@ -58,9 +57,9 @@ def make_parser(description: str, aliases: Mapping[str, Sequence[str]] | None = 
     patterns: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "PATTERN"}
     add("--src", "a folder, or org/name[@revision] on the Hugging Face Hub")
     add("--dst", "a new or empty folder for the copy", type=parse_path)
-    add("--expect", "hold the source against org/name@revision or a MANIFEST.json", trust, metavar="WHAT")
+    add("--expect", "check the source against org/name@revision or a MANIFEST.json", trust, metavar="WHAT")
     add("--unverified", "accept any folder; the manifest says so", trust, action="store_true")
-    add("--ignore", "also keep these modules: whole names, or re:EXPRESSION", **patterns)
+    add("--ignore", "also skip these modules: whole names, or re:EXPRESSION", **patterns)
     add("--block-size", "rows and columns that share a scale (128 128)", nargs=2, type=parse_count, metavar=("R", "C"))
     add("--max-shard-size", "the largest output shard (5GB)", type=parse_size, metavar="SIZE")
     add("--threads", f"one a core by default, up to {MAX_DEFAULT_THREADS}", type=parse_count, metavar="N")
@@ -69,13 +68,8 @@ def make_parser(description: str, aliases: Mapping[str, Sequence[str]] | None = 
     add("--no-cache", "read a Hub source as it arrives, and store none of it", action="store_true")
     add("--resume", "carry on an interrupted run", action="store_true")
     add("--reproduce", "repeat a manifest's run and compare the files", mode, type=parse_path, metavar="MANIFEST")
-    add(
-        "--verify",
-        "check a folder or a Hub model against its manifest and, with --src, the source",
-        mode,
-        metavar="COPY",
-    )
-    add("--manifest", "the manifest for --verify (DIR/MANIFEST.json)", type=parse_path, metavar="FILE")
+    add("--verify", "check a folder or a Hub model against its manifest, and against --src", mode, metavar="COPY")
+    add("--manifest", "the manifest for --verify (COPY/MANIFEST.json)", type=parse_path, metavar="FILE")
     add("--diff", "compare the files of two manifests", mode, nargs=2, type=parse_path, metavar=("A", "B"))
     add("--json", "also write the plan, the result or the verdict as JSON", type=parse_path, metavar="FILE")
     add("--quiet", "print only warnings, errors and what fails a check", action="store_true")

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
@@ -20,9 +21,8 @@ from clef_fp8.formats.table import SCHEMES
 from clef_fp8.make.commands import Program, Request, preview_plan
 from clef_fp8.make.decide.choice import RECIPE_ALIAS, decide_any
 from clef_fp8.make.parts import Share, make_part, merge_parts, plan_part
-from clef_fp8.make.run import STREAM_BACKEND
 from clef_fp8.prove.audit.verdict import verify_any
-from clef_fp8.prove.reference import REFERENCE_BACKEND
+from clef_fp8.prove.reference import BACKENDS
 from clef_fp8.prove.results import Audit
 
 SCHEME_LINES = "\n".join(f"  {name:12} {scheme.about}" for name, scheme in SCHEMES.items())
@@ -36,13 +36,11 @@ Use this for any model. quantize-fp8 is the one-file script for Clef-Flash; comp
 Schemes (those in capitals are llm-compressor's presets, byte for byte):
 {SCHEME_LINES}
   {RECIPE_SCHEME:12} what quantize-fp8 makes; {RECIPE_ALIAS} for short
-With no scheme, a quantized source becomes int8, and a plain one fp8-block or, where blocks do not fit, fp8-channel.
+With no scheme, a quantized source becomes int8, and any other fp8-block or, where blocks do not fit, fp8-channel.
 
 Exit status: 0 done or the same, 1 something differs, 2 the job could not be done.
 """
-CONVERT_WEIGHTS = Program(
-    decide_any, {CONVERTER_SCRIPT: None, QUANTIZER_SCRIPT: RECIPE_SCHEME}, (STREAM_BACKEND, REFERENCE_BACKEND)
-)
+CONVERT_WEIGHTS = Program(decide_any, {CONVERTER_SCRIPT: None, QUANTIZER_SCRIPT: RECIPE_SCHEME}, BACKENDS)
 # The flags of slime's converter and of the MiniMax INT8 converter, so that their command lines work as they are.
 ALIASES = {"--src": ["--model-dir", "--source"], "--dst": ["--save-dir", "--output"], "--threads": ["--max-workers"]}
 
@@ -90,30 +88,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--scheme", help="what to make; see above")
     which.add_argument("--strategy", choices=["block", "channel", "tensor"], help="short for --scheme fp8-STRATEGY")
-    parser.add_argument("--format", choices=[FP8, COMPRESSED], help="the layout of fp8-block (fp8)")
-    parser.add_argument("--scale-fmt", choices=["ue8m0"], help="round fp8-block's scales up to powers of two")
-    parser.add_argument(
-        "--group-size", type=parse_count, metavar="N", help="columns that share a scale in W4A16 and W8A16 (128)"
-    )
-    parser.add_argument(
-        "--search-scales", action="store_true", default=None, help="choose each of NVFP4A16's scales by least error"
-    )
-    parser.add_argument(
-        "--include", nargs="+", action="extend", metavar="PATTERN", help="take these unknown modules for Linears"
-    )
-    parser.add_argument("--chunk-rows", dest="strip_rows", type=parse_count, metavar="N", help="rows at a time")
+    add, count = parser.add_argument, dict[str, Any](type=parse_count, metavar="N")
+    switch = dict[str, Any](action="store_true", default=None)
+    add("--format", choices=[FP8, COMPRESSED], help="the layout of fp8-block (fp8)")
+    add("--scale-fmt", choices=["ue8m0"], help="round fp8-block's scales up to powers of two")
+    add("--group-size", help="columns that share a scale in W4A16 and W8A16 (128)", **count)
+    add("--search-scales", help="choose each of NVFP4A16's scales by least error", **switch)
+    add("--include", nargs="+", action="extend", metavar="PATTERN", help="take these unknown modules for Linears")
+    add("--chunk-rows", dest="strip_rows", help="rows at a time", **count)
     cluster = parser.add_argument_group("on many machines")
-    cluster.add_argument(
-        "--keep-shards", action="store_true", default=None, help="an output shard for each source shard"
-    )
+    cluster.add_argument("--keep-shards", help="an output shard for each source shard", **switch)
     step = cluster.add_mutually_exclusive_group()
     step.add_argument("--part", type=parse_share, metavar="I/N", help="convert one share of the shards; I is from 0")
     step.add_argument("--merge", action="store_true", help="publish the parts; give the same source and options")
-    proving = parser.add_argument_group(
-        "anybody's copy", "With no manifest, --verify holds a copy against --src, or else its card's base_model."
-    )
-    proving.add_argument("--allow-faithful", action="store_true", help="accept a plain rounding by unknown arithmetic")
-    proving.add_argument("--sample", type=parse_count, metavar="N", help="read only N random strips; this is no proof")
+    about = "With no manifest, --verify checks a copy against --src, or else its card's base_model."
+    proving = parser.add_argument_group("anybody's copy", about)
+    proving.add_argument("--allow-faithful", action="store_true", help="accept rounding by an unknown arithmetic")
+    proving.add_argument("--sample", help="read only N random strips; this is no proof", **count)
     args = parser.parse_args(argv)
     if args.strategy:
         args.scheme = f"fp8-{args.strategy}"

@@ -54,10 +54,8 @@ def describe_preview(preview: Preview, *, in_full: bool) -> Iterator[str]:
 
 
 def describe_copy(copy: Copy) -> Iterator[str]:
-    yield (
-        f"Relative error: mean {copy.relative_error_mean:.4%}, "
-        f"maximum {copy.relative_error_max:.4%} in {copy.worst_weight}"
-    )
+    mean, largest = copy.relative_error_mean, copy.relative_error_max
+    yield f"Relative error: mean {mean:.4%}, maximum {largest:.4%} in {copy.worst_weight}"
     yield "That is the weights' error. `compare-models ORIGINAL COPY` measures how far a model's answers move."
     yield f"OK: {copy.summary}"
 

@@ -1,4 +1,4 @@
-"""Running a command line: every failure is a sentence and an exit status, and 1 is never a crash."""
+"""Running a command: every failure is a sentence and an exit status, and 1 is never a crash."""
 
 import argparse
 import contextlib
@@ -29,17 +29,11 @@ from clef_fp8.prove.resume import make_or_prove
 INTERRUPTED = 130
 
 
-def read_request(args: argparse.Namespace, program: Program, *, clef_by_default: bool) -> Request:
+def read_request(args: argparse.Namespace, program: Program) -> Request:
     options = {name: getattr(args, name) for name in OPTION_FLAGS if getattr(args, name) is not None}
-    return Request(
-        program=program,
-        source=SourceRequest(args.src, args.expect, args.unverified, args.no_cache, clef_by_default),
-        options=Options(**options),
-        destination=args.dst,
-        resume=args.resume,
-        backend=args.engine,
-        tuning=Tuning(args.threads or default_threads(), args.strip_rows),
-    )
+    source = SourceRequest(args.src, args.expect, args.unverified, args.no_cache, program.clef_by_default)
+    tuning = Tuning(args.threads or default_threads(), args.strip_rows)
+    return Request(program, source, Options(**options), args.dst, args.resume, args.engine, tuning)
 
 
 def announce_plan(args: argparse.Namespace, preview: Preview) -> None:
@@ -105,13 +99,7 @@ def as_a_command(*, quiet: bool) -> Iterator[None]:
         yield
 
 
-def run_cli(
-    args: argparse.Namespace,
-    program: Program,
-    run: Callable[[argparse.Namespace, Request], Json] = run_command,
-    *,
-    clef_by_default: bool = False,
-) -> int:
+def run_cli(args: argparse.Namespace, program: Program, run: Callable[..., Json] = run_command) -> int:
     json_file = None
     with as_a_command(quiet=args.quiet):
         try:
@@ -120,7 +108,7 @@ def run_cli(
                     check_json_file(args)
                     json_file = args.json.open("w")
                 check_arguments(args)
-                outcome = run(args, read_request(args, program, clef_by_default=clef_by_default))
+                outcome = run(args, read_request(args, program))
             status = 0 if outcome["ok"] else 1
         except KeyboardInterrupt:
             advice = " Run the same command with --resume to carry on." if args.dst else ""

@@ -13,7 +13,7 @@ def check_minimax_count(source: Source, quantization: QuantizationConfig, quanti
     layers, experts = config.get("num_hidden_layers"), config.get("num_local_experts")
     if type(layers) is not int or type(experts) is not int:
         raise DamagedError("A MiniMax M2 config.json needs num_hidden_layers and num_local_experts.")
-    # The list may also give a kept weight's names in the engines.
+    # The list may also give a skipped weight's names in the engines.
     stored = [name for name in quantization.ignore if f"{name}.weight" in source.tensors]
     exempt = sum(leaf(name) in ("q_proj", "k_proj", "v_proj", "o_proj", "w1", "w2", "w3") for name in stored)
     expected = layers * (4 + 3 * experts) - exempt

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self, TypeVar
 
 from clef_fp8.base.jsonfile import Json
@@ -118,10 +118,8 @@ def list_gpus(modules: ModuleRules, weights: Sequence[Tensor], block: Sequence[i
     kinds = {(re.sub(r"\.\d+\.", ".0.", weight.module), weight.shape) for weight in weights}
 
     def list_sizes(kinds: set[tuple[str, tuple[int, ...]]]) -> str:
-        sizes = (
-            n for n in (1, 2, 4, 8, 16) if all(modules.allows_split(*kind, block, text_config, n) for kind in kinds)
-        )
-        return ", ".join(map(str, sizes))
+        allows = partial(modules.allows_split, block=block, config=text_config)
+        return ", ".join(str(n) for n in (1, 2, 4, 8, 16) if all(allows(*kind, gpus=n) for kind in kinds))
 
     sizes, without_experts = list_sizes(kinds), list_sizes({kind for kind in kinds if ".experts." not in kind[0]})
     return sizes if without_experts == sizes else f"{sizes} ({without_experts} with expert parallelism)"

@@ -1,4 +1,4 @@
-"""The families, by `model_type`. A new one is a value here. tests/families/ holds them against the engines.
+"""The families, by `model_type`. A new one is a value here. tests/families/ checks them against the engines.
 
 Editing this changes new copies only: a manifest records what was decided, and make/editions/ has its own tables.
 """

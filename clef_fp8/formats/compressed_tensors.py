@@ -1,4 +1,4 @@
-"""Writing the compressed-tensors config, which llm-compressor writes and vLLM reads."""
+"""The config that llm-compressor writes and vLLM reads."""
 
 import json
 from collections.abc import Iterator, Sequence

@@ -90,13 +90,8 @@ def llmcompressor_codec(dtype: str) -> Codec:
 
 def fp8_config(ignore: Sequence[str], **more: object) -> Json:
     """As DeepSeek and Qwen publish."""
-    return {
-        "quant_method": FP8,
-        "fmt": "e4m3",
-        "activation_scheme": "dynamic",
-        **more,
-        "modules_to_not_convert": ignore,
-    }
+    settings = {"quant_method": FP8, "fmt": "e4m3", "activation_scheme": "dynamic"}
+    return {**settings, **more, "modules_to_not_convert": ignore}
 
 
 class Fp8Block(ByteFormat):

@@ -83,8 +83,7 @@ class Mx(Format):
             return None
         if not (scale and scale.dtype in (*EXPONENT_DTYPES, "F32") and fits(weight, scale, MXFP4.block)):
             return None
-        if qvalues.dtype == "I8" and any(
-            each.bits == 8 and fits(qvalues, scale, each.block) for each in declared.weights
-        ):
+        may_be_bytes = any(each.bits == 8 and fits(qvalues, scale, each.block) for each in declared.weights)
+        if may_be_bytes and qvalues.dtype == "I8":
             return None  # the config allows these bytes to be INT8
         return StoredWeight("MXFP4", weight, ScaledDecoder(E2M1, MXFP4.block), (scale,), transposes=is_stack)

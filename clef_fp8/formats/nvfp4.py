@@ -1,4 +1,4 @@
-"""NVFP4: E2M1 codes, an E4M3 scale for each 16 columns, and one global scale for all the layers that engines fuse."""
+"""NVFP4: E2M1 values, an E4M3 scale for each 16 columns, and one global scale for all the layers that engines fuse."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -26,8 +26,8 @@ from clef_fp8.kernels.scalars import E4M3_MAX, Load, compiling, from_e4m3, loop,
 
 GROUP = 16
 ONE_EIGHTH, LARGEST_SCALE = 0x20, 0x7E
-CANDIDATES = (0, -1, 1, -2, 2, 3, 4, 5, 6)  # steps from the usual scale's code; of equals, the earlier wins
-SEARCH_TOP = f32(256)  # six codes below 448, which leaves the largest group all of its candidates
+CANDIDATES = (0, -1, 1, -2, 2, 3, 4, 5, 6)  # steps from the absmax scale, in E4M3; of equals, the earlier wins
+SEARCH_TOP = f32(256)  # six steps below 448, which leaves the largest group all of its candidates
 TILE = 256  # groups that are searched at a time, within the CPU's first cache
 LLMCOMPRESSOR_FUSES = {
     "q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "w1", "w3", "q_a_proj", "kv_a_proj_with_mqa"

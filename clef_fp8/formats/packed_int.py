@@ -25,7 +25,7 @@ from clef_fp8.kernels.scalars import scalar, widen
 
 @cache
 def offset_integer(bits: int) -> Element:
-    """The code 0 is the lowest integer."""
+    """A stored 0 is the lowest integer."""
     offset = f32(2 ** (bits - 1))
 
     def decode(qvalue: Any) -> f32:
@@ -43,7 +43,9 @@ def read_scales_of_whole_words(job: Job, sides: Sequence[Array], data: Array) ->
     """The plan is made from headers, which do not show whether a row's last word is only partly used."""
     stated, planned = sides[1].view(f"i{sides[1].size // 2}").tolist(), list(job.source.shape)
     if stated != planned:
-        raise ConversionError(f"{job.side_inputs[1].name} is {stated}. Codes that fill {planned} are not read as that.")
+        raise ConversionError(
+            f"{job.side_inputs[1].name} is {stated}. Values that fill {planned} are not read as that."
+        )
     return read_scales(job, sides, data)
 
 

@@ -17,7 +17,7 @@ from clef_fp8.formats.table import SCHEMES
 # That of bytes comes last: DeepSeek-V4 stores FP4 as I8.
 READERS = sorted(dict.fromkeys(scheme.read for scheme in SCHEMES.values()), key=lambda read: read is Format.read)
 WEIGHT_SCALE = re.compile(r"(weight_scale(_2)?|weight_global_scale|_scale_inv)$")
-# Each of these changes what the codes beside it mean.
+# Each of these changes what the quantized values beside it mean.
 FOREIGN = re.compile(r"\.(qweight|qzeros|g_idx|weight_g_idx|pre_quant_scale|weight_compressed|bitmask|row_offsets)$")
 
 
@@ -28,17 +28,15 @@ def is_quantized_tensor(tensor: Tensor) -> bool:
 
 
 def refuse_unread(unread: Sequence[Tensor], tensors: Mapping[str, Tensor]) -> None:
-    """Nothing of the source's quantization may pass for a plain tensor."""
+    """Nothing of the source's quantization may pass for an unquantized tensor."""
     qvalues = [tensor for tensor in unread if is_quantized_tensor(tensor) and not WEIGHT_SCALE.search(tensor.name)]
     for tensor in [*(tensor for tensor in unread if FOREIGN.search(tensor.name)), *qvalues]:
         stem = re.sub(r"(\.weight(_packed)?|_blocks)$", "", tensor.name)
         others = (other for name, other in tensors.items() if name.startswith((f"{stem}.", f"{stem}_")))
-        fellows = [other for other in others if other != tensor and not other.name.endswith("bias")]
-        if tensor in qvalues and all(ORDINARY.calibrated_scales.search(fellow.name) for fellow in fellows):
-            raise DamagedError(
-                f"{tensor.name} is {tensor.dtype}, but no shard holds its weight_scale_inv or weight_scale."
-            )
-        layout = some_of([f"{each.name} ({each.dtype} {list(each.shape)})" for each in (tensor, *fellows)])
+        siblings = [other for other in others if other != tensor and not other.name.endswith("bias")]
+        if tensor in qvalues and all(ORDINARY.calibrated_scales.search(sibling.name) for sibling in siblings):
+            raise DamagedError(f"{tensor.name} is {tensor.dtype}, but no shard holds its weight_scale(_inv).")
+        layout = some_of([f"{each.name} ({each.dtype} {list(each.shape)})" for each in (tensor, *siblings)])
         raise ConversionError(f"This layout is not read here: {layout}. {READABLE}")
     if scales := [tensor.name for tensor in unread if WEIGHT_SCALE.search(tensor.name)]:
         raise DamagedError(f"No quantized weight belongs to the scale {some_of(scales)}.")
@@ -54,7 +52,7 @@ def read_weight(declared: Declared, qvalues: Tensor) -> StoredWeight | None:
 
 
 def read_quantized(source: Source, quantization: QuantizationConfig) -> dict[str, StoredWeight]:
-    """Each quantized weight, by the name of the tensor that holds its codes."""
+    """Each quantized weight, by the name of the tensor that holds its values."""
     declared, found = read_declared(source, quantization), {}
     for tensor in source.tensors.values():
         if is_quantized_tensor(tensor) and 0 not in tensor.shape and (stored := read_weight(declared, tensor)):
@@ -72,7 +70,7 @@ def one_expert(stack: Tensor, number: int) -> Tensor:
 
 
 def list_experts(stored: StoredWeight) -> Iterator[tuple[Tensor, tuple[Tensor, ...]]]:
-    """Each expert's codes, with its side inputs. One that is a single number serves them all."""
+    """Each expert's values, with its side inputs. One that is a single number serves them all."""
     for number in range(stored.weight.shape[0]):
         sides = (one_expert(side, number) if math.prod(side.shape) > 1 else side for side in stored.side_inputs)
         yield one_expert(stored.weight, number), tuple(sides)

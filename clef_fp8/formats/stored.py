@@ -24,10 +24,10 @@ class StoredWeight(NamedTuple):
     """How a source holds one quantized weight, or one stack of them."""
 
     kind: str  # such as "FP8"
-    weight: Tensor  # the bytes of its codes, under the plain weight's name and shape
+    weight: Tensor  # the bytes of its quantized values, under the weight's own name and shape
     decoder: Decoder
     side_inputs: tuple[Tensor, ...]
-    transposes: bool = False  # a plain stack is the other way round
+    transposes: bool = False  # an unquantized stack is the other way round
 
 
 ELEMENTS = {"F8_E4M3": ("FP8", E4M3), "I8": ("INT8", INT8)}
@@ -41,7 +41,7 @@ def find_scale(declared: Declared, qvalues: Tensor) -> Tensor | None:
 
 
 def as_weight(qvalues: Tensor, dtype: str) -> Tensor:
-    """Packed codes under the name and shape of the weight that they hold, as values of `dtype`."""
+    """Packed values under the name and shape of the weight that they hold, as values of `dtype`."""
     shape = (*qvalues.shape[:-1], qvalues.shape[-1] * DTYPE_BITS[qvalues.dtype] // DTYPE_BITS[dtype])
     return Tensor(qvalues.name.removesuffix("_packed"), dtype, shape, qvalues.file, qvalues.offset)
 

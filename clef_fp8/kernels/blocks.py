@@ -1,4 +1,4 @@
-"""The kernel that quantizes a matrix with one scale for each block. A block may be a row, or the whole matrix."""
+"""Quantizing with one scale for each block, which may be a row or the whole matrix."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import float32 as f32, int32 as i32, uint64 as u64
 
-from clef_fp8.base.errors import DamagedError, MismatchError
+from clef_fp8.base.errors import DamagedError, changed_meanwhile
 from clef_fp8.base.threads import Array, Workspace
 from clef_fp8.checkpoint.hashes import checksum
 from clef_fp8.checkpoint.store import Store, chunks, read_range
@@ -18,11 +18,11 @@ from clef_fp8.kernels.scalars import STORAGE, Encode, Load, compiling, loop, nar
 
 
 class Codec(NamedTuple):
-    """One way of storing a weight as code × scale."""
+    """One way of storing a weight as quantized value × scale."""
 
     dtype: str
     scale_dtype: str
-    choose_scales: Callable[[Array], Array]  # from each block's largest magnitude to its scale as stored
+    choose_scales: Callable[[Array], Array]  # from each block's absmax to its scale as stored
     encode: Encode
     decode: Load
 
@@ -101,9 +101,8 @@ class BlockQuantizer:
                 data = space.buffer("read", size)
                 read_range(store, source.file, source.offset + first * row_bytes, size, data)
                 checksums.append(checksum(data))
-                absmaxes = np.maximum(
-                    absmaxes, self.find_absmax(job, self.decoder.rows(job, sides, first, data, space))
-                )
+                strip = self.decoder.rows(job, sides, first, data, space)
+                absmaxes = np.maximum(absmaxes, self.find_absmax(job, strip))
                 yield Step(0, lambda data, space: Converted())  # a long first pass must not hold up Ctrl-C
             for (first, size), seen in zip(strips, checksums, strict=True):
                 yield Step(size, partial(self.convert, job, sides, first, FirstPass(seen, absmaxes)))
@@ -123,13 +122,13 @@ class BlockQuantizer:
         self, job: Job, sides: Sequence[Array], first_row: int, earlier: FirstPass | None, data: Array, space: Workspace
     ) -> Converted:
         if earlier and earlier.checksum != checksum(data):
-            raise MismatchError(f"{job.source.file} changed during the run. Run again when it is at rest.")
+            raise changed_meanwhile(job.source.file)
         strip = self.decoder.rows(job, sides, first_row, data, space)
         loops, storage = self.loops(), np.dtype(STORAGE[self.codec.dtype])
         absmaxes = earlier.absmaxes if earlier else self.find_absmax(job, strip)
         stored_scales = self.codec.choose_scales(absmaxes)
         scales = widen(stored_scales)
-        qvalues = space.buffer("codes", strip.size * storage.itemsize).view(storage).reshape(strip.shape)
+        qvalues = space.buffer("quantized", strip.size * storage.itemsize).view(storage).reshape(strip.shape)
         loops.encode(strip, *self.block, scales, qvalues)
         parts = [Part(job.outputs[0], first_row * qvalues.strides[0], qvalues)]
         block_row, row_in_block = divmod(first_row, self.block[0])

@@ -47,7 +47,7 @@ def compile_restore(decode: Load) -> Callable[..., None]:
 
 @dataclass(frozen=True)
 class ScaledDecoder:
-    """The job's source has the weight's own shape, however its codes are packed. Its first side input is the scale."""
+    """The job's source has the weight's own shape, however its values are packed. Its first side input is the scale."""
 
     element: Element
     block: tuple[int, int]
@@ -58,9 +58,9 @@ class ScaledDecoder:
     def rows(self, job: Job, sides: Sequence[Array], first_row: int, data: Array, space: Workspace) -> Array:
         weight, scale = job.source, job.side_inputs[0]
         qvalues = unpack(data, self.element.bits, space).reshape(-1, weight.shape[1])
-        # The two NaN codes are the largest signed and the largest unsigned byte.
+        # The two NaNs are the largest signed and the largest unsigned byte.
         if self.element == E4M3 and (data.max() == 0xFF or data.view(np.int8).max() == 0x7F):
-            raise DamagedError(f"{weight.name} in {weight.file} holds NaN codes; the source is broken.")
+            raise DamagedError(f"{weight.name} in {weight.file} holds NaN values; the source is broken.")
 
         height, width = self.block
         top, skipped_rows = divmod(first_row, height)

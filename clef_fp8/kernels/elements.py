@@ -1,4 +1,4 @@
-"""The codes that weights are stored as, and their packing: the first of two 4-bit codes has a byte's low bits."""
+"""The types of quantized values, and their packing: the first of two 4-bit values has a byte's low bits."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ E2M1_MAX = f32(6)
 
 class Element(NamedTuple):
     bits: int
-    decode: Load  # from one code, held in a byte
+    decode: Load  # from one quantized value, held in a byte
 
 
 @scalar
@@ -27,7 +27,7 @@ def rounder_for_e2m1(magnitude: f32) -> f32:
 
 @scalar
 def to_e2m1(value: f32) -> np.uint8:
-    """Clamp to ±6 and round to nearest, ties to even. The codes 0 to 7 are 0, .5, 1, 1.5, 2, 3, 4, 6; 8 is the sign."""
+    """Clamp to ±6 and round to nearest, ties to even. The bits 0 to 7 are 0, .5, 1, 1.5, 2, 3, 4, 6; 8 is the sign."""
     bits: Any = f32(value).view(u32)
     magnitude = i32(min(i32(bits & 0x7FFFFFFF), i32(0x40C00000))).view(f32)
     rounder = rounder_for_e2m1(magnitude)
@@ -37,7 +37,7 @@ def to_e2m1(value: f32) -> np.uint8:
 
 @scalar
 def from_e2m1(qvalue: Any) -> f32:
-    """With no subnormal on the way, as a quarter of all codes would be one, and some CPUs are slow at those."""
+    """With no subnormal on the way, as a quarter of all values would be one, and some CPUs are slow at those."""
     steps = i32(qvalue & 7)
     magnitude = i32((steps + (126 << 1)) << 22) if steps > 1 else i32(-steps & (126 << 23))
     return i32(magnitude | i32((qvalue & 8) << 28)).view(f32)
@@ -52,7 +52,7 @@ E2M1, E4M3, INT8 = Element(4, from_e2m1), Element(8, from_e4m3), Element(8, from
 
 
 def unpack(packed: Array, bits: int, space: Workspace) -> Array:
-    """A byte for each code."""
+    """A byte for each value."""
     if bits == 8:
         return packed
     pairs = space.buffer("unpacked", 2 * packed.size).view(np.uint16)

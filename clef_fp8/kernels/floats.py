@@ -65,6 +65,6 @@ def round_to(dtype: str, values: Array) -> Array:
 
 
 def minmax_scales(dtype: str, top: float, absmaxes: Array) -> Array:
-    """The scales, as stored, that take each peak to `top`."""
+    """The scales, as stored, that take each absmax to `top`."""
     scales = store_as(dtype, absmaxes / f32(top))
     return np.where(scales == 0, store_as(dtype, np.array([EPSILON[dtype]])), scales)

@@ -19,7 +19,7 @@ from clef_fp8.kernels.jobs import MAX_STRIP_VALUES, STRIP_VALUES, Converted, Job
 from clef_fp8.kernels.scalars import STORAGE, Encode, Load, compiling, loop, widen
 
 FOLD = 4  # divides every group
-TILE_BYTES = 1024  # of codes, encoded at a time, so that their scales and sums stay in the CPU's first cache
+TILE_BYTES = 1024  # of output, encoded at a time, so that their scales and sums stay in the CPU's first cache
 
 
 class Strip(NamedTuple):
@@ -27,14 +27,14 @@ class Strip(NamedTuple):
 
     weight: Tensor
     values: Array  # as stored
-    absmaxes: Array  # each group's largest magnitude
+    absmaxes: Array  # each group's absmax
     sides: Sequence[Array]
 
 
 class Scales(NamedTuple):
     stored: Array
     values: Array  # in F32, as a reader gets them from what is stored
-    constants: Sequence[Array] = ()  # the outputs that follow the codes and the scales, whole
+    constants: Sequence[Array] = ()  # the outputs that follow the quantized values and the scales, whole
 
 
 def magnitudes_to_f32(weight: Tensor, magnitudes: Array) -> Array:
@@ -66,7 +66,7 @@ def find_absmax(weight: Tensor, values: Array, group: int, space: Workspace) -> 
     bits = values.view(f"u{values.itemsize}")
     mask = bits.dtype.type(np.iinfo(bits.dtype).max >> 1)
     while group % FOLD == 0:
-        largest = space.buffer(f"peaks {group}", bits.nbytes // FOLD).view(bits.dtype)
+        largest = space.buffer(f"absmax {group}", bits.nbytes // FOLD).view(bits.dtype)
         fold(bits, mask, largest)
         bits, group = largest, group // FOLD
     return magnitudes_to_f32(weight, reduce(np.maximum, bits.reshape(-1, group).T))
@@ -111,7 +111,7 @@ def compile_encoding(load: Load, encode: Encode, element: Element, group: int) -
 
 @dataclass(frozen=True)
 class GroupQuantizer:
-    """From plain weights. The outputs are the packed codes, the scales, and then any constants."""
+    """From unquantized weights. The outputs are the packed values, the scales, and then any constants."""
 
     element: Element
     group: int

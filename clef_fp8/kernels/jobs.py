@@ -47,7 +47,7 @@ class Statistic(NamedTuple):
 class Job(NamedTuple):
     source: Tensor  # read in file order, and hashed on the way
     outputs: tuple[Tensor, ...]
-    kernel: "Kernel | None" = None  # without one, the bytes are kept
+    kernel: "Kernel | None" = None  # without one, the bytes are copied
     side_inputs: tuple[Tensor, ...] = ()  # small tensors that the kernel needs whole, wherever they are
     statistic: Statistic = Statistic()
 

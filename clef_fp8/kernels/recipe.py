@@ -19,7 +19,7 @@ def choose_recipe_scales(absmaxes: Array) -> Array:
 def encode_recipe(weight: f32, scale: f32) -> np.uint8:
     """llm-compressor divides in BF16, and adds a zero point of 0, which turns −0 into +0."""
     # A quotient of two BF16 numbers is never a tie unless it is subnormal. There only the tie with zero reaches the
-    # code, and it goes down, so rounding every tie down, which is cheaper, gives the same bytes as ties to even.
+    # FP8 value, and it goes down, so rounding every tie down, being cheaper, gives the same bytes as ties to even.
     bits: Any = f32(weight / scale).view(u32)
     return to_e4m3(u32((bits + 0x7FFF) & 0xFFFF0000).view(f32) + f32(0))
 

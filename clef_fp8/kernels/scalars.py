@@ -15,8 +15,8 @@ from numpy import float32 as f32, int32 as i32, uint32 as u32
 from clef_fp8.base.threads import Array
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Load: TypeAlias = Callable[[Any], f32]  # from a stored value, or a code, to F32
-Encode: TypeAlias = Callable[[f32, f32], Any]  # from a weight and its scale to a code
+Load: TypeAlias = Callable[[Any], f32]  # from a stored value, quantized or not, to F32
+Encode: TypeAlias = Callable[[f32, f32], Any]  # from a weight and its scale to its quantized value
 
 E4M3_MAX = f32(448)
 STORAGE = {"F8_E4M3": np.uint8, "I8": np.int8, "BF16": np.uint16, "F16": np.uint16, "F32": f32}

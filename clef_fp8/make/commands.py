@@ -1,4 +1,4 @@
-"""The commands that make a copy, as typed functions. They log and return; the command line prints."""
+"""The outline of making a copy. These functions log and return; cli/ prints."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -23,7 +23,7 @@ from clef_fp8.make.plan import Plan, make_plan
 from clef_fp8.make.readme import write_card
 from clef_fp8.make.results import Copy, Preview, TensorGroup
 from clef_fp8.make.rules import Rules
-from clef_fp8.make.run import STREAM_BACKEND, Backend, fill_work, make_manifest
+from clef_fp8.make.run import STREAM_BACKEND, Backend, describe_run, fill_work, make_manifest
 from clef_fp8.make.workdir import WorkDir, check_destination, require_apart
 
 
@@ -33,13 +33,8 @@ class Program:
 
     make_conversion: Callable[[Source, Options, Rules], Conversion]
     schemes: Mapping[str, str | None]  # for each script whose manifests it can repeat, the scheme that goes unsaid
-    backends: Sequence[Backend]
-
-    def backend(self, name: str | None) -> Backend:
-        for backend in self.backends:
-            if backend.name == (name or STREAM_BACKEND.name):
-                return backend
-        raise ConversionError(f"There is no engine {name!r:.100} for this scheme.")
+    backends: Mapping[str, Backend]
+    clef_by_default: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,6 +50,11 @@ class Request:
     tuning: Tuning = field(default_factory=Tuning)
     manifest: Manifest | None = None  # of the run that this one repeats
     rules: Rules = field(default_factory=Rules)
+
+    def find_backend(self) -> Backend:
+        if backend := self.program.backends.get(self.backend or STREAM_BACKEND.name):
+            return backend
+        raise ConversionError(f"There is no --engine {self.backend!r:.100}.")
 
     def open_source(self, *, distrust: bool = False) -> Source:
         store, origin = decide_origin(self.source, self.manifest, distrust=distrust)
@@ -126,7 +126,7 @@ def preview_plan(plan: Plan, destination: Path) -> Preview:
 
 def preview_request(request: Request) -> Preview:
     plan = request.plan()
-    request.program.backend(request.backend).check(plan)
+    request.find_backend().check(plan)
     return preview_plan(plan, request.destination or Path())
 
 
@@ -140,21 +140,13 @@ def download_source(request: Request) -> Path:
 
 
 def describe_made_copy(plan: Plan, work: WorkDir, preview: Preview, manifest: Json, checked: str) -> Copy:
-    return Copy(
-        path=work.destination,
-        summary=f"{work.destination} {checked}",
-        plan=preview,
-        files=manifest["files"],
-        converted_weights=manifest["converted_weights"],
-        relative_error_mean=manifest["relative_error_mean"],
-        relative_error_max=manifest["relative_error_max"],
-        worst_weight=manifest["worst_weight"],
-        warnings=[*plan.warnings, *work.warnings],
-    )
+    keys = "files", "converted_weights", "relative_error_mean", "relative_error_max", "worst_weight"
+    figures, warnings = {key: manifest[key] for key in keys}, [*plan.warnings, *work.warnings]
+    return Copy(work.destination, f"{work.destination} {checked}", preview, warnings=warnings, **figures)
 
 
 def prepare_copy(request: Request, destination: Path, announce: Callable[[Preview], None]) -> tuple[Plan, Preview]:
-    backend = request.program.backend(request.backend)
+    backend = request.find_backend()
     if backend is not STREAM_BACKEND and request.source.no_cache:
         raise ConversionError(f"--engine {backend.name} reads its source from the disk. Drop it, or --no-cache.")
     plan = replace(request, destination=destination).plan()
@@ -168,10 +160,10 @@ def prepare_copy(request: Request, destination: Path, announce: Callable[[Previe
 
 def make_copy(request: Request, plan: Plan, work: WorkDir) -> tuple[Json, str]:
     """In a folder that has been claimed. Returns the manifest, and what was checked."""
-    backend = request.program.backend(request.backend)
-    card = write_card(plan.source, plan.conversion) if request.rules.has_card else None
-    describe = partial(make_manifest, plan, backend)
-    reuse = not request.manifest  # a reproduction takes nothing on trust, not even a journal
-    manifest, resumed = fill_work(plan, work, backend, request.tuning, describe, plan.digest(), card, reuse=reuse)
-    checked = f"holds every tensor as planned, read back and hashed in {MANIFEST}"
-    return manifest, checked + "; what the interrupted run had made was checked against its journal" * resumed
+    backend = request.find_backend()
+    earlier = work.recover(plan, describe_run(plan, backend), plan.digest(), request.tuning.threads)
+    earlier = [] if request.manifest else earlier  # a reproduction takes nothing on trust, not even a journal
+    work = replace(work, card=write_card(plan.source, plan.conversion)) if request.rules.has_card else work
+    manifest = fill_work(plan, work, backend, request.tuning, earlier, partial(make_manifest, plan, backend))
+    resumed = "; what the interrupted run had made was checked against its journal" if earlier else ""
+    return manifest, f"holds every tensor as planned, read back and hashed in {MANIFEST}{resumed}"

@@ -1,4 +1,4 @@
-"""Reading out of turn. What a job needs ahead of the stream is checksummed, and again when the stream passes it."""
+"""What a job needs ahead of the stream is read early. It is checksummed, and again when the stream passes it."""
 
 import math
 from collections.abc import Generator, Sequence
@@ -7,16 +7,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import xxhash
 
-from clef_fp8.base.errors import MismatchError
+from clef_fp8.base.errors import changed_meanwhile
 from clef_fp8.base.threads import Array, Task, Workspace, no_task
 from clef_fp8.checkpoint.hashes import checksum
 from clef_fp8.checkpoint.store import CHUNK_BYTES, Store, chunks, read_range
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.kernels.jobs import Job, Statistic
-
-
-def changed_meanwhile(file: str) -> MismatchError:
-    return MismatchError(f"{file} changed during the run. Run again when it is at rest.")
 
 
 @dataclass

@@ -46,10 +46,8 @@ def write_part(folder: Path, part: Part) -> Piece:
 
 def is_intact(folder: Folder, pieces: Iterable[Piece]) -> bool:
     space = Workspace()
-    for file, offset, size, computed in pieces:
-        if checksum(read_range(folder, file, offset, size, space.buffer("read", size))) != computed:
-            return False
-    return True
+    reads = ((read_range(folder, file, at, size, space.buffer("read", size)), seen) for file, at, size, seen in pieces)
+    return all(checksum(data) == seen for data, seen in reads)
 
 
 def in_batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:

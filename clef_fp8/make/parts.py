@@ -1,7 +1,7 @@
 """A conversion in parts, for many machines that share a file system.
 
 A part is a conversion of its own, of some of the source's files, into DST/.parts/I-of-N. It ends with a receipt where
-a copy has its manifest. The merge holds the receipts against each other, and moves the files up.
+a copy has its manifest. The merge checks the receipts against each other, and moves the files up.
 """
 
 import hashlib
@@ -76,7 +76,7 @@ def narrow_plan(plan: Plan, names: Collection[str]) -> Plan:
 def identify(plan: Plan) -> str:
     """The same for all the parts of one conversion.
 
-    A fine-tune has its parent's headers. Where no pin tells the two apart, only the files' times can.
+    A fine-tune has its parent's headers. Where no expected hash tells the two apart, only the files' times can.
     """
     source = plan.source
     inputs = {name: source.origin.expected.get(name) or stat for name, stat in source.stats.items()}
@@ -121,9 +121,7 @@ def plan_part(request: Request, share: Share) -> tuple[Plan, Plan]:
 def make_part(request: Request, destination: Path, share: Share, announce: Callable[[Preview], None]) -> str:
     """Convert a share of the files, or finish doing so. Returns what was checked."""
     if others := sorted(list_destination(destination) - {PARTS, PARTIAL}):
-        raise ConversionError(
-            f"{destination} holds {some_of(others)}. Parts need a new or empty folder, until --merge."
-        )
+        raise ConversionError(f"{destination} holds {some_of(others)}. Parts need a new or empty folder.")
     if others := [str(other) for other in list_shares(destination) if other.total != share.total]:
         raise ConversionError(f"{destination} holds the parts {some_of(others)}. Use the same N, or another folder.")
     whole, plan = plan_part(request, share)
@@ -145,7 +143,8 @@ def make_part(request: Request, destination: Path, share: Share, announce: Calla
         needs = {work.destination: sum(plan.sizes.values()) - work.bytes_written()}
         require_room(needs)
         fetch_if_room(request, plan.source.store, plan.source.stats, needs)
-        fill_work(plan, work, STREAM_BACKEND, request.tuning, write_receipt, identity=identity)
+        earlier = work.recover(plan, describe_run(plan, STREAM_BACKEND), identity, request.tuning.threads)
+        fill_work(plan, work, STREAM_BACKEND, request.tuning, earlier, write_receipt)
     return f"part {share} is converted, read back and hashed. Once all {share.total} are, --merge publishes the copy"
 
 
@@ -201,9 +200,7 @@ def check_receipts(plan: Plan, destination: Path, receipts: Mapping[Share, Json]
     results = {entry[0]: read_file_result(entry) for receipt in receipts.values() for entry in receipt["records"]}
     files = [name for receipt in receipts.values() for name in receipt["files"]]
     if sorted(files) != sorted(plan.sizes) or results.keys() != plan.source.stats.keys():
-        raise DamagedError(
-            f"The receipts in {destination / PARTS} do not add up to the plan. Remove it, and start again."
-        )
+        raise DamagedError(f"The receipts in {destination / PARTS} do not add up to the plan. Remove that folder.")
     source, hashes = plan.source, {name: result.hashes for name, result in results.items()}
     refuse_source(source.store, source.origin, changed_files(hashes, source.origin.expected))
 
@@ -234,9 +231,8 @@ def merge_parts(request: Request, destination: Path, announce: Callable[[Preview
     with work.claimed():
         receipts = gather_receipts(destination, identify(plan))
         results = check_receipts(plan, destination, receipts)
-        published = (
-            name for name in Folder(destination).names() if not name.startswith((PARTS, PARTIAL, "lost+found/"))
-        )
+        names = Folder(destination).names()
+        published = (name for name in names if not name.startswith((PARTS, PARTIAL, "lost+found/")))
         work.refuse_foreign(name for name in published if name not in {MANIFEST, CARD, *plan.sizes} and name[-1] != "/")
         files = {name: sha256 for receipt in receipts.values() for name, sha256 in receipt["files"].items()}
         manifest = make_manifest(plan, STREAM_BACKEND, results, files)

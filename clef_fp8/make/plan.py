@@ -20,7 +20,7 @@ class Plan:
     conversion: Conversion  # with each job's outputs in their places
     texts: Mapping[str, bytes]  # how output files begin: the small ones whole, and each shard's header
     sizes: Mapping[str, int]  # of every output file
-    watched: Sequence[Tensor]  # the source's tensors that jobs read out of turn
+    watched: Sequence[Tensor]  # the source's tensors that jobs read ahead of the stream
 
     @property
     def shards(self) -> list[str]:
@@ -85,10 +85,8 @@ def make_plan(source: Source, conversion: Conversion) -> Plan:
         raise ConversionError(f"{source.store}/{clashes[0]} is not in the index, yet named as a shard. Move it away.")
 
     bare = LONE_SHARD in sizes and RECIPE in texts  # as in the original recipe's index of a lone shard
-    index = {
-        "metadata": {} if bare else count_totals(outputs),
-        "weight_map": {tensor.name: tensor.file for tensor in placed.values()},
-    }
+    weight_map = {tensor.name: tensor.file for tensor in placed.values()}
+    index = {"metadata": {} if bare else count_totals(outputs), "weight_map": weight_map}
     texts[INDEX] = encode_json(index, sort_keys=True)
     texts[CONFIG] = encode_json(conversion.config)
     sizes = {name: len(text) for name, text in texts.items()} | sizes

@@ -1,4 +1,4 @@
-"""QUANTIZATION.md and the model card. Both are advice, and no proof depends on their words."""
+"""QUANTIZATION.md and the model card: advice, on whose words no proof depends."""
 
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.warnings import TRANSFORMERS
@@ -21,16 +21,13 @@ To check this folder, install clef-fp8 from a place that you trust: code in the 
 `{command} --verify FOLDER` checks the files against the manifest, and with `--src ORIGINAL` against the original.
 """
 LOADING = "\n## Loading with {library}\n\n```python\n{imports}\n\n{call}\n```\n"
-SAVES_NO_MEMORY = "\nThis dequantizes the weights while it loads them, and so saves no memory. vLLM does.\n"
+SAVES_NO_MEMORY = "\nThis dequantizes the weights, and so saves no memory. vLLM leaves them quantized.\n"
 CLEF_NEEDS_IT = "Clef's code bypasses the hook that would do it later, so without this every request fails.\n"
 NOT_LOADING = (
     "\n## Loading with transformers\n\nIt cannot use this copy; see the known limits. It reads what\n"
     "`convert-weights --src FOLDER --dst BF16_FOLDER --scheme bf16` makes of it.\n"
 )
-DEQUANTIZING = {
-    COMPRESSED: "CompressedTensorsConfig(run_compressed=False)",
-    FP8: "FineGrainedFP8Config(dequantize=True)",
-}
+DEQUANTIZE = {COMPRESSED: "CompressedTensorsConfig(run_compressed=False)", FP8: "FineGrainedFP8Config(dequantize=True)"}
 
 
 def name_loader(source: Source) -> str:
@@ -45,7 +42,7 @@ def name_loader(source: Source) -> str:
 def describe_loading(source: Source, conversion: Conversion) -> str:
     if any(limit.engine == TRANSFORMERS and limit.version for limit in conversion.limits):
         return NOT_LOADING
-    config, library, loader = DEQUANTIZING.get(str(conversion.method)), "transformers", name_loader(source)
+    config, library, loader = DEQUANTIZE.get(str(conversion.method)), "transformers", name_loader(source)
     call, option, note = f"model = {loader}.from_pretrained", f"quantization_config={config}", SAVES_NO_MEMORY
     if config and CLEF_CODE in source.copied:
         library, loader, note = "joint_schema_model", "load_release_model", note + CLEF_NEEDS_IT

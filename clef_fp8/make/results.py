@@ -34,7 +34,7 @@ class Preview:
     free_bytes: int
     disk_shortage: str | None
     notes: Sequence[str]  # why the scheme was chosen, and over how many GPUs the copy can be split
-    advice: Sequence[str]  # what would convert weights that stay plain
+    advice: Sequence[str]  # what would convert weights that stay unquantized
     known_limits: Sequence[str]  # who refuses or misreads the result
     warnings: Sequence[str]  # those two, and the warnings about the source
 

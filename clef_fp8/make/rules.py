@@ -1,4 +1,4 @@
-"""All that decides a copy besides its source and options. prove/ repeats a manifest's run with that run's rules."""
+"""All that decides a copy besides its source and options. An old run keeps its own."""
 
 from collections.abc import Iterable
 

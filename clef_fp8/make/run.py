@@ -18,6 +18,7 @@ from clef_fp8.make.stream import FileResult, stream_source, weight_errors
 from clef_fp8.make.workdir import WorkDir
 
 Outcome: TypeAlias = tuple[dict[str, FileResult], dict[str, str]]  # by source file; SHA-256 by output file
+Describe: TypeAlias = Callable[[Mapping[str, FileResult], Mapping[str, str]], Json]
 
 
 class Backend(NamedTuple):
@@ -51,15 +52,9 @@ STREAM_BACKEND = Backend("stream", run_stream_backend)
 def describe_run(plan: Plan, backend: Backend) -> Json:
     """What a manifest says of how a copy is made, and what a resumed run must share with the first."""
     origin, conversion = plan.source.origin, plan.conversion
-    return {
-        "source": origin.name,
-        "source_claim": origin.claim,
-        "source_check": origin.kind.value,
-        **describe_code(conversion.script),
-        "engine": backend.name,
-        "rules": conversion.edition,
-        "options": conversion.options,
-    }
+    source = {"source": origin.name, "source_claim": origin.claim, "source_check": origin.kind.value}
+    how = {"engine": backend.name, "rules": conversion.edition, "options": conversion.options}
+    return {**source, **describe_code(conversion.script), **how}
 
 
 def make_manifest(plan: Plan, backend: Backend, results: Mapping[str, FileResult], files: Mapping[str, str]) -> Json:
@@ -84,32 +79,20 @@ def make_manifest(plan: Plan, backend: Backend, results: Mapping[str, FileResult
 
 
 def fill_work(
-    plan: Plan,
-    work: WorkDir,
-    backend: Backend,
-    tuning: Tuning,
-    describe: Callable[[Mapping[str, FileResult], Mapping[str, str]], Json],
-    identity: str,
-    card: bytes | None = None,
-    *,
-    reuse: bool = True,
-) -> tuple[Json, bool]:
-    """Make the files, prove them, and publish them with the manifest that `describe` gives.
-
-    Returns that, and whether an interrupted run's work was used. `identity` must be the same as that run's.
-    """
-    earlier = work.recover(plan, describe_run(plan, backend), identity, tuning.threads)
-    earlier = earlier if reuse else []
+    plan: Plan, work: WorkDir, backend: Backend, tuning: Tuning, earlier: Sequence[FileResult], describe: Describe
+) -> Json:
+    """Make the files, check them, and publish them with the manifest that `describe` gives."""
     try:
         manifest = describe(*backend.run(plan, work, tuning, earlier))
-        work.publish(manifest, card)
+        work.publish(manifest)
     except ConversionError as error:
         # What came over the network is dear, so there a bad file costs only itself.
         is_wrong = isinstance(error, MismatchError | DamagedError) and isinstance(plan.source.store, Folder)
-        if is_wrong or not work.has_results():
+        has_results = any(isinstance(entry, list) for entry in work.read_journal())
+        if is_wrong or not has_results:
             work.clear()
             raise
         raise type(error)(f"{error}\nThe files that are done are kept: --resume carries on.") from None
     except OSError as error:
-        raise ConversionError(f"{describe_os_error(error)} Mend that, and add --resume to carry on.") from None
-    return manifest, bool(earlier)
+        raise ConversionError(f"{describe_os_error(error)} Fix that, and add --resume to carry on.") from None
+    return manifest

@@ -1,4 +1,4 @@
-"""One read of each source file, from start to end: the bytes that are hashed are the bytes that are converted."""
+"""One read of each file: the bytes that are hashed are the bytes that are converted."""
 
 import math
 import os
@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import xxhash
 
-from clef_fp8.base.errors import ConversionError, DamagedError, MismatchError
+from clef_fp8.base.errors import ConversionError, DamagedError, MismatchError, changed_meanwhile
 from clef_fp8.base.log import Advance, log, progress, some_of
 from clef_fp8.base.options import Tuning
 from clef_fp8.base.threads import Array, Stream, Task, Workspace, Workspaces, run_streams, wait_for
@@ -21,7 +21,6 @@ from clef_fp8.checkpoint.origin import refuse_source
 from clef_fp8.checkpoint.store import read_range
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.kernels.jobs import Job, Part, Statistic, Step, copying_steps
-from clef_fp8.make.lookahead import Lookahead, changed_meanwhile
 from clef_fp8.make.plan import Plan
 
 REMOTE_FILES_AT_ONCE = 4
@@ -44,11 +43,12 @@ class FileResult(NamedTuple):
     hashes: Hashes
     errors: dict[str, float]  # ‖restored − original‖ / ‖original‖ for each converted weight
     pieces: list[Piece]
-    used: dict[str, int]  # the checksum of each tensor, of any file, that its jobs read out of turn
+    used: dict[str, int]  # the checksum of each tensor, of any file, that its jobs read ahead
     passed: dict[str, int]  # that of each such tensor in this file, from the bytes that were hashed
 
 
 Sink: TypeAlias = Callable[[Part], Piece | None]
+Done: TypeAlias = Callable[[FileResult, ConversionError | None], None]
 kernels_compiled = threading.Event()
 
 
@@ -59,7 +59,7 @@ class StreamContext:
     plan: Plan
     tuning: Tuning
     sink: Sink
-    done: Callable[[FileResult, ConversionError | None], None]
+    done: Done
     advance: Advance
     once: bool  # the source need not stay in the page cache
     spaces: Workspaces = field(default_factory=Workspaces)
@@ -71,13 +71,15 @@ class FileStream:
     def __init__(self, context: StreamContext, name: str, jobs: Sequence[Job], watched: Iterable[Tensor]) -> None:
         self.context, self.source, self.name = context, context.plan.source, name
         self.jobs, self.watched = jobs, set(watched)
-        self.lookahead = Lookahead(self.source.store, context.measured)
+        self.used: dict[str, int] = {}
+        lookahead = context.plan.conversion.lookahead
+        self.gather = lookahead(self.source.store, context.measured, self.used).gather if lookahead else None
         self.pieces: list[Piece] = []
         self.sums: dict[str, list[tuple[float, float]]] = {}
         self.passed: dict[str, int] = {}
         self.failure: ConversionError | None = None
         # The kernels take seconds to compile. Meanwhile the hash goes on, and the steps are put off: each reads its
-        # bytes again later, from the page cache, and holds them against their checksum.
+        # bytes again later, from the page cache, and compares their checksum.
         self.may_put_off = context.tuning.threads > 1 and not context.once and not self.source.store.is_remote(name)
         self.put_off: deque[Task] = deque()
         self.put_off_count, self.caught_up = 0, threading.Semaphore(0)
@@ -102,10 +104,10 @@ class FileStream:
             squared_error = math.fsum(error for error, _ in strips)  # exact, so the order does not matter
             squared_norm = math.fsum(norm for _, norm in strips)
             errors[weight] = math.sqrt(squared_error / squared_norm) if squared_norm else squared_error
-        context.done(FileResult(self.name, hashes, errors, self.pieces, self.lookahead.used, self.passed), self.failure)
+        context.done(FileResult(self.name, hashes, errors, self.pieces, self.used, self.passed), self.failure)
 
     def fail(self, error: ConversionError) -> None:
-        """A flipped byte may first show as a NaN. Where there is a pin, the hash goes on, to tell which it is."""
+        """A flipped byte may first show as a NaN. Where a hash is expected, hashing goes on, to tell which it is."""
         if self.name not in self.source.origin.expected:
             raise error
         self.failure = self.failure or error
@@ -127,7 +129,7 @@ class FileStream:
         watchers = [xxhash.xxh3_64()] if job.source in self.watched else []
         steps = copying_steps(job)
         if job.kernel:
-            sides = yield from self.lookahead.gather(job)
+            sides = (yield from self.gather(job)) if self.gather else ()
             steps = job.kernel.steps(job, sides, self.source.store, self.context.tuning.strip_rows)
         for step in steps:
             if job.kernel and self.may_put_off and not kernels_compiled.is_set():
@@ -168,24 +170,14 @@ class FileStream:
             kernels_compiled.set()
 
 
-def crowds_the_cache(plan: Plan) -> bool:
-    """If so, a cached source would push out the output, and reading that back would wait for the disk."""
-    traffic = sum(stat.size for stat in plan.source.stats.values()) + sum(plan.sizes.values())
-    return traffic > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3
-
-
-def stream_files(
-    plan: Plan,
-    names: Collection[str],
-    tuning: Tuning,
-    sink: Sink,
-    done: Callable[[FileResult, ConversionError | None], None],
-) -> None:
+def stream_files(plan: Plan, names: Collection[str], tuning: Tuning, sink: Sink, done: Done) -> None:
     source, jobs = plan.source, plan.jobs_by_source_file()
     watched = defaultdict(list)
     for tensor in plan.watched:
         watched[tensor.file].append(tensor)
-    threads, crowded = tuning.threads, crowds_the_cache(plan)
+    # Where memory is crowded, a cached source would push out the output, and reading that back would wait for the disk.
+    traffic = sum(stat.size for stat in source.stats.values()) + sum(plan.sizes.values())
+    threads, crowded = tuning.threads, traffic > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 3
     if any(map(source.store.is_remote, names)):  # these threads mostly wait
         threads = max(threads, REMOTE_FILES_AT_ONCE)
     elif crowded and threads > 1:  # at any moment, about one waits for the disk
@@ -201,19 +193,12 @@ def find_stale(plan: Plan, results: Mapping[str, FileResult]) -> set[str]:
     """The files whose output was made with a tensor other than the one that was hashed."""
     passed = {tensor: value for result in results.values() for tensor, value in result.passed.items()}
     elsewhere = {tensor.name for tensor in plan.watched if tensor.file not in plan.source.stats}  # in another part
-    return {
-        name
-        for name, result in results.items()
-        if any(passed.get(tensor) != value and tensor not in elsewhere for tensor, value in result.used.items())
-    }
+    uses = ((name, *use) for name, result in results.items() for use in result.used.items())
+    return {name for name, tensor, seen in uses if passed.get(tensor) != seen and tensor not in elsewhere}
 
 
 def stream_source(
-    plan: Plan,
-    tuning: Tuning,
-    sink: Sink,
-    earlier: Iterable[FileResult] = (),
-    save: Callable[[FileResult], None] | None = None,
+    plan: Plan, tuning: Tuning, sink: Sink, earlier: Iterable[FileResult] = (), save: Callable[..., None] | None = None
 ) -> dict[str, FileResult]:
     """Pass every output byte to `sink`, and return only if the source was what it should be.
 
@@ -253,18 +238,11 @@ def stream_source(
     names |= {name for name, stat in source.stats.items() if store.stat(name) != stat}
     if names:
         raise changed_meanwhile(f"{some_of(sorted(names))} in {store}")
-    require_sane_errors(plan, results)
+    for weight, error in sorted(weight_errors(results).items()):
+        if not error <= plan.conversion.largest_error:
+            raise MismatchError(f"This format cannot hold {weight}: its error is {error:.0%}. Skip it with --ignore.")
     return results
 
 
 def weight_errors(results: Mapping[str, FileResult]) -> dict[str, float]:
     return {weight: error for result in results.values() for weight, error in result.errors.items()}
-
-
-def require_sane_errors(plan: Plan, results: Mapping[str, FileResult]) -> None:
-    for weight, error in sorted(weight_errors(results).items()):
-        if not error <= plan.conversion.largest_error:
-            raise MismatchError(
-                f"{weight} comes back with a relative error of {error:.0%}: this format cannot hold its values. "
-                "Keep it with --ignore."
-            )

@@ -1,7 +1,6 @@
-"""The destination.
+"""The copy grows in a hidden folder inside the destination, which may be a mount point.
 
-The copy grows in a hidden folder inside it, since it may be a mount point, beside a journal of the source files that
-are done. Files move up only when all is proven, config.json and MANIFEST.json last.
+A journal lists the source files that are done. Files move up once all is proven, config.json and MANIFEST.json last.
 """
 
 import contextlib
@@ -22,6 +21,7 @@ from clef_fp8.base.jsonfile import Json, encode_json, list_changed_keys
 from clef_fp8.base.log import log, some_of
 from clef_fp8.checkpoint.files import CARD, CONFIG, MANIFEST
 from clef_fp8.checkpoint.hashes import Hashes, checksum, hash_files
+from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.store import FileStat, Folder
 from clef_fp8.make.output import UNSUPPORTED, flush_file
 from clef_fp8.make.plan import Plan
@@ -78,6 +78,7 @@ def in_publishing_order(names: Iterable[str]) -> list[str]:
 @dataclass(frozen=True)
 class WorkDir:
     destination: Path
+    card: bytes | None = None  # published with the copy
     warnings: list[str] = field(default_factory=list)
     journal_lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -97,9 +98,7 @@ class WorkDir:
             try:
                 stack.enter_context(filelock.FileLock(self.path / LOCK, mode=0o666).acquire(timeout=0))
             except filelock.Timeout:
-                raise ConversionError(
-                    f"Another run is writing to {self.destination}. Wait, or name another folder."
-                ) from None
+                raise ConversionError(f"Another run is writing to {self.destination}. Wait for it.") from None
             except (OSError, NotImplementedError) as error:
                 if isinstance(error, OSError) and error.errno not in UNSUPPORTED:
                     raise
@@ -155,9 +154,6 @@ class WorkDir:
                     if claimed == b"%016x" % checksum(text):
                         yield json.loads(text)
 
-    def has_results(self) -> bool:
-        return any(isinstance(entry, list) for entry in self.read_journal())
-
     def recover(self, plan: Plan, run: Json, digest: str, threads: int) -> list[FileResult]:
         """The source files that an interrupted run finished. It starts the journal if there is none to go on from."""
         entries = self.read_journal()
@@ -166,7 +162,8 @@ class WorkDir:
             require_same_run(self.destination, first, run)
             results = {result.name: result for result in map(read_file_result, entries)}
             before = {name: FileStat(*stat) for name, stat in first["stamps"].items()}
-            require_same_run(self.destination, first, run, find_changed_inputs(plan, before, results, threads))
+            changed = find_changed_inputs(plan.source, before, results, threads)
+            require_same_run(self.destination, first, run, changed)
             self.take_back(plan)
             if first["plan"] == digest:  # if not, that run read a damaged header
                 return list(results.values())
@@ -185,16 +182,14 @@ class WorkDir:
 
     def refuse_foreign(self, names: Iterable[str]) -> None:
         if foreign := sorted(names):
-            raise ConversionError(
-                f"{self.destination} holds {some_of(foreign)}, which the run did not write. Move that away."
-            )
+            raise ConversionError(f"Move {some_of(foreign)}, which the run did not write, out of {self.destination}.")
 
-    def publish(self, manifest: Json, card: bytes | None) -> None:
+    def publish(self, manifest: Json) -> None:
         self.refuse_foreign(list_destination(self.destination) - {PARTIAL})
         self.clear(sparing=[JOURNAL, *manifest["files"]])
         names = [*manifest["files"], MANIFEST]
-        if card:
-            (self.path / CARD).write_bytes(card)
+        if self.card:
+            (self.path / CARD).write_bytes(self.card)
             names.append(CARD)
         (self.path / MANIFEST).write_bytes(encode_json(manifest))
         if not flush_file(self.path / MANIFEST):
@@ -204,11 +199,8 @@ class WorkDir:
         (self.path / JOURNAL).unlink()
 
 
-def find_changed_inputs(
-    plan: Plan, before: Mapping[str, FileStat], results: Mapping[str, FileResult], threads: int
-) -> list[str]:
-    """A file that was only touched is innocent if a hash can show it: the journal's, or a pin yet to be checked."""
-    source = plan.source
+def find_changed_inputs(source: Source, before: Json, results: Mapping[str, FileResult], threads: int) -> list[str]:
+    """A file that was only touched is innocent if a hash can show it: the journal's, or an expected one."""
     touched = set(list_changed_keys(before, source.stats))
     hashes = hash_files(source.store, touched & results.keys() & source.stats.keys(), {}, threads)
     innocent = {name for name in hashes if hashes[name].sha256 == results[name].hashes.sha256}

@@ -1,4 +1,4 @@
-"""Holding a folder against a manifest, and against a whole plan: each file, each tensor, nothing more."""
+"""Checking a folder against a manifest or a plan: each file, each tensor, nothing more."""
 
 import contextlib
 from collections.abc import Collection, Mapping
@@ -57,9 +57,7 @@ def hash_copy(copy: Store, names: Collection[str], threads: int) -> dict[str, st
     listed = {name: sha256 for name in expected.keys() & names if (sha256 := expected[name].digest(SHA256_DIGITS))}
     hashes = hash_files(copy, set(names) - listed.keys(), expected, threads)
     if changed := sorted(changed_files(hashes, expected)):
-        raise ConversionError(
-            f"{some_of(changed)} of {copy} came otherwise than the Hub lists it. Check the Hub cache."
-        )
+        raise ConversionError(f"{some_of(changed)} of {copy} is not what the Hub lists. Check the Hub cache.")
     return listed | {name: found.sha256 for name, found in hashes.items()}
 
 
@@ -74,7 +72,7 @@ def check_against_manifest(copy: Store, manifest: Manifest, threads: int) -> Fin
         if hashes[name] == hash_own_scripts().get(name):
             findings.files[name] = "same"
         elif name not in manifest.scripts:
-            findings.excuse(name, "is code that no hash vouches for. No loader runs it; nor should you.")
+            findings.excuse(name, "is code that no hash covers. No loader runs it; nor should you.")
         elif hashes[name] == manifest.scripts[name]:
             findings.excuse(name, "is the script that the manifest names, and not this release's.")
         else:
@@ -83,7 +81,7 @@ def check_against_manifest(copy: Store, manifest: Manifest, threads: int) -> Fin
 
 
 def in_any_order(config: Json) -> bytes:
-    """For architectures that MODULE_ORDER does not cover, llm-compressor orders the same ignore list otherwise."""
+    """For architectures that `module_order` does not cover, llm-compressor orders the same ignore list otherwise."""
     quantization = config.get("quantization_config")
     if isinstance(quantization, dict) and isinstance(quantization.get("ignore"), list):
         quantization = quantization | {"ignore": sorted(quantization["ignore"], key=str)}
@@ -178,7 +176,7 @@ def check_record(plan: Plan, manifest: Manifest, findings: Findings) -> None:
 
 
 def prove_copy(plan: Plan, copy: Store, manifest: Manifest, tuning: Tuning) -> tuple[Findings, dict[str, FileResult]]:
-    """Hold a copy against its manifest and, trusting that in nothing, against what the source gives."""
+    """Check a copy against its manifest and, trusting that in nothing, against what the source gives."""
     before = stat_files(copy)
     findings = check_against_manifest(copy, manifest, tuning.threads)
     is_listed = findings.files.get(QUANTIZATION_MD) == "same"

@@ -78,7 +78,7 @@ def open_copy(location: str | Path, manifest_path: Path | None) -> tuple[Store, 
     if copy.fault(MANIFEST):
         raise ConversionError(
             f"There is no {path}, so the copy is unfinished or not ours. --manifest names another. "
-            "`convert-weights --verify` needs none: it holds anybody's copy against its original."
+            "`convert-weights --verify` needs none: it checks anybody's copy against its original."
         )
     return copy, parse_manifest(Checkpoint(copy).read_object(MANIFEST), path)
 
@@ -104,9 +104,8 @@ def list_departures(plan: Plan) -> Iterator[CopyWarning]:
     yield from plan.conversion.departures
     source = plan.source
     left = choose_inputs(source.store, Origin(Trust.UNVERIFIED), FILE_RULES)[1]
-    lacking = {
-        name for name, reason in source.left_behind.items() if reason not in (NO_HASH, SECOND_SET, NOT_OF_RECIPE)
-    }
+    noted = NO_HASH, SECOND_SET, NOT_OF_RECIPE
+    lacking = {name for name, reason in source.left_behind.items() if reason not in noted}
     if others := (lacking - left.keys()) | (left.keys() & source.copied):
         yield OTHER_FILES.about(others)
 
@@ -123,7 +122,7 @@ def reproduce_run(request: Request, path: Path, announce: Callable[[Preview], No
     check_record(plan, manifest, findings)
     findings.notes += note_unchecked(plan.source)
     if isinstance(plan.source.store, HubModel):
-        # This OK vouches for the source's name, so the manifest must not hide a file of that model.
+        # This OK confirms the source's name, so the manifest must not hide a file of that model.
         for name in request.open_source(distrust=True).stats.keys() - plan.source.stats.keys():
             findings.fail(name, "missing", "loaders read it and the source has it, yet the manifest omits it")
     return conclude(findings, "the run", path, faults, copy.warnings)

@@ -1,4 +1,4 @@
-"""Following a manifest's `decisions`, so that a proof outlives the tables that the copy was made with.
+"""Following a manifest's `decisions`, so that a proof outlives a change of tables.
 
 A record is not trusted. It may depart from today's tables, which get corrected, but not from what they and the frozen
 ones of edition 2 agree on. It only chooses: a config value, a file or a tensor never comes out of it.

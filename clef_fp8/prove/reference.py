@@ -1,4 +1,4 @@
-"""The original route as an engine: llm-compressor makes the files, and they get the checks that ours get."""
+"""The original route: llm-compressor makes the files, which are then proven as ours."""
 
 import contextlib
 import importlib
@@ -22,7 +22,7 @@ from clef_fp8.formats.compressed_tensors import RECIPE_SCHEME, REFERENCE_VERSION
 from clef_fp8.make.decide.recipe import recipe_modifier
 from clef_fp8.make.output import flushing
 from clef_fp8.make.plan import Plan
-from clef_fp8.make.run import Backend, Outcome
+from clef_fp8.make.run import STREAM_BACKEND, Backend, Outcome
 from clef_fp8.make.stream import FileResult
 from clef_fp8.make.workdir import JOURNAL, WorkDir
 from clef_fp8.prove.check import Findings, check_against_plan
@@ -30,7 +30,7 @@ from clef_fp8.prove.check import Findings, check_against_plan
 
 def check_reference_backend(plan: Plan) -> None:
     if plan.conversion.recipe["scheme"] != RECIPE_SCHEME:
-        raise ConversionError("There is no engine 'llmcompressor' for this scheme.")
+        raise ConversionError("There is no --engine 'llmcompressor' for this scheme.")
     if plan.conversion.options.get("keep_shards"):
         raise ConversionError("llm-compressor cannot keep the source's shards. Use --engine stream.")
     for package, expected in REFERENCE_VERSIONS.items():
@@ -114,3 +114,4 @@ def run_reference_backend(plan: Plan, work: WorkDir, tuning: Tuning, earlier: Se
 
 
 REFERENCE_BACKEND = Backend("llmcompressor", run_reference_backend, check_reference_backend, tuple(REFERENCE_VERSIONS))
+BACKENDS = {backend.name: backend for backend in (STREAM_BACKEND, REFERENCE_BACKEND)}

@@ -1,4 +1,4 @@
-"""Making a copy, unless --resume finds it finished. Then it is proven from the source, and nothing is changed."""
+"""Making a copy or, where --resume finds it finished, proving it and changing nothing."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -29,7 +29,7 @@ def make_or_prove(request: Request, destination: Path, announce: Callable[[Previ
 
 def prove_finished(request: Request, plan: Plan, work: WorkDir) -> tuple[Json, str]:
     """The user asked for this run's copy, so the manifest's own decisions are not followed."""
-    destination, backend = work.destination, request.program.backend(request.backend)
+    destination, backend = work.destination, request.find_backend()
     stored, run = read_manifest(destination), {"engine": backend.name, "options": plan.conversion.options}
     refuse_false_name(stored)
     require_same_run(destination, stored.document, run)

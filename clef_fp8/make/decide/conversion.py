@@ -1,7 +1,7 @@
 """What is decided of a source, and the conversion that follows from that."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,6 +52,7 @@ class Conversion:
     recipe: Json  # targets, scheme and ignore, in llm-compressor's terms
     largest_error: float = ABSURD_ERROR  # beyond this, a weight's values do not suit the format
     texts: Mapping[str, str] = field(default_factory=dict)  # more files
+    lookahead: Callable[..., Any] | None = None  # `Lookahead`, for jobs that need other tensors than their source
     limits: Sequence[CopyWarning] = ()  # who refuses or misreads the copy
     parallelism: str | None = None
     # For whoever converts, and not for QUANTIZATION.md.

@@ -34,6 +34,7 @@ from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.kernels.jobs import Job
 from clef_fp8.make.decide.conversion import Conversion, Decisions
 from clef_fp8.make.decide.stacking import EXPERT
+from clef_fp8.make.lookahead import Lookahead
 
 
 class Converter(ABC):
@@ -83,10 +84,8 @@ class Converter(ABC):
 
     def formats(self, decisions: Decisions) -> dict[str, Format]:
         """By the names that decisions give them."""
-        return {
-            "bf16": SCHEMES["bf16"],
-            self.format.name: replace(self.format, scale_dtype=decisions.scale_dtype or "F32"),
-        }
+        format = replace(self.format, scale_dtype=decisions.scale_dtype or "F32")
+        return {"bf16": SCHEMES["bf16"], format.name: format}
 
     def list_weights(self, decisions: Decisions) -> list[Tensor]:
         """Those that get the scheme that the user named."""
@@ -110,6 +109,7 @@ class Converter(ABC):
             config=config,
             recipe={"targets": "Linear", "scheme": self.format.name, "ignore": list(decisions.ignore)},
             largest_error=self.format.largest_error,
+            lookahead=Lookahead,
             limits=list(self.list_limits(decisions, jobs)),
             departures=list(self.list_departures(decisions)),
         )

@@ -128,11 +128,8 @@ class Quantizer(Converter):
             limits.append(GLOBAL_SCALE_SHARED.about(names=", ".join(shared)))
         if self.options.include and (unknown := [each.module for each in weights if not family.is_linear(each.module)]):
             limits.append(INCLUDED.about(unknown))
-        if self.format.strategy == "block":
-            conversion = replace(
-                conversion, parallelism=describe_parallelism(family, weights, block, self.source.config)
-            )
-        advice = advise_on_skipped(
-            tensors, decisions.skipped, block, family, "If they are, --include {} converts them."
-        )
-        return replace(conversion, limits=limits, advice=list(advice))
+        has_blocks = self.format.strategy == "block"
+        gpus = describe_parallelism(family, weights, block, self.source.config) if has_blocks else None
+        remedy = "If they are, --include {} converts them."
+        advice = list(advise_on_skipped(tensors, decisions.skipped, block, family, remedy))
+        return replace(conversion, limits=limits, parallelism=gpus, advice=advice)

@@ -1,4 +1,4 @@
-"""The recipe: block FP8 from BF16, with every file as llm-compressor's FP8_BLOCK preset writes it.
+"""The recipe: block FP8 from BF16, every file as llm-compressor writes it.
 
 It is fixed, tables and all: the same source and options always give the same decisions, whatever a manifest records.
 """

@@ -1,4 +1,4 @@
-"""Experts that are stored in stacks. Engines read quantized experts one by one; some plain ones, only in stacks."""
+"""Stacked experts. Engines read quantized experts one by one, and some unquantized ones only in stacks."""
 
 import re
 from collections import defaultdict
@@ -72,16 +72,15 @@ def restack(jobs: Sequence[Job], layout: Stacks) -> Iterator[Job]:
             names = [f"{layer}.experts.{expert}.{member}.weight" for expert in range(count) for member in members]
             for each in names:
                 if each not in experts or experts[each].source.shape != experts[names[0]].source.shape:
-                    raise DamagedError(f"{each} is missing, or not of its fellows' shape, so they cannot be stacked.")
+                    raise DamagedError(f"{each} is missing, or not of the others' shape, so they cannot be stacked.")
             suffix = "" if name.startswith("experts.") else ".weight"  # the first kind is no module of its own
             yield from fill_stack(f"{layer}.{name}{suffix}", [experts[each] for each in names], count, layout)
 
 
 def fill_stack(name: str, jobs: Sequence[Job], count: int, layout: Stacks) -> Iterator[Job]:
     members, (rows, columns) = len(jobs) // count, jobs[0].source.shape
-    stack = Tensor(
-        name, "BF16", (count, columns, members * rows) if layout.transposed else (count, members * rows, columns)
-    )
+    shape = (count, columns, members * rows) if layout.transposed else (count, members * rows, columns)
+    stack = Tensor(name, "BF16", shape)
     together = members if layout.transposed else 1  # there, each row holds a piece of gate and a piece of up
     for first in range(0, len(jobs), together):
         group = jobs[first : first + together]

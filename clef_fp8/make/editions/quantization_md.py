@@ -1,4 +1,4 @@
-"""QUANTIZATION.md as editions 1 and 2 wrote it. Their manifests hold its hash, so never edit these words."""
+"""As editions 1 and 2 wrote it. Never edit these words: they are hashed."""
 
 from collections.abc import Iterator, Sequence
 

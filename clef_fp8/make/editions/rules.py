@@ -1,4 +1,4 @@
-"""The rules of editions 1 and 2: today's code, with their tables and their QUANTIZATION.md."""
+"""Editions 1 and 2: today's code, with their tables and QUANTIZATION.md."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The tables of editions 1 and 2. Never edit them. The recipe is fixed too, and so has edition 2's for good."""
+"""Never edit these tables. The recipe is fixed too, and has edition 2's for good."""
 
 import re
 from collections.abc import Mapping
