@@ -21,9 +21,9 @@ The copy:
                         or a preset: W4A16, W8A16, W8A8, NVFP4A16, MXFP4[A16], MXFP8[A16], FP8_DYNAMIC, FP8_BLOCK
   --group-size N        for W4A16 and W8A16 (128)
   --search-scales       for NVFP4A16: choose each scale by least error
-  --ignore PATTERN...   also keep these modules in BF16: whole names, or re:EXPRESSION; repeatable
+  --ignore PATTERN...   also leave these modules unquantized: whole names, or re:EXPRESSION; repeatable
   --engine ENGINE       stream (the default) or llmcompressor; for --scheme fp8
-  --expect WHAT         hold the source against org/name@revision or a MANIFEST.json
+  --expect WHAT         check the source against org/name@revision or a MANIFEST.json
   --unverified          accept any source folder
 
 The server:

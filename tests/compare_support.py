@@ -1,4 +1,4 @@
-"""Miniatures with a tokenizer, ways to damage them, and the plain computation that compare-models must equal."""
+"""Miniatures with a tokenizer, ways to damage them, and the reference computation that compare-models must equal."""
 
 import json
 import shutil
@@ -55,7 +55,7 @@ def edit_json(path, change):
     path.write_text(json.dumps(document))
 
 
-def plain_figures(family, original, copy, passages, **loading):
+def reference_figures(family, original, copy, passages, **loading):
     """transformers alone, with each whole model in memory, on one passage at a time."""
     auto = getattr(transformers, (FAMILIES | MORE_FAMILIES)[family].auto)
 

@@ -220,13 +220,13 @@ def print_scheme(bench: Bench, label: str, flags: str, source: Path) -> None:
 
 
 def bench_schemes(bench: Bench, size: str) -> None:
-    plain, fp8 = bench.work / "plain", bench.work / "fp8"
-    prepare("-m", "tools.make_standin", plain, "--size", size, "--max-shard-size", "2GB")
-    prepare("convert_weights.py", "--src", plain, "--dst", fp8, "--max-shard-size", "2GB")
-    from_plain = ["fp8-block", "fp8-block --scale-fmt ue8m0", "fp8-block --format compressed-tensors"]
-    from_plain += ["fp8-channel", "fp8-tensor", "int8"]
+    bf16, fp8 = bench.work / "bf16", bench.work / "fp8"
+    prepare("-m", "tools.make_standin", bf16, "--size", size, "--max-shard-size", "2GB")
+    prepare("convert_weights.py", "--src", bf16, "--dst", fp8, "--max-shard-size", "2GB")
+    from_bf16 = ["fp8-block", "fp8-block --scale-fmt ue8m0", "fp8-block --format compressed-tensors"]
+    from_bf16 += ["fp8-channel", "fp8-tensor", "int8"]
     print_heading("Scheme", "Time", "The floor", "Ratio", "Peak resident")
-    for flags, source in [*((flags, plain) for flags in from_plain), ("int8", fp8), ("bf16", fp8)]:
+    for flags, source in [*((flags, bf16) for flags in from_bf16), ("int8", fp8), ("bf16", fp8)]:
         print_scheme(bench, f"`{flags}`" + (" from FP8" if source == fp8 else ""), flags, source)
 
 

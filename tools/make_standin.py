@@ -142,8 +142,8 @@ def bell_curve(dtype: str, mean: float) -> Array:
     normal = statistics.NormalDist(mean, 0.02)
     values = np.array([round(normal.inv_cdf((step + 0.5) / 65536), 9) for step in range(65536)], np.float32)
     if dtype == "F8_E4M3":
-        codes = np.arange(127)
-        magnitudes = np.ldexp(np.where(codes < 8, 2 * codes, 8 + codes % 8), codes // 8 - 10)
+        bits = np.arange(127)
+        magnitudes = np.ldexp(np.where(bits < 8, 2 * bits, 8 + bits % 8), bits // 8 - 10)
         nearest_above = np.searchsorted(magnitudes, np.abs(values) * 5000)
         return np.asarray(nearest_above + 128 * (values < 0), np.uint8)
     return store_as(dtype, values)

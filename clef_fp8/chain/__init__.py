@@ -7,4 +7,4 @@
 
 
 class ChainError(Exception):
-    """The run cannot go on. The message names the cause and the way on."""
+    """The run cannot go on. The message names the cause and the fix."""

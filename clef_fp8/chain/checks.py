@@ -12,8 +12,8 @@ import requests
 from clef_fp8.base.disk import require_room
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.chain import ChainError
+from clef_fp8.chain.compatibility import check_host
 from clef_fp8.chain.finished import digest, digest_files
-from clef_fp8.chain.fitness import judge
 from clef_fp8.chain.host import list_versions, read_host
 from clef_fp8.chain.runtimes import MODEL_NAME
 from clef_fp8.chain.serving import read_hashes
@@ -31,7 +31,7 @@ def check_packages(extras: Sequence[str]) -> str:
 
 
 def check_requests(selection: Sequence[str], bodies_file: Path) -> str:
-    """Fetch the images, hold each body that parity.py will send against the server's limits, and return a digest.
+    """Fetch the images, check each body that parity.py will send against the server's limits, and return a digest.
 
     If some are the user's own, they are written to `bodies_file`: the probe counts their tokens once it can.
     """
@@ -86,12 +86,12 @@ def check_plan(plan_file: Path, source: str, copy: Path) -> str:
 
 def check_card(plan_file: Path, host_file: Path, scheme: str) -> str:
     plan = json.loads(plan_file.read_bytes())
-    notes = judge(read_host(host_file), scheme, plan["source_config"], plan["source_bytes"])
+    notes = check_host(read_host(host_file), scheme, plan["source_config"], plan["source_bytes"])
     return "\n".join(notes)
 
 
 def confirm_server(url: str, folder: Path, hashes: dict[str, str]) -> str:
-    """Wait for the server, however long it takes, and hold its fingerprint against the one the manifest predicts."""
+    """Wait for the server, however long it takes, and compare its fingerprint with the one the manifest predicts."""
     expected = fingerprint(read_release(folder), hashes)
     with requests.Session() as session:
         session.trust_env = False  # loopback is never reached through a proxy

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.chain import ChainError, platforms
-from clef_fp8.chain.finished import Memo, digest, digest_files
+from clef_fp8.chain.finished import DoneMarker, digest, digest_files
 from clef_fp8.chain.jobs import Command, Interrupted, Runner, say
 from clef_fp8.chain.records import record_origins, remove_verdict
 from clef_fp8.chain.runtimes import Docker, Local, Runtime
@@ -59,14 +59,14 @@ def attempt_step(runner: Runner, args: argparse.Namespace) -> int:
 
 
 def make_once(runner: Runner, args: argparse.Namespace) -> None:
-    memo = Memo(runner.state / f"{args.name}.done", digest(*map(digest_files, args.input)), args.folder)
+    marker = DoneMarker(runner.state / f"{args.name}.done", digest(*map(digest_files, args.input)), args.folder)
     if runner.dry_run:
         runner.step(args.name, Command(args.command))
-    elif not memo.is_done():
+    elif not marker.is_done():
         say(f"Making the {args.name}")
         shutil.rmtree(args.folder, ignore_errors=True)
         runner.step(args.name, Command(args.command))
-        memo.mark_done()
+        marker.mark_done()
 
 
 def prepare_server(runner: Runner, args: argparse.Namespace) -> None:

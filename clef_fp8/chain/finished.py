@@ -17,16 +17,16 @@ def digest_files(path: Path) -> str:
 
 
 @dataclass(frozen=True)
-class Memo:
+class DoneMarker:
     file: Path
     inputs: str
     output: Path
 
     def is_done(self) -> bool:
-        return self.file.is_file() and self.file.read_bytes() == self.seal()
+        return self.file.is_file() and self.file.read_bytes() == self.checksum()
 
     def mark_done(self) -> None:
-        self.file.write_bytes(self.seal())
+        self.file.write_bytes(self.checksum())
 
-    def seal(self) -> bytes:
+    def checksum(self) -> bytes:
         return digest(self.inputs, digest_files(self.output)).encode()

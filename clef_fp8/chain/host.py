@@ -1,4 +1,4 @@
-"""What an environment has that shapes a run: its packages, its back end and its card."""
+"""What an environment has that shapes a run: its packages, its backend and its card."""
 
 import json
 import platform

@@ -84,7 +84,7 @@ class Runner:
             if self.server:
                 self.server.show_end_of_log()
             raise ChainError(
-                f"the step {name} failed. See {self.log_of(name)}. Once that is mended, the same command carries on."
+                f"the step {name} failed. See {self.log_of(name)}. Once that is fixed, the same command carries on."
             )
 
     def attempt(

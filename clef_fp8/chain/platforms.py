@@ -8,14 +8,14 @@ from pathlib import Path
 from clef_fp8.chain import ChainError
 
 IMAGES = {"rocm": "vllm/vllm-openai-rocm:v0.22.1", "cuda": "vllm/vllm-openai:v0.22.1"}
-CUDA_13_DRIVER = 580  # the plain CUDA image needs it; vLLM publishes one on CUDA 12.9 for older drivers
+CUDA_13_DRIVER = 580  # the default CUDA image needs it; vLLM publishes one on CUDA 12.9 for older drivers
 DEVICES = {"rocm": ["/dev/kfd", "/dev/dri"], "cuda": []}  # NVIDIA's container toolkit passes in its own
 # NVIDIA's driver makes its device files only when a program first uses it.
-SIGNS = {"rocm": ["dev/kfd"], "cuda": ["dev/nvidiactl", "proc/driver/nvidia"]}
+DRIVER_FILES = {"rocm": ["dev/kfd"], "cuda": ["dev/nvidiactl", "proc/driver/nvidia"]}
 
 
 def find_platforms(root: Path = Path("/")) -> list[str]:
-    return [platform for platform, signs in SIGNS.items() if any((root / sign).exists() for sign in signs)]
+    return [platform for platform, files in DRIVER_FILES.items() if any((root / file).exists() for file in files)]
 
 
 def choose_platform(root: Path = Path("/")) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from clef_fp8.chain import ChainError
-from clef_fp8.chain.finished import Memo, digest, digest_files
+from clef_fp8.chain.finished import DoneMarker, digest, digest_files
 from clef_fp8.chain.host import read_host
 from clef_fp8.chain.jobs import Command, Runner, say
 from clef_fp8.chain.runtimes import MODEL_NAME, Runtime, stage_code
@@ -70,15 +70,15 @@ def ask(
 ) -> None:
     """Start a server, confirm its weights, ask it everything, and stop it."""
     manifest, run_file = runner.out / "MANIFEST.json", runner.out / f"{label}.json"
-    memo = None
+    marker = None
     if not runner.dry_run:
         # Everything that can change an answer: the model's files, the server and its settings, and the requests.
         shaping = [
             digest_files(path) for path in (runner.code, runner.state / "versions-server", runner.state / "requests")
         ]
         inputs = digest(read_hashes(manifest, side), runtime, shaping)
-        memo = Memo(runner.state / f"{label}.done", inputs, run_file)
-        if memo.is_done():
+        marker = DoneMarker(runner.state / f"{label}.done", inputs, run_file)
+        if marker.is_done():
             say(f"Asking {label}: already done")
             return
         port = claim_port(port)
@@ -90,5 +90,5 @@ def ask(
         runner.step(f"confirm-{label}", confirm, seconds=start_timeout)
         say(f"Asking {label}")
         runner.step(f"ask-{label}", Command([*parity_run, "--label", label, "--out", str(run_file), "--url", url]))
-    if memo:
-        memo.mark_done()
+    if marker:
+        marker.mark_done()

@@ -12,7 +12,7 @@ USAGE = """Run a model and a copy of it, a layer at a time, and say how far the 
 
     compare-models ORIGINAL COPY                    report
     compare-models ORIGINAL COPY --max-kl 0.02      PASS or FAIL
-    compare-models ORIGINAL COPY --suggest 5%       which layers should stay plain
+    compare-models ORIGINAL COPY --suggest 5%       which layers should stay unquantized
 
 Each is a folder or a Hub model (org/name[@revision]): a causal language model, or a Clef release.
 Exit status: 0 done or PASS, 1 FAIL, 2 the job could not be done.
@@ -45,7 +45,7 @@ def make_parser() -> argparse.ArgumentParser:
         ("--max-kl", "FAIL above this mean KL divergence", {"type": between(float, 0, 1000), "metavar": "NATS"}),
         ("--min-agreement", "FAIL below this share of same top tokens", {"type": parse_share, "metavar": "SHARE"}),
         ("--accept-unmeasured", "PASS despite the differences that the report lists as not measured", switch),
-        ("--suggest", "name the layers to keep plain within this share", {"type": parse_budget, "metavar": "SHARE"}),
+        ("--suggest", "name layers to ignore, up to this share", {"type": parse_budget, "metavar": "SHARE"}),
         ("--report", "write a Markdown report, and its figure beside it", file),
         ("--json", "write the result as JSON", file),
     )

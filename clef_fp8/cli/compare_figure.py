@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from clef_fp8.base.jsonfile import Json
-from clef_fp8.compare.shifts import Shift, pooled
-from clef_fp8.compare.trial import ADVISED, COPY, NOISE
+from clef_fp8.compare.eval_set import ADVISED, COPY, NOISE
+from clef_fp8.compare.metrics import CaseMetrics, pooled
 from parity import BLUE, FIGURE_STYLE, GREY, ORANGE
 
 SERIES = {
@@ -19,20 +19,20 @@ FLOOR = 1e-7  # about what F32 can tell from zero
 POINTS = 400
 
 
-def draw_figure(result: Json, shifts: Mapping[str, Sequence[Shift]]) -> bytes:
+def draw_figure(result: Json, metrics: Mapping[str, Sequence[CaseMetrics]]) -> bytes:
     from matplotlib import style  # slow to import, and only a report needs it
     from matplotlib.figure import Figure
 
     cases, predictions = result["trial"].values()
-    request = np.argsort([-shift.kl.mean() for shift in shifts[COPY]])
+    request = np.argsort([-each.kl.mean() for each in metrics[COPY]])
     with style.context(["default", FIGURE_STYLE]):
         figure = Figure(figsize=(10, 4.2), dpi=130, layout="constrained")
         each, tail = figure.subplots(1, 2, width_ratios=[5, 4])
         for role, (label, color) in SERIES.items():
-            if role in shifts:
-                means = np.array([shift.kl.mean() for shift in shifts[role]])[request]
+            if role in metrics:
+                means = np.array([each.kl.mean() for each in metrics[role]])[request]
                 each.plot(1 + np.arange(len(means)), means.clip(FLOOR), "o", ms=5, mew=0, color=color, label=label)
-                kl = pooled(shifts[role], "kl")
+                kl = pooled(metrics[role], "kl")
                 shares = np.geomspace(1 / len(kl), 0.9, POINTS)
                 tail.plot(shares, np.quantile(kl, 1 - shares).clip(FLOOR), color=color, linewidth=2)
         if limit := result["limits"]["max_kl"]:

@@ -46,14 +46,14 @@ def run(args: argparse.Namespace) -> int:
 
     transformers.logging.set_verbosity_error()
     try:
-        result, shifts = compare(args)
+        result, metrics = compare(args)
     except BrokenCopy as error:
-        result, shifts = {"verdict": "FAIL", "error": str(error), "kl_mean": None, "same_top_token": None}, {}
+        result, metrics = {"verdict": "FAIL", "error": str(error), "kl_mean": None, "same_top_token": None}, {}
     print_lines(*as_text(result).split("\n"))
     if args.report:
         figure = parity.figure_of(args.report)
-        if shifts:
-            parity.write_file(figure, draw_figure(result, shifts))
+        if metrics:
+            parity.write_file(figure, draw_figure(result, metrics))
         parity.write_file(args.report, as_markdown(result, figure).encode(errors="backslashreplace"))
     if args.json:
         parity.write_file(args.json, json.dumps(result, indent=2, allow_nan=False).encode() + b"\n")

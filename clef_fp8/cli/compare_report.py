@@ -123,10 +123,10 @@ def advice_section(result: Json) -> Iterator[Block]:
     advice, predictions = result["suggestion"], result["trial"]["predictions"]
     ranking = advice["ranking"]
     if not ranking:
-        yield "No layer of the copy differs from the original's, so there is none to keep plain."
+        yield "No layer of the copy differs from the original's, so there is none to leave unquantized."
         return
     rows = [
-        [group["group"], f"{group['share']:.2%}", nats(group["kl_estimate"]), "keep" if group["kept"] else ""]
+        [group["group"], f"{group['share']:.2%}", nats(group["kl_estimate"]), "ignore" if group["kept"] else ""]
         for group in ranking[:LISTED_GROUPS]
     ]
     yield Table(["Layers that cost most for their size", "Of the weights", "KL, estimated", "Advice"], rows)
@@ -138,7 +138,7 @@ def advice_section(result: Json) -> Iterator[Block]:
     gain = f", {1 - after / before:.0%} less" if after < before else ", which is no gain"
     gain += f" (95% interval: {bounds[0]:.0%} to {bounds[1]:.0%})" if bounds else ""
     yield (
-        f"Keeping {counted(sum(group['kept'] for group in ranking), 'group')} plain, {advice['kept_share']:.1%} of the "
+        f"Ignoring {counted(sum(group['kept'] for group in ranking), 'group')}, {advice['kept_share']:.1%} of the "
         f"Linears' weights, takes KL from {nats(before)} to {nats(after)}{gain}. That was measured on "
         f"{advice['measured_on']:,} {predictions} that the choice did not see. "
         "Add this to the command that made the copy:"
@@ -157,7 +157,7 @@ def list_blocks(result: Json) -> Iterator[Block]:
     if "suggestion" in result:
         yield from advice_section(result)
     elif result["verdict"] == "FAIL" and not result["unmeasured"]:
-        yield "Add --suggest 5% to learn which layers are most worth keeping plain."
+        yield "Add --suggest 5% to learn which layers are most worth leaving unquantized."
 
 
 def align(block: Table) -> str:

@@ -28,8 +28,8 @@ def assign_schemes(quantization: QuantizationConfig, modules: Collection[str], f
             patterns = [target for target in targets if target.startswith("re:") == by_expression]
             named = match_names(patterns, set().union(*aliases.values()))
             assigned |= {module: scheme for module in modules if named & aliases[module]}
-    if strays := [module for module in modules if module not in assigned]:
-        raise ConversionError(f"No group of the quantization_config targets the quantized {some_of(strays)}.")
+    if untargeted := [module for module in modules if module not in assigned]:
+        raise ConversionError(f"No group of the quantization_config targets the quantized {some_of(untargeted)}.")
     return assigned
 
 

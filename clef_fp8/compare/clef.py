@@ -16,10 +16,10 @@ from PIL.Image import Image
 import parity
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
+from clef_fp8.compare.eval_set import ADVISED, ORIGINAL, fill_batches, not_finite, pad, sampled_nll
+from clef_fp8.compare.metrics import CaseMetrics
 from clef_fp8.compare.model import Model
-from clef_fp8.compare.shifts import Shift
-from clef_fp8.compare.streamed import Streamed, showing_progress
-from clef_fp8.compare.trial import ADVISED, ORIGINAL, draw_surprise, fill_batches, not_finite, pad
+from clef_fp8.compare.streamed import StreamedModel, showing_progress
 from clef_fp8.serve.limits import MAX_TOKENS, BadRequest, decode_images, parse_request
 from clef_fp8.serve.model import Clef
 from clef_fp8.serve.release import (
@@ -37,7 +37,7 @@ MODEL_NAME = "clef-flash"
 
 
 class PrecomputedBackend:
-    """A back end whose hidden states were computed ahead, so that many requests share one reading of the layers."""
+    """A backend whose hidden states were computed ahead, so that many requests share one reading of the layers."""
 
     name, version, simulated = "compare-models", str(transformers.__version__), True
     rows: torch.Tensor
@@ -46,7 +46,7 @@ class PrecomputedBackend:
         return self.rows
 
 
-class Answerer:
+class ClefHead:
     """All of a release but its backbone."""
 
     def __init__(self, model: Model, device: torch.device) -> None:
@@ -82,21 +82,21 @@ def as_served(request: parity.Request) -> Json:
     return parse_request(json.dumps(request.body | {"images": images}).encode(), MODEL_NAME)
 
 
-class ClefTrial:
+class ClefEvalSet:
     cases, predictions, fewest = "requests", "answers", 100
 
     def __init__(
         self, requests: Sequence[parity.Request], original: Model, copy: Model, device: torch.device, batch_tokens: int
     ) -> None:
         self.requests, self.batch_tokens = requests, batch_tokens
-        self.answerers = {model.files.folder: Answerer(model, device) for model in (original, copy)}
+        self.heads = {model.files.folder: ClefHead(model, device) for model in (original, copy)}
         self.lengths: Sequence[int] = [self.count_tokens(original, request) for request in requests]
         self.runs: dict[str, Json] = {}
         self.releases: dict[str, Release] = {}
 
     def count_tokens(self, model: Model, request: parity.Request) -> int:
         try:
-            record, _ = self.answerers[model.files.folder].encode(as_served(request))
+            record, _ = self.heads[model.files.folder].encode(as_served(request))
         except BadRequest as error:
             raise ConversionError(f"A server would refuse the request {request.id!r}: {error}.") from None
         return len(record.input_ids)
@@ -107,28 +107,30 @@ class ClefTrial:
         alone = [[case] for case in cases if self.requests[case].pictures]
         return fill_batches(self.lengths, texts, self.batch_tokens) + alone
 
-    def read_through(self, model: Streamed, cases: Sequence[int]) -> Iterator[tuple[Any, dict[str, Any], torch.Tensor]]:
+    def run_backbone(
+        self, model: StreamedModel, cases: Sequence[int]
+    ) -> Iterator[tuple[Any, dict[str, Any], torch.Tensor]]:
         """Each request's record, its batch of one, and its hidden states."""
-        encoded = [self.answerers[model.model.files.folder].encode(as_served(self.requests[case])) for case in cases]
+        encoded = [self.heads[model.model.files.folder].encode(as_served(self.requests[case])) for case in cases]
         tokens = pad([record.input_ids for record, _ in encoded], model.device)
-        hidden, _ = model.read_through(input_ids=tokens, **encoded[0][1]["media"])
+        hidden, _ = model.run_backbone(input_ids=tokens, **encoded[0][1]["media"])
         for (record, batch), rows in zip(encoded, hidden, strict=True):
             yield record, batch, rows[: len(record.input_ids)]
 
     @torch.no_grad()
-    def ask(self, role: str, model: Streamed, batches: Sequence[Sequence[int]]) -> Json:
+    def ask(self, role: str, model: StreamedModel, batches: Sequence[Sequence[int]]) -> Json:
         """A run, as `parity.py run` would have saved it."""
-        answerer = self.answerers[model.model.files.folder]
-        self.releases[role] = answerer.release
+        head = self.heads[model.model.files.folder]
+        self.releases[role] = head.release
         records = [request.identity() for request in self.requests]
         header = {"format": parity.RUN_FORMAT, "version": parity.RUN_VERSION, "label": role}
         header |= {"url": model.model.files.name, "started": datetime.now(UTC).isoformat(timespec="milliseconds")}
         for cases in batches:
             started = time.monotonic()
-            for case, (_, _, rows) in zip(cases, self.read_through(model, cases), strict=True):
-                answerer.backend.rows = rows
+            for case, (_, _, rows) in zip(cases, self.run_backbone(model, cases), strict=True):
+                head.backend.rows = rows
                 try:
-                    response = answerer.clef.answer(as_served(self.requests[case]))
+                    response = head.clef.answer(as_served(self.requests[case]))
                 except FloatingPointError:
                     raise not_finite(role, f"the request {self.requests[case].id!r}") from None
                 records[case] |= {"model": response["model"], "response": response}
@@ -136,13 +138,13 @@ class ClefTrial:
                 records[case]["latency_s"] = round((time.monotonic() - started) / len(cases), 6)
         return header | {"concurrency": 1, "serving": None, "requests": records}
 
-    def measure(self, models: dict[str, Streamed]) -> dict[str, list[Shift]]:
+    def measure(self, models: dict[str, StreamedModel]) -> dict[str, list[CaseMetrics]]:
         batches = self.list_batches(range(len(self.requests)))
         with showing_progress("Comparing", list(models.values()), len(batches)):
             self.runs = {role: self.ask(role, model, batches) for role, model in models.items()}
         return {role: list(self.compare_run(run)) for role, run in self.runs.items() if role != ORIGINAL}
 
-    def compare_run(self, run: Json) -> Iterator[Shift]:
+    def compare_run(self, run: Json) -> Iterator[CaseMetrics]:
         """By parity.py's own arithmetic, so that the two reports agree."""
         reference = self.runs[ORIGINAL]
         found = parity.measure_difference(run, *(parity.answers_of(each, like=reference) for each in (reference, run)))
@@ -152,17 +154,19 @@ class ClefTrial:
             span = slice(end, end + len(questions))
             end, kl = span.stop, found.divergence[span]
             worst = f"at {questions[kl.argmax()]!r}"
-            yield Shift(request.id, request.language, kl, found.changed[span], found.near_tie[span], np.empty(0), worst)
+            yield CaseMetrics(
+                request.id, request.language, kl, found.changed[span], found.near_tie[span], np.empty(0), worst
+            )
 
-    def surprises(self, model: Streamed, chosen: Sequence[int], generator: torch.Generator) -> Iterator[torch.Tensor]:
-        clef, batches = self.answerers[model.model.files.folder].clef, self.list_batches(chosen)
+    def losses(self, model: StreamedModel, chosen: Sequence[int], generator: torch.Generator) -> Iterator[torch.Tensor]:
+        clef, batches = self.heads[model.model.files.folder].clef, self.list_batches(chosen)
         with showing_progress("Scoring layers", [model], 2 * len(batches)):
             for cases in batches:
                 drawn = []
-                for record, batch, rows in self.read_through(model, cases):
+                for record, batch, rows in self.run_backbone(model, cases):
                     hidden, mask = rows[None].to(torch.bfloat16), batch["attention_mask"]
                     [questions] = clef.head(hidden, batch["input_ids"], mask, [record], clef.lm_head_rows)
-                    drawn += [draw_surprise(logits[None], generator) for logits in questions]
+                    drawn += [sampled_nll(logits[None], generator) for logits in questions]
                 yield torch.stack(drawn).sum()
 
     def save_runs(self, folder: Path) -> None:

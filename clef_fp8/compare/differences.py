@@ -11,7 +11,7 @@ from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.log import some_of
 from clef_fp8.checkpoint.files import CONFIG, OF_A_TOKENIZER
 from clef_fp8.compare.model import Model
-from clef_fp8.compare.streamed import Streamed, holds_experts
+from clef_fp8.compare.streamed import StreamedModel, holds_experts
 from clef_fp8.compare.weights import ModelFiles, Weight
 from clef_fp8.kernels.jobs import STRIP_VALUES
 from clef_fp8.prove.audit.declarations import find_misdeclared
@@ -26,14 +26,14 @@ AROUND_THE_MODEL = re.compile(
     rf"""( generation_config\.json | [^/]*(token|process|chat_template).* | {OF_A_TOKENIZER} ) (?<!\.safetensors)""",
     re.VERBOSE,
 )
-RIVALS = re.compile(r"model\.safetensors|adapter_config\.json|consolidated[^/]*\.safetensors")
+SHADOWING = re.compile(r"model\.safetensors|adapter_config\.json|consolidated[^/]*\.safetensors")
 BEYOND_ROUNDING = 0.5  # a relative error that no format that we read reaches
 NEGLIGIBLE = 1e-5  # the rows of unused tokens may be too small for a format to hold
 
 
 def without_incidental(settings: Json) -> Json:
-    kept = {key: value for key, value in settings.items() if key not in INCIDENTAL}
-    return {key: without_incidental(value) if isinstance(value, dict) else value for key, value in kept.items()}
+    rest = {key: value for key, value in settings.items() if key not in INCIDENTAL}
+    return {key: without_incidental(value) if isinstance(value, dict) else value for key, value in rest.items()}
 
 
 def describe_config(model: Model) -> Json:
@@ -60,18 +60,18 @@ def compare_files(original: Model, copy: Model) -> Iterator[str]:
         yield f"The copy {verb} {name}: {how}."
 
 
-def list_rival_files(copy: ModelFiles) -> Iterator[str]:
+def list_shadowing_files(copy: ModelFiles) -> Iterator[str]:
     """transformers prefers a lone shard to an index and applies an adapter, and vLLM prefers Mistral's own layout."""
     read = {tensor.file for tensor in copy.source.tensors.values()}
-    if rivals := [name for name in copy.source.store.names() if RIVALS.fullmatch(name) and name not in read]:
-        yield f"An engine may load the copy's {some_of(rivals, 3)}, which was not read here."
+    if others := [name for name in copy.source.store.names() if SHADOWING.fullmatch(name) and name not in read]:
+        yield f"An inference engine may load the copy's {some_of(others, 3)}, which was not read here."
 
 
 def compare_declarations(original: Model, copy: Model) -> Iterator[str]:
     if copy.config.dtype == torch.float16 and original.config.dtype != torch.float16:
         yield "The copy's config.json has engines run it in F16, which may overflow. The original's does not."
     yield from compare_files(original, copy)
-    yield from list_rival_files(copy.files)
+    yield from list_shadowing_files(copy.files)
     if not (quantization := copy.files.quantization):
         return
     for part in quantization.list_other_parts():
@@ -93,27 +93,27 @@ def same_values(first: Weight, second: Weight) -> bool:
     return bool(torch.equal(before.to(after.dtype), after)) and first.rounding == second.rounding
 
 
-def compare_idle(original: Streamed, copy: Streamed) -> Iterator[str]:
-    """What never ran, such as a vision tower or a draft layer, is held against the original's values."""
-    before, after = ({**each.model.weights, **each.model.strays} for each in (original, copy))
+def compare_unused(original: StreamedModel, copy: StreamedModel) -> Iterator[str]:
+    """What never ran, such as a vision tower or a draft layer, is compared with the original's values."""
+    before, after = ({**each.model.weights, **each.model.unexpected} for each in (original, copy))
     if lost := [weight.stored_as[0] for name, weight in before.items() if name not in after]:
         yield f"The copy lacks the original's {some_of(lost, 3)}."
-    idle = {name: weight for name, weight in after.items() if name not in copy.ran and name not in copy.loaded}
-    if extra := [weight.stored_as[0] for name, weight in idle.items() if name not in before]:
+    unused = {name: weight for name, weight in after.items() if name not in copy.ran and name not in copy.loaded}
+    if extra := [weight.stored_as[0] for name, weight in unused.items() if name not in before]:
         yield f"Nothing used the copy's {some_of(extra, 3)}, which the original does not have."
-    shared = (name for name in idle if name in before)
+    shared = (name for name in unused if name in before)
     if changed := [after[name].stored_as[0] for name in shared if not same_values(before[name], after[name])]:
         yield f"These tensors differ from the original's, and did not run: {some_of(changed, 3)}."
     yield from compare_unreached(before, copy)
 
 
-def compare_unreached(before: Mapping[str, Weight], copy: Streamed) -> Iterator[str]:
+def compare_unreached(before: Mapping[str, Weight], copy: StreamedModel) -> Iterator[str]:
     """Text reaches few rows of an embedding, and only some experts, which are slices of a stack or whole modules."""
     after = copy.model.weights
     stacks = [name for name in after if holds_experts(name, after[name])]
     parts: dict[str, str | None] = dict.fromkeys(sorted(copy.loaded - copy.ran))
     parts |= {name: "expert" for name in stacks if len(copy.reached[name]) < after[name].shape[0]}
-    parts |= {f"{path}.weight": "row" for path in copy.tables}
+    parts |= {f"{path}.weight": "row" for path in copy.embeddings}
     for name, part in parts.items():
         if name not in before or before[name].shape != after[name].shape:
             continue
@@ -135,8 +135,8 @@ def find_far(original: torch.Tensor, copy: torch.Tensor) -> int | None:
     return None
 
 
-def list_idle_experts(copy: Streamed) -> dict[str, list[int]]:
+def list_unused_experts(copy: StreamedModel) -> dict[str, list[int]]:
     """Of the stacks from which the model picks experts one by one."""
     counts = {name: copy.model.weights[name].shape[0] for name, reached in copy.reached.items() if reached}
-    idle = {name: sorted(set(range(count)) - copy.reached[name]) for name, count in counts.items()}
-    return {name: experts for name, experts in idle.items() if experts}
+    unused = {name: sorted(set(range(count)) - copy.reached[name]) for name, count in counts.items()}
+    return {name: experts for name, experts in unused.items() if experts}

@@ -1,4 +1,4 @@
-"""Stand-ins for a weight, which see how a model uses it.
+"""Hooks that take a weight's place, and see how a model uses it.
 
 Hooks on modules would miss experts, which are slices of one parameter.
 """
@@ -15,7 +15,7 @@ Product: TypeAlias = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # of 
 # The place of the input among the arguments. The weight comes next.
 PRODUCTS = {"linear": 0, "matmul": 0, "__matmul__": 0, "bmm": 0, "mm": 0, "addmm": 1}
 VIEWS = {"view", "reshape", "transpose", "t", "to", "float", "type", "contiguous"}
-FACTS = {"shape", "dtype", "device", "ndim", "size", "dim", "is_floating_point", "requires_grad"}
+METADATA = {"shape", "dtype", "device", "ndim", "size", "dim", "is_floating_point", "requires_grad"}
 
 
 def note_expert(index: Any, reached: set[int]) -> None:
@@ -48,7 +48,7 @@ class WeightHook:
     """A weight that hands over each product in which it takes part. Any other use of its values is an error."""
 
     name: str
-    versions: Sequence[torch.Tensor]  # of the weight; each is sliced and turned as the model asks
+    versions: Sequence[torch.Tensor]  # of the weight; each is sliced and transposed as the model asks
     multiply: Callable[..., torch.Tensor]  # given the product, the input and the versions
     reached: set[int] = field(default_factory=set)  # the experts that were picked from it
 
@@ -60,13 +60,13 @@ class WeightHook:
         return self.each(lambda version: version[index])
 
     def __getattr__(self, name: str) -> Any:
-        if name in FACTS:
+        if name in METADATA:
             return getattr(self.versions[0], name)
         if name in ("T", "mT"):
             return self.each(lambda version: version.mT)
         if name in VIEWS:
             return lambda *args, **kwargs: self.each(lambda version: getattr(version, name)(*args, **kwargs))
-        raise AttributeError(f"the stand-in for {self.name} has no {name}")
+        raise AttributeError(f"the hook for {self.name} has no {name}")
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from clef_fp8.base.threads import Array
-from clef_fp8.compare.shifts import Shift
-from clef_fp8.compare.streamed import Streamed, showing_progress
+from clef_fp8.compare.eval_set import ORIGINAL, fill_batches, not_finite, pad, sampled_nll
+from clef_fp8.compare.metrics import CaseMetrics
+from clef_fp8.compare.streamed import StreamedModel, showing_progress
 from clef_fp8.compare.text import Passage
-from clef_fp8.compare.trial import ORIGINAL, draw_surprise, fill_batches, not_finite, pad
 from parity import NEAR_TIE
 
 HEAD_ROWS = 512  # tokens whose logits are held at once
@@ -20,7 +20,7 @@ QUOTED_TOKENS = 8
 
 
 def compare_rows(original: torch.Tensor, other: torch.Tensor, following: torch.Tensor) -> torch.Tensor:
-    """From logits to a row for each token, with the numbers of a Shift."""
+    """From logits to a row for each token, with the numbers of a CaseMetrics."""
     log_p, log_q = original.float().log_softmax(-1), other.float().log_softmax(-1)
     gaps = (log_p - log_q).masked_fill(log_p.isneginf() & ~log_q.isnan(), 0)  # a token that is ruled out adds nothing
     kl = (log_p.exp() * gaps).sum(-1).clamp(min=0)
@@ -31,32 +31,32 @@ def compare_rows(original: torch.Tensor, other: torch.Tensor, following: torch.T
     return torch.stack([kl, changed, near_tie, gaps.gather(1, following[:, None])[:, 0]], dim=1)
 
 
-class LanguageTrial:
+class LanguageEvalSet:
     cases, predictions, fewest = "passages", "tokens", 250
 
     def __init__(self, passages: Sequence[Passage], tokenizer: Any, batch_tokens: int) -> None:
         self.passages, self.tokenizer, self.batch_tokens = passages, tokenizer, batch_tokens
         self.lengths: Sequence[int] = [len(passage.tokens) for passage in passages]
 
-    def read_through(self, model: Streamed, batch: Sequence[int]) -> tuple[torch.Tensor, Any]:
+    def run_backbone(self, model: StreamedModel, batch: Sequence[int]) -> tuple[torch.Tensor, Any]:
         """The last hidden states of the batch's passages, end to end, and what makes logits of them."""
-        hidden, predict = model.read_through(input_ids=pad([self.passages[n].tokens for n in batch], model.device))
+        hidden, predict = model.run_backbone(input_ids=pad([self.passages[n].tokens for n in batch], model.device))
         return torch.cat([rows[: self.lengths[n]] for n, rows in zip(batch, hidden, strict=True)]), predict
 
     @torch.no_grad()
-    def measure(self, models: dict[str, Streamed]) -> dict[str, list[Shift]]:
+    def measure(self, models: dict[str, StreamedModel]) -> dict[str, list[CaseMetrics]]:
         batches = fill_batches(self.lengths, range(len(self.passages)), self.batch_tokens)
-        shifts: dict[str, dict[int, Shift]] = {role: {} for role in models if role != ORIGINAL}
+        metrics: dict[str, dict[int, CaseMetrics]] = {role: {} for role in models if role != ORIGINAL}
         with showing_progress("Comparing", list(models.values()), len(batches)):
             for batch in batches:
                 ends = np.cumsum([self.lengths[number] for number in batch])
                 for role, rows in self.measure_batch(models, batch).items():
                     for number, part in zip(batch, np.split(rows, ends[:-1]), strict=True):
-                        shifts[role][number] = self.describe(role, self.passages[number], part)
-        return {role: [found[number] for number in sorted(found)] for role, found in shifts.items()}
+                        metrics[role][number] = self.describe(role, self.passages[number], part)
+        return {role: [found[number] for number in sorted(found)] for role, found in metrics.items()}
 
-    def measure_batch(self, models: dict[str, Streamed], batch: Sequence[int]) -> dict[str, Array]:
-        others = {role: self.read_through(model, batch) for role, model in models.items()}
+    def measure_batch(self, models: dict[str, StreamedModel], batch: Sequence[int]) -> dict[str, Array]:
+        others = {role: self.run_backbone(model, batch) for role, model in models.items()}
         hidden, predict = others.pop(ORIGINAL)
         tokens = torch.tensor([token for number in batch for token in self.passages[number].tokens])
         following = tokens.roll(-1).to(hidden.device)
@@ -71,18 +71,18 @@ class LanguageTrial:
                 rows[role] += map(compare_rows, *pieces, following[span].split(COMPARED_ROWS))
         return {role: torch.cat(found).cpu().double().numpy() for role, found in rows.items()}
 
-    def describe(self, role: str, passage: Passage, rows: Array) -> Shift:
-        kl, changed, near_tie, extra_surprise = rows.T
+    def describe(self, role: str, passage: Passage, rows: Array) -> CaseMetrics:
+        kl, changed, near_tie, extra_nll = rows.T
         if not np.isfinite(kl).all():
             raise not_finite(role, f"the passage {passage.name!r}")
         before = self.tokenizer.decode(list(passage.tokens[: kl.argmax() + 1][-QUOTED_TOKENS:]))
-        return Shift(
-            passage.name, passage.kind, kl, changed > 0, near_tie > 0, extra_surprise[:-1], f"after {before!r}"
+        return CaseMetrics(
+            passage.name, passage.kind, kl, changed > 0, near_tie > 0, extra_nll[:-1], f"after {before!r}"
         )
 
-    def surprises(self, model: Streamed, chosen: Sequence[int], generator: torch.Generator) -> Iterator[torch.Tensor]:
+    def losses(self, model: StreamedModel, chosen: Sequence[int], generator: torch.Generator) -> Iterator[torch.Tensor]:
         batches = fill_batches(self.lengths, chosen, min(self.batch_tokens, SCORED_TOKENS))
         with showing_progress("Scoring layers", [model], 2 * len(batches)):
             for batch in batches:
-                hidden, predict = self.read_through(model, batch)
-                yield draw_surprise(predict(hidden), generator)
+                hidden, predict = self.run_backbone(model, batch)
+                yield sampled_nll(predict(hidden), generator)

@@ -26,7 +26,7 @@ class Model:
     config: Any
     trust_remote_code: bool
     weights: Mapping[str, Weight]  # by the parameter's name
-    strays: Mapping[str, Weight]  # those for which transformers has no parameter, such as a draft layer's
+    unexpected: Mapping[str, Weight]  # those for which transformers has no parameter, such as a draft layer's
 
     def build(self, dtype: torch.dtype) -> Any:
         return build_empty(self.config, dtype, self.trust_remote_code)
@@ -68,7 +68,7 @@ def build_empty(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any
 
 
 def convert_members(network: Any, converter: Any, target: str, members: Sequence[tuple[str, Weight]]) -> Iterator[Any]:
-    """The parameters that transformers makes of these tensors, by stacking, joining, cutting or turning them."""
+    """The parameters that transformers makes of these tensors, by stacking, joining, splitting or transposing them."""
 
     def convert(*, shapes_only: bool) -> dict[str, torch.Tensor]:
         filled = copy.deepcopy(converter)
@@ -90,7 +90,7 @@ def convert_members(network: Any, converter: Any, target: str, members: Sequence
 
 
 def place(network: Any, stored: Mapping[str, Weight]) -> Iterator[tuple[str, Weight]]:
-    """Under transformers' names, by the tables with which it loads a plain checkpoint."""
+    """Under transformers' names, by the tables with which it loads an unquantized checkpoint."""
     transforms, parameters = get_model_conversion_mapping(network), network.state_dict()
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
@@ -125,13 +125,15 @@ def open_model(files: ModelFiles, *, trust_remote_code: bool, weights_only: bool
             weights.setdefault(tied, shared)
             weights.setdefault(holder, shared)
 
-    strays = {name: weight for name, weight in weights.items() if name not in parameters and not COMPUTED.search(name)}
+    unexpected = {
+        name: weight for name, weight in weights.items() if name not in parameters and not COMPUTED.search(name)
+    }
     if missing := [name for name in parameters if name not in weights]:
-        instead = f" It has no use for {some_of(list(strays), 2)}." if strays else ""
+        instead = f" It has no use for {some_of(list(unexpected), 2)}." if unexpected else ""
         raise DamagedError(f"{files.name} lacks {some_of(missing)}, which its architecture needs.{instead}")
     for name, parameter in parameters.items():
         if weights[name].shape != parameter.shape:
             raise DamagedError(
                 f"{name} of {files.name} is {list(weights[name].shape)}, but by the config {list(parameter.shape)}."
             )
-    return Model(files, config, trust_remote_code, {name: weights[name] for name in parameters}, strays)
+    return Model(files, config, trust_remote_code, {name: weights[name] for name in parameters}, unexpected)

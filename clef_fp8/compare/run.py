@@ -1,4 +1,4 @@
-"""The outline of a comparison: open both models, choose the trial, run them, and judge."""
+"""The outline of a comparison: open both models, choose the eval set, run them, and judge."""
 
 import argparse
 from collections.abc import Iterator, Sequence
@@ -12,15 +12,15 @@ from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.log import format_size, log, some_of
 from clef_fp8.base.options import DEFAULT_CONTEXT, DEFAULT_TOKENS
-from clef_fp8.compare.differences import compare_declarations, compare_idle, list_idle_experts
+from clef_fp8.compare.differences import compare_declarations, compare_unused, list_unused_experts
 from clef_fp8.compare.errors import first_line
-from clef_fp8.compare.language import LanguageTrial
+from clef_fp8.compare.eval_set import ADVISED, COPY, NOISE, ORIGINAL, EvalSet
+from clef_fp8.compare.language import LanguageEvalSet
+from clef_fp8.compare.metrics import CaseMetrics, break_down, pooled, summarize
 from clef_fp8.compare.model import Model, open_model
-from clef_fp8.compare.shifts import Shift, break_down, pooled, summarize
-from clef_fp8.compare.streamed import Streamed
+from clef_fp8.compare.streamed import StreamedModel
 from clef_fp8.compare.suggest import advise, describe_advice, with_unquantized
 from clef_fp8.compare.text import built_in_documents, cut_passages, read_documents
-from clef_fp8.compare.trial import ADVISED, COPY, NOISE, ORIGINAL, Trial
 from clef_fp8.compare.weights import ModelFiles, open_files
 from clef_fp8.serve.release import HEAD_WEIGHTS
 
@@ -57,7 +57,9 @@ def count_outputs(model: Model) -> int:
     return int(model.config.get_text_config().vocab_size)
 
 
-def language_trial(args: argparse.Namespace, original: Model, tokenizer: Any, warnings: list[str]) -> LanguageTrial:
+def language_eval_set(
+    args: argparse.Namespace, original: Model, tokenizer: Any, warnings: list[str]
+) -> LanguageEvalSet:
     refuse_flags(args, CLEF_FLAGS, "goes with a Clef release. For a language model, see --text")
     documents = [document for path in args.text for document in read_documents(path)]
     documents = documents or list(built_in_documents(has_template=bool(tokenizer.chat_template)))
@@ -75,24 +77,24 @@ def language_trial(args: argparse.Namespace, original: Model, tokenizer: Any, wa
         warnings.append(f"The text has only {count:,} tokens, without repeats, of the {budget:,} asked for.")
     if args.text and not args.tokens and count >= budget - 1:
         warnings.append(f"Only the text's first {count:,} tokens were used. --tokens N takes more.")
-    return LanguageTrial(passages, tokenizer, args.batch)
+    return LanguageEvalSet(passages, tokenizer, args.batch)
 
 
-def clef_trial(args: argparse.Namespace, original: Model, copy: Model, device: torch.device) -> Any:
-    from clef_fp8.compare.clef import ClefTrial  # its processor needs torchvision
+def clef_eval_set(args: argparse.Namespace, original: Model, copy: Model, device: torch.device) -> Any:
+    from clef_fp8.compare.clef import ClefEvalSet  # its processor needs torchvision
 
     refuse_flags(args, TEXT_FLAGS, "goes with a language model. For a Clef release, see --requests")
     asked = parity.build_parser().parse_args(["prepare"])
     vars(asked).update({flag: getattr(args, flag) for flag in CLEF_FLAGS if getattr(args, flag)})
-    return ClefTrial(parity.gather_requests(asked), original, copy, device, args.batch)
+    return ClefEvalSet(parity.gather_requests(asked), original, copy, device, args.batch)
 
 
-def start_noise(original: Model, device: torch.device, warnings: list[str]) -> Streamed | None:
+def start_noise(original: Model, device: torch.device, warnings: list[str]) -> StreamedModel | None:
     """Unless a few tokens show that transformers cannot run it in BF16 here."""
     try:
         with torch.no_grad():
-            model = Streamed(original, torch.bfloat16, device)
-            model.read_through(input_ids=torch.zeros(1, 2, dtype=torch.long, device=device))
+            model = StreamedModel(original, torch.bfloat16, device)
+            model.run_backbone(input_ids=torch.zeros(1, 2, dtype=torch.long, device=device))
     except RuntimeError as error:
         warnings.append(f"The noise was not measured, as the original does not run in BF16: {first_line(error)}")
         return None
@@ -109,20 +111,20 @@ def describe_model(model: Model) -> Json:
     }
 
 
-def find_warnings(trial: Trial, models: dict[str, Streamed], shifts: Sequence[Shift]) -> Iterator[str]:
-    original, kl = models[ORIGINAL].model, pooled(shifts, "kl")
+def find_warnings(eval_set: EvalSet, models: dict[str, StreamedModel], metrics: Sequence[CaseMetrics]) -> Iterator[str]:
+    original, kl = models[ORIGINAL].model, pooled(metrics, "kl")
     if original.files.source.config.get("random_weights") is True:
         yield parity.RANDOM_WEIGHTS
-    if len(kl) < trial.fewest:
-        yield f"{len(kl):,} {trial.predictions} are too few to judge a copy by."
+    if len(kl) < eval_set.fewest:
+        yield f"{len(kl):,} {eval_set.predictions} are too few to judge a copy by."
     if not kl.any():
         yield "The two give the very same predictions. Is the second really the quantized copy?"
     if original.files.quantization:
         yield "The original is itself quantized, so this change comes on top of its own."
-    if original.strays:
-        yield f"transformers has no use for the original's {some_of(list(original.strays), 3)}."
-    if idle := list_idle_experts(models[COPY]):
-        count = len({(name.rpartition(".")[0], expert) for name, experts in idle.items() for expert in experts})
+    if original.unexpected:
+        yield f"transformers has no use for the original's {some_of(list(original.unexpected), 3)}."
+    if unused := list_unused_experts(models[COPY]):
+        count = len({(name.rpartition(".")[0], expert) for name, experts in unused.items() for expert in experts})
         yield f"No token reached {parity.counted(count, 'expert')}. Only their weights were checked."
 
 
@@ -134,8 +136,8 @@ def judge(args: argparse.Namespace, figures: Json, unmeasured: Sequence[str]) ->
     return "PASS" if within and agrees and (args.accept_unmeasured or not unmeasured) else "FAIL"
 
 
-def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[Shift]]]:
-    """All that the report says, as `--json` writes it, and the shifts that it sums up."""
+def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[CaseMetrics]]]:
+    """All that the report says, as `--json` writes it, and the metrics that it sums up."""
     device, trust = choose_device(args.device), args.trust_remote_code
     original, copy = (
         open_model(open_files(name), trust_remote_code=trust, weights_only=args.weights_only)
@@ -150,47 +152,51 @@ def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[Shift]]]:
     except ConversionError as error:
         unmeasured.append(str(error))
     is_clef = (original.files.folder / HEAD_WEIGHTS).exists()
-    clef = clef_trial(args, original, copy, device) if is_clef else None
-    trial: Trial = clef or language_trial(args, original, tokenizer, warnings)
+    clef = clef_eval_set(args, original, copy, device) if is_clef else None
+    eval_set: EvalSet = clef or language_eval_set(args, original, tokenizer, warnings)
 
-    models = {ORIGINAL: Streamed(original, torch.float32, device), COPY: Streamed(copy, torch.float32, device)}
+    models = {
+        ORIGINAL: StreamedModel(original, torch.float32, device),
+        COPY: StreamedModel(copy, torch.float32, device),
+    }
     log.info(
-        "%s, %s tokens, on %s. The largest part that is held takes %s in F32.",
-        *(parity.counted(len(trial.lengths), trial.cases[:-1]), f"{sum(trial.lengths):,}"),
+        "%s, %s tokens, on %s. The largest part in memory takes %s in F32.",
+        *(parity.counted(len(eval_set.lengths), eval_set.cases[:-1]), f"{sum(eval_set.lengths):,}"),
         *(device, format_size(models[ORIGINAL].largest)),
     )
     if not args.no_noise and (noise := start_noise(original, device, warnings)):
         models[NOISE] = noise
-    advice = advise(original, copy, trial, args.suggest, device) if args.suggest else None
-    if advice and advice.kept:
-        models[ADVISED] = Streamed(with_unquantized(original, copy, advice.kept), torch.float32, device)
-    shifts = trial.measure(models)
-    unmeasured += compare_idle(models[ORIGINAL], models[COPY])
-    warnings += find_warnings(trial, models, shifts[COPY])
+    advice = advise(original, copy, eval_set, args.suggest, device) if args.suggest else None
+    if advice and advice.ignored:
+        models[ADVISED] = StreamedModel(with_unquantized(original, copy, advice.ignored), torch.float32, device)
+    metrics = eval_set.measure(models)
+    unmeasured += compare_unused(models[ORIGINAL], models[COPY])
+    warnings += find_warnings(eval_set, models, metrics[COPY])
 
-    figures, count = summarize(shifts[COPY]), len(pooled(shifts[COPY], "kl"))
+    figures, count = summarize(metrics[COPY]), len(pooled(metrics[COPY], "kl"))
     verdict = judge(args, figures, unmeasured)
-    if verdict == "PASS" and count < trial.fewest:
+    if verdict == "PASS" and count < eval_set.fewest:
+        unit = eval_set.predictions
         raise ConversionError(
-            f"The limits are met, but on {count:,} {trial.predictions}, and a PASS takes {trial.fewest:,} or more."
+            f"The limits are met, but on {count:,} {unit}, and a PASS takes {eval_set.fewest:,} or more."
         )
     if clef and args.runs:
         clef.save_runs(args.runs)
     result = {"verdict": verdict, **figures} | {
         "limits": {"max_kl": args.max_kl, "min_agreement": args.min_agreement},
-        "noise": summarize(shifts[NOISE]) if NOISE in shifts else None,
+        "noise": summarize(metrics[NOISE]) if NOISE in metrics else None,
         "unmeasured": unmeasured,
         "unmeasured_accepted": args.accept_unmeasured,
         "warnings": warnings,
         "original": describe_model(original),
         "copy": describe_model(copy),
         "device": str(device),
-        "trial": {"cases": trial.cases, "predictions": trial.predictions},
-        trial.cases: len(trial.lengths),
-        trial.predictions: count,
-        **break_down(shifts[COPY], shifts.get(NOISE, ())),
+        "trial": {"cases": eval_set.cases, "predictions": eval_set.predictions},
+        eval_set.cases: len(eval_set.lengths),
+        eval_set.predictions: count,
+        **break_down(metrics[COPY], metrics.get(NOISE, ())),
     }
     if advice:
-        result["suggested_ignore"] = [pattern for group in advice.kept for pattern in group.patterns]
-        result["suggestion"] = describe_advice(advice, args.suggest, shifts[COPY], shifts.get(ADVISED, shifts[COPY]))
-    return result, shifts
+        result["suggested_ignore"] = [pattern for group in advice.ignored for pattern in group.patterns]
+        result["suggestion"] = describe_advice(advice, args.suggest, metrics[COPY], metrics.get(ADVISED, metrics[COPY]))
+    return result, metrics

@@ -32,7 +32,7 @@ def find_layers(module: Module, prefix: str = "") -> Iterator[str]:
             yield from find_layers(child, f"{prefix}{name}.")
 
 
-def find_tables(network: Any) -> Iterator[str]:
+def find_embeddings(network: Any) -> Iterator[str]:
     """The embeddings of tokens, of which Gemma has two. Those of positions are small, and not always called."""
     tokens = len(network.get_input_embeddings().weight)
     for path, module in network.named_modules():
@@ -48,7 +48,7 @@ def multiply_rounded(rounding: Rounding, product: Product, inputs: torch.Tensor,
     return product(rounding(inputs), weight)
 
 
-class Streamed:
+class StreamedModel:
     """Each layer, the embedding and the head are read when they are called, and dropped when they return."""
 
     def __init__(self, model: Model, dtype: torch.dtype, device: torch.device) -> None:
@@ -63,17 +63,17 @@ class Streamed:
             raise ConversionError(f"{model.files.name} has no output head that transformers knows of.")
         # What precedes the head. They may be nested, and the model need not call the outermost.
         parts = (part for part in self.network.modules() if isinstance(part, transformers.PreTrainedModel))
-        self.trunks = [part for part in parts if embedding in part.modules() and self.head not in part.modules()]
+        self.backbones = [part for part in parts if embedding in part.modules() and self.head not in part.modules()]
 
         for name, buffer in list(self.network.named_buffers(remove_duplicate=False)):
             self.put(name, buffer.to(device))
         self.absent = {name: self.placeholder(name, each) for name, each in self.network.state_dict().items()}
-        layers, self.tables = list(find_layers(self.network)), list(find_tables(self.network))
+        layers, self.embeddings = list(find_layers(self.network)), list(find_embeddings(self.network))
         heads = [path for path, module in self.network.named_modules() if module is self.head]
         resident = set(model.weights)
         self.layer_bytes: Counter[str] = Counter()  # of each list of layers
         self.largest = 0  # the bytes of the largest part
-        for path in (*layers, *self.tables, *heads):
+        for path in (*layers, *self.embeddings, *heads):
             module = self.network.get_submodule(path)
             names = [f"{path}.{name}" for name in module.state_dict() if f"{path}.{name}" in resident]
             resident.difference_update(names)
@@ -120,7 +120,7 @@ class Streamed:
                 self.put(name, self.absent[name])
             self.advance(size)
 
-    def read_through(self, **inputs: Any) -> tuple[torch.Tensor, Callable[[torch.Tensor], torch.Tensor]]:
+    def run_backbone(self, **inputs: Any) -> tuple[torch.Tensor, Callable[[torch.Tensor], torch.Tensor]]:
         """The last hidden states of a batch, and a function from any rows of them to their logits."""
         outputs = []
 
@@ -129,27 +129,27 @@ class Streamed:
 
         with contextlib.ExitStack() as hooks, contextlib.suppress(HeadReached):
             hooks.enter_context(self.head.register_forward_pre_hook(stop))
-            for part in self.trunks:
+            for part in self.backbones:
                 hooks.enter_context(part.register_forward_hook(lambda part, _, output: outputs.append((part, output))))
             self.network(**inputs, use_cache=False)
         if not outputs:
             raise ConversionError(f"The layers of {self.model.files.name} cannot be run apart from its head.")
-        trunk, output = outputs.pop()
+        backbone, output = outputs.pop()
 
         def predict(rows: torch.Tensor) -> torch.Tensor:
             # The model is called again around these rows, as many architectures scale or cap the head's logits.
-            trunk.forward = lambda *args, **kwargs: type(output)(last_hidden_state=rows[None])
+            backbone.forward = lambda *args, **kwargs: type(output)(last_hidden_state=rows[None])
             try:
                 tokens = torch.zeros(1, len(rows), dtype=torch.long, device=self.device)
                 return self.network(input_ids=tokens, use_cache=False).logits[0]
             finally:
-                del trunk.forward
+                del backbone.forward
 
         return output[0], predict
 
 
 @contextlib.contextmanager
-def showing_progress(label: str, models: Sequence[Streamed], passes: int) -> Iterator[None]:
+def showing_progress(label: str, models: Sequence[StreamedModel], passes: int) -> Iterator[None]:
     """By the bytes of the layers that have run. A tower seldom does, so only the largest list of layers is expected."""
     with progress(label, passes * sum(max(model.layer_bytes.values()) for model in models)) as advance:
         for model in models:

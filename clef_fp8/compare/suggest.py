@@ -1,4 +1,4 @@
-"""Which fused groups are most worth keeping plain.
+"""Which fused groups are most worth leaving unquantized.
 
 To second order, KL is half the variance of the change in log-probability of answers that the original itself draws.
 One backward pass gives the gradient g of that log-probability at every layer's output. If quantizing the layer changes
@@ -22,11 +22,11 @@ from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.checkpoint.tensors import leaf
 from clef_fp8.compare.differences import same_values
+from clef_fp8.compare.eval_set import EvalSet
 from clef_fp8.compare.hooks import Product, WeightHook
+from clef_fp8.compare.metrics import CaseMetrics, interval, pooled
 from clef_fp8.compare.model import Model
-from clef_fp8.compare.shifts import Shift, interval, pooled
-from clef_fp8.compare.streamed import Streamed, holds_experts
-from clef_fp8.compare.trial import Trial
+from clef_fp8.compare.streamed import StreamedModel, holds_experts
 from clef_fp8.families.table import CONV1D_NAMES
 
 CHOOSING_TOKENS = 2048  # at most, and about a third of the cases
@@ -43,7 +43,7 @@ class Group(NamedTuple):
 
 class Advice(NamedTuple):
     ranking: Sequence[Group]
-    kept: Sequence[Group]
+    ignored: Sequence[Group]
     seen: Sequence[int]  # the cases by which it was chosen
     size: int  # the values of all the Linears
 
@@ -54,7 +54,7 @@ def trim_heap() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-class Scorer(Streamed):
+class Scorer(StreamedModel):
     """The original, with the copy's version beside each weight that differs. The backward pass reads layers again."""
 
     def __init__(self, original: Model, copy: Model, scored: set[str], device: torch.device) -> None:
@@ -68,8 +68,8 @@ class Scorer(Streamed):
             return values
         return WeightHook(name, [values, self.read(name, self.copy.weights)], partial(self.multiply, name))
 
-    def multiply(self, name: str, product: Product, inputs: Any, plain: Any, quantized: Any) -> torch.Tensor:
-        output, rounding = product(inputs, plain), self.copy.weights[name].rounding
+    def multiply(self, name: str, product: Product, inputs: Any, original: Any, quantized: Any) -> torch.Tensor:
+        output, rounding = product(inputs, original), self.copy.weights[name].rounding
         with torch.no_grad():
             change = product(rounding(inputs) if rounding else inputs, quantized) - output
 
@@ -106,7 +106,7 @@ def list_linears(copy: Model) -> Iterator[tuple[str, str]]:
 
 
 def list_groups(original: Model, copy: Model) -> list[Group]:
-    """Those that the copy quantizes, or holds plain with other values."""
+    """Those that the copy quantizes, or stores unquantized with other values."""
     family, members = original.files.family, defaultdict(list)
     for name, module in list_linears(copy):
         weight = copy.weights[name]
@@ -129,62 +129,69 @@ def pattern_for(module: str) -> str:
     return f"re:{re.escape(layer + experts)}" if experts else module
 
 
-def choose_cases(trial: Trial) -> list[int]:
-    if len(trial.lengths) < 2:
+def choose_cases(eval_set: EvalSet) -> list[int]:
+    if len(eval_set.lengths) < 2:
         raise ConversionError(
-            f"--suggest chooses by some {trial.cases} and measures on the others, so it needs two or more."
+            f"--suggest chooses by some {eval_set.cases} and measures on the others, so it needs two or more."
         )
     chosen, tokens = [], 0
-    for case in range(0, len(trial.lengths), EVERY):
+    for case in range(0, len(eval_set.lengths), EVERY):
         if tokens < CHOOSING_TOKENS:
             chosen.append(case)
-            tokens += trial.lengths[case]
+            tokens += eval_set.lengths[case]
     return chosen
 
 
-def fill_room(groups: Sequence[Group], room: float) -> list[Group]:
+def fill_budget(groups: Sequence[Group], budget: float) -> list[Group]:
     """In their order, each that still fits."""
-    kept = []
+    ignored = []
     for group in groups:
-        if group.score > 0 and group.size <= room:
-            kept.append(group)
-            room -= group.size
-    return kept
+        if group.score > 0 and group.size <= budget:
+            ignored.append(group)
+            budget -= group.size
+    return ignored
 
 
-def advise(original: Model, copy: Model, trial: Trial, share: float, device: torch.device) -> Advice:
-    seen, groups = choose_cases(trial), list_groups(original, copy)
+def advise(original: Model, copy: Model, eval_set: EvalSet, share: float, device: torch.device) -> Advice:
+    seen, groups = choose_cases(eval_set), list_groups(original, copy)
     scorer = Scorer(original, copy, {name for group in groups for name in group.parameters}, device)
-    for surprise in trial.surprises(scorer, seen, torch.Generator().manual_seed(0)) if groups else ():
-        if surprise.requires_grad:
-            surprise.backward()
+    for loss in eval_set.losses(scorer, seen, torch.Generator().manual_seed(0)) if groups else ():
+        if loss.requires_grad:
+            loss.backward()
     scored = (group._replace(score=sum(scorer.scores[name] for name in group.parameters)) for group in groups)
     ranking = sorted(scored, key=lambda group: -group.score / group.size)
     size = sum(math.prod(copy.weights[name].shape) for name, _ in list_linears(copy))
-    return Advice(ranking, fill_room(ranking, share * size), seen, size)
+    return Advice(ranking, fill_budget(ranking, share * size), seen, size)
 
 
-def with_unquantized(original: Model, copy: Model, kept: Sequence[Group]) -> Model:
+def with_unquantized(original: Model, copy: Model, ignored: Sequence[Group]) -> Model:
     """What the converter would make with these groups ignored."""
-    plain = {name: original.weights[name]._replace(rounding=None) for group in kept for name in group.parameters}
-    return replace(copy, weights={**copy.weights, **plain})
+    unquantized = {
+        name: original.weights[name]._replace(rounding=None) for group in ignored for name in group.parameters
+    }
+    return replace(copy, weights={**copy.weights, **unquantized})
 
 
-def describe_advice(advice: Advice, share: float, before: Sequence[Shift], after: Sequence[Shift]) -> Json:
+def describe_advice(advice: Advice, share: float, before: Sequence[CaseMetrics], after: Sequence[CaseMetrics]) -> Json:
     predictions = sum(len(before[case].kl) for case in advice.seen)
-    before, after = ([each for n, each in enumerate(shifts) if n not in advice.seen] for shifts in (before, after))
+    before, after = ([each for n, each in enumerate(metrics) if n not in advice.seen] for metrics in (before, after))
     size = max(advice.size, 1)
 
     def describe(group: Group) -> Mapping[str, Any]:
         estimate = group.score / predictions
-        return {"group": group.name, "share": group.size / size, "kl_estimate": estimate, "kept": group in advice.kept}
+        return {
+            "group": group.name,
+            "share": group.size / size,
+            "kl_estimate": estimate,
+            "kept": group in advice.ignored,
+        }
 
-    totals = [shift.kl.sum() for shift in before]
-    gains = [total - shift.kl.sum() for total, shift in zip(totals, after, strict=True)]
+    totals = [each.kl.sum() for each in before]
+    gains = [total - each.kl.sum() for total, each in zip(totals, after, strict=True)]
     return {
         "share": share,
-        "kept_share": sum(group.size for group in advice.kept) / size,
-        "kept_weights": sum(group.size for group in advice.kept),
+        "kept_share": sum(group.size for group in advice.ignored) / size,
+        "kept_weights": sum(group.size for group in advice.ignored),
         "chosen_by": predictions,
         "measured_on": len(pooled(before, "kl")),
         "kl_before": float(pooled(before, "kl").mean()),

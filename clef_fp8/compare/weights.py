@@ -1,4 +1,4 @@
-"""A model's folder as plain tensors, each read and decoded when it is asked for."""
+"""A model's folder as unquantized tensors, each read and decoded when it is asked for."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -34,7 +34,7 @@ DTYPES = {
 
 
 class Weight(NamedTuple):
-    """Any tensor of a model, as it would be in a plain checkpoint."""
+    """Any tensor of a model, as it would be in an unquantized checkpoint."""
 
     shape: tuple[int, ...]
     read: Callable[[], torch.Tensor]
@@ -65,7 +65,7 @@ class ModelFiles:
 
     def read_unquantized(self, tensor: Tensor) -> torch.Tensor:
         if tensor.dtype not in DTYPES:
-            raise ConversionError(f"{tensor.name} of {self.name} is {tensor.dtype}, which no plain model holds.")
+            raise ConversionError(f"{tensor.name} of {self.name} is {tensor.dtype}, which no unquantized model has.")
         if not tensor.size:
             return torch.empty(tensor.shape, dtype=DTYPES[tensor.dtype])
         return torch.from_numpy(self.read_bytes(tensor)).view(DTYPES[tensor.dtype]).reshape(tensor.shape)
@@ -119,7 +119,7 @@ def list_weights(files: ModelFiles, *, weights_only: bool) -> dict[str, Weight]:
         used.update(module + ending for ending in (*SCALE_ENDINGS, GLOBAL_SCALE, ZERO_POINT))
     for name in tensors.keys() - used:
         if name in weights:
-            raise ConversionError(f"{files.name} holds {name} twice, plain and quantized.")
+            raise ConversionError(f"{files.name} holds {name} twice, unquantized and quantized.")
         weights[name] = Weight(tensors[name].shape, partial(files.read_unquantized, tensors[name]), (name,))
     return dict(stack_experts(weights, files.family.stacks)) if files.family.reads_only_stacks else weights
 

@@ -40,7 +40,7 @@ def refusal_response(status: int, cause: object) -> JSONResponse:
 
 
 @dataclass(eq=False)
-class Place:
+class Slot:
     """One request's share of what the server holds."""
 
     max_bytes: int
@@ -57,7 +57,7 @@ class Admission:
     def __init__(self, app: ASGIApp, is_stopping: Callable[[], bool]) -> None:
         self.app = app
         self.is_stopping = is_stopping
-        self.places: set[Place] = set()
+        self.slots: set[Slot] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] != "POST":  # so a full server still answers its probes
@@ -65,29 +65,29 @@ class Admission:
         headers = MutableHeaders(scope=scope)
         if scope["path"].endswith(":predict"):
             headers["content-type"] = "text/plain"  # a type that KServe passes on unparsed
-            place = Place(MAX_BODY_BYTES)
+            slot = Slot(MAX_BODY_BYTES)
         else:
-            place = Place(MAX_TEXT_BYTES)  # KServe's other routes parse on the event loop
-        self.places.add(place)
+            slot = Slot(MAX_TEXT_BYTES)  # KServe's other routes parse on the event loop
+        self.slots.add(slot)
         try:
-            self.reserve(place, int(headers.get("content-length", 0)))
-            body = await self.read_body(place, receive)
+            self.reserve(slot, int(headers.get("content-length", 0)))
+            body = await self.read_body(slot, receive)
             await self.answer_unless_abandoned(scope, body, receive, send)
         except Refusal as refusal:
             await refusal_response(refusal.status, refusal)(scope, receive, send)
         except ClientDisconnect:
             logger.info("Dropped a request: its client left")
         finally:
-            self.places.remove(place)
+            self.slots.remove(slot)
 
-    def reserve(self, place: Place, size: int) -> None:
-        if size > place.max_bytes:
-            raise Refusal(400, f"the body is too large: limit {place.max_bytes} bytes")
-        place.held_bytes = max(place.held_bytes, size)
-        if len(self.places) > MAX_HELD_REQUESTS or sum(each.held_bytes for each in self.places) > MAX_HELD_BYTES:
+    def reserve(self, slot: Slot, size: int) -> None:
+        if size > slot.max_bytes:
+            raise Refusal(400, f"the body is too large: limit {slot.max_bytes} bytes")
+        slot.held_bytes = max(slot.held_bytes, size)
+        if len(self.slots) > MAX_HELD_REQUESTS or sum(each.held_bytes for each in self.slots) > MAX_HELD_BYTES:
             raise Refusal(503, f"the queue is full: limit {MAX_HELD_REQUESTS} requests or {MAX_HELD_BYTES} bytes")
 
-    async def read_body(self, place: Place, receive: Receive) -> bytes:
+    async def read_body(self, slot: Slot, receive: Receive) -> bytes:
         deadline = time.monotonic() + UPLOAD_SECONDS
         body = bytearray()
         while time.monotonic() < deadline:
@@ -101,7 +101,7 @@ class Admission:
             if message["type"] == "http.disconnect":
                 raise ClientDisconnect
             body += message.get("body", b"")
-            self.reserve(place, len(body))  # a chunked body declares no length
+            self.reserve(slot, len(body))  # a chunked body declares no length
             if not message.get("more_body"):
                 return bytes(body)
         raise Refusal(408, f"the body did not arrive in {UPLOAD_SECONDS:g} seconds")

@@ -33,11 +33,11 @@ def serve(release: Release, args: argparse.Namespace) -> None:
         predictor = load_predictor(release, head_code, args)
     except ServeError:
         raise
-    except Exception as error:  # the engines have no error type of their own
+    except Exception as error:  # the inference engines have no error type of their own
         if os.environ.get("CLEF_TRACEBACK"):
             raise
         raise ServeError(
-            f"The {args.backend} back end cannot serve {release.folder} ({release.scheme}). "
+            f"The {args.backend} backend cannot serve {release.folder} ({release.scheme}). "
             f"{type(error).__name__}: {error}\nSet CLEF_TRACEBACK=1 to see where."
         ) from error
 
@@ -83,8 +83,8 @@ def load_predictor(release: Release, head_code: bytes, args: argparse.Namespace)
 
 def check_installed(backend: str) -> None:
     if missing := [package for package in PACKAGES + BACKEND_PACKAGES[backend] if not find_spec(package)]:
-        way_on = "Install vllm==0.22.1 and kserve" if backend == "vllm" else "Install clef-fp8 with its `serve` extra"
-        raise ServeError(f"The {backend} back end needs {', '.join(missing)}. {way_on}.")
+        fix = "Install vllm==0.22.1 and kserve" if backend == "vllm" else "Install clef-fp8 with its `serve` extra"
+        raise ServeError(f"The {backend} backend needs {', '.join(missing)}. {fix}.")
 
 
 def check_address(host: str, port: int) -> None:
@@ -153,7 +153,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add(
         "--device",
         default=os.environ.get("DEVICE"),
-        help="the torch device of the head, and of the transformers back end (default: $DEVICE, or a GPU if present)",
+        help="the torch device of the head, and of the transformers backend (default: $DEVICE, or a GPU if present)",
     )
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=parse_port, default=8080, help="default: %(default)s")

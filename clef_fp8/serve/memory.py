@@ -1,4 +1,4 @@
-"""How much of a card the vLLM back end needs, from the config and the size of the weights. Needs no torch."""
+"""How much of a card the vLLM backend needs, from the config and the size of the weights. Needs no torch."""
 
 from typing import Any
 

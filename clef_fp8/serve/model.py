@@ -1,4 +1,4 @@
-"""Answer a systemone request: a back end's hidden states, through the release's own encoder and head."""
+"""Answer a systemone request: a backend's hidden states, through the release's own encoder and head."""
 
 import sys
 from functools import lru_cache

@@ -77,7 +77,7 @@ class ClefPredictor(kserve.Model):
         return json.dumps(response | {"serving": self.serving}, ensure_ascii=False).encode()
 
     def recheck_readiness(self) -> None:
-        """After a failure, tell one unlucky request from a back end that no longer works."""
+        """After a failure, tell one unlucky request from a backend that no longer works."""
         try:
             self.warm_up()
         except Exception:

@@ -42,10 +42,10 @@ TEXT_SIZES = (
 
 
 class Storage(NamedTuple):
-    """How a scheme stores a weight X: the dtype of its codes, and what follows X in the names of its tensors."""
+    """How a scheme stores a weight X: the dtype of its quantized values, and the suffixes of its tensors."""
 
     dtype: str
-    codes: str = ""
+    qvalues: str = ""
     others: tuple[str, ...] = ("_scale",)
 
 
@@ -67,7 +67,7 @@ STORAGES = {
 
 
 class ServeError(Exception):
-    """The server cannot start, or cannot go on. The message names the cause and the way on."""
+    """The server cannot start, or cannot go on. The message names the cause and the fix."""
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,9 @@ class Release:
 
     @property
     def quantized_weights(self) -> dict[str, Tensor]:
-        """The codes of each, by the name of the weight."""
-        coded = (tensor for tensor in self.backbone.values() if tensor.dtype not in FLOAT_DTYPES)
-        by_name = {tensor.name.removesuffix("_packed"): tensor for tensor in coded}
+        """The quantized values of each, by the name of the weight."""
+        qvalues = (tensor for tensor in self.backbone.values() if tensor.dtype not in FLOAT_DTYPES)
+        by_name = {tensor.name.removesuffix("_packed"): tensor for tensor in qvalues}
         return {name: tensor for name, tensor in by_name.items() if name.endswith(".weight")}
 
     @property
@@ -192,14 +192,14 @@ def check_tensors(release: Release) -> None:
     if LM_HEAD not in release.backbone or LM_HEAD in quantized:
         raise ServeError(f"{release.folder} has no unquantized {LM_HEAD}, whose rows Clef's head reads.")
     expected = set()
-    for name, codes in quantized.items():
+    for name, qvalues in quantized.items():
         storage = STORAGES[release.scheme]
-        if (codes.name, codes.dtype) != (name + storage.codes, storage.dtype):
-            raise ServeError(f"{says}, which does not store {codes.name} as {codes.dtype}.")
+        if (qvalues.name, qvalues.dtype) != (name + storage.qvalues, storage.dtype):
+            raise ServeError(f"{says}, which does not store {qvalues.name} as {qvalues.dtype}.")
         for suffix in storage.others:
             if name + suffix not in release.backbone and f"{name}{suffix}_inv" not in release.backbone:
-                raise ServeError(f"{codes.name} in {release.folder} has no {suffix[1:]}. Convert the source again.")
-        expected |= {name + suffix for suffix in (storage.codes, *storage.others)}
+                raise ServeError(f"{qvalues.name} in {release.folder} has no {suffix[1:]}. Convert the source again.")
+        expected |= {name + suffix for suffix in (storage.qvalues, *storage.others)}
     for tensor in [*release.backbone.values(), *release.head.values()]:
         if tensor.dtype not in FLOAT_DTYPES and tensor.name not in expected:
             where = release.folder / tensor.file

@@ -26,7 +26,7 @@ class WeightWatch:
     def is_intact(self, file: str) -> bool:
         try:
             stat = self.store.stat(file)
-            # A chown or a new hard link moves the stamp too, so the bytes decide.
+            # A chown or a new hard link changes the file stat too, so the bytes decide.
             if stat != self.stats[file] and hash_file(self.store.path / file) != self.sha256_by_file[file]:
                 return False
         except OSError:

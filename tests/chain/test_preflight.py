@@ -14,7 +14,7 @@ from serve_support import encode_image, link_files, replace_file
 import parity
 from clef_fp8 import ConversionError
 from clef_fp8.chain import ChainError, checks
-from clef_fp8.chain.fitness import judge
+from clef_fp8.chain.compatibility import check_host
 from clef_fp8.chain.host import Card, Host
 from clef_fp8.serve.release import NEEDED_FILES
 from tools.make_standin import clef_config
@@ -164,7 +164,9 @@ def test_a_full_or_absent_card_is_refused(host, platform, fault, cause):
 
 def notes_on(scheme="fp8", architecture="sm_90", free_gib=60, backend="vllm", device=None, sizes_own_memory=False):
     card = Card("the card", architecture, free_gib * GIB, 64 * GIB) if architecture else None
-    return "\n".join(judge(Host([], backend, device, card, sizes_own_memory), scheme, CLEF_FLASH, CLEF_FLASH_BYTES))
+    return "\n".join(
+        check_host(Host([], backend, device, card, sizes_own_memory), scheme, CLEF_FLASH, CLEF_FLASH_BYTES)
+    )
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from PIL import Image
 from serve_support import encode_image, link_files, replace_file
 
 from clef_fp8.chain import probe
-from clef_fp8.chain.fitness import judge
+from clef_fp8.chain.compatibility import check_host
 from clef_fp8.chain.host import Card, read_host
 from tools.make_miniature import make_miniature
 
@@ -47,8 +47,8 @@ def probe_host(ask, tmp_path):
 
 
 def test_without_vllm_the_operator_learns_what_will_answer_and_how_to_get_vllm(probe_host, ask, tmp_path):
-    notes = "\n".join(judge(probe_host("--device", "cpu"), "fp8", {}, 0))
-    assert "The transformers back end will answer, on the CPU." in notes
+    notes = "\n".join(check_host(probe_host("--device", "cpu"), "fp8", {}, 0))
+    assert "The transformers backend will answer, on the CPU." in notes
     assert "--server-python" in notes
     assert "needs vllm" in ask("host", tmp_path, "--backend", "vllm").err
 

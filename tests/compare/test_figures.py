@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from compare_support import MORE_FAMILIES, edit_json, passages_of, plain_figures, with_tensors
+from compare_support import MORE_FAMILIES, edit_json, passages_of, reference_figures, with_tensors
 from compressed_tensors.quantization import QuantizationArgs, preset_name_to_scheme
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
@@ -18,7 +18,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import clef_fp8
 from clef_fp8.checkpoint import quantization
 from clef_fp8.checkpoint.quantization import ROW, TENSOR, QuantizationConfig, read_activations
-from clef_fp8.compare import activations, shifts, streamed
+from clef_fp8.compare import activations, metrics, streamed
 from clef_fp8.compare.model import open_model
 from clef_fp8.compare.rounding import Rounding
 from clef_fp8.compare.weights import open_files
@@ -43,7 +43,7 @@ def test_the_figures_are_those_of_transformers(compare, miniature, prose, scheme
     status, result, _ = compare(original, copy, "--text", prose, *QUICK, "--batch", 120)
     assert (status, result["tokens"], result["unmeasured"]) == (0, sum(map(len, passages_of(original, 120))), [])
     assert result["copy"]["rounds_activations"] == (scheme != "W4A16")
-    assert_close(result, plain_figures("Llama 3", original, copy, passages_of(original, 120)), 0.002)
+    assert_close(result, reference_figures("Llama 3", original, copy, passages_of(original, 120)), 0.002)
 
 
 @pytest.mark.parametrize("family", ALL_FAMILIES if os.environ.get("CLEF_SWEEP") == "all" else SOME_FAMILIES)
@@ -52,7 +52,7 @@ def test_each_family_equals_transformers_on_the_decoded_copy(compare, miniature,
     original, copy = miniature(family), miniature(family, "MXFP8")
     decoded = clef_fp8.convert(copy, tmp_path / "decoded", scheme="bf16").path
     _, result, _ = compare(original, copy, "--text", prose, *QUICK, "--weights-only")
-    assert_close(result, plain_figures(family, original, decoded, passages_of(original, 120)), 0.005)
+    assert_close(result, reference_figures(family, original, decoded, passages_of(original, 120)), 0.005)
     _, rounded, _ = compare(original, copy, "--text", prose, *QUICK, "--suggest", "30%")
     assert rounded["kl_mean"] > 1.1 * result["kl_mean"]
     assert rounded["suggestion"]["kl_after"] < rounded["suggestion"]["kl_before"]
@@ -63,7 +63,7 @@ def test_a_copy_that_transformers_misreads_is_read(compare, miniature, prose, tm
     original, copy = miniature("Llama 3"), miniature("Llama 3", "fp8-tensor")
     decoded = clef_fp8.convert(copy, tmp_path / "decoded", scheme="bf16").path  # which rounds once more
     _, result, _ = compare(original, copy, "--text", prose, *QUICK, "--weights-only")
-    assert_close(result, plain_figures("Llama 3", original, decoded, passages_of(original, 120)), 0.02)
+    assert_close(result, reference_figures("Llama 3", original, decoded, passages_of(original, 120)), 0.02)
 
 
 def test_the_stacks_of_gpt_oss_are_those_that_transformers_unpacks(compare, miniature, prose, tmp_path):
@@ -75,10 +75,10 @@ def test_the_stacks_of_gpt_oss_are_those_that_transformers_unpacks(compare, mini
             tensors.update({f"{name}_blocks": blocks, f"{name}_scales": scales})
             unpacked[name] = convert_moe_packed_tensors(blocks, scales)
 
-    generator, unpacked, plain = torch.manual_seed(0), {}, miniature("gpt-oss, in BF16")
-    copy = with_tensors(plain, tmp_path / "copy", pack)
+    generator, unpacked, bf16 = torch.manual_seed(0), {}, miniature("gpt-oss, in BF16")
+    copy = with_tensors(bf16, tmp_path / "copy", pack)
     edit_json(copy / "config.json", lambda config: config.update(quantization_config={"quant_method": "mxfp4"}))
-    original = with_tensors(plain, tmp_path / "original", lambda tensors: tensors.update(unpacked))
+    original = with_tensors(bf16, tmp_path / "original", lambda tensors: tensors.update(unpacked))
     _, result, _ = compare(original, copy, "--text", prose, *QUICK)
     [unchecked] = result["unmeasured"]
     assert "its quant_method is mxfp4" in unchecked
@@ -94,8 +94,8 @@ def test_gpt_2_and_the_noise_equal_transformers(compare, miniature, prose, tmp_p
     copy = with_tensors(original, tmp_path / "copy", blur)
     _, result, _ = compare(original, copy, "--text", prose, "--batch", 2, "--suggest", "100%")
     passages = passages_of(original, 128)
-    assert_close(result, plain_figures("GPT-2", original, copy, passages), 0.002)
-    assert_close(result["noise"], plain_figures("GPT-2", original, original, passages, dtype=torch.bfloat16), 0.03)
+    assert_close(result, reference_figures("GPT-2", original, copy, passages), 0.002)
+    assert_close(result["noise"], reference_figures("GPT-2", original, original, passages, dtype=torch.bfloat16), 0.03)
     assert result["suggested_ignore"] == ["transformer.h.1.mlp.c_fc"]
 
 
@@ -110,7 +110,7 @@ def test_a_model_against_itself_gives_zero(compare, miniature, family):
 
 def test_the_inputs_of_experts_are_rounded_token_by_token(miniature):
     model = open_model(open_files(str(miniature("Mixtral", "int8"))), trust_remote_code=False, weights_only=False)
-    running = streamed.Streamed(model, torch.float32, torch.device("cpu"))
+    running = streamed.StreamedModel(model, torch.float32, torch.device("cpu"))
     names = [f"model.layers.0.mlp.experts.{name}" for name in ("gate_up_proj", "down_proj")]
     experts = running.network.model.layers[0].mlp.experts
     inputs = torch.randn(5, 256, generator=torch.manual_seed(0))
@@ -196,8 +196,8 @@ def test_a_copy_that_llm_compressor_calibrated(compare, miniature, prose, tmp_pa
     oneshot(model=model, processor=tokenizer, recipe=recipe, dataset=data, pipeline="basic", num_calibration_samples=3)
     with torch.no_grad():  # as it stands, it rounds both weights and activations
         after = torch.cat([model(torch.tensor([each])).logits[0].log_softmax(-1) for each in passages])
-        plain = transformers.AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
-        before = torch.cat([plain(torch.tensor([each])).logits[0].log_softmax(-1) for each in passages])
+        unquantized = transformers.AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
+        before = torch.cat([unquantized(torch.tensor([each])).logits[0].log_softmax(-1) for each in passages])
     model.save_pretrained(copy)
     tokenizer.save_pretrained(copy)
     assert any("input" in name for name in load_file(copy / "model.safetensors") if name.endswith("scale"))
@@ -214,8 +214,8 @@ def test_only_one_layer_is_held(compare, miniature, prose, monkeypatch):
         held.append(sum(not storage.expired() for storage in storages if storage))
         return tensor
 
-    held, storages, really_read = [], [], streamed.Streamed.read
-    monkeypatch.setattr(streamed.Streamed, "read", read)
+    held, storages, really_read = [], [], streamed.StreamedModel.read
+    monkeypatch.setattr(streamed.StreamedModel, "read", read)
     models = miniature("Llama 3"), miniature("Llama 3", "int8")
     compare(*models, "--text", prose, "--context", 120)
     assert max(held) == 7  # the Linears of a layer
@@ -225,7 +225,7 @@ def test_only_one_layer_is_held(compare, miniature, prose, monkeypatch):
 
 def test_the_interval_covers_the_mean_when_passages_differ_more_than_tokens():
     generator = np.random.default_rng(0)
-    intervals = [shifts.interval(100 * generator.gamma(9, 1 / 9, 30), [100] * 30) for _ in range(40)]
+    intervals = [metrics.interval(100 * generator.gamma(9, 1 / 9, 30), [100] * 30) for _ in range(40)]
     assert sum(low < 1 < high for low, high in intervals) >= 35
     assert all(high - low < 0.4 for low, high in intervals)
-    assert shifts.interval([1, 2], [1, 1]) is None
+    assert metrics.interval([1, 2], [1, 1]) is None

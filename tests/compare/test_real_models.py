@@ -9,16 +9,16 @@ import pytest
 import torch
 import transformers
 from checkpoints import ROOT
-from compare_support import PROSE, plain_figures
+from compare_support import PROSE, reference_figures
 
 import clef_fp8
 from clef_fp8.base.options import DEFAULT_BATCH, DEFAULT_CONTEXT, DEFAULT_TOKENS
-from clef_fp8.compare.language import LanguageTrial
+from clef_fp8.compare.language import LanguageEvalSet
+from clef_fp8.compare.metrics import pooled
 from clef_fp8.compare.model import open_model
 from clef_fp8.compare.run import load_tokenizer
-from clef_fp8.compare.shifts import pooled
-from clef_fp8.compare.streamed import Streamed
-from clef_fp8.compare.suggest import advise, fill_room, with_unquantized
+from clef_fp8.compare.streamed import StreamedModel
+from clef_fp8.compare.suggest import advise, fill_budget, with_unquantized
 from clef_fp8.compare.text import built_in_documents, cut_passages
 from clef_fp8.compare.weights import open_files
 
@@ -36,17 +36,19 @@ def test_the_advice_beats_random_choices(tmp_path, scheme, least_gain):
     )
     tokenizer = load_tokenizer(original.files, False)
     passages = cut_passages(list(built_in_documents(has_template=False)), tokenizer, DEFAULT_TOKENS, DEFAULT_CONTEXT)
-    advice = advise(original, copy, LanguageTrial(passages, tokenizer, DEFAULT_BATCH), 0.05, CPU)
+    advice = advise(original, copy, LanguageEvalSet(passages, tokenizer, DEFAULT_BATCH), 0.05, CPU)
 
-    choices = {"copy": [], "advised": advice.kept}
+    choices = {"copy": [], "advised": advice.ignored}
     for seed in range(5):
         groups = sorted(advice.ranking)
-        choices[f"random {seed}"] = fill_room(random.Random(seed).sample(groups, len(groups)), 0.05 * advice.size)
-    models = {"original": original} | {role: with_unquantized(original, copy, kept) for role, kept in choices.items()}
+        choices[f"random {seed}"] = fill_budget(random.Random(seed).sample(groups, len(groups)), 0.05 * advice.size)
+    models = {"original": original} | {
+        role: with_unquantized(original, copy, ignored) for role, ignored in choices.items()
+    }
     unseen = [passage for number, passage in enumerate(passages) if number not in advice.seen]
-    running = {role: Streamed(model, torch.float32, CPU) for role, model in models.items()}
-    shifts = LanguageTrial(unseen, tokenizer, DEFAULT_BATCH).measure(running)
-    kl = {role: float(pooled(found, "kl").mean()) for role, found in shifts.items()}
+    running = {role: StreamedModel(model, torch.float32, CPU) for role, model in models.items()}
+    metrics = LanguageEvalSet(unseen, tokenizer, DEFAULT_BATCH).measure(running)
+    kl = {role: float(pooled(found, "kl").mean()) for role, found in metrics.items()}
 
     tokens = [sum(len(passage.tokens) for passage in each) for each in (passages, unseen)]
     estimate = sum(group.score for group in advice.ranking) / (tokens[0] - tokens[1])
@@ -61,7 +63,7 @@ def test_the_figures_are_those_of_transformers(compare, prose, tmp_path, scheme)
     original, copy = open_files(SMALL).folder, clef_fp8.convert(SMALL, tmp_path / "copy", scheme=scheme).path
     _, result, _ = compare(SMALL, copy, "--text", prose, "--no-noise", "--device", "cpu")
     tokens = transformers.AutoTokenizer.from_pretrained(original)(PROSE).input_ids
-    expected = plain_figures("SmolLM2", original, copy, [tokens])
+    expected = reference_figures("SmolLM2", original, copy, [tokens])
     print(f"\n{scheme}: {result['kl_mean']} here, {expected['kl_mean']} in transformers")
     assert {key: result[key] for key in expected} == pytest.approx(expected, rel=0.001)
 

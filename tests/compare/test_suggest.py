@@ -58,7 +58,10 @@ def test_the_flags_make_the_copy_that_was_measured(compare, converter, miniature
 
 def test_nothing_is_suggested_where_nothing_fits_or_differs(compare, miniature):
     original = miniature("Llama 3")
-    for copy, words in ((miniature("Llama 3", "int8"), "The smallest group takes"), (original, "none to keep plain")):
+    for copy, words in (
+        (miniature("Llama 3", "int8"), "The smallest group takes"),
+        (original, "none to leave unquantized"),
+    ):
         status, result, said = compare(original, copy, *QUICK, "--suggest", "1%")
         assert (status, result["suggested_ignore"]) == (0, [])
         assert words in said

@@ -14,7 +14,7 @@ RESAMPLES = 2000
 WORST_LISTED = 5
 
 
-class Shift(NamedTuple):
+class CaseMetrics(NamedTuple):
     """One passage's predictions: a token's each, or for a request to Clef, a question's."""
 
     name: str
@@ -22,12 +22,12 @@ class Shift(NamedTuple):
     kl: Array  # in nats, from the original's distribution to the other's
     changed: Array  # whether the top choice is another
     near_tie: Array  # whether it changed, and both put the old and the new choice close together
-    extra_surprise: Array  # at the token that really follows, in nats; empty where none does
+    extra_nll: Array  # the rise in negative log-likelihood of the token that really follows; empty where none does
     worst_at: str  # where the largest KL is
 
 
-def pooled(shifts: Sequence[Shift], field: str) -> Array:
-    return np.concatenate([getattr(shift, field) for shift in shifts])
+def pooled(metrics: Sequence[CaseMetrics], field: str) -> Array:
+    return np.concatenate([getattr(each, field) for each in metrics])
 
 
 def interval(totals: Sequence[float], counts: Sequence[float]) -> list[float] | None:
@@ -40,27 +40,27 @@ def interval(totals: Sequence[float], counts: Sequence[float]) -> list[float] | 
     return list(np.percentile(ratios, [2.5, 97.5]).tolist())
 
 
-def summarize(shifts: Sequence[Shift]) -> Json:
-    kl, changed, surprise = (pooled(shifts, field) for field in ("kl", "changed", "extra_surprise"))
-    counts = [len(shift.kl) for shift in shifts]
+def summarize(metrics: Sequence[CaseMetrics]) -> Json:
+    kl, changed, extra_nll = (pooled(metrics, field) for field in ("kl", "changed", "extra_nll"))
+    counts = [len(each.kl) for each in metrics]
     return {
         "kl_mean": float(kl.mean()),
-        "kl_interval": interval([shift.kl.sum() for shift in shifts], counts),
+        "kl_interval": interval([each.kl.sum() for each in metrics], counts),
         "kl_p99": float(np.percentile(kl, 99)),
         "kl_max": float(kl.max()),
         "same_top_token": float((~changed).mean()),
-        "same_top_token_interval": interval([(~shift.changed).sum() for shift in shifts], counts),
+        "same_top_token_interval": interval([(~each.changed).sum() for each in metrics], counts),
         "changed": int(changed.sum()),
-        "near_ties": int(pooled(shifts, "near_tie").sum()),
-        "perplexity_ratio": float(np.exp(min(surprise.mean(), 700))) if surprise.size else None,
+        "near_ties": int(pooled(metrics, "near_tie").sum()),
+        "perplexity_ratio": float(np.exp(min(extra_nll.mean(), 700))) if extra_nll.size else None,
     }
 
 
-def break_down(shifts: Sequence[Shift], noise: Sequence[Shift]) -> Json:
+def break_down(metrics: Sequence[CaseMetrics], noise: Sequence[CaseMetrics]) -> Json:
     """By kind of text, and the worst passages."""
 
     def describe(name: str, cases: Sequence[int]) -> Json:
-        part = [shifts[case] for case in cases]
+        part = [metrics[case] for case in cases]
         return {
             "name": name,
             "predictions": len(pooled(part, "kl")),
@@ -71,11 +71,11 @@ def break_down(shifts: Sequence[Shift], noise: Sequence[Shift]) -> Json:
         }
 
     kinds = defaultdict(list)
-    for case, shift in enumerate(shifts):
-        kinds[shift.kind].append(case)
-    moved = (case for case, shift in enumerate(shifts) if shift.kl.any())
-    worst = sorted(moved, key=lambda case: -shifts[case].kl.mean())[:WORST_LISTED]
+    for case, each in enumerate(metrics):
+        kinds[each.kind].append(case)
+    moved = (case for case, each in enumerate(metrics) if each.kl.any())
+    worst = sorted(moved, key=lambda case: -metrics[case].kl.mean())[:WORST_LISTED]
     return {
         "kinds": [describe(kind, cases) for kind, cases in kinds.items()],
-        "worst": [describe(shifts[case].name, [case]) | {"where": shifts[case].worst_at} for case in worst],
+        "worst": [describe(metrics[case].name, [case]) | {"where": metrics[case].worst_at} for case in worst],
     }

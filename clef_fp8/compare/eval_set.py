@@ -1,4 +1,4 @@
-"""What models are tried on: text for a language model, requests for Clef."""
+"""What models are evaluated on: text for a language model, requests for Clef."""
 
 from collections.abc import Iterator, Sequence
 from typing import Protocol
@@ -7,22 +7,22 @@ import torch
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.compare.errors import BrokenCopy
-from clef_fp8.compare.shifts import Shift
-from clef_fp8.compare.streamed import Streamed
+from clef_fp8.compare.metrics import CaseMetrics
+from clef_fp8.compare.streamed import StreamedModel
 
 ORIGINAL, COPY, NOISE, ADVISED = "original", "copy", "noise", "advised"
 
 
-class Trial(Protocol):
+class EvalSet(Protocol):
     cases: str  # what they are called: "passages"
     predictions: str  # likewise: "tokens"
     fewest: int  # predictions, below which there is no verdict
     lengths: Sequence[int]  # of each case, in tokens
 
-    def measure(self, models: dict[str, Streamed]) -> dict[str, list[Shift]]:
-        """For each role but the original's, a shift for each case, in their order."""
+    def measure(self, models: dict[str, StreamedModel]) -> dict[str, list[CaseMetrics]]:
+        """For each role but the original's, the metrics of each case, in their order."""
 
-    def surprises(self, model: Streamed, chosen: Sequence[int], generator: torch.Generator) -> Iterator[torch.Tensor]:
+    def losses(self, model: StreamedModel, chosen: Sequence[int], generator: torch.Generator) -> Iterator[torch.Tensor]:
         """Batch by batch, minus the log-probability of answers that are drawn from the model's own distribution."""
 
 
@@ -42,7 +42,7 @@ def pad(rows: Sequence[Sequence[int]], device: torch.device) -> torch.Tensor:
     return torch.tensor([[*row, *[row[-1]] * (width - len(row))] for row in rows], device=device)
 
 
-def draw_surprise(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+def sampled_nll(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     probabilities = logits.detach().float().softmax(-1).nan_to_num_(1).cpu()  # measuring will say whose a NaN is
     drawn = torch.multinomial(probabilities, 1, generator=generator)[:, 0]
     return torch.nn.functional.cross_entropy(logits.float(), drawn.to(logits.device), reduction="sum")

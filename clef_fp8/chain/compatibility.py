@@ -1,4 +1,4 @@
-"""Whether the back end and the card that the probe found can serve this model, in BF16 and in this scheme."""
+"""Whether the backend and the card that the probe found can serve this model, in BF16 and in this scheme."""
 
 from typing import Any
 
@@ -11,12 +11,12 @@ AMPERE, BLACKWELL = 80, 100  # NVIDIA's compute capabilities
 INT8_SCHEMES, MXFP4_SCHEMES = ("int8", "W8A8"), ("MXFP4", "MXFP4A16")
 
 
-def judge(host: Host, scheme: str, config: dict[str, Any], weight_bytes: int) -> list[str]:
+def check_host(host: Host, scheme: str, config: dict[str, Any], weight_bytes: int) -> list[str]:
     """Raise if the run would fail. Otherwise return what the operator should know before it goes on."""
-    notes = [f"The {host.backend} back end will answer, on {host.card.name if host.card else 'the CPU'}."]
+    notes = [f"The {host.backend} backend will answer, on {host.card.name if host.card else 'the CPU'}."]
     if host.backend == "transformers":
         if scheme == "fp8-tensor":
-            raise ChainError("The transformers back end cannot serve fp8-tensor. Use vLLM, or another --scheme.")
+            raise ChainError("The transformers backend cannot serve fp8-tensor. Use vLLM, or another --scheme.")
         notes.append(
             "It expands the copy to BF16, so the report shows the rounding, and not a GPU's kernels or their speed. "
             "For vLLM, use --runtime docker, or name a Python that has vllm==0.22.1 and kserve with --server-python."
@@ -24,16 +24,16 @@ def judge(host: Host, scheme: str, config: dict[str, Any], weight_bytes: int) ->
         if not host.card and host.device != "cpu":
             notes.append("Warning: this torch sees no GPU. An AMD card needs torch's ROCm build.")
     elif host.card:
-        notes += judge_kernels(host.card, scheme)
+        notes += check_kernels(host.card, scheme)
     if host.card:
-        notes += judge_memory(host, host.card, needed_bytes(config, weight_bytes), weight_bytes)
+        notes += check_memory(host, host.card, needed_bytes(config, weight_bytes), weight_bytes)
     return notes
 
 
-def judge_kernels(card: Card, scheme: str) -> list[str]:
+def check_kernels(card: Card, scheme: str) -> list[str]:
     """What is known of vLLM 0.22.1 on each card."""
     if card.architecture.startswith("sm_"):
-        return judge_nvidia(card, int(card.architecture.removeprefix("sm_")), scheme)
+        return check_nvidia(card, int(card.architecture.removeprefix("sm_")), scheme)
     is_mi210 = card.architecture == MI210
     if scheme in ("NVFP4A16", *MXFP4_SCHEMES):
         raise ChainError(f"vLLM 0.22 has no {scheme} kernel for {card.name}. Use --scheme W4A16.")
@@ -51,7 +51,7 @@ def judge_kernels(card: Card, scheme: str) -> list[str]:
     return []
 
 
-def judge_nvidia(card: Card, capability: int, scheme: str) -> list[str]:
+def check_nvidia(card: Card, capability: int, scheme: str) -> list[str]:
     if capability < AMPERE:
         raise ChainError(f"vLLM cannot run BF16 on {card.name}. It takes an Ampere card or a later one.")
     if capability >= BLACKWELL and scheme in INT8_SCHEMES:
@@ -61,7 +61,7 @@ def judge_nvidia(card: Card, capability: int, scheme: str) -> list[str]:
     return []
 
 
-def judge_memory(host: Host, card: Card, needed: int, weight_bytes: int) -> list[str]:
+def check_memory(host: Host, card: Card, needed: int, weight_bytes: int) -> list[str]:
     sizes = f"{gib(card.free_bytes)} of {gib(card.total_bytes)} free, and the BF16 model needs about {gib(needed)}"
     if card.free_bytes >= needed:
         return [f"The card has {sizes}."]
