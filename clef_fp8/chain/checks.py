@@ -18,7 +18,7 @@ from clef_fp8.chain.host import list_versions, read_host
 from clef_fp8.chain.runtimes import MODEL_NAME
 from clef_fp8.chain.serving import read_hashes
 from clef_fp8.serve import limits
-from clef_fp8.serve.release import NEEDED_FILES, ServeError, check_config, fingerprint, read_release
+from clef_fp8.serve.release import NEEDED_FILES, check_config, fingerprint, read_release
 
 MODULES = ("huggingface_hub", "matplotlib", "numba", "xxhash")  # those that this program has not imported by now
 LISTED_FAULTS = 10
@@ -86,8 +86,7 @@ def check_plan(plan_file: Path, source: str, copy: Path) -> str:
 
 def check_card(plan_file: Path, host_file: Path, scheme: str) -> str:
     plan = json.loads(plan_file.read_bytes())
-    notes = check_host(read_host(host_file), scheme, plan["source_config"], plan["source_bytes"])
-    return "\n".join(notes)
+    return "\n".join(check_host(read_host(host_file), scheme, plan["source_config"], plan["source_bytes"]))
 
 
 def confirm_server(url: str, folder: Path, hashes: dict[str, str]) -> str:
@@ -129,7 +128,7 @@ def run_check(words: list[str]) -> str:
 def main(argv: Sequence[str]) -> int:
     try:
         print(run_check(list(argv)))
-    except (ChainError, ConversionError, ServeError, OSError) as error:
+    except (ChainError, ConversionError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     return 0

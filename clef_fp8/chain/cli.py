@@ -5,6 +5,7 @@ import fcntl
 import shutil
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from clef_fp8.base.errors import ConversionError
@@ -23,15 +24,8 @@ def choose_runtime(runner: Runner, args: argparse.Namespace) -> Runtime:
         device = ["--device=cpu"] if args.prefer_cpu and args.gpu is None else []
         return Local(runner.code, [*device, *args.server_arg], args.gpu, args.server_python or sys.executable)
     platform = args.platform or platforms.choose_platform()
-    return Docker(
-        runner.code,
-        args.server_arg,
-        args.gpu or 0,
-        platform,
-        base_image=args.image or platforms.choose_image(platform),
-        devices=args.device or platforms.DEVICES[platform],
-        docker_args=args.docker_arg,
-    )
+    image, devices = args.image or platforms.choose_image(platform), args.device or platforms.DEVICES[platform]
+    return Docker(runner.code, args.server_arg, args.gpu or 0, platform, image, devices, args.docker_arg)
 
 
 def claim_host(runner: Runner, args: argparse.Namespace) -> None:
@@ -51,7 +45,7 @@ def claim_host(runner: Runner, args: argparse.Namespace) -> None:
 
 
 def run_step(runner: Runner, args: argparse.Namespace) -> None:
-    runner.step(args.name, Command(args.command), capture=args.capture)
+    runner.step(args.name, Command(args.command, capture=args.capture))
 
 
 def attempt_step(runner: Runner, args: argparse.Namespace) -> int:
@@ -75,7 +69,7 @@ def prepare_server(runner: Runner, args: argparse.Namespace) -> None:
 
 def check_release(runner: Runner, args: argparse.Namespace) -> None:
     probe = choose_runtime(runner, args).probe("release", args.folder)
-    runner.step("describe", probe, capture=True, feed=args.requests)
+    runner.step("describe", replace(probe, capture=True, feed=args.requests))
 
 
 def quantize(runner: Runner, args: argparse.Namespace) -> None:
@@ -91,16 +85,7 @@ def quantize(runner: Runner, args: argparse.Namespace) -> None:
 
 
 def ask_server(runner: Runner, args: argparse.Namespace) -> None:
-    ask(
-        runner,
-        choose_runtime(runner, args),
-        label=args.label,
-        side=args.side,
-        folder=args.folder,
-        parity_run=args.command,
-        port=args.port,
-        start_timeout=args.start_timeout,
-    )
+    ask(runner, choose_runtime(runner, args), args)
 
 
 def whole_number(text: str) -> int:

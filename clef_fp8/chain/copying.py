@@ -26,11 +26,10 @@ def make_copy(runner: Runner, converter: Sequence[str], recipe: Sequence[str], d
         if not destination.exists():
             made_by_us.touch()
 
+    check = convert
     if is_earlier_edition(destination, runner.state / "plan.json"):
         say("An earlier version made it: checking it against the source")
         check = Command([*converter, "--verify", str(destination)])
-    else:
-        check = convert
 
     found = list_destination(destination)
     if not found:

@@ -6,17 +6,7 @@ from dataclasses import dataclass
 from importlib.metadata import distributions
 from pathlib import Path
 
-PREFIXES = (
-    "compressed-tensors",
-    "kserve",
-    "llmcompressor",
-    "numba",
-    "numpy",
-    "pillow",
-    "torch",
-    "transformers",
-    "vllm",
-)
+PREFIXES = "compressed-tensors", "kserve", "llmcompressor", "numba", "numpy", "pillow", "torch", "transformers", "vllm"
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ class Interrupted(Exception):
 class Command:
     words: Sequence[str]
     clean_up: Sequence[str] = ()  # ends what is no child of ours, as a container is not
+    feed: Path | None = None  # its standard input
+    capture: bool = False  # whether its standard output goes to `state`, under the step's name
 
 
 @dataclass(frozen=True)
@@ -71,38 +73,20 @@ class Runner:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, note)
 
-    def step(
-        self,
-        name: str,
-        command: Command,
-        *,
-        capture: bool = False,
-        feed: Path | None = None,
-        seconds: int | None = None,
-    ) -> None:
-        if self.attempt(name, command, capture=capture, feed=feed, seconds=seconds) != 0:
+    def step(self, name: str, command: Command, seconds: int | None = None) -> None:
+        if self.attempt(name, command, seconds) != 0:
             if self.server:
                 self.server.show_end_of_log()
-            raise ChainError(
-                f"the step {name} failed. See {self.log_of(name)}. Once that is fixed, the same command carries on."
-            )
+            log = self.log_of(name)
+            raise ChainError(f"the step {name} failed. See {log}. Once that is fixed, the same command carries on.")
 
-    def attempt(
-        self,
-        name: str,
-        command: Command,
-        *,
-        capture: bool = False,
-        feed: Path | None = None,
-        seconds: int | None = None,
-    ) -> int:
-        """Return the command's status. Its output goes to its log and to standard error, or if captured to `state`."""
+    def attempt(self, name: str, command: Command, seconds: int | None = None) -> int:
+        """Return the command's status. Its output, unless captured, goes to its log and to standard error."""
         if self.dry_run:
             print(shlex.join(command.words))
             return 0
         deadline = None if seconds is None else time.monotonic() + seconds
-        output = self.state / name if capture else None
-        with self.started(name, command, feed, output) as job, job.log.open("rb") as log:
+        with self.started(name, command) as job, job.log.open("rb") as log:
             log.seek(job.log_start)
             while True:
                 status = job.status
@@ -139,17 +123,15 @@ class Runner:
         return self.out / "logs" / f"{name}.log"
 
     @contextmanager
-    def started(
-        self, name: str, command: Command, feed: Path | None = None, output: Path | None = None
-    ) -> Iterator[Job]:
+    def started(self, name: str, command: Command) -> Iterator[Job]:
         with ExitStack() as files:
             log = files.enter_context(self.log_of(name).open("ab", buffering=0))
             log.write(os.fsencode(f"$ {shlex.join(command.words)}\n"))
             log_start = log.tell()
             process = subprocess.Popen(
                 command.words,
-                stdin=files.enter_context(feed.open("rb")) if feed else subprocess.DEVNULL,
-                stdout=files.enter_context(output.open("wb")) if output else log,
+                stdin=files.enter_context(command.feed.open("rb")) if command.feed else subprocess.DEVNULL,
+                stdout=files.enter_context((self.state / name).open("wb")) if command.capture else log,
                 stderr=log,
                 start_new_session=True,  # so that its children can be stopped with it
             )

@@ -29,9 +29,7 @@ def explain_choice(root: Path = Path("/")) -> None:
 
 def choose_image(platform: str) -> str:
     driver = read_nvidia_driver() if platform == "cuda" else None
-    if driver is not None and driver < CUDA_13_DRIVER:
-        return f"{IMAGES[platform]}-cu129"
-    return IMAGES[platform]
+    return IMAGES[platform] + ("-cu129" if driver is not None and driver < CUDA_13_DRIVER else "")
 
 
 def read_nvidia_driver() -> int | None:

@@ -12,12 +12,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from clef_fp8.base.errors import ConversionError
 from clef_fp8.chain import ChainError
 from clef_fp8.chain.host import Card, Host, list_versions
 from clef_fp8.serve.cli import check_installed, parse_arguments
 from clef_fp8.serve.describe import describe
 from clef_fp8.serve.limits import MAX_TOKENS, decode_images, parse_request
-from clef_fp8.serve.release import HEAD_CODE, Release, ServeError, import_head_code, read_head_code, read_release
+from clef_fp8.serve.release import HEAD_CODE, Release, import_head_code, read_head_code, read_release
 
 # With any of these the user has taken the sizing of vLLM's memory in hand.
 MEMORY_ARGS = {"cpu_offload_gb", "gpu_memory_utilization", "max_model_len", "tensor_parallel_size"}
@@ -66,10 +67,8 @@ def probe_card(device: str | None) -> Card | None:
 
 def import_server(backend: str) -> None:
     """Packages that are installed may still not work together."""
-    modules = ["clef_fp8.serve.predictor", "clef_fp8.serve.model"]
-    if backend == "vllm":
-        modules.append("vllm.entrypoints.llm")
-    for module in modules:
+    engine = ["vllm.entrypoints.llm"] if backend == "vllm" else []
+    for module in ("clef_fp8.serve.predictor", "clef_fp8.serve.model", *engine):
         try:
             importlib.import_module(module)
         except Exception as error:  # a broken installation raises anything
@@ -111,7 +110,7 @@ def main(argv: Sequence[str]) -> int:
             print(json.dumps(asdict(probe_host(args))))
         else:
             print(probe_release(args, sys.stdin.buffer))
-    except (ChainError, ServeError, OSError) as error:
+    except (ChainError, ConversionError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     return 0

@@ -37,9 +37,8 @@ class Runtime(Protocol):
 def stage_code(folder: Path) -> None:
     """The package alone. A checkout may hold gigabytes, and site-packages would hide the server's own libraries."""
     shutil.rmtree(folder, ignore_errors=True)
-    shutil.copytree(
-        PACKAGE, folder / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"), copy_function=shutil.copyfile
-    )
+    no_caches = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(PACKAGE, folder / PACKAGE.name, ignore=no_caches, copy_function=shutil.copyfile)
     shutil.copyfile(PACKAGE.parent / "serve_clef.py", folder / "serve_clef.py")
     for path in (folder, *folder.rglob("*")):  # whatever the umask, an image's user must be able to read them
         path.chmod(0o755 if path.is_dir() else 0o644)

@@ -1,12 +1,13 @@
 """Get a runtime ready, and put the requests to a server of their own."""
 
+import argparse
 import json
 import os
 import shlex
 import shutil
 import socket
 import sys
-from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from clef_fp8.chain import ChainError
@@ -40,7 +41,7 @@ def prepare_runtime(runner: Runner, runtime: Runtime, *, needs_card: bool) -> No
         sample.mkdir()
         (sample / "file").touch()
     runtime_versions = runtime.prepare(runner)
-    runner.step("server", runtime.probe("host", sample), capture=True)
+    runner.step("server", replace(runtime.probe("host", sample), capture=True))
     if runner.dry_run:
         return
     host = read_host(runner.state / "server")
@@ -57,26 +58,15 @@ def read_hashes(manifest: Path, side: str) -> dict[str, str]:
     return dict(document["files"])
 
 
-def ask(
-    runner: Runner,
-    runtime: Runtime,
-    *,
-    label: str,
-    side: str,
-    folder: Path,
-    parity_run: Sequence[str],
-    port: int,
-    start_timeout: int,
-) -> None:
+def ask(runner: Runner, runtime: Runtime, args: argparse.Namespace) -> None:
     """Start a server, confirm its weights, ask it everything, and stop it."""
+    label, side, folder, port = args.label, args.side, args.folder, args.port
     manifest, run_file = runner.out / "MANIFEST.json", runner.out / f"{label}.json"
     marker = None
     if not runner.dry_run:
         # Everything that can change an answer: the model's files, the server and its settings, and the requests.
-        shaping = [
-            digest_files(path) for path in (runner.code, runner.state / "versions-server", runner.state / "requests")
-        ]
-        inputs = digest(read_hashes(manifest, side), runtime, shaping)
+        shaping = runner.code, runner.state / "versions-server", runner.state / "requests"
+        inputs = digest(read_hashes(manifest, side), runtime, [digest_files(path) for path in shaping])
         marker = DoneMarker(runner.state / f"{label}.done", inputs, run_file)
         if marker.is_done():
             say(f"Asking {label}: already done")
@@ -87,8 +77,8 @@ def ask(
     say(f"Serving {label} from {folder}")
     with runner.serving(f"serve-{label}", runtime.server(folder, port)):
         confirm = Command([*CHECKS, "confirm", str(manifest), side, str(folder), url])
-        runner.step(f"confirm-{label}", confirm, seconds=start_timeout)
+        runner.step(f"confirm-{label}", confirm, seconds=args.start_timeout)
         say(f"Asking {label}")
-        runner.step(f"ask-{label}", Command([*parity_run, "--label", label, "--out", str(run_file), "--url", url]))
+        runner.step(f"ask-{label}", Command([*args.command, "--label", label, "--out", str(run_file), "--url", url]))
     if marker:
         marker.mark_done()

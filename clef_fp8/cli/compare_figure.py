@@ -10,11 +10,7 @@ from clef_fp8.compare.eval_set import ADVISED, COPY, NOISE
 from clef_fp8.compare.metrics import CaseMetrics, pooled
 from parity import BLUE, FIGURE_STYLE, GREY, ORANGE
 
-SERIES = {
-    COPY: ("The copy", BLUE),
-    ADVISED: ("With the advice", ORANGE),
-    NOISE: ("Noise: the original in BF16", GREY),
-}
+SERIES = {COPY: ("The copy", BLUE), ADVISED: ("With the advice", ORANGE), NOISE: ("Noise: the original in BF16", GREY)}
 FLOOR = 1e-7  # about what F32 can tell from zero
 POINTS = 400
 
@@ -24,13 +20,13 @@ def draw_figure(result: Json, metrics: Mapping[str, Sequence[CaseMetrics]]) -> b
     from matplotlib.figure import Figure
 
     cases, predictions = result["trial"].values()
-    request = np.argsort([-each.kl.mean() for each in metrics[COPY]])
+    order = np.argsort([-each.kl.mean() for each in metrics[COPY]])
     with style.context(["default", FIGURE_STYLE]):
         figure = Figure(figsize=(10, 4.2), dpi=130, layout="constrained")
         each, tail = figure.subplots(1, 2, width_ratios=[5, 4])
         for role, (label, color) in SERIES.items():
             if role in metrics:
-                means = np.array([each.kl.mean() for each in metrics[role]])[request]
+                means = np.array([each.kl.mean() for each in metrics[role]])[order]
                 each.plot(1 + np.arange(len(means)), means.clip(FLOOR), "o", ms=5, mew=0, color=color, label=label)
                 kl = pooled(metrics[role], "kl")
                 shares = np.geomspace(1 / len(kl), 0.9, POINTS)

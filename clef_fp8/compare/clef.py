@@ -20,29 +20,25 @@ from clef_fp8.compare.eval_set import ADVISED, ORIGINAL, fill_batches, not_finit
 from clef_fp8.compare.metrics import CaseMetrics
 from clef_fp8.compare.model import Model
 from clef_fp8.compare.streamed import StreamedModel, showing_progress
+from clef_fp8.serve.backends import describe_serving
 from clef_fp8.serve.limits import MAX_TOKENS, BadRequest, decode_images, parse_request
 from clef_fp8.serve.model import Clef
-from clef_fp8.serve.release import (
-    LM_HEAD,
-    NEEDED_FILES,
-    Release,
-    ServeError,
-    fingerprint,
-    hash_weights,
-    name_scheme,
-    read_head_code,
-)
+from clef_fp8.serve.release import LM_HEAD, NEEDED_FILES, Release, hash_weights, name_scheme, read_head_code
 
 MODEL_NAME = "clef-flash"
+Batch = dict[str, Any]  # from the release's `collate_records`
 
 
 class PrecomputedBackend:
     """A backend whose hidden states were computed ahead, so that many requests share one reading of the layers."""
 
-    name, version, simulated = "compare-models", str(transformers.__version__), True
+    name, version = "compare-models", str(transformers.__version__)
     rows: torch.Tensor
 
-    def hidden_states(self, batch: dict[str, Any], images: list[Image]) -> torch.Tensor:
+    def __init__(self, release: Release) -> None:
+        self.simulated = release.scheme != "bf16"
+
+    def hidden_states(self, batch: Batch, images: list[Image]) -> torch.Tensor:
         return self.rows
 
 
@@ -56,18 +52,13 @@ class ClefHead:
         if LM_HEAD not in source.tensors or model.weights[LM_HEAD].quantized:
             raise ConversionError(f"{files.name} has no unquantized {LM_HEAD}, whose rows Clef's head reads.")
         scheme = name_scheme(source.config) or "quantized"
-        self.release, self.backend = (
-            Release(files.folder, source.config, scheme, dict(source.tensors), {}),
-            PrecomputedBackend(),
-        )
-        try:
-            code = read_head_code(self.release, trust_remote_code=model.trust_remote_code)
-        except ServeError as error:
-            raise ConversionError(str(error).replace("serving runs", "comparing runs")) from error
+        self.release = Release(files.folder, source.config, scheme, dict(source.tensors), {})
+        self.backend = PrecomputedBackend(self.release)
+        code = read_head_code(self.release, trust_remote_code=model.trust_remote_code, doing="comparing")
         self.clef = Clef(self.release, code, self.backend, device)
         self.clef.head.requires_grad_(False)
 
-    def encode(self, body: Json) -> tuple[Any, dict[str, Any]]:
+    def encode(self, body: Json) -> tuple[Any, Batch]:
         """The record, and it as a batch of one."""
         code, processor = self.clef.code, self.clef.processor
         with_images = body | {"images": decode_images(body["images"])}
@@ -92,7 +83,7 @@ class ClefEvalSet:
         self.heads = {model.files.folder: ClefHead(model, device) for model in (original, copy)}
         self.lengths: Sequence[int] = [self.count_tokens(original, request) for request in requests]
         self.runs: dict[str, Json] = {}
-        self.releases: dict[str, Release] = {}
+        self.folders: dict[str, Path] = {}  # of each role that has run
 
     def count_tokens(self, model: Model, request: parity.Request) -> int:
         try:
@@ -107,9 +98,7 @@ class ClefEvalSet:
         alone = [[case] for case in cases if self.requests[case].pictures]
         return fill_batches(self.lengths, texts, self.batch_tokens) + alone
 
-    def run_backbone(
-        self, model: StreamedModel, cases: Sequence[int]
-    ) -> Iterator[tuple[Any, dict[str, Any], torch.Tensor]]:
+    def run_backbone(self, model: StreamedModel, cases: Sequence[int]) -> Iterator[tuple[Any, Batch, torch.Tensor]]:
         """Each request's record, its batch of one, and its hidden states."""
         encoded = [self.heads[model.model.files.folder].encode(as_served(self.requests[case])) for case in cases]
         tokens = pad([record.input_ids for record, _ in encoded], model.device)
@@ -121,7 +110,7 @@ class ClefEvalSet:
     def ask(self, role: str, model: StreamedModel, batches: Sequence[Sequence[int]]) -> Json:
         """A run, as `parity.py run` would have saved it."""
         head = self.heads[model.model.files.folder]
-        self.releases[role] = head.release
+        self.folders[role] = head.release.folder
         records = [request.identity() for request in self.requests]
         header = {"format": parity.RUN_FORMAT, "version": parity.RUN_VERSION, "label": role}
         header |= {"url": model.model.files.name, "started": datetime.now(UTC).isoformat(timespec="milliseconds")}
@@ -154,9 +143,8 @@ class ClefEvalSet:
             span = slice(end, end + len(questions))
             end, kl = span.stop, found.divergence[span]
             worst = f"at {questions[kl.argmax()]!r}"
-            yield CaseMetrics(
-                request.id, request.language, kl, found.changed[span], found.near_tie[span], np.empty(0), worst
-            )
+            changed, near_tie = found.changed[span], found.near_tie[span]
+            yield CaseMetrics(request.id, request.language, kl, changed, near_tie, np.empty(0), worst)
 
     def losses(self, model: StreamedModel, chosen: Sequence[int], generator: torch.Generator) -> Iterator[torch.Tensor]:
         clef, batches = self.heads[model.model.files.folder].clef, self.list_batches(chosen)
@@ -171,18 +159,10 @@ class ClefEvalSet:
 
     def save_runs(self, folder: Path) -> None:
         """Each names its weights as a server would."""
-        releases = {release.folder: release for release in self.releases.values()}
-        fingerprints = {path: fingerprint(release, hash_weights(release)) for path, release in releases.items()}
+        hashes = {path: hash_weights(head.release) for path, head in self.heads.items()}
         for role in self.runs.keys() - {ADVISED}:
-            run, release = self.runs[role], self.releases[role]
-            run["serving"] = {
-                "fingerprint": fingerprints[release.folder],
-                "scheme": release.scheme,
-                "backend": PrecomputedBackend.name,
-                "backend_version": PrecomputedBackend.version,
-                "simulated": release.scheme != "bf16",
-                "random_weights": release.has_random_weights,
-            }
+            run, head = self.runs[role], self.heads[self.folders[role]]
+            run["serving"] = describe_serving(head.release, hashes[head.release.folder], head.backend)
             for record in run["requests"]:
                 record["response"]["serving"] = run["serving"]
             parity.save_run(folder / f"{role}.json", run)

@@ -20,7 +20,7 @@ QUOTED_TOKENS = 8
 
 
 def compare_rows(original: torch.Tensor, other: torch.Tensor, following: torch.Tensor) -> torch.Tensor:
-    """From logits to a row for each token, with the numbers of a CaseMetrics."""
+    """From logits to a row for each token, with the numbers that CaseMetrics holds."""
     log_p, log_q = original.float().log_softmax(-1), other.float().log_softmax(-1)
     gaps = (log_p - log_q).masked_fill(log_p.isneginf() & ~log_q.isnan(), 0)  # a token that is ruled out adds nothing
     kl = (log_p.exp() * gaps).sum(-1).clamp(min=0)
@@ -76,9 +76,8 @@ class LanguageEvalSet:
         if not np.isfinite(kl).all():
             raise not_finite(role, f"the passage {passage.name!r}")
         before = self.tokenizer.decode(list(passage.tokens[: kl.argmax() + 1][-QUOTED_TOKENS:]))
-        return CaseMetrics(
-            passage.name, passage.kind, kl, changed > 0, near_tie > 0, extra_nll[:-1], f"after {before!r}"
-        )
+        worst = f"after {before!r}"
+        return CaseMetrics(passage.name, passage.kind, kl, changed > 0, near_tie > 0, extra_nll[:-1], worst)
 
     def losses(self, model: StreamedModel, chosen: Sequence[int], generator: torch.Generator) -> Iterator[torch.Tensor]:
         batches = fill_batches(self.lengths, chosen, min(self.batch_tokens, SCORED_TOKENS))

@@ -28,9 +28,6 @@ class Model:
     weights: Mapping[str, Weight]  # by the parameter's name
     unexpected: Mapping[str, Weight]  # those for which transformers has no parameter, such as a draft layer's
 
-    def build(self, dtype: torch.dtype) -> Any:
-        return build_empty(self.config, dtype, self.trust_remote_code)
-
 
 def read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
     stated = files.source.config
@@ -57,14 +54,9 @@ def choose_class(config: Any, trust_remote_code: bool) -> Any:
 
 def build_empty(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     """Eager experts multiply by one matrix at a time, which is where their inputs can be rounded."""
+    options = {"dtype": dtype, "experts_implementation": "eager", "trust_remote_code": trust_remote_code}
     with init_empty_weights(include_buffers=False):
-        return (
-            choose_class(config, trust_remote_code)
-            .from_config(
-                copy.deepcopy(config), dtype=dtype, experts_implementation="eager", trust_remote_code=trust_remote_code
-            )
-            .eval()
-        )
+        return choose_class(config, trust_remote_code).from_config(copy.deepcopy(config), **options).eval()
 
 
 def convert_members(network: Any, converter: Any, target: str, members: Sequence[tuple[str, Weight]]) -> Iterator[Any]:
@@ -125,15 +117,11 @@ def open_model(files: ModelFiles, *, trust_remote_code: bool, weights_only: bool
             weights.setdefault(tied, shared)
             weights.setdefault(holder, shared)
 
-    unexpected = {
-        name: weight for name, weight in weights.items() if name not in parameters and not COMPUTED.search(name)
-    }
+    unexpected = {name: weights[name] for name in weights if name not in parameters and not COMPUTED.search(name)}
     if missing := [name for name in parameters if name not in weights]:
         instead = f" It has no use for {some_of(list(unexpected), 2)}." if unexpected else ""
         raise DamagedError(f"{files.name} lacks {some_of(missing)}, which its architecture needs.{instead}")
     for name, parameter in parameters.items():
-        if weights[name].shape != parameter.shape:
-            raise DamagedError(
-                f"{name} of {files.name} is {list(weights[name].shape)}, but by the config {list(parameter.shape)}."
-            )
+        if (shape := weights[name].shape) != parameter.shape:
+            raise DamagedError(f"{name} of {files.name} is {list(shape)}, but by the config {list(parameter.shape)}.")
     return Model(files, config, trust_remote_code, {name: weights[name] for name in parameters}, unexpected)

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,9 +58,7 @@ def count_outputs(model: Model) -> int:
     return int(model.config.get_text_config().vocab_size)
 
 
-def language_eval_set(
-    args: argparse.Namespace, original: Model, tokenizer: Any, warnings: list[str]
-) -> LanguageEvalSet:
+def language_eval_set(args: argparse.Namespace, original: Model, tokenizer: Any, warnings: list[str]) -> EvalSet:
     refuse_flags(args, CLEF_FLAGS, "goes with a Clef release. For a language model, see --text")
     documents = [document for path in args.text for document in read_documents(path)]
     documents = documents or list(built_in_documents(has_template=bool(tokenizer.chat_template)))
@@ -139,10 +138,8 @@ def judge(args: argparse.Namespace, figures: Json, unmeasured: Sequence[str]) ->
 def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[CaseMetrics]]]:
     """All that the report says, as `--json` writes it, and the metrics that it sums up."""
     device, trust = choose_device(args.device), args.trust_remote_code
-    original, copy = (
-        open_model(open_files(name), trust_remote_code=trust, weights_only=args.weights_only)
-        for name in (args.original, args.copy)
-    )
+    load = partial(open_model, trust_remote_code=trust, weights_only=args.weights_only)
+    original, copy = load(open_files(args.original)), load(open_files(args.copy))
     if count_outputs(original) != count_outputs(copy):
         raise ConversionError(f"{args.copy} has another size of vocabulary than {args.original}, so it is no copy.")
     warnings: list[str] = []
@@ -155,20 +152,16 @@ def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[CaseMetrics]
     clef = clef_eval_set(args, original, copy, device) if is_clef else None
     eval_set: EvalSet = clef or language_eval_set(args, original, tokenizer, warnings)
 
-    models = {
-        ORIGINAL: StreamedModel(original, torch.float32, device),
-        COPY: StreamedModel(copy, torch.float32, device),
-    }
-    log.info(
-        "%s, %s tokens, on %s. The largest part in memory takes %s in F32.",
-        *(parity.counted(len(eval_set.lengths), eval_set.cases[:-1]), f"{sum(eval_set.lengths):,}"),
-        *(device, format_size(models[ORIGINAL].largest)),
-    )
+    in_f32 = partial(StreamedModel, dtype=torch.float32, device=device)
+    models = {ORIGINAL: in_f32(original), COPY: in_f32(copy)}
+    work = f"{parity.counted(len(eval_set.lengths), eval_set.cases[:-1])}, {sum(eval_set.lengths):,} tokens"
+    largest = format_size(models[ORIGINAL].largest)
+    log.info("%s, on %s. The largest part in memory takes %s in F32.", work, device, largest)
     if not args.no_noise and (noise := start_noise(original, device, warnings)):
         models[NOISE] = noise
     advice = advise(original, copy, eval_set, args.suggest, device) if args.suggest else None
     if advice and advice.ignored:
-        models[ADVISED] = StreamedModel(with_unquantized(original, copy, advice.ignored), torch.float32, device)
+        models[ADVISED] = in_f32(with_unquantized(original, copy, advice.ignored))
     metrics = eval_set.measure(models)
     unmeasured += compare_unused(models[ORIGINAL], models[COPY])
     warnings += find_warnings(eval_set, models, metrics[COPY])
@@ -176,10 +169,8 @@ def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[CaseMetrics]
     figures, count = summarize(metrics[COPY]), len(pooled(metrics[COPY], "kl"))
     verdict = judge(args, figures, unmeasured)
     if verdict == "PASS" and count < eval_set.fewest:
-        unit = eval_set.predictions
-        raise ConversionError(
-            f"The limits are met, but on {count:,} {unit}, and a PASS takes {eval_set.fewest:,} or more."
-        )
+        measured = f"{count:,} {eval_set.predictions}"
+        raise ConversionError(f"The limits are met, but on {measured}, and a PASS takes {eval_set.fewest:,} or more.")
     if clef and args.runs:
         clef.save_runs(args.runs)
     result = {"verdict": verdict, **figures} | {

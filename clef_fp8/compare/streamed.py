@@ -15,7 +15,7 @@ from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.log import Advance, progress
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack
 from clef_fp8.compare.hooks import ExpertHook, Product, WeightHook
-from clef_fp8.compare.model import Model
+from clef_fp8.compare.model import Model, build_empty
 from clef_fp8.compare.rounding import Rounding
 from clef_fp8.compare.weights import Weight
 
@@ -53,7 +53,7 @@ class StreamedModel:
 
     def __init__(self, model: Model, dtype: torch.dtype, device: torch.device) -> None:
         self.model, self.dtype, self.device = model, dtype, device
-        self.network = model.build(dtype)
+        self.network = build_empty(model.config, dtype, model.trust_remote_code)
         self.advance: Advance = lambda size: None
         self.ran: set[str] = set()  # the parameters whose own module was called
         self.loaded: set[str] = set()  # those of the layers that were called, which need not use them all

@@ -10,7 +10,7 @@ import math
 import platform
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -131,9 +131,8 @@ def pattern_for(module: str) -> str:
 
 def choose_cases(eval_set: EvalSet) -> list[int]:
     if len(eval_set.lengths) < 2:
-        raise ConversionError(
-            f"--suggest chooses by some {eval_set.cases} and measures on the others, so it needs two or more."
-        )
+        cases = eval_set.cases
+        raise ConversionError(f"--suggest chooses by some {cases} and measures on the others, so it needs two or more.")
     chosen, tokens = [], 0
     for case in range(0, len(eval_set.lengths), EVERY):
         if tokens < CHOOSING_TOKENS:
@@ -166,32 +165,26 @@ def advise(original: Model, copy: Model, eval_set: EvalSet, share: float, device
 
 def with_unquantized(original: Model, copy: Model, ignored: Sequence[Group]) -> Model:
     """What the converter would make with these groups ignored."""
-    unquantized = {
-        name: original.weights[name]._replace(rounding=None) for group in ignored for name in group.parameters
-    }
+    names = [name for group in ignored for name in group.parameters]
+    unquantized = {name: original.weights[name]._replace(rounding=None) for name in names}
     return replace(copy, weights={**copy.weights, **unquantized})
 
 
 def describe_advice(advice: Advice, share: float, before: Sequence[CaseMetrics], after: Sequence[CaseMetrics]) -> Json:
     predictions = sum(len(before[case].kl) for case in advice.seen)
     before, after = ([each for n, each in enumerate(metrics) if n not in advice.seen] for metrics in (before, after))
-    size = max(advice.size, 1)
+    size, ignored_size = max(advice.size, 1), sum(group.size for group in advice.ignored)
 
-    def describe(group: Group) -> Mapping[str, Any]:
-        estimate = group.score / predictions
-        return {
-            "group": group.name,
-            "share": group.size / size,
-            "kl_estimate": estimate,
-            "kept": group in advice.ignored,
-        }
+    def describe(group: Group) -> Json:
+        estimate, is_ignored = group.score / predictions, group in advice.ignored
+        return {"group": group.name, "share": group.size / size, "kl_estimate": estimate, "kept": is_ignored}
 
     totals = [each.kl.sum() for each in before]
     gains = [total - each.kl.sum() for total, each in zip(totals, after, strict=True)]
     return {
         "share": share,
-        "kept_share": sum(group.size for group in advice.ignored) / size,
-        "kept_weights": sum(group.size for group in advice.ignored),
+        "kept_share": ignored_size / size,
+        "kept_weights": ignored_size,
         "chosen_by": predictions,
         "measured_on": len(pooled(before, "kl")),
         "kl_before": float(pooled(before, "kl").mean()),

@@ -77,9 +77,8 @@ def tokenize(document: Document, tokenizer: Any, limit: int) -> list[int]:
     if isinstance(document.content, str):
         text = document.content[: limit * LONGEST_TOKEN]
     elif not tokenizer.chat_template:
-        raise ConversionError(
-            f"{document.name} holds messages, but the original has no chat template. Give plain text."
-        )
+        fault = f"{document.name} holds messages, but the original has no chat template"
+        raise ConversionError(f"{fault}. Give plain text.")
     else:
         try:
             text = tokenizer.apply_chat_template(document.content, tools=document.tools, tokenize=False)

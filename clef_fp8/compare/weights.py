@@ -98,14 +98,12 @@ def open_files(name: str) -> ModelFiles:
 
 def list_weights(files: ModelFiles, *, weights_only: bool) -> dict[str, Weight]:
     """Every tensor of the files is one of these, or serves to decode one, or to round its input."""
-    tensors = files.source.tensors
-    quantized = read_quantized(files.source, files.quantization) if files.quantization else {}
+    tensors, quantization = files.source.tensors, files.quantization
+    quantized = read_quantized(files.source, quantization) if quantization else {}
     if not quantized:
         refuse_unread(list(tensors.values()), tensors)
     modules = [stored.weight.module for stored in quantized.values()]
-    roundings = (
-        read_roundings(files.quantization, modules, files.family) if files.quantization and not weights_only else {}
-    )
+    roundings = read_roundings(quantization, modules, files.family) if quantization and not weights_only else {}
 
     weights, used = {}, set(quantized)
     for stored in quantized.values():

@@ -31,12 +31,8 @@ class Refusal(Exception):
 def refusal_response(status: int, cause: object) -> JSONResponse:
     """KServe's form of an error, without the traceback that it logs for each."""
     logger.warning("Refused a request: %s", cause)
-    headers = {}
-    if status == 503:
-        headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
-    if status == 408:
-        headers["Connection"] = "close"
-    return JSONResponse({"error": str(cause)}, status, headers)
+    headers = {503: {"Retry-After": str(RETRY_AFTER_SECONDS)}, 408: {"Connection": "close"}}
+    return JSONResponse({"error": str(cause)}, status, headers.get(status))
 
 
 @dataclass(eq=False)

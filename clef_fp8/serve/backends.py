@@ -9,10 +9,11 @@ import torch
 import transformers
 from PIL.Image import Image
 
+from clef_fp8.base.jsonfile import Json
 from clef_fp8.checkpoint.quantization import COMPRESSED
 from clef_fp8.serve.limits import MAX_IMAGE_SIDE, MAX_IMAGES
 from clef_fp8.serve.memory import CONTEXT_TOKENS, memory_args
-from clef_fp8.serve.release import LM_HEAD, Release, ServeError
+from clef_fp8.serve.release import LM_HEAD, Release, ServeError, fingerprint
 
 
 class Backend(Protocol):
@@ -22,6 +23,18 @@ class Backend(Protocol):
 
     def hidden_states(self, batch: dict[str, Any], images: list[Image]) -> torch.Tensor:
         """Return [tokens, hidden size] for a batch of one from the release's `collate_records`."""
+
+
+def describe_serving(release: Release, sha256_by_file: dict[str, str], backend: Backend) -> Json:
+    """The `serving` field of a response."""
+    return {
+        "fingerprint": fingerprint(release, sha256_by_file),
+        "scheme": release.scheme,
+        "backend": backend.name,
+        "backend_version": backend.version,
+        "simulated": backend.simulated,
+        "random_weights": release.has_random_weights,
+    }
 
 
 # ---- transformers ----
@@ -43,15 +56,10 @@ class TransformersBackend:
     def __init__(self, release: Release, device: torch.device) -> None:
         self.version: str = transformers.__version__
         self.simulated = release.scheme != "bf16"
+        options = {"dtype": torch.bfloat16, "device_map": {"": str(device)}, "output_loading_info": True}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "You passed `quantization_config`")
-            model, report = BackboneWithoutLmHead.from_pretrained(
-                release.folder,
-                dtype=torch.bfloat16,
-                device_map={"": str(device)},
-                output_loading_info=True,
-                **choose_expansion(release),
-            )
+            model, report = BackboneWithoutLmHead.from_pretrained(release.folder, **options | choose_expansion(release))
         # transformers only logs these, and fills a missing weight with random values.
         for fault in ("missing", "unexpected"):
             if names := sorted(report[f"{fault}_keys"]):
@@ -60,10 +68,8 @@ class TransformersBackend:
 
     def hidden_states(self, batch: dict[str, Any], images: list[Image]) -> torch.Tensor:
         model = self.model if images else self.model.language_model
-        output = model(
-            input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False, **batch["media"]
-        )
-        return output.last_hidden_state[0]
+        text = {name: batch[name] for name in ("input_ids", "attention_mask")}
+        return model(**text, **batch["media"], use_cache=False).last_hidden_state[0]
 
 
 def choose_expansion(release: Release) -> dict[str, Any]:
@@ -99,7 +105,7 @@ class VllmBackend:
     name = "vllm"
     simulated = False
 
-    def __init__(self, release: Release, engine_args: dict[str, Any]) -> None:
+    def __init__(self, release: Release, engine_args: Json) -> None:
         # An engine in a process of its own would copy every hidden state over a socket, and take Ctrl-C before us.
         os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
@@ -109,6 +115,7 @@ class VllmBackend:
 
         self.version: str = vllm.__version__
         self.image_token_id = release.config["image_token_id"]
+        images = {"count": MAX_IMAGES, "width": MAX_IMAGE_SIDE, "height": MAX_IMAGE_SIDE}
         defaults = {
             "dtype": "bfloat16",
             "runner": "pooling",
@@ -122,10 +129,7 @@ class VllmBackend:
             "max_num_batched_tokens": CONTEXT_TOKENS,
             "max_num_seqs": 1,
             "enforce_eager": True,
-            "limit_mm_per_prompt": {
-                "image": {"count": MAX_IMAGES, "width": MAX_IMAGE_SIDE, "height": MAX_IMAGE_SIDE},
-                "video": 0,
-            },
+            "limit_mm_per_prompt": {"image": images, "video": 0},
         }
         card_bytes = torch.cuda.mem_get_info(0)[1] if torch.cuda.is_available() else None
         defaults |= memory_args(release.config, release.weight_bytes, card_bytes, engine_args)

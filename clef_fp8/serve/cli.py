@@ -10,10 +10,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.jsonfile import Json
 from clef_fp8.serve.describe import describe
-from clef_fp8.serve.release import Release, ServeError, fingerprint, read_head_code, read_release
+from clef_fp8.serve.release import Release, ServeError, read_head_code, read_release
 from clef_fp8.serve.watch import WeightWatch
 
 if TYPE_CHECKING:
@@ -36,10 +38,8 @@ def serve(release: Release, args: argparse.Namespace) -> None:
     except Exception as error:  # the inference engines have no error type of their own
         if os.environ.get("CLEF_TRACEBACK"):
             raise
-        raise ServeError(
-            f"The {args.backend} backend cannot serve {release.folder} ({release.scheme}). "
-            f"{type(error).__name__}: {error}\nSet CLEF_TRACEBACK=1 to see where."
-        ) from error
+        failure = f"The {args.backend} backend cannot serve {release.folder} ({release.scheme})"
+        raise ServeError(f"{failure}. {type(error).__name__}: {error}\nSet CLEF_TRACEBACK=1 to see where.") from error
 
     from clef_fp8.serve.predictor import ClefServer
 
@@ -51,32 +51,22 @@ def load_predictor(release: Release, head_code: bytes, args: argparse.Namespace)
     print(f"Loading {release.folder} ({release.scheme}) with {args.backend}", file=sys.stderr)
     # Read when torch loads. Threads that spin while they wait are many times slower on cores that are shared.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    from clef_fp8.serve.backends import Backend, TransformersBackend, VllmBackend
+    from clef_fp8.serve.backends import TransformersBackend, VllmBackend, describe_serving
     from clef_fp8.serve.model import Clef, choose_device
     from clef_fp8.serve.predictor import ClefPredictor
 
     device = choose_device(args.device)
     weights = WeightWatch(release)
-    backend: Backend = (
-        VllmBackend(release, args.vllm_args) if args.backend == "vllm" else TransformersBackend(release, device)
-    )
+    backend = VllmBackend(release, args.vllm_args) if args.backend == "vllm" else TransformersBackend(release, device)
     clef = Clef(release, head_code, backend, device)
 
-    def answer(request: dict[str, Any]) -> dict[str, Any]:
+    def answer(request: Json) -> Json:
         weights.check()  # to read a mapped file that was cut short would kill the process
-        response: dict[str, Any] = clef.answer(request)
+        response: Json = clef.answer(request)
         weights.check()
         return response
 
-    serving = {
-        "fingerprint": fingerprint(release, weights.sha256_by_file),
-        "scheme": release.scheme,
-        "backend": backend.name,
-        "backend_version": backend.version,
-        "simulated": backend.simulated,
-        "random_weights": release.has_random_weights,
-    }
-    predictor = ClefPredictor(args.name, answer, serving)
+    predictor = ClefPredictor(args.name, answer, describe_serving(release, weights.sha256_by_file, backend))
     predictor.load()
     return predictor
 
@@ -91,9 +81,8 @@ def check_address(host: str, port: int) -> None:
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
-        raise ServeError(
-            f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --host or --port."
-        ) from error
+        failure = f"Cannot listen on {host}:{port}: {error.strerror}"
+        raise ServeError(f"{failure}. Choose another --host or --port.") from error
 
 
 # ---- Command line ----
@@ -122,47 +111,29 @@ def parse_layers(text: str) -> list[range]:
     return spans
 
 
-def parse_json_object(text: str) -> dict[str, Any]:
+def parse_json_object(text: str) -> Json:
     with suppress(ValueError):
-        value = json.loads(text)
-        if isinstance(value, dict):
+        if isinstance(value := json.loads(text), dict):
             return value
     raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
 
 
-def folder_from_environment() -> str | None:
-    return next((os.environ[name] for name in FOLDER_VARIABLES if os.environ.get(name)), None)
-
-
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="serve-clef", description=__doc__, allow_abbrev=False)
+    parser.set_defaults(
+        folder=next(filter(None, map(os.environ.get, FOLDER_VARIABLES)), None),
+        backend="vllm" if find_spec("vllm") else "transformers",
+        device=os.environ.get("DEVICE"),
+        name=os.environ.get("MODEL_NAME") or "clef-flash",
+    )
     add = parser.add_argument
-    add(
-        "folder",
-        nargs="?",
-        type=Path,
-        default=folder_from_environment(),
-        help="the release or a copy (default: $MODEL_PATH, $CLEF_MODEL or $HF_MODEL)",
-    )
-    add(
-        "--backend",
-        choices=BACKEND_PACKAGES,
-        default="vllm" if find_spec("vllm") else "transformers",
-        help="what runs the backbone (default: vllm where it is installed)",
-    )
-    add(
-        "--device",
-        default=os.environ.get("DEVICE"),
-        help="the torch device of the head, and of the transformers backend (default: $DEVICE, or a GPU if present)",
-    )
+    add("folder", nargs="?", type=Path, help="the release or a copy (default: $MODEL_PATH, $CLEF_MODEL or $HF_MODEL)")
+    add("--backend", choices=BACKEND_PACKAGES, help="what runs the backbone (default: vllm where it is installed)")
+    device = "the torch device of the head, and of the transformers backend (default: $DEVICE, or a GPU if present)"
+    add("--device", help=device)
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=parse_port, default=8080, help="default: %(default)s")
-    add(
-        "--name",
-        type=parse_name,
-        default=os.environ.get("MODEL_NAME") or "clef-flash",
-        help="the model's name in the URL (default: $MODEL_NAME, or clef-flash)",
-    )
+    add("--name", type=parse_name, help="the model's name in the URL (default: $MODEL_NAME, or clef-flash)")
     add("--vllm-args", type=parse_json_object, default={}, metavar="JSON", help="more arguments for vllm.LLM")
     add("--trust-remote-code", action="store_true", help="run a joint_schema_model.py that is not the published one")
     add("--describe", action="store_true", help="print what the folder holds, from its headers, and exit")
@@ -186,7 +157,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(describe(release, args.layers))
         else:
             serve(release, args)
-    except (ServeError, OSError) as error:
+    except (ConversionError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -3,10 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection
-from pathlib import Path
 
-from clef_fp8.base.errors import ConversionError
-from clef_fp8.base.jsonfile import read_json
+from clef_fp8.base.jsonfile import Json, read_json
 from clef_fp8.checkpoint.files import CONFIG, INDEX, MANIFEST
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.serve.release import HEAD_CODE, LM_HEAD, Release, ServeError, is_published
@@ -25,15 +23,11 @@ def name_release(release: Release) -> str:
     if holds_published(release, CONFIG) and holds_published(release, INDEX):
         return "Cloudflare/clef-flash, by its config and index (the weights were not hashed)"
     if (release.folder / MANIFEST).is_file():
-        return name_copy(release.folder / MANIFEST)
+        return name_copy(read_json(release.folder / MANIFEST))
     return "a Clef release other than the published Cloudflare/clef-flash"
 
 
-def name_copy(manifest_path: Path) -> str:
-    try:
-        manifest = read_json(manifest_path)
-    except ConversionError as error:
-        raise ServeError(str(error)) from error
+def name_copy(manifest: Json) -> str:
     if manifest.get("source"):
         return f"a copy of {manifest['source']}, by its manifest (not verified)"
     if manifest.get("source_claim"):
@@ -44,12 +38,8 @@ def name_copy(manifest_path: Path) -> str:
 def group_by_part(release: Release) -> dict[str, list[Tensor]]:
     parts: dict[str, list[Tensor]] = {"language": [], "vision": [], "lm_head": [], "head": [*release.head.values()]}
     for name, tensor in release.backbone.items():
-        if name == LM_HEAD:
-            parts["lm_head"].append(tensor)
-        elif ".visual." in name:
-            parts["vision"].append(tensor)
-        else:
-            parts["language"].append(tensor)
+        part = "lm_head" if name == LM_HEAD else "vision" if ".visual." in name else "language"
+        parts[part].append(tensor)
     return parts
 
 

@@ -1,7 +1,6 @@
 """How much of a card the vLLM backend needs, from the config and the size of the weights. Needs no torch."""
 
-from typing import Any
-
+from clef_fp8.base.jsonfile import Json
 from clef_fp8.serve.limits import MAX_TOKENS
 
 BF16_BYTES, F32_BYTES = 2, 4
@@ -10,12 +9,12 @@ RUNTIME_BYTES = 2 * 2**30  # the driver's context, compiled kernels and the libr
 VLLM_DEFAULT_SHARE = 0.92
 
 
-def needed_bytes(config: dict[str, Any], weight_bytes: int) -> int:
+def needed_bytes(config: Json, weight_bytes: int) -> int:
     """The free card memory to start the server with: an estimate. `config` must have passed `check_config`."""
     return weight_bytes + cache_bytes(config) + activation_bytes(config) + RUNTIME_BYTES
 
 
-def cache_bytes(config: dict[str, Any], tokens: int = CONTEXT_TOKENS) -> int:
+def cache_bytes(config: Json, tokens: int = CONTEXT_TOKENS) -> int:
     """Twice what one sequence holds, since vLLM rounds each layer's part up to whole pages and keeps one spare."""
     text = config["text_config"]
     keys_and_values = 2 * tokens * text["num_key_value_heads"] * text["head_dim"] * BF16_BYTES
@@ -29,23 +28,21 @@ def cache_bytes(config: dict[str, Any], tokens: int = CONTEXT_TOKENS) -> int:
     return int(2 * (full_layers * keys_and_values + linear_layers * (convolution_state + recurrent_state)))
 
 
-def activation_bytes(config: dict[str, Any]) -> int:
-    """Twice the peak of one MLP on the longest prompt. The other half is for the images, the head and fragmentation."""
+def activation_bytes(config: Json) -> int:
+    """Twice the peak memory of one MLP on the longest prompt. The rest is for images, the head and fragmentation."""
     text = config["text_config"]
     values_per_token = 3 * text["intermediate_size"] + 4 * text["hidden_size"]
     return int(2 * CONTEXT_TOKENS * values_per_token * BF16_BYTES)
 
 
-def memory_args(
-    config: dict[str, Any], weight_bytes: int, card_bytes: int | None, user_args: dict[str, Any]
-) -> dict[str, Any]:
+def memory_args(config: Json, weight_bytes: int, card_bytes: int | None, user_args: Json) -> Json:
     """The arguments that keep vLLM from filling the card with a cache that one sequence cannot use."""
     if "gpu_memory_utilization" in user_args:
         return {}  # vLLM would ignore the user's share if we sized the cache
     tokens = user_args.get("max_model_len")
     if not isinstance(tokens, int) or tokens < CONTEXT_TOKENS:
         tokens = CONTEXT_TOKENS
-    args: dict[str, Any] = {"kv_cache_memory_bytes": cache_bytes(config, tokens)}
+    args: Json = {"kv_cache_memory_bytes": cache_bytes(config, tokens)}
     if card_bytes:
         # With the cache sized, the share only says how much must be free at the start. By then we hold the runtime.
         share = (needed_bytes(config, weight_bytes) - RUNTIME_BYTES) / card_bytes

@@ -2,14 +2,13 @@
 
 import sys
 from functools import lru_cache
-from typing import Any
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 from transformers import AutoProcessor
 
-from clef_fp8.base.jsonfile import read_json
+from clef_fp8.base.jsonfile import Json, read_json
 from clef_fp8.serve.backends import Backend
 from clef_fp8.serve.limits import MAX_TOKENS, BadRequest, decode_images
 from clef_fp8.serve.release import HEAD_CODE, HEAD_CONFIG, HEAD_WEIGHTS, LM_HEAD, Release, ServeError, import_head_code
@@ -36,8 +35,7 @@ class Clef:
     """Not thread-safe: call `answer` from one thread at a time."""
 
     def __init__(self, release: Release, head_code: bytes, backend: Backend, device: torch.device) -> None:
-        self.backend = backend
-        self.device = device
+        self.backend, self.device = backend, device
         self.code = import_head_code(head_code, release.folder / HEAD_CODE)
         self.processor = AutoProcessor.from_pretrained(release.folder, trust_remote_code=False)
         self.lm_head_rows = LmHeadRows(release)
@@ -46,13 +44,11 @@ class Clef:
         self.head.to(device, torch.bfloat16).eval()
 
     @torch.inference_mode()
-    def answer(self, request: dict[str, Any]) -> dict[str, Any]:
+    def answer(self, request: Json) -> Json:
         """What the release's `systemone` returns, except that a prompt that is too long is refused, not cut."""
-        images = decode_images(request["images"])
-        tokenizer = self.processor.tokenizer
-        record = self.code.encode_record(
-            tokenizer, request | {"images": images}, max_length=sys.maxsize, processor=self.processor
-        )
+        images, tokenizer = decode_images(request["images"]), self.processor.tokenizer
+        request = request | {"images": images}
+        record = self.code.encode_record(tokenizer, request, max_length=sys.maxsize, processor=self.processor)
         length = len(record.input_ids)
         if length > MAX_TOKENS:
             raise BadRequest(f"state, questions and images take too many tokens: {length}, limit {MAX_TOKENS}")

@@ -14,13 +14,13 @@ from PIL import Image
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
+from clef_fp8.base.jsonfile import Json
 from clef_fp8.serve.admission import Admission, refusal_response
 from clef_fp8.serve.limits import BadRequest, parse_request
 from clef_fp8.serve.release import ServeError
 
 SHUTDOWN_SECONDS = 600  # KServe's 30 would cut off a long request on a CPU
 
-Json = dict[str, Any]
 Result = TypeVar("Result")
 
 
@@ -48,10 +48,10 @@ class ClefPredictor(kserve.Model):
         self.answer = answer
         self.serving = serving
         self.checker = Worker("check")  # so that a bad request does not wait for the model
-        self.answerer = Worker("clef")  # one at a time, so that no answer depends on other clients
+        self.model_worker = Worker("clef")  # one at a time, so that no answer depends on other clients
 
     def load(self) -> bool:
-        self.answerer.thread.submit(self.warm_up).result()
+        self.model_worker.thread.submit(self.warm_up).result()
         self.ready = True
         return self.ready
 
@@ -91,7 +91,7 @@ class ClefPredictor(kserve.Model):
 
     async def predict(self, body: bytes, headers: dict[str, str], reply_headers: dict[str, str]) -> bytes:
         reply_headers["content-type"] = "application/json"
-        return await self.answerer.run(self.respond, body)
+        return await self.model_worker.run(self.respond, body)
 
 
 async def refuse(request: Request, error: Exception) -> JSONResponse:

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from clef_fp8.base.errors import ConversionError
-from clef_fp8.base.jsonfile import read_json
+from clef_fp8.base.jsonfile import Json, read_json
 from clef_fp8.checkpoint.clef import CLEF_CODE, CLEF_FLASH_FILES
 from clef_fp8.checkpoint.files import CONFIG, INDEX, LONE_SHARD
 from clef_fp8.checkpoint.headers import read_checkpoint
@@ -20,53 +20,19 @@ from clef_fp8.checkpoint.quantization import COMPRESSED, QuantizationConfig, Sch
 from clef_fp8.checkpoint.store import Folder
 from clef_fp8.checkpoint.tensors import Tensor
 
-HEAD_WEIGHTS = "joint_head.safetensors"
-HEAD_CONFIG = "joint_head_config.json"
-HEAD_CODE = CLEF_CODE
+HEAD_WEIGHTS, HEAD_CONFIG, HEAD_CODE = "joint_head.safetensors", "joint_head_config.json", CLEF_CODE
 LM_HEAD = "lm_head.weight"
 NEEDED_FILES = (CONFIG, HEAD_WEIGHTS, HEAD_CONFIG, HEAD_CODE, "tokenizer.json", "processor_config.json")
 
 FLOAT_DTYPES = {"BF16", "F16", "F32"}
 # The sizes in text_config from which the server works out its memory.
 TEXT_SIZES = (
-    "hidden_size",
-    "intermediate_size",
-    "head_dim",
-    "num_key_value_heads",
-    "linear_conv_kernel_dim",
-    "linear_key_head_dim",
-    "linear_num_key_heads",
-    "linear_num_value_heads",
-    "linear_value_head_dim",
-)
+    "hidden_size", "intermediate_size", "head_dim", "num_key_value_heads", "linear_conv_kernel_dim",
+    "linear_key_head_dim", "linear_num_key_heads", "linear_num_value_heads", "linear_value_head_dim",
+)  # fmt: skip
 
 
-class Storage(NamedTuple):
-    """How a scheme stores a weight X: the dtype of its quantized values, and the suffixes of its tensors."""
-
-    dtype: str
-    qvalues: str = ""
-    others: tuple[str, ...] = ("_scale",)
-
-
-FP8_BYTES, INT8_BYTES, MXFP4_BYTES = Storage("F8_E4M3"), Storage("I8"), Storage("U8", "_packed")
-PACKED_INTEGERS = Storage("I32", "_packed", ("_scale", "_shape"))
-STORAGES = {
-    "fp8-block": FP8_BYTES,
-    "fp8-channel": FP8_BYTES,
-    "fp8-tensor": FP8_BYTES,
-    "int8": INT8_BYTES,
-    "W8A16": PACKED_INTEGERS,
-    "W4A16": PACKED_INTEGERS,
-    "NVFP4A16": Storage("U8", "_packed", ("_scale", "_global_scale")),
-    "MXFP4": MXFP4_BYTES,
-    "MXFP4A16": MXFP4_BYTES,
-    "MXFP8": FP8_BYTES,
-    "MXFP8A16": FP8_BYTES,
-}
-
-
-class ServeError(Exception):
+class ServeError(ConversionError):
     """The server cannot start, or cannot go on. The message names the cause and the fix."""
 
 
@@ -75,7 +41,7 @@ class Release:
     """The BF16 release or a quantized copy of it."""
 
     folder: Path
-    config: dict[str, Any]
+    config: Json
     scheme: str
     backbone: dict[str, Tensor]
     head: dict[str, Tensor]
@@ -109,34 +75,25 @@ class Release:
 
 def read_release(folder: Path) -> Release:
     if not folder.is_dir():
-        raise ServeError(
-            f"{folder} is not a folder. To fetch the release and print its folder: "
-            "quantize-fp8 --src Cloudflare/clef-flash --download-only"
-        )
+        fetch = "quantize-fp8 --src Cloudflare/clef-flash --download-only"
+        raise ServeError(f"{folder} is not a folder. To fetch the release and print its folder: {fetch}")
     if missing := [name for name in NEEDED_FILES if not (folder / name).is_file()]:
         raise ServeError(f"{folder} is not a whole Clef release: it lacks {', '.join(missing)}.")
-    try:
-        release = read_headers(Folder(folder))
-    except ConversionError as error:
-        raise ServeError(str(error)) from error
+    store, config = Folder(folder), read_json(folder / CONFIG)
+    check_config(config, str(folder / CONFIG))
+    names = [path.name for path in folder.iterdir() if path.is_file()]
+    for name in fnmatch.filter(names, "*.safetensors"):
+        if fault := store.fault(name):
+            raise ServeError(f"{folder / name} is {fault}.")
+    backbone = read_checkpoint(store, names).tensors
+    head = {tensor.name: tensor for tensor in store.header(HEAD_WEIGHTS).tensors}
+    release = Release(folder, config, name_scheme(config), backbone, head)
     check_tensors(release)
     check_no_other_weights(release)
     return release
 
 
-def read_headers(store: Folder) -> Release:
-    config = read_json(store.path / CONFIG)
-    check_config(config, str(store.path / CONFIG))
-    names = [path.name for path in store.path.iterdir() if path.is_file()]
-    for name in fnmatch.filter(names, "*.safetensors"):
-        if fault := store.fault(name):
-            raise ServeError(f"{store.path / name} is {fault}.")
-    backbone = read_checkpoint(store, names).tensors
-    head = {tensor.name: tensor for tensor in store.header(HEAD_WEIGHTS).tensors}
-    return Release(store.path, config, name_scheme(config), backbone, head)
-
-
-def check_config(config: dict[str, Any], where: str) -> None:
+def check_config(config: Json, where: str) -> None:
     """Refuse a release that its config.json alone shows we cannot serve. `where` names it in the message."""
     if config.get("model_type") != "qwen3_5":
         raise ServeError(
@@ -155,7 +112,7 @@ def check_config(config: dict[str, Any], where: str) -> None:
         raise ServeError(f"The quantization_config of {where} is not one of the schemes that our converters write.")
 
 
-def read_scheme(config: dict[str, Any]) -> Scheme | None:
+def read_scheme(config: Json) -> Scheme | None:
     """None unless the config has one, at its top level and in one of the formats that we write."""
     quantization = QuantizationConfig(config.get("quantization_config"))
     with contextlib.suppress(ConversionError):
@@ -165,7 +122,7 @@ def read_scheme(config: dict[str, Any]) -> Scheme | None:
     return None
 
 
-def name_scheme(config: dict[str, Any]) -> str:
+def name_scheme(config: Json) -> str:
     """Empty for one that the server does not know. To an engine, FP8_DYNAMIC is fp8-channel, and so on."""
     if not (scheme := read_scheme(config)):
         return "bf16" if config.get("quantization_config") is None else ""
@@ -184,6 +141,16 @@ def name_scheme(config: dict[str, Any]) -> str:
     return ""
 
 
+def storage_of(scheme: Scheme) -> tuple[str, str, tuple[str, ...]]:
+    """The dtype of a weight's quantized values, their suffix, and the suffixes of the tensors that go with them."""
+    weights = scheme.weights
+    if weights.type == "int":
+        return ("I8", "", ("_scale",)) if scheme.activations else ("I32", "_packed", ("_scale", "_shape"))
+    if weights.bits == 8:
+        return "F8_E4M3", "", ("_scale",)
+    return "U8", "_packed", ("_scale", "_global_scale") if scheme.strategy == "tensor_group" else ("_scale",)
+
+
 def check_tensors(release: Release) -> None:
     """Refuse what the engines would load without an error and then misread."""
     quantized, says = release.quantized_weights, f"{release.folder / CONFIG} says {release.scheme}"
@@ -192,14 +159,16 @@ def check_tensors(release: Release) -> None:
     if LM_HEAD not in release.backbone or LM_HEAD in quantized:
         raise ServeError(f"{release.folder} has no unquantized {LM_HEAD}, whose rows Clef's head reads.")
     expected = set()
-    for name, qvalues in quantized.items():
-        storage = STORAGES[release.scheme]
-        if (qvalues.name, qvalues.dtype) != (name + storage.qvalues, storage.dtype):
-            raise ServeError(f"{says}, which does not store {qvalues.name} as {qvalues.dtype}.")
-        for suffix in storage.others:
-            if name + suffix not in release.backbone and f"{name}{suffix}_inv" not in release.backbone:
-                raise ServeError(f"{qvalues.name} in {release.folder} has no {suffix[1:]}. Convert the source again.")
-        expected |= {name + suffix for suffix in (storage.qvalues, *storage.others)}
+    if scheme := release.quantization:
+        dtype, packed, others = storage_of(scheme)
+        for name, qvalues in quantized.items():
+            if (qvalues.name, qvalues.dtype) != (name + packed, dtype):
+                raise ServeError(f"{says}, which does not store {qvalues.name} as {qvalues.dtype}.")
+            for suffix in others:
+                if name + suffix not in release.backbone and f"{name}{suffix}_inv" not in release.backbone:
+                    lack = f"{qvalues.name} in {release.folder} has no {suffix[1:]}"
+                    raise ServeError(f"{lack}. Convert the source again.")
+            expected |= {name + suffix for suffix in (packed, *others)}
     for tensor in [*release.backbone.values(), *release.head.values()]:
         if tensor.dtype not in FLOAT_DTYPES and tensor.name not in expected:
             where = release.folder / tensor.file
@@ -212,13 +181,10 @@ def check_no_other_weights(release: Release) -> None:
     patterns = [LONE_SHARD, "adapter_config.json", "consolidated*.safetensors"]
     if not (release.folder / INDEX).is_file():
         patterns.append("[!.]*.safetensors")  # vLLM loads them all
-    for pattern in patterns:
-        for path in sorted(release.folder.glob(pattern)):
-            if path.name not in release.weight_files:
-                raise ServeError(
-                    f"{path} is not one of the release's weight files, yet an engine would load it. "
-                    "Move it out of the folder."
-                )
+    found = (path for pattern in patterns for path in sorted(release.folder.glob(pattern)))
+    if others := [path for path in found if path.name not in release.weight_files]:
+        fault = f"{others[0]} is not one of the release's weight files, yet an inference engine would load it"
+        raise ServeError(f"{fault}. Move it out of the folder.")
 
 
 # ---- Identity ----
@@ -230,15 +196,13 @@ def is_published(file: str, content: bytes) -> bool:
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest() == git_blob_hash
 
 
-def read_head_code(release: Release, *, trust_remote_code: bool) -> bytes:
+def read_head_code(release: Release, *, trust_remote_code: bool, doing: str = "serving") -> bytes:
     """Return the very bytes that were checked, so that the file cannot change between the check and its use."""
     path = release.folder / HEAD_CODE
     code = path.read_bytes()
     if not is_published(HEAD_CODE, code) and not trust_remote_code:
-        raise ServeError(
-            f"{path} is not the file that Cloudflare published, and serving runs it. "
-            "Read it, then pass --trust-remote-code."
-        )
+        risk = f"{path} is not the file that Cloudflare published, and {doing} runs it"
+        raise ServeError(f"{risk}. Read it, then pass --trust-remote-code.")
     return code
 
 
