@@ -1,7 +1,6 @@
 """Every quantization config of a copy, held against its tensors. Proving and comparing both rely on this."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.checkpoint.files import CONFIG
@@ -11,23 +10,15 @@ from clef_fp8.checkpoint.tensors import leaf
 from clef_fp8.families.family import Family
 from clef_fp8.families.table import family_of
 from clef_fp8.prove.audit.description import Description
+from clef_fp8.prove.audit.files.settings import list_sections
 from clef_fp8.prove.audit.layout import Layout, read_layout_alone
 from clef_fp8.prove.audit.sides import Side, open_side
 from clef_fp8.prove.audit.targets import HEADS, list_modules
 
 
-def list_holders(config: Json) -> list[Json]:
-    return [each for each in (config, config.get("text_config")) if isinstance(each, dict)]
-
-
-def list_quantization_configs(config: Json) -> list[Any]:
-    """Wherever some loader looks for one."""
-    keys = "quantization_config", "compression_config"
-    return [holder[key] for holder in list_holders(config) for key in keys if holder.get(key)]
-
-
 def list_config_faults(config: Json, description: Description) -> Iterator[str]:
-    found = list_quantization_configs(config)
+    sections, keys = list_sections(config), ("quantization_config", "compression_config")  # where any loader looks
+    found = [section[key] for section in sections for key in keys if section.get(key)]
     if any(each != found[0] for each in found):
         yield "it has several quantization configs, which disagree"
     if found and not config.get("quantization_config"):
@@ -37,7 +28,7 @@ def list_config_faults(config: Json, description: Description) -> Iterator[str]:
     layout = description.layout
     if not (layout.quantized or layout.unread):
         yield "no weight is quantized" if layout.method else "it has no quantization_config"
-    is_tied = any(holder.get("tie_word_embeddings") for holder in list_holders(config))
+    is_tied = any(section.get("tie_word_embeddings") for section in sections)
     if is_tied and any(leaf(module) in HEADS for module in description.modules.quantized):
         yield "its head is quantized, yet tie_word_embeddings puts the embedding in its place"
 

@@ -10,17 +10,7 @@ from typing import Any
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.log import some_of
 from clef_fp8.base.warnings import TRANSFORMERS, VLLM
-from clef_fp8.checkpoint.quantization import (
-    COMPRESSED,
-    FP8,
-    MODELOPT,
-    MODELOPT_SCHEMES,
-    NVFP4,
-    ROW,
-    TENSOR,
-    QuantizationArgs,
-    read_args,
-)
+from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, MODELOPT, MODELOPT_SCHEMES, NVFP4, ROW, TENSOR, read_args
 from clef_fp8.checkpoint.tensors import Tensor, leaf
 from clef_fp8.families.table import ORDINARY
 from clef_fp8.formats.nvfp4 import Nvfp4
@@ -64,15 +54,15 @@ def unexpected(settings: Json, allowed: Mapping[str, Sequence[Any]], *free: str)
     return [f"{key} is {json.dumps(settings.get(key)):.80}" for key in wrong]
 
 
-def activation_options(args: QuantizationArgs, layout: str) -> Iterator[tuple[str, Any, int | None, str | None]]:
+def activation_options(block: tuple[int, int], layout: str) -> Iterator[tuple[str, Any, int | None, str | None]]:
     """The strategy, `dynamic` and group size that go with such weights, and the calibrated tensor that they need."""
     if layout == Nvfp4.layout:
         yield "tensor_group", "local", NVFP4.block[1], "input_global_scale"
-    elif args.block in (ROW, TENSOR) and layout != PackedInt.layout:
+    elif block in (ROW, TENSOR) and layout != PackedInt.layout:
         yield "token", True, None, None
         yield "tensor", False, None, "input_scale"
     elif layout != PackedInt.layout:
-        yield "group", True, args.block[1], None
+        yield "group", True, block[1], None
 
 
 @dataclass
@@ -148,10 +138,14 @@ class Description:
             yield from modules.wrongly_targeted(VLLM, modules.all, whole.by_engine[VLLM] | modules.unquantized_heads)
 
         for name, qweight in self.layout.quantized.items():
-            scale = qweight.tensors[1]
+            args, scale = qweight.args, qweight.tensors[1]
             is_named = scale.name == name + ("_scale" if block == TENSOR else "_scale_inv")
             is_grid = scale.dtype in FLOAT_DECODERS and (block == TENSOR or len(scale.shape) == 2)
-            if not (qweight.args == QuantizationArgs("float", 8, block) and is_named and is_grid) or "lm_head" in name:
+            if (
+                (args.type, args.bits, args.block) != ("float", 8, block)
+                or not (is_named and is_grid)
+                or "lm_head" in name
+            ):
                 self.add(MISDESCRIBED, qweight.weight.module)
             self.take_activations(qweight, "input_scale" if quantization["activation_scheme"] == "static" else None)
 
@@ -174,11 +168,8 @@ class Description:
             layer = settings if layers is None else layers.get(qweight.weight.module, {})
             algorithm, stored = layer.get("quant_algo"), [tensor.name for tensor in qweight.tensors]
             wanted = [name, f"{name}_scale", f"{name}_scale_2"][: 3 if qweight.args == NVFP4 else 2]
-            if (
-                getattr(MODELOPT_SCHEMES.get(algorithm), "weights", None) != qweight.args
-                or stored != wanted
-                or layer.get("group_size") not in (None, 16)
-            ):
+            declared = MODELOPT_SCHEMES[algorithm].weights if algorithm in MODELOPT_SCHEMES else None
+            if declared != qweight.args or stored != wanted or layer.get("group_size") not in (None, 16):
                 self.add(MISDESCRIBED, qweight.weight.module)
             elif algorithm.startswith("W4A16"):
                 self.activations.add("not quantized")
@@ -228,12 +219,8 @@ class Description:
             return
         if read_args(weights) != args or (weights["strategy"] == "tensor_group") != (layout == Nvfp4.layout):
             yield "its type, bits or blocks do not describe the tensors of"
-        common: dict[str, list[Any]] = {
-            "type": [args.type],
-            "num_bits": [args.bits],
-            "symmetric": [True],
-            "scale_dtype": SCALE_DTYPES.get(qweight.tensors[1].dtype, [None]),
-        }
+        common: dict[str, list[Any]] = {"type": [args.type], "num_bits": [args.bits], "symmetric": [True]}
+        common["scale_dtype"] = SCALE_DTYPES.get(qweight.tensors[1].dtype, [None])
         allowed = common | {
             "dynamic": [None, False],
             "actorder": [None, False, "weight", "static"],
@@ -247,7 +234,7 @@ class Description:
         if activations is None and layout != "int-quantized":
             self.activations.add("not quantized")
             return
-        for strategy, dynamic, group_size, scale in activation_options(args, layout):
+        for strategy, dynamic, group_size, scale in activation_options(args.block, layout):
             allowed = common | {"strategy": [strategy], "dynamic": [dynamic], "group_size": [group_size]}
             if activations and not unexpected(activations, allowed, *UNREAD_ARGS):
                 self.take_activations(qweight, scale)

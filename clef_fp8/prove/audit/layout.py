@@ -25,8 +25,6 @@ CHECKED = (
 
 
 class QuantizedWeight(NamedTuple):
-    """One quantized weight."""
-
     kind: str
     weight: Tensor  # its plain name and shape
     tensors: tuple[Tensor, ...]  # its codes, its scales, and any constants
@@ -106,12 +104,11 @@ def read_layout_alone(copy: Source) -> Layout:
 
 
 def read_beside(copy: Source, original: Source, decoded: Mapping[str, StoredWeight]) -> Layout:
-    layout, declared = Layout(original, decoded, plain=dict(copy.tensors)), None
+    layout = Layout(original, decoded, plain=dict(copy.tensors))
     if not (quantization := find_quantization(copy)):
         return layout
     layout.method, layout.calibration = quantization.method, quantization.find_calibration()
-    if not layout.calibration:
-        declared = declare(copy, quantization)
+    declared = None if layout.calibration else declare(copy, quantization)
 
     for module, members in group_by_module(copy.tensors).items():
         # What the original has as well is kept, whatever its dtype. A scale may be FP8 too.
@@ -124,13 +121,11 @@ def read_beside(copy: Source, original: Source, decoded: Mapping[str, StoredWeig
         with contextlib.suppress(ConversionError):
             if declared and not foreign and 0 not in qvalues[0].shape:
                 stored = read_weight(declared, qvalues[0])
-        if stored and (len(stored.weight.shape) != 2 or not isinstance(stored.decoder, ScaledDecoder)):
-            raise ConversionError(f"{qvalues[0].name} of {copy.store} {STACK}")
-        if stored and isinstance(stored.decoder, ScaledDecoder):
-            members = [qvalues[0], *stored.side_inputs]
-            layout.quantized[stored.weight.name] = QuantizedWeight(
-                stored.kind, stored.weight, tuple(members), stored.decoder
-            )
+        if stored:
+            if len(stored.weight.shape) != 2 or not isinstance(stored.decoder, ScaledDecoder):
+                raise ConversionError(f"{qvalues[0].name} of {copy.store} {STACK}")
+            members, weight = [qvalues[0], *stored.side_inputs], stored.weight
+            layout.quantized[weight.name] = QuantizedWeight(stored.kind, weight, tuple(members), stored.decoder)
         else:
             held = some_of([f"{each.name.removeprefix(f'{module}.')} {describe(each)}" for each in members])
             cause = "calibrated, and not decoded" if layout.calibration else "not as the config describes it"

@@ -78,10 +78,8 @@ class Side:
         return {tensor.name.rpartition(".")[0] for tensor in tensors if tensor.name not in listed}
 
     def require_unchanged(self) -> None:
-        if stat_files(self.source.store) != self.stats:
-            raise ConversionError(
-                f"{self.source.store} changed while it was being checked. Check it when it is at rest."
-            )
+        if stat_files(store := self.source.store) != self.stats:
+            raise ConversionError(f"{store} changed while it was being checked. Check it when it is at rest.")
 
 
 def read_weight_map(source: Source) -> Mapping[str, str]:
@@ -111,9 +109,7 @@ def read_base_model(copy: Store) -> str:
     names = [named] if isinstance(named, str) else named
     if len(names) != 1:
         found = f"{len(names)} models as its base_model" if names else "no base_model"
-        raise ConversionError(
-            f"{copy} is to be held against its original, but its {CARD} names {found}. Give the original with --src."
-        )
+        raise ConversionError(f"The {CARD} of {copy} names {found}. Give the original with --src.")
     # A stranger's card must not choose a folder of this machine.
     if not HUB_NAME.fullmatch(names[0]) or Path(names[0]).exists():
         raise ConversionError(
@@ -142,14 +138,8 @@ def fetch_and_check(side: Side, compared: set[str], request: Request, *, samplin
         return not store.is_remote(name) or (is_small and name in side.source.stats)
 
     # A conversion lets Clef-Flash's template be another. Here the verdict would carry that release's name.
-    extras = {
-        name: ExpectedHash(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items() if name in origin.unhashed
-    }
-    expected = {
-        **extras,
-        **(store.expected if isinstance(store, HubModel) else {}),
-        **origin.expected,
-    }
+    expected = {name: ExpectedHash(None, (sha,)) for name, sha in CLEF_FLASH_EXTRAS.items() if name in origin.unhashed}
+    expected |= {**(store.expected if isinstance(store, HubModel) else {}), **origin.expected}
     names = [name for name in (compared | side.source.stats.keys()) & expected.keys() if is_hashed(name)]
     check_hashes(store, replace(origin, expected=expected), names, request.tuning.threads)
     if isinstance(store, HubModel) and not sampling:  # a header may have come from a file that was then replaced

@@ -1,5 +1,6 @@
 """All of a copy that is not a tensor. A file that a loader may read must say what the original's says."""
 
+import contextlib
 import hashlib
 import json
 import re
@@ -29,10 +30,6 @@ FOR_PEOPLE = re.compile(r"recipe\.yaml|.*\.(md|png|jpe?g|gif|svg|webp|pdf)|\.[^/
 PROCESSOR = re.compile(r"(video_)?(pre)?processor_config\.json")
 
 
-def is_harmless(name: str) -> bool:
-    return bool(HARMLESS.fullmatch(name) or FOR_PEOPLE.fullmatch(name))
-
-
 def has_own_code(side: Side) -> bool:
     """Which may read any of its files."""
     return any(name.endswith(".py") for name in side.others)
@@ -42,10 +39,6 @@ def is_utf8(side: Side, name: str) -> bool:
     """Of a JSON file. This package also reads UTF-16 and a byte-order mark, and loaders do not."""
     data = side.read(name)
     return json.detect_encoding(data) == "utf-8" and data.decode(errors="ignore").encode() == data
-
-
-def read_index_metadata(side: Side) -> object:
-    return side.read_object(INDEX).get("metadata") if side.weight_map else {}
 
 
 @dataclass
@@ -62,16 +55,16 @@ class FileComparison:
             more = [f"and {len(faults) - 5:,} more"] if len(faults) > 5 else []
             self.findings.fail(name, status, "; ".join([*earlier, *faults[:5], *more]))
 
+    def note(self, text: str) -> None:
+        self.findings.notes.append(text)
+
     def match_or_queue(self, name: str) -> bool:
         """False if the two differ. A large file of the right size is only queued, for `take_outcomes` to judge."""
         original, copy = self.original.source.store, self.copy.source.store
         if name not in self.original.others or name not in self.copy.others or original.fault(name) or copy.fault(name):
             return False
-        if (
-            isinstance(original, HubModel)
-            and isinstance(copy, HubModel)
-            and original.expected[name] == copy.expected[name]
-        ):
+        hashes = [store.expected[name] for store in (original, copy) if isinstance(store, HubModel)]
+        if len(hashes) == 2 and hashes[0] == hashes[1]:
             return True
         size = copy.stat(name).size
         if size != original.stat(name).size:
@@ -91,9 +84,7 @@ class FileComparison:
         self.compare_others(judged)
 
     def check_encoding(self, name: str) -> None:
-        if is_utf8(self.copy, name):
-            return
-        if self.original.source.store.fault(name) or is_utf8(self.original, name):
+        if not is_utf8(self.copy, name) and (self.original.source.store.fault(name) or is_utf8(self.original, name)):
             self.fail(name, ["loaders cannot read it, as it is not UTF-8 without a byte-order mark"])
 
     def compare_others(self, judged: Sequence[str] = ()) -> None:
@@ -102,11 +93,11 @@ class FileComparison:
             if self.copy.source.left_behind.get(name) == SECOND_SET or name == LONE_SHARD:
                 self.fail(name, ["a second set of weights, which a loader may take for the model"], "extra")
                 names.remove(name)
-        unread = set(filter(is_harmless, names))
+        unread = {name for name in names if HARMLESS.fullmatch(name) or FOR_PEOPLE.fullmatch(name)}
         if has_own_code(self.original):
             unread -= {name for name in self.original.others if not HARMLESS.fullmatch(name)}
         if new := sorted(name for name in unread & self.copy.others if not name.startswith(".")):
-            self.findings.notes.append(f"Not compared, as no loader reads them: {some_of(new, 10)}.")
+            self.note(f"Not compared, as no loader reads them: {some_of(new, 10)}.")
         changed = set()
         for name in sorted(names - unread):
             if self.match_or_queue(name):
@@ -118,9 +109,8 @@ class FileComparison:
         if GENERATION in changed:
             self.compare_generation()
         changed -= {GENERATION, *self.compare_tokenizers(changed)}
-        unneeded = [name for name in sorted(changed) if self.is_unneeded(name)]
-        if unneeded:
-            self.findings.notes.append(f"Left out, and not needed: {some_of(unneeded)}.")
+        if unneeded := sorted(filter(self.is_unneeded, changed)):
+            self.note(f"Left out, and not needed: {some_of(unneeded)}.")
         for name in sorted(changed.difference(unneeded)):
             self.judge_changed(name)
 
@@ -148,15 +138,15 @@ class FileComparison:
         listed, tensors = self.copy.weight_map, self.copy.source.tensors
         if moved := [name for name, file in listed.items() if tensors[name].file != file]:
             yield f"it names another shard than the one that holds {some_of(moved, 3)}"
-        outside = self.copy.unlisted_modules() - self.original.unlisted_modules()
-        if outside:
+        if outside := self.copy.unlisted_modules() - self.original.unlisted_modules():
             yield f"a loader may miss what it does not list: {some_of(sorted(outside), 3)}"
         shards = set(listed.values())
         if LONE_SHARD in shards and len(shards) > 1:
             yield f"transformers reads only {LONE_SHARD}, and not the other shards"
         if odd := sorted(name for name in shards if not name.endswith(".safetensors")):
             yield f"loaders do not take {odd[0]} for safetensors"
-        before, after = read_index_metadata(self.original), read_index_metadata(self.copy)
+        sides = self.original, self.copy
+        before, after = (side.read_object(INDEX).get("metadata") if side.weight_map else {} for side in sides)
         if isinstance(before, dict) and not isinstance(after, dict):
             yield "transformers cannot load it, as it has no metadata"
         elif isinstance(after, dict) and "dtype" in after:  # it stands in for the config's
@@ -175,13 +165,11 @@ class FileComparison:
             faults.append("transformers_weights sends the loader to another file")
         self.fail(CONFIG, faults)
         if faults and all(fault.endswith("in the original absent") for fault in faults):
-            self.findings.notes.append(
-                f"{CONFIG} only adds keys. They may be defaults that transformers wrote out, but are not known to be."
-            )
+            self.note(f"{CONFIG} only adds keys. They may be defaults that transformers wrote out, or may not.")
         if CONFIG not in self.findings.differences:
-            self.findings.notes.append(f"{CONFIG} describes the same model, and the copy's quantization.")
+            self.note(f"{CONFIG} describes the same model, and the copy's quantization.")
         if "rope_parameters" in copy and "rope_theta" in original and "rope_theta" not in copy:
-            self.findings.notes.append(f"{CONFIG} has rope_theta in rope_parameters, where transformers 4 misses it.")
+            self.note(f"{CONFIG} has rope_theta in rope_parameters, where transformers 4 misses it.")
 
     def compare_generation(self) -> None:
         def settings(side: Side) -> object:
@@ -191,7 +179,7 @@ class FileComparison:
         faults = list(list_changes(settings(self.original), settings(self.copy)))
         self.fail(GENERATION, faults, "differs" if GENERATION in self.copy.others else "missing")
         if not faults:
-            self.findings.notes.append(f"{GENERATION} gives the same settings.")
+            self.note(f"{GENERATION} gives the same settings.")
 
     def compare_tokenizers(self, changed: set[str]) -> set[str]:
         """Returns the files that this has judged."""
@@ -203,11 +191,7 @@ class FileComparison:
             self.warnings.append("The copy has no tokenizer. Load the original's.")
             return judged | slow | {name for name in changed - self.copy.others if PROCESSOR.fullmatch(name)}
         try:
-            sides = self.original, self.copy
-            original, copy = (
-                tokenizer.read_tokenizer(side.others, side.read, side.source.config, side.source.store)
-                for side in sides
-            )
+            original, copy = tokenizer.read_tokenizer(self.original), tokenizer.read_tokenizer(self.copy)
         except (DamagedError, AttributeError, KeyError, TypeError):
             return set()  # they cannot be understood, and so must be the same
         changes = tokenizer.list_tokenizer_changes(original, copy)
@@ -215,11 +199,9 @@ class FileComparison:
             is_embedded = name == tokenizer.TEMPLATE and name not in self.original.others | self.copy.others
             self.fail(tokenizer.SETTINGS if is_embedded else name, faults)
         if not any(changes.values()):
-            self.findings.notes.append(
-                "The tokenizer was saved again. Its tokens, settings and templates are the same."
-            )
+            self.note("The tokenizer was saved again. Its tokens, settings and templates are the same.")
         if rebuilt := tokenizer.find_rebuilt_steps(original, copy):
-            self.findings.notes.append(
+            self.note(
                 f"{tokenizer.WHOLE} has the {' and '.join(rebuilt)} that transformers 5 builds for the original too. "
                 "Other readers of that file may split some texts otherwise than with the original's."
             )
@@ -232,41 +214,33 @@ class FileComparison:
         return name in self.original.source.left_behind or not may_be_read
 
     def judge_changed(self, name: str) -> None:
-        store = self.copy.source.store
         if name not in self.copy.others:
             self.fail(name, ["the original has it, and a loader may read it"], "missing")
-        elif fault := store.fault(name):
+        elif fault := self.copy.source.store.fault(name):
             self.fail(name, [f"cannot be read: {fault}"])
-        elif name in SCRIPTS and hashlib.sha256(self.copy.read(name)).hexdigest() == hash_own_scripts().get(name):
-            self.findings.notes.append(f"{name} is this release's own script.")
-        elif name.endswith(".safetensors") and name not in self.original.others and self.is_empty_shard(name):
-            self.findings.notes.append(f"{name} holds no tensor.")
-        elif name == QUANTIZATION_COPY and self.repeats_quantization():
-            self.findings.notes.append(f"{name} repeats what {CONFIG} says.")
+        elif excuse := self.find_excuse(name):
+            self.note(f"{name} {excuse}.")
         elif name not in self.original.others:
             self.fail(name, ["new code" if name.endswith(".py") else "not in the original"], "extra")
         elif changes := self.list_json_changes(name):
             self.fail(name, changes)
         else:
-            self.findings.notes.append(f"{name} was saved again, with the same values.")
+            self.note(f"{name} was saved again, with the same values.")
 
-    def repeats_quantization(self) -> bool:
-        try:
-            return bool(self.copy.read_object(QUANTIZATION_COPY) == self.copy.source.config.get("quantization_config"))
-        except DamagedError:
-            return False
-
-    def is_empty_shard(self, name: str) -> bool:
-        try:
-            return not self.copy.source.store.header(name).tensors
-        except DamagedError:
-            return False
+    def find_excuse(self, name: str) -> str | None:
+        """Why a new or changed file does no harm."""
+        store, config = self.copy.source.store, self.copy.source.config
+        if name in SCRIPTS and hashlib.sha256(self.copy.read(name)).hexdigest() == hash_own_scripts().get(name):
+            return "is this release's own script"
+        with contextlib.suppress(DamagedError):
+            if name.endswith(".safetensors") and name not in self.original.others and not store.header(name).tensors:
+                return "holds no tensor"
+            if name == QUANTIZATION_COPY and self.copy.read_object(name) == config.get("quantization_config"):
+                return f"repeats what {CONFIG} says"
+        return None
 
     def list_json_changes(self, name: str) -> list[str]:
-        other = ["other code" if name.endswith(".py") else "not the original's"]
-        if not name.endswith(".json"):
-            return other
-        try:
-            return list(list_changes(self.original.read_object(name), self.copy.read_object(name)))
-        except DamagedError:
-            return other
+        with contextlib.suppress(DamagedError):
+            if name.endswith(".json"):
+                return list(list_changes(self.original.read_object(name), self.copy.read_object(name)))
+        return ["other code" if name.endswith(".py") else "not the original's"]

@@ -65,8 +65,10 @@ def is_identical(first: Any, second: Any) -> bool:
     return first is second or bool(first == second)
 
 
-def is_inert(key: str, value: Any) -> bool:
-    return type(value) is INERT.get(key) and (not isinstance(value, float) or 0 <= value <= 1)
+def without_inert(settings: Json) -> Json:
+    typed = {key: value for key, value in settings.items() if type(value) is INERT.get(key)}
+    inert = {key for key, value in typed.items() if not isinstance(value, float) or 0 <= value <= 1}
+    return {key: value for key, value in settings.items() if key not in inert}
 
 
 def move(settings: Json, old: str, new: str, into: Json | None = None) -> None:
@@ -92,9 +94,12 @@ def gather_rope(config: Json) -> None:
     config["rope_parameters"] = rope
 
 
+def list_sections(config: Json) -> list[Json]:
+    return [each for each in (config, config.get("text_config")) if isinstance(each, dict)]
+
+
 def names_dtype(config: Json) -> bool:
-    parts = (part for part in (config, config.get("text_config")) if isinstance(part, dict))
-    return any(part.get("dtype") or part.get("torch_dtype") for part in parts)
+    return any(section.get("dtype") or section.get("torch_dtype") for section in list_sections(config))
 
 
 def spell_out(config: Json, dtype: object = None) -> Json:
@@ -103,9 +108,7 @@ def spell_out(config: Json, dtype: object = None) -> Json:
     config = {key: spell_out(value, dtype) if isinstance(value, dict) else value for key, value in config.items()}
     if not isinstance(model_type := config.get("model_type"), str):
         return config
-    config = {
-        key: value for key, value in config.items() if not is_inert(key, value) and (key, value) != (OWN_PATH, "")
-    }
+    config = {key: value for key, value in without_inert(config).items() if (key, value) != (OWN_PATH, "")}
     move(config, "torch_dtype", "dtype")
     if config.get("dtype") is None:
         config["dtype"] = dtype
@@ -131,13 +134,10 @@ def spell_out_generation(generation: Json | None, config: Json) -> Json:
     """Without a generation_config.json, transformers takes these from the config."""
     if generation is None:
         text = config.get("decoder") or config.get("generator") or config.get("text_config")
-        found = (text if isinstance(text, dict) else {}) | {
-            key: value for key, value in config.items() if value is not None
-        }
+        found = dict(text) if isinstance(text, dict) else {}
+        found |= {key: value for key, value in config.items() if value is not None}
         generation = {key: found.get(key) for key in GENERATION_KEYS.split()}
-    return GENERATION_DEFAULTS | {
-        key: value for key, value in generation.items() if not is_inert(key, value) and value is not None
-    }
+    return GENERATION_DEFAULTS | {key: value for key, value in without_inert(generation).items() if value is not None}
 
 
 def show(value: Any) -> str:

@@ -2,18 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from clef_fp8.base.jsonfile import Json, parse_json_object
+from clef_fp8.base.jsonfile import Json
+from clef_fp8.prove.audit.files import tokenizer_classes as classes
 from clef_fp8.prove.audit.files.settings import is_identical, list_changes
-from clef_fp8.prove.audit.files.tokenizer_classes import (
-    AS_WRITTEN,
-    CLASS_DEFAULTS,
-    REBUILT,
-    find_loaded_class,
-    normalize_class,
-)
+from clef_fp8.prove.audit.sides import Side
 
 WHOLE, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 SPECIAL_TOKENS, ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
@@ -119,7 +114,7 @@ def read_added_tokens(files: Mapping[str, Json], loaded_as: str | None) -> Json:
             said[str(number)][ADDED_TOKENS] = {"content": content}
     if "added_tokens_decoder" in files[SETTINGS]:  # then most classes add no others
         for tokens in said.values():
-            if not (loaded_as == AS_WRITTEN and WHOLE in tokens):
+            if not (loaded_as == classes.AS_WRITTEN and WHOLE in tokens):
                 tokens.setdefault(SETTINGS, None)
     return {number: agreed(tokens) for number, tokens in said.items()}
 
@@ -176,8 +171,8 @@ def read_settings(files: Mapping[str, Json], steps: Json, loaded_as: str | None)
                 said["extra_special_tokens"][f"{file}: {key}"] = sorted(plain(value or []), key=str)
             elif key not in INERT | READ_APART:
                 said[key][file] = plain(value)
-    kind = normalize_class(files[SETTINGS].get("tokenizer_class"))
-    defaults = DEFAULTS | CLASS_DEFAULTS.get(loaded_as or kind, {})
+    kind = classes.normalize_class(files[SETTINGS].get("tokenizer_class"))
+    defaults = DEFAULTS | classes.CLASS_DEFAULTS.get(loaded_as or kind, {})
     settings = defaults | {key: agreed(values) for key, values in said.items()}
     if settings.get("add_prefix_space") is None and "add_prefix_space" in defaults:
         settings["add_prefix_space"] = defaults["add_prefix_space"]
@@ -211,16 +206,16 @@ def read_templates(files: Mapping[str, Json], texts: Mapping[str, str]) -> Json:
     return {name: places if places.keys() == {OLD_TEMPLATE} else agreed(places) for name, places in said.items()}
 
 
-def read_tokenizer(names: Collection[str], read: Callable[[str], bytes], config: Json, where: object) -> Tokenizer:
+def read_tokenizer(side: Side) -> Tokenizer:
     files: dict[str, Json] = defaultdict(dict)
-    texts = {}
+    names, texts = side.others, {}
     for name in filter(is_tokenizer_file, names):
         if name.endswith(".json"):
-            files[name] = parse_json_object(read(name), f"{where}/{name}")
+            files[name] = side.read_object(name)
         else:
-            texts[name] = read(name).decode(errors="surrogateescape").replace("\r\n", "\n")
+            texts[name] = side.read(name).decode(errors="surrogateescape").replace("\r\n", "\n")
     steps = read_steps(files[WHOLE]) if WHOLE in names else {}
-    loaded_as, model = find_loaded_class(files[SETTINGS], config), steps.get("model", {})
+    loaded_as, model = classes.find_loaded_class(files[SETTINGS], side.source.config), steps.get("model", {})
     settings, passed_over = read_settings(files, steps, loaded_as)
     if VOCABULARY in names and files[VOCABULARY] != model.get("vocab"):
         steps[VOCABULARY] = files[VOCABULARY]
@@ -232,7 +227,7 @@ def read_tokenizer(names: Collection[str], read: Callable[[str], bytes], config:
 
 
 def find_rebuilt_steps(original: Tokenizer, copy: Tokenizer) -> list[str]:
-    rebuilt = REBUILT.get(original.loaded_as or "", {}) if "model" in original.steps else {}
+    rebuilt = classes.REBUILT.get(original.loaded_as or "", {}) if "model" in original.steps else {}
     if any(copy.steps.get(name) != step for name, step in rebuilt.items()):
         return []
     return [name for name, step in rebuilt.items() if original.steps.get(name) != step]

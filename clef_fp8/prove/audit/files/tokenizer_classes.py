@@ -4,15 +4,12 @@ from clef_fp8.base.jsonfile import Json
 
 AS_WRITTEN = "TokenizersBackend"  # it takes tokenizer.json as it is
 # Model types that get this class, whichever one tokenizer_config.json names.
-IMPOSED = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(
-    (
-        "deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "glm", "glm4", "glm4_moe", "glm4_moe_lite",
-        "glm4v", "glm4v_moe", "granite", "granitemoe", "granitemoehybrid", "granitemoeshared", "jamba", "llava",
-        "llava_next", "minimax_m2", "ministral", "ministral3", "mistral", "mistral3", "mixtral", "nemotron", "olmo3",
-        "phi3", "phimoe",
-    ),
-    AS_WRITTEN,
+ALWAYS_AS_WRITTEN = (
+    "deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "glm", "glm4", "glm4_moe", "glm4_moe_lite", "glm4v",
+    "glm4v_moe", "granite", "granitemoe", "granitemoehybrid", "granitemoeshared", "jamba", "llava", "llava_next",
+    "minimax_m2", "ministral", "ministral3", "mistral", "mistral3", "mixtral", "nemotron", "olmo3", "phi3", "phimoe",
 )  # fmt: skip
+IMPOSED = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(ALWAYS_AS_WRITTEN, AS_WRITTEN)
 # And those known to get the class that it names.
 AS_NAMED = (
     "gpt2", "gpt_bigcode", "gpt_neo", "gptj", "idefics3", "internvl", "llama", "olmo2", "opt", "phi", "qwen2_5_vl",
@@ -21,35 +18,26 @@ AS_NAMED = (
 )  # fmt: skip
 
 NO_PREFIX, NO_PAD = {"add_prefix_space": False}, {"pad_token": None}
+UNPREFIXED = "CohereTokenizer", "GPTNeoXTokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer", "RobertaTokenizer"
 CLASS_DEFAULTS: dict[str, Json] = {
     AS_WRITTEN: {"add_prefix_space": None, **NO_PAD},
     "LlamaTokenizer": {"add_prefix_space": None, **NO_PAD},  # which it takes for True
     "GPT2Tokenizer": NO_PREFIX | NO_PAD,
-    **dict.fromkeys(
-        ("CohereTokenizer", "GPTNeoXTokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer", "RobertaTokenizer"), NO_PREFIX
-    ),
+    **dict.fromkeys(UNPREFIXED, NO_PREFIX),
 }
 
 QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN_SPLIT = {"type": "Split", "pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated", "invert": False}
+METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
 BYTES = {"type": "ByteLevel", "add_prefix_space": False}
+QWEN_STEPS = [QWEN_SPLIT, BYTES | {"use_regex": False}]
 # For these classes transformers 5 builds the first steps itself, whatever tokenizer.json says, and saves what it built.
 REBUILT: Json = {
     "GPT2Tokenizer": {"pre_tokenizer": BYTES | {"use_regex": True}},
-    "Qwen2Tokenizer": {
-        "pre_tokenizer": {
-            "type": "Sequence",
-            "pretokenizers": [
-                {"type": "Split", "pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated", "invert": False},
-                BYTES | {"use_regex": False},
-            ],
-        }
-    },
-    "LlamaTokenizer": {
-        "normalizer": None,
-        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False},
-    },
+    "Qwen2Tokenizer": {"pre_tokenizer": {"type": "Sequence", "pretokenizers": QWEN_STEPS}},
+    "LlamaTokenizer": {"normalizer": None, "pre_tokenizer": METASPACE},
 }
 
 

@@ -9,8 +9,9 @@ import numpy as np
 from numpy import float64 as f64, uint64 as u64
 
 from clef_fp8.base.threads import Array
+from clef_fp8.kernels.decoding import ScaledDecoder
 from clef_fp8.kernels.elements import E4M3, Element
-from clef_fp8.kernels.scalars import Load, compiling, loop
+from clef_fp8.kernels.scalars import compiling, loop
 
 # The least share of the largest code that a block's peak must reach. A power of two, or an FP8 scale, may waste a bit.
 FILLED, FILLED_BY_COARSE_SCALE = 0.8, 0.45
@@ -48,43 +49,29 @@ class Error:
 
 
 class Neighbours(NamedTuple):
-    """For each code, its value and the next values that there are."""
-
-    values: Array
-    below: Array
-    above: Array
+    table: Array  # three rows, by a quantized value's bits: its value, the next one below, and the next one above
     top: float
-    beyond_top: float  # what one more code would be
-
-
-class Rounding(NamedTuple):
-    """What a strip's codes are to its original."""
-
-    far_values: int
-    absmaxes: Array  # of each block of the original
-    restored_absmaxes: Array
-
-
-def decode_all(decode: Load, count: int) -> Array:
-    def fill(values: Array) -> None:
-        for qvalue in range(len(values)):
-            values[qvalue] = decode(np.uint8(qvalue))
-
-    values = np.empty(count, f64)
-    loop(fill)(values)
-    return values
+    beyond_top: float  # what one more step would give
 
 
 @cache
 def neighbours_of(element: Element) -> Neighbours:
+    values, decode = np.empty(2**element.bits, f64), element.decode
+
+    def fill(values: Array) -> None:
+        for qvalue in range(len(values)):
+            values[qvalue] = decode(np.uint8(qvalue))
+
     with compiling:
-        values = decode_all(element.decode, 2**element.bits)
+        loop(fill)(values)
     if element == E4M3:
         values[[0x7F, 0xFF]] = np.nan
     levels = np.concatenate([[-np.inf], np.unique(values[~np.isnan(values)]), [np.inf]])
     place = np.searchsorted(levels, np.nan_to_num(values))
     below = np.where(np.isnan(values), np.nan, levels[place - 1])  # NaN is nothing's neighbour
-    return Neighbours(values, below, levels[place + 1], float(levels[-2]), float(2 * levels[-2] - levels[-3]))
+    return Neighbours(
+        np.stack([values, below, levels[place + 1]]), float(levels[-2]), float(2 * levels[-2] - levels[-3])
+    )
 
 
 @loop
@@ -95,11 +82,8 @@ def survey_blocks(
     for row in range(original.shape[0]):
         band = row // height
         for block in range(scales.shape[1]):
-            scale, absmax, restored_absmax = (
-                f64(scales[band, block]),
-                absmaxes[0, band, block],
-                absmaxes[1, band, block],
-            )
+            scale = f64(scales[band, block])
+            absmax, restored_absmax = absmaxes[0, band, block], absmaxes[1, band, block]
             for column in range(u64(block * width), u64(min(block * width + width, original.shape[1]))):
                 value, qvalue = f64(original[row, column]), qvalues[row, column]
                 wanted, restored = value / scale if scale else 0.0, table[0, qvalue] * scale
@@ -112,32 +96,27 @@ def survey_blocks(
     return far_values, squared_error, squared_norm, product
 
 
-def survey(
-    element: Element, block: tuple[int, int], original: Array, qvalues: Array, scales: Array, error: Error
-) -> Rounding:
-    """A code is a neighbour of original ÷ scale if no other code lies between the two."""
-    absmaxes, table = np.zeros((2, *scales.shape)), np.stack(neighbours_of(element)[:3])
+def survey(decoder: ScaledDecoder, original: Array, qvalues: Array, scales: Array, error: Error) -> tuple[int, Array]:
+    """How many values have another quantized value between them and original ÷ scale, and each block's two absmaxes."""
+    absmaxes, table, block = np.zeros((2, *scales.shape)), neighbours_of(decoder.element).table, decoder.block
     far_values, squared_error, squared_norm, product = survey_blocks(original, qvalues, *block, scales, table, absmaxes)
     error.squared_error += squared_error
     error.squared_norm += squared_norm
     error.product += product
-    return Rounding(far_values, *absmaxes)
+    return far_values, absmaxes  # the original's, and the restored
 
 
 def is_power_of_two(scales: Array) -> Array:
     return np.asarray(np.frexp(scales)[0] == 0.5)
 
 
-def find_unfit_scales(element: Element, scales: Array, rounding: Rounding, *, stored_as: str) -> Array:
+def find_unfit_scales(element: Element, scales: Array, absmaxes: Array, restored: Array, stored_as: str) -> Array:
     """Those that are negative or no number, cut off their block's peak, or leave too many codes unused."""
-    neighbours, absmaxes, scales = neighbours_of(element), rounding.absmaxes, scales.astype(f64)
-    is_exponent = stored_as in {"U8", "F8_E8M0"}
+    (_, top, beyond_top), scales = neighbours_of(element), scales.astype(f64)
     is_coarse = is_power_of_two(scales) | (stored_as == "F8_E4M3")
-    least = scales * neighbours.top * np.where(is_coarse, FILLED_BY_COARSE_SCALE, FILLED)
+    least = scales * top * np.where(is_coarse, FILLED_BY_COARSE_SCALE, FILLED)
     # The MX standard rounds its exponents down, which lets a peak come up to the next power of two.
-    most = (
-        scales * SCALE_ROUNDING * (2 ** math.ceil(math.log2(neighbours.top)) if is_exponent else neighbours.beyond_top)
-    )
-    is_negligible = np.maximum(absmaxes, rounding.restored_absmaxes) <= NEGLIGIBLE * absmaxes.max()
+    most = scales * SCALE_ROUNDING * (2 ** math.ceil(math.log2(top)) if stored_as in {"U8", "F8_E8M0"} else beyond_top)
+    is_negligible = np.maximum(absmaxes, restored) <= NEGLIGIBLE * absmaxes.max()
     is_harmless = is_negligible & (scales >= 0) & (scales <= max(1, absmaxes.max()))
     return np.asarray(~(((least <= absmaxes) & (absmaxes <= most)) | is_harmless))

@@ -4,15 +4,16 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.log import some_of
 from clef_fp8.checkpoint.quantization import FP8, NVFP4, quantization_of
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf
 from clef_fp8.families.family import Family
 from clef_fp8.formats.nvfp4 import list_fused_layers
+from clef_fp8.formats.reading import one_expert
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.make.decide.stacking import Split, split_stack
+from clef_fp8.prove.audit.files.settings import list_sections
 from clef_fp8.prove.audit.layout import Layout, describe
 from clef_fp8.prove.audit.targets import HEADS, is_embedding
 from clef_fp8.prove.audit.tensors.spans import Original
@@ -31,12 +32,9 @@ class Pairing:
 
 
 def locate_transposed(split: Split) -> Iterator[tuple[Tensor, tuple[Tensor, int]]]:
-    stack = split.stack
-    members, size = len(split.matrices) // stack.shape[0], stack.size // stack.shape[0]
     for number, matrix in enumerate(split.matrices):
-        expert, member = divmod(number, members)
-        whole = stack._replace(shape=stack.shape[1:], offset=stack.offset + expert * size)
-        yield matrix, (whole, member * matrix.shape[0])
+        expert, member = divmod(number, len(split.matrices) // split.stack.shape[0])
+        yield matrix, (one_expert(split.stack, expert), member * matrix.shape[0])
 
 
 def unstack(layout: Layout, copy: Source, family: Family) -> tuple[dict[str, Tensor], Original]:
@@ -53,15 +51,10 @@ def unstack(layout: Layout, copy: Source, family: Family) -> tuple[dict[str, Ten
     return tensors, Original(original.store, layout.decoded, transposed)
 
 
-def ties_head(config: Json) -> bool:
-    text_config = config.get("text_config")
-    inner = text_config.get("tie_word_embeddings") if isinstance(text_config, dict) else None
-    return config.get("tie_word_embeddings", inner) is True
-
-
 def find_tied_embedding(head: Tensor, copy: Source, layout: Layout) -> Tensor | None:
     """The copy's tensor that engines put in the place of this one of the original's."""
-    if not (head.is_weight and leaf(head.module) in HEADS and ties_head(copy.config)):
+    ties = (each["tie_word_embeddings"] for each in list_sections(copy.config) if "tie_word_embeddings" in each)
+    if not (head.is_weight and leaf(head.module) in HEADS and next(ties, None) is True):  # the top level overrides
         return None
     alike = [each for each in layout.plain.values() if is_embedding(each.module) and describe(each) == describe(head)]
     return alike[0] if len(alike) == 1 and head.name not in layout.decoded else None
@@ -75,11 +68,9 @@ def is_computed(name: str, original: Source) -> bool:
 def pair_tensors(copy: Source, family: Family, layout: Layout, activation_scales: Collection[str]) -> Pairing:
     unpaired, source = unstack(layout, copy, family)
     pairing, weights = Pairing(differences=dict(layout.unread)), {}
-    for name in layout.unread:
-        unpaired.pop(name, None)
+    unpaired = {name: tensor for name, tensor in unpaired.items() if name not in layout.unread}
     for name, qweight in layout.quantized.items():
-        weight = unpaired.pop(name, None)
-        if not weight:
+        if not (weight := unpaired.pop(name, None)):
             pairing.differences[name] = "added"
         elif weight.shape != qweight.weight.shape or weight.dtype not in FLOAT_DECODERS:
             pairing.differences[name] = f"holds {list(qweight.weight.shape)}, and the original {describe(weight)}"

@@ -21,15 +21,8 @@ from clef_fp8.kernels.groups import GroupQuantizer, measure_absmax
 from clef_fp8.kernels.jobs import STRIP_VALUES, Job, count_blocks
 from clef_fp8.kernels.scalars import E4M3_MAX
 from clef_fp8.prove.audit.layout import QuantizedWeight
+from clef_fp8.prove.audit.tensors import faithful
 from clef_fp8.prove.audit.tensors.arithmetic import OURS_SEARCHED, Arithmetic, list_arithmetics
-from clef_fp8.prove.audit.tensors.faithful import (
-    LARGEST_DRIFT,
-    Error,
-    find_unfit_scales,
-    is_power_of_two,
-    neighbours_of,
-    survey,
-)
 from clef_fp8.prove.audit.tensors.spans import Original, Span, as_f32, in_bytes, read_spans, read_whole
 
 MAX_BAND_VALUES = 1 << 24  # a row of blocks is held whole
@@ -72,7 +65,7 @@ class UnquantizedPair:
             return Outcome()
         if self.original.dtype not in FLOAT_DECODERS:
             return Outcome(fault="other bytes")
-        error = Error()
+        error = faithful.Error()
         for both in self.read(strips):
             error.add(*(as_f32(self.original.dtype, data) for data in both))
             yield no_task
@@ -117,12 +110,10 @@ class QuantizedPair:
         rows, block = self.original.shape[0], self.qweight.args.block
         bands = [(first // block[0], -(-count // block[0])) for first, count in strips]
         wholes = [read_whole(self.store, tensor) for tensor in constants]
-        for original, *stored in zip(
-            self.source.read(self.original, in_bytes(self.original, rows, strips)),
-            read_spans(self.store, qvalues, in_bytes(qvalues, rows, strips)),
-            read_spans(self.store, scale, in_bytes(scale, count_blocks(self.original.shape, block)[0], bands)),
-            strict=True,
-        ):
+        originals = self.source.read(self.original, in_bytes(self.original, rows, strips))
+        quantized = read_spans(self.store, qvalues, in_bytes(qvalues, rows, strips))
+        scales = read_spans(self.store, scale, in_bytes(scale, count_blocks(self.original.shape, block)[0], bands))
+        for original, *stored in zip(originals, quantized, scales, strict=True):
             yield Rows(original, [*stored, *wholes])
 
     def find_absmax(self, spanned: Sequence[Tensor], rows: Rows, implied: float | None) -> list[float]:
@@ -130,9 +121,8 @@ class QuantizedPair:
         if implied is not None:
             own = measure_absmax(self.original, rows.original)
             if implied <= own * PLAUSIBLE_ABSMAX:
-                return [absmax for absmax in values_near(self.original.dtype, implied) if own <= absmax < np.inf] or [
-                    own
-                ]
+                near = values_near(self.original.dtype, implied)
+                return [absmax for absmax in near if own <= absmax < np.inf] or [own]
         return [max(map(self.source.absmax, spanned))]
 
     def gives(self, arithmetic: Arithmetic, rows: Rows, space: Workspace, *, sampling: bool) -> bool:
@@ -163,7 +153,7 @@ class QuantizedPair:
         for rows in self.read(strips) if possible else ():
             with np.errstate(all="ignore"):
                 possible = [each for each in possible if self.gives(each, rows, space, sampling=sampling)]
-            if self.ue8m0 and not is_power_of_two(self.read_scales(rows)).all():
+            if self.ue8m0 and not faithful.is_power_of_two(self.read_scales(rows)).all():
                 possible = []
             if not possible:
                 break
@@ -181,7 +171,7 @@ class QuantizedPair:
         return scales.reshape(-1, count_blocks(self.original.shape, self.qweight.args.block)[1])
 
     def compare_roughly(self, strips: Sequence[Span], space: Workspace, *, sampling: bool) -> Comparison:
-        decoder, error, far_values, unfit_scales = self.qweight.decoder, Error(), 0, 0
+        decoder, error, far_values, unfit_scales = self.qweight.decoder, faithful.Error(), 0, 0
         for rows in self.read(strips):
             try:
                 scales = self.read_scales(rows)
@@ -189,20 +179,22 @@ class QuantizedPair:
                 return Outcome(fault=str(fault).removesuffix("."))
             original = as_f32(self.original.dtype, rows.original).reshape(-1, self.original.shape[1])
             qvalues = unpack(rows.stored[0], decoder.element.bits, space).reshape(original.shape)
-            rounding = survey(decoder.element, decoder.block, original, qvalues, scales, error)
+            far, (absmaxes, restored) = faithful.survey(decoder, original, qvalues, scales, error)
             if decoder.block == TENSOR:
-                implied = float(scales[0, 0]) * neighbours_of(decoder.element).top if sampling else None
-                rounding.absmaxes[:] = self.find_absmax([self.original], rows, implied)[0]
+                implied = float(scales[0, 0]) * faithful.neighbours_of(decoder.element).top if sampling else None
+                absmaxes[:] = self.find_absmax([self.original], rows, implied)[0]
             sizes = np.abs(scales) if decoder.signed_scales else scales
-            unfit = find_unfit_scales(decoder.element, sizes, rounding, stored_as=self.qweight.tensors[1].dtype)
-            far_values += rounding.far_values
-            unfit_scales += int(np.count_nonzero(unfit | ~is_power_of_two(scales) if self.ue8m0 else unfit))
+            unfit = faithful.find_unfit_scales(
+                decoder.element, sizes, absmaxes, restored, self.qweight.tensors[1].dtype
+            )
+            far_values += far
+            unfit_scales += int(np.count_nonzero(unfit | ~faithful.is_power_of_two(scales) if self.ue8m0 else unfit))
             yield no_task
         if decoder.block == TENSOR:
             unfit_scales = min(unfit_scales, 1)  # every strip met the same one
         counts = {"codes that are no neighbour of original ÷ scale": far_values, "unfit scales": unfit_scales}
         faults = "; ".join(f"{what}: {count:,}" for what, count in counts.items() if count)
-        if not faults and abs(error.drift) > LARGEST_DRIFT:
+        if not faults and abs(error.drift) > faithful.LARGEST_DRIFT:
             faults = f"as a whole it is {abs(error.drift):.1%} too {'large' if error.drift > 0 else 'small'}"
         return Outcome(fault=faults or None, error=error.relative)
 
