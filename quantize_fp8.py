@@ -8,25 +8,25 @@ The recipe, 326 lines:
   2015  kernels/blocks                the loops over a block
   2142  kernels/recipe                each block's scale, and each value
   2429  make/decide/selection         which weights are skipped
-  2782  make/decide/recipe            the tensors, config.json and recipe.yaml
+  2781  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   104  base/errors                     1583  checkpoint/inventory            3290  make/workdir
-   139  base/threads                    1690  checkpoint/quantization         3473  make/run
-   252  base/log                        1740  checkpoint/source               3555  make/results
-   322  base/jsonfile                   1929  kernels/jobs                    3604  make/commands
-   383  checkpoint/files                2160  base/warnings                   3747  make/editions/quantization_md
-   406  checkpoint/tensors              2221  checkpoint/patterns             3839  make/editions/rules
-   543  checkpoint/store                2270  families/modules                3885  prove/results
-   675  checkpoint/clef                 2386  formats/compressed_tensors      3904  prove/check
-   708  checkpoint/hashes               2475  make/editions/tables            4073  prove/record
-   845  base/disk                       2572  make/decide/advice              4113  prove/resume
-   873  checkpoint/hub                  2624  make/decide/conversion          4145  prove/commands
-  1069  base/options                    2679  make/readme                     4279  prove/reference
-  1156  checkpoint/manifest             2764  make/rules                      4369  cli/arguments
-  1290  checkpoint/origin               2874  make/plan                       4463  cli/display
-  1490  checkpoint/card                 2957  make/stream                     4546  cli/run
-  1517  checkpoint/headers              3183  make/output                     4653  cli/quantize_fp8
+   104  base/errors                     1583  checkpoint/inventory            3288  make/workdir
+   139  base/threads                    1690  checkpoint/quantization         3471  make/run
+   252  base/log                        1740  checkpoint/source               3552  make/results
+   322  base/jsonfile                   1929  kernels/jobs                    3601  make/commands
+   383  checkpoint/files                2160  base/warnings                   3744  make/editions/quantization_md
+   406  checkpoint/tensors              2221  checkpoint/patterns             3836  make/editions/rules
+   543  checkpoint/store                2270  families/modules                3882  prove/results
+   675  checkpoint/clef                 2386  formats/compressed_tensors      3901  prove/check
+   708  checkpoint/hashes               2475  make/editions/tables            4070  prove/record
+   845  base/disk                       2572  make/decide/advice              4110  prove/resume
+   873  checkpoint/hub                  2624  make/decide/conversion          4142  prove/commands
+  1069  base/options                    2679  make/readme                     4276  prove/reference
+  1156  checkpoint/manifest             2763  make/rules                      4366  cli/arguments
+  1290  checkpoint/origin               2873  make/plan                       4460  cli/display
+  1490  checkpoint/card                 2955  make/stream                     4543  cli/run
+  1517  checkpoint/headers              3181  make/output                     4650  cli/quantize_fp8
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -2436,7 +2436,7 @@ def list_skipped(
     tensors: Sequence[Tensor], ignored: set[str], modules: ModuleRules, why_skip: Callable[[Tensor], str | None]
 ) -> dict[str, str]:
     """The reason for each tensor that is skipped; the others are to be quantized. `why_skip` judges the candidates."""
-    skipped, skipped_groups = {}, set()
+    skipped = {}
     for tensor in tensors:
         module = tensor.module
         if module in ignored:
@@ -2451,8 +2451,8 @@ def list_skipped(
             reason = why_skip(tensor) if tensor.is_weight else UNKNOWN
         if reason:
             skipped[tensor.name] = reason
-            if len(tensor.shape) == 2 and tensor.is_weight:
-                skipped_groups.add(modules.fused_group(module))
+    matrices = (tensor for tensor in tensors if len(tensor.shape) == 2 and tensor.is_weight)
+    skipped_groups = {modules.fused_group(tensor.module) for tensor in matrices if tensor.name in skipped}
     for tensor in tensors:
         if tensor.name not in skipped and modules.fused_group(tensor.module) in skipped_groups:
             skipped[tensor.name] = FUSED_WITH_SKIPPED
@@ -2731,8 +2731,7 @@ def write_quantization_md(source: Source, conversion: Conversion) -> str:
     command = script.removesuffix(".py").replace("_", "-")
     text = OPENING.format(script=script, command=command, summary=conversion.summary, **counts)
     text += describe_loading(source, conversion)
-    if conversion.parallelism:
-        text += f"\n## Several GPUs\n\n{conversion.parallelism}\n"
+    text += f"\n## Several GPUs\n\n{conversion.parallelism}\n" if conversion.parallelism else ""
     if conversion.limits:
         text += "\n## Known limits\n\n" + "".join(f"- {limit}\n" for limit in conversion.limits)
     return text
@@ -2929,8 +2928,7 @@ def mirror_shards(jobs: Sequence[Job]) -> dict[str, list[Tensor]]:
 def make_plan(source: Source, conversion: Conversion) -> Plan:
     outputs = list(dict.fromkeys(tensor for job in conversion.jobs for tensor in job.outputs))  # jobs may share one
     texts = {name: text.encode(errors="backslashreplace") for name, text in conversion.texts.items()}
-    sizes = {}
-    placed: dict[str, Tensor] = {}
+    sizes, placed = {}, dict[str, Tensor]()
     keeps_shards, limit = conversion.options.get("keep_shards"), conversion.options["max_shard_size"]
     for file, tensors in (mirror_shards(conversion.jobs) if keeps_shards else fill_shards(outputs, limit)).items():
         texts[file], tensors = lay_out_shard(file, tensors)
@@ -3542,8 +3540,7 @@ def fill_work(
     except ConversionError as error:
         # What came over the network is dear, so there a bad file costs only itself.
         is_wrong = isinstance(error, MismatchError | DamagedError) and isinstance(plan.source.store, Folder)
-        has_results = any(isinstance(entry, list) for entry in work.read_journal())
-        if is_wrong or not has_results:
+        if is_wrong or not any(isinstance(entry, list) for entry in work.read_journal()):  # or no file is done
             work.clear()
             raise
         raise type(error)(f"{error}\nThe files that are done are kept: --resume carries on.") from None

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -48,6 +49,16 @@ def run_script(script, *arguments, **settings):
     done = subprocess.run(command, capture_output=True, text=True, **settings)
     assert "Traceback" not in done.stderr, done.stderr
     return Result(done.returncode, done.stdout, done.stderr)
+
+
+def edit_package(folder, edits):
+    """The convert_weights.py of a version in whose files one text is replaced by another."""
+    shutil.copytree(ROOT / "clef_fp8", folder / "clef_fp8")
+    for name, (old, new) in edits.items():
+        text = (folder / "clef_fp8" / name).read_text()
+        assert old in text
+        (folder / "clef_fp8" / name).write_text(text.replace(old, new))
+    return shutil.copy(ROOT / "convert_weights.py", folder)
 
 
 def quantize(source, destination, *options):
@@ -136,7 +147,7 @@ def hashes_of(folder):
 def mend_manifest(copy):
     """As a forger would: make `files` list what the folder now holds."""
     paths = (path for path in copy.rglob("[!.]*") if path.is_file() and path != copy / "MANIFEST.json")
-    paths = (path for path in paths if not path.parent.name.startswith("."))
+    paths = (path for path in paths if not path.parent.name.startswith(".") and path != copy / "README.md")
     edit_json(copy / "MANIFEST.json", files={path.relative_to(copy).as_posix(): sha256(path) for path in paths})
 
 

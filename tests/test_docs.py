@@ -7,7 +7,7 @@ import subprocess
 from functools import partial
 
 import pytest
-from checkpoints import ROOT
+from checkpoints import ROOT, bell, edit_package, llama_tensors, load, relative_error, run_script, save
 
 import clef_fp8
 import parity
@@ -117,3 +117,20 @@ def test_every_link_resolves(page):
 
 def test_the_readme_links_to_every_page():
     assert set(PAGES[1:]) <= {ROOT / link.partition("#")[0] for link in links_of(PAGES[0])}
+
+
+def test_the_examples_of_a_new_format_and_a_new_family_work(tmp_path):
+    format, row, family = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "contributing.md").read_text())
+    rows, families = "ROWS = {", "FAMILIES: Mapping[str, Family] = {"
+    imports = "from clef_fp8.checkpoint.quantization import TENSOR\nfrom clef_fp8.formats.new import Int8Tensor\n"
+    edits = {"formats/table.py": (rows, imports + rows + row), "families/table.py": (families, families + family)}
+    script = edit_package(tmp_path, edits)
+    (tmp_path / "clef_fp8" / "formats" / "new.py").write_text(format)
+    name, weight = "model.layers.0.mixer_in.weight", bell(128, 128)
+    source = save(tmp_path / "source", llama_tensors() | {name: weight}, {"model_type": "my_model"})
+
+    run_script(script, "--src", source, "--dst", tmp_path / "copy", "--scheme", "int8-tensor").expect(0)
+    assert load(tmp_path / "copy")[f"{name}_scale"].shape == (1,)
+    run_script(script, "--verify", tmp_path / "copy", "--src", source).expect(0)
+    run_script(script, "--src", tmp_path / "copy", "--dst", tmp_path / "back", "--scheme", "bf16").expect(0)
+    assert 0 < relative_error(load(tmp_path / "back")[name], weight) < 0.02

@@ -10,7 +10,7 @@ from clef_fp8.prove.results import Audit
 
 MEANINGS = {
     "exact": "quantized, bit for bit as a known arithmetic does it",
-    "faithful": "quantized, with sane scales, and every code a neighbour of original ÷ scale",
+    "faithful": "quantized, with sane scales, and every value a neighbour of original ÷ scale",
     "kept": "not quantized, and the original's",
     "unread": "not in the sample",
 }
@@ -35,7 +35,7 @@ def describe_tensors(audit: Audit) -> Iterator[str]:
     errors = [error for name, error in audit.errors.items() if name not in audit.differences]
     for kind, meaning in MEANINGS.items():
         if audit.tensors[kind]:
-            yield line(kind, f"{audit.tensors[kind]:,}: {meaning}")
+            yield line("skipped" if kind == "kept" else kind, f"{audit.tensors[kind]:,}: {meaning}")
         if kind == "exact" and audit.arithmetics:
             yield line("", f"each of these gives them all: {', '.join(audit.arithmetics)}")
         if kind == "faithful" and errors:

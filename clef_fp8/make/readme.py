@@ -62,8 +62,7 @@ def write_quantization_md(source: Source, conversion: Conversion) -> str:
     command = script.removesuffix(".py").replace("_", "-")
     text = OPENING.format(script=script, command=command, summary=conversion.summary, **counts)
     text += describe_loading(source, conversion)
-    if conversion.parallelism:
-        text += f"\n## Several GPUs\n\n{conversion.parallelism}\n"
+    text += f"\n## Several GPUs\n\n{conversion.parallelism}\n" if conversion.parallelism else ""
     if conversion.limits:
         text += "\n## Known limits\n\n" + "".join(f"- {limit}\n" for limit in conversion.limits)
     return text

@@ -88,8 +88,7 @@ def fill_work(
     except ConversionError as error:
         # What came over the network is dear, so there a bad file costs only itself.
         is_wrong = isinstance(error, MismatchError | DamagedError) and isinstance(plan.source.store, Folder)
-        has_results = any(isinstance(entry, list) for entry in work.read_journal())
-        if is_wrong or not has_results:
+        if is_wrong or not any(isinstance(entry, list) for entry in work.read_journal()):  # or no file is done
             work.clear()
             raise
         raise type(error)(f"{error}\nThe files that are done are kept: --resume carries on.") from None

@@ -145,7 +145,7 @@ def test_an_expression_that_would_never_end_is_refused(cli, source, copy, monkey
 
 def test_a_folder_that_is_plainly_not_clef_gets_one_sentence(cli, source, tiny_clef, tmp_path):
     for folder in (source, tiny_clef):
-        result = cli("--src", folder, "--dst", tmp_path / "x").expect(1, err="is not Clef-Flash; to convert another")
+        result = cli("--src", folder, "--dst", tmp_path / "x").expect(1, err="is not Clef-Flash; for another model")
         assert result.err.count("\n") == 1
     cli("--src", source, "--dst", tmp_path / "x", "--unverified").expect(0)
     (tmp_path / "empty").mkdir()

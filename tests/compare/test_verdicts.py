@@ -108,7 +108,7 @@ def swap_tokens(document):
         ),
         (lambda copy: (copy / "adapter_config.json").write_text("{}"), "may load the copy's adapter_config.json"),
         (in_quantization(ignore=["lm_head", "re:.*1.mlp.down"]), f"covers quantized ones: {DOWN}"),
-        (in_quantization(ignore=[]), "transformers would take plain modules for quantized: lm_head"),
+        (in_quantization(ignore=[]), "transformers would take unquantized modules as quantized: lm_head"),
         (in_quantization(ignore=["lm_head", "Linear"]), "names the class Linear"),
         (in_quantization(quantization_status="frozen"), 'quantization_status is "frozen"'),
         (in_quantization(format="dense"), "its format does not describe"),

@@ -224,7 +224,7 @@ def test_what_cannot_be_made_is_refused(converter, llama, tmp_path, flags, messa
         ("NVFP4A16", -torch.inf, 2, f"{K} in model.safetensors holds NaN or infinity"),
         ("W4A16", -torch.nan, 2, f"{K} in model.safetensors holds NaN or infinity"),
         ("MXFP4", 1.75 * 2.0**127, 2, "whose MX scale would overflow"),
-        ("NVFP4A16", 1e9, 1, f"{Q} comes back with a relative error of 100%"),  # its global scale is K's
+        ("NVFP4A16", 1e9, 1, f"cannot hold {Q}: its error is 100%"),  # its global scale is K's
     ],
 )
 def test_values_that_a_format_cannot_hold_are_refused(converter, tmp_path, scheme, value, status, message):

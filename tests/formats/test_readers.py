@@ -236,7 +236,7 @@ EITHER["config_groups"]["group_1"] = compressed(num_bits=8, group_size=16)["conf
         ({"quant_method": "bitsandbytes"}, {"weight": random_bytes(64, 1)}, "bitsandbytes"),
         (compressed(symmetric=False), PACKED, "asymmetric"),
         (compressed(num_bits=3), PACKED, "'num_bits': 3"),
-        (compressed() | {"transform_config": {"config_groups": {"R1": {}}}}, PACKED, "not one that can be read"),
+        (compressed() | {"transform_config": {"config_groups": {"R1": {}}}}, PACKED, "cannot be read here"),
         (compressed(), PACKED | {"weight_g_idx": torch.zeros(64, dtype=torch.int32)}, "weight_g_idx (I32 [64])"),
         (compressed(), PACKED | {"weight_zero_point": torch.zeros(1, 2, dtype=torch.int32)}, "weight_zero_point"),
         (compressed(), PACKED | {"weight_shape": torch.tensor([8, 61])}, "weight_shape is [8, 61]"),

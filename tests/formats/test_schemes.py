@@ -157,7 +157,7 @@ SCALE = f"{DOWN}_scale_inv"
 @pytest.mark.parametrize(
     ("changes", "from_headers", "words"),
     [
-        ({SCALE: None}, True, f"{DOWN} is F8_E4M3, but no shard holds its weight_scale_inv"),
+        ({SCALE: None}, True, f"{DOWN} is F8_E4M3, but no shard holds its weight_scale(_inv)"),
         ({SCALE: torch.ones(2, 3)}, True, f"{SCALE} is F32 [2, 3]"),
         ({SCALE: torch.ones(2, 2, dtype=torch.int32)}, True, f"{SCALE} is I32"),
         ({"x.weight_scale": torch.ones(1)}, True, "No quantized weight belongs to the scale x.weight_scale"),
@@ -170,7 +170,7 @@ SCALE = f"{DOWN}_scale_inv"
             False,
             f"{DOWN} in model.safetensors holds NaN",
         ),
-        ({DOWN: torch.full((8, 8), 0xFF, dtype=torch.uint8).view(FP8)}, False, "holds NaN codes"),
+        ({DOWN: torch.full((8, 8), 0xFF, dtype=torch.uint8).view(FP8)}, False, "holds NaN values"),
     ],
 )
 def test_a_broken_fp8_source_is_refused_by_tensor(converter, tmp_path, changes, from_headers, words):

@@ -196,7 +196,7 @@ def test_a_failed_write_is_named_and_can_be_resumed(run, copy, expected, monkeyp
         raise OSError(errno.EIO, os.strerror(errno.EIO))
 
     before_first_call(monkeypatch, os, call, fail)
-    run().expect(2, err="Input/output error. Mend that, and add --resume")
+    run().expect(2, err="Input/output error. Fix that, and add --resume")
     assert names_in(copy) == [".partial"]
     run("--resume").expect(0)
     assert hashes_of(copy) == expected

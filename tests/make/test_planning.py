@@ -61,7 +61,7 @@ def test_a_value_that_is_not_finite_is_refused_by_tensor(refusal, tmp_path, valu
 def test_an_absurd_error_fails_the_run(refusal, tmp_path):
     vanishing = torch.full((128, 128), 1e-39, dtype=torch.bfloat16)
     message = refusal(save(tmp_path / "source", llama_tensors() | {DOWN: vanishing}), status=1)
-    assert f"{DOWN} comes back with a relative error of 100%" in message
+    assert f"cannot hold {DOWN}: its error is 100%" in message
 
 
 @pytest.mark.parametrize("how", ["misfit", "ignored"])

@@ -183,7 +183,7 @@ def test_diff_gives_a_line_a_file(cli, source, copy, tmp_path):
         ({"options": {"novel": 1}}, "does not know: novel"),
         ({"options": {"block_size": [0, 1]}}, "two positive whole numbers"),
         ({"script": "convert_weights.py"}, "made by convert_weights.py"),
-        ({"engine": "novel"}, "no engine 'novel'"),
+        ({"engine": "novel"}, "no --engine 'novel'"),
     ],
 )
 def test_a_bad_manifest_is_refused(cli, source, copy, changes, words):

@@ -17,7 +17,7 @@ def list_skipped(
     tensors: Sequence[Tensor], ignored: set[str], modules: ModuleRules, why_skip: Callable[[Tensor], str | None]
 ) -> dict[str, str]:
     """The reason for each tensor that is skipped; the others are to be quantized. `why_skip` judges the candidates."""
-    skipped, skipped_groups = {}, set()
+    skipped = {}
     for tensor in tensors:
         module = tensor.module
         if module in ignored:
@@ -32,8 +32,8 @@ def list_skipped(
             reason = why_skip(tensor) if tensor.is_weight else UNKNOWN
         if reason:
             skipped[tensor.name] = reason
-            if len(tensor.shape) == 2 and tensor.is_weight:
-                skipped_groups.add(modules.fused_group(module))
+    matrices = (tensor for tensor in tensors if len(tensor.shape) == 2 and tensor.is_weight)
+    skipped_groups = {modules.fused_group(tensor.module) for tensor in matrices if tensor.name in skipped}
     for tensor in tensors:
         if tensor.name not in skipped and modules.fused_group(tensor.module) in skipped_groups:
             skipped[tensor.name] = FUSED_WITH_SKIPPED

@@ -38,7 +38,7 @@ def check_declarations(
 ) -> tuple[Description, dict[str, list[str]]]:
     """What the configs say, and what is wrong in each file that holds one."""
     weights = (qweight.weight for qweight in layout.quantized.values())
-    modules = list_modules(copy.source, family, layout.method, weights, layout.plain.values())
+    modules = list_modules(copy.source, family, layout.method, weights, layout.unquantized.values())
     description = Description(layout, modules, any_activations)
     faults = {CONFIG: list(list_config_faults(copy.source.config, description))}
     if layout.method == MODELOPT and MODELOPT_CONFIG in copy.others:

@@ -80,7 +80,7 @@ class Description:
             return [self.layout.calibration]
         self.faults = {}
         for module in self.modules.never_decoded:
-            self.add("engines decode only Linears, and would take codes for the weights of", module)
+            self.add("engines decode only Linears, and would misread", module)
         checks = {COMPRESSED: self.check_compressed, FP8: self.check_fp8, MODELOPT: self.check_modelopt}
         try:
             general = list(checks[str(self.layout.method)](quantization))
@@ -92,7 +92,7 @@ class Description:
         self.faults.setdefault(fault, set()).add(module)
 
     def is_one_number(self, name: str) -> bool:
-        tensor = self.layout.plain.get(name)
+        tensor = self.layout.unquantized.get(name)
         return bool(tensor and tensor.dtype in FLOAT_DECODERS and tensor.shape in {(), (1,)})
 
     def take_activations(self, qweight: QuantizedWeight, scale: str | None) -> None:
@@ -107,7 +107,7 @@ class Description:
             return
         yield from (f"in kv_cache_scheme, {each}" for each in unexpected(scheme, FP8_CACHE, *UNREAD_ARGS))
         self.activations.add("KV cache in 8-bit float")
-        self.activation_scales.update(filter(self.is_one_number, filter(CACHE_SCALE.search, self.layout.plain)))
+        self.activation_scales.update(filter(self.is_one_number, filter(CACHE_SCALE.search, self.layout.unquantized)))
         # Those of a tower or a draft layer need none.
         keys = (module for module in self.modules.all if leaf(module) in KEY_PROJECTIONS)
         layers = {module.rpartition(".")[0] for module in keys if not ORDINARY.always_skipped.search(module)}
@@ -141,11 +141,8 @@ class Description:
             args, scale = qweight.args, qweight.tensors[1]
             is_named = scale.name == name + ("_scale" if block == TENSOR else "_scale_inv")
             is_grid = scale.dtype in FLOAT_DECODERS and (block == TENSOR or len(scale.shape) == 2)
-            if (
-                (args.type, args.bits, args.block) != ("float", 8, block)
-                or not (is_named and is_grid)
-                or "lm_head" in name
-            ):
+            is_fp8 = (args.type, args.bits, args.block) == ("float", 8, block)
+            if not (is_fp8 and is_named and is_grid) or "lm_head" in name:
                 self.add(MISDESCRIBED, qweight.weight.module)
             self.take_activations(qweight, "input_scale" if quantization["activation_scheme"] == "static" else None)
 
@@ -196,7 +193,7 @@ class Description:
             if strays := [each for each in others if not each.startswith("re:")]:
                 yield f"it targets {min(strays)}, which is no Linear of the copy"
             if embeddings := match_names(group["targets"], modules.embeddings) - set(listed):
-                yield f"it targets {min(embeddings)}, which is plain"
+                yield f"it targets {min(embeddings)}, which is unquantized"
 
         for qweight in self.layout.quantized.values():
             module, chosen = qweight.weight.module, []

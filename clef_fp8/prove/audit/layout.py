@@ -1,4 +1,4 @@
-"""How a copy stores its weights, from its config and its headers. Here a misfit is a finding, and not an error."""
+"""How a copy stores its weights, from its config and its headers. A shape mismatch is a finding, not an error."""
 
 import contextlib
 import re
@@ -26,8 +26,8 @@ CHECKED = (
 
 class QuantizedWeight(NamedTuple):
     kind: str
-    weight: Tensor  # its plain name and shape
-    tensors: tuple[Tensor, ...]  # its codes, its scales, and any constants
+    weight: Tensor  # its unquantized name and shape
+    tensors: tuple[Tensor, ...]  # its quantized values, its scales, and any constants
     decoder: ScaledDecoder
 
     @property
@@ -42,13 +42,13 @@ class QuantizedWeight(NamedTuple):
 
 @dataclass
 class Layout:
-    original: Source  # seen as plain
+    original: Source  # seen as unquantized
     decoded: Mapping[str, StoredWeight]  # its weights that are not stored so
     method: str | None = None
-    quantized: dict[str, QuantizedWeight] = field(default_factory=dict)  # by the plain weight's name
+    quantized: dict[str, QuantizedWeight] = field(default_factory=dict)  # by the unquantized weight's name
     unread: dict[str, str] = field(default_factory=dict)  # the same, with why its tensors cannot be decoded
-    plain: dict[str, Tensor] = field(default_factory=dict)  # all the rest
-    calibration: str | None = None  # what in the config rules out a plain rounding
+    unquantized: dict[str, Tensor] = field(default_factory=dict)  # all the rest
+    calibration: str | None = None  # what in the config rules out round-to-nearest
 
 
 def describe(tensor: Tensor) -> str:
@@ -76,7 +76,7 @@ def group_by_module(tensors: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
 
 
 def see_as_unquantized(original: Source) -> tuple[Source, dict[str, StoredWeight]]:
-    """An original that was released quantized, with F32 weights in the place of its codes and scales."""
+    """An original that was released quantized, with F32 weights in the place of its quantized values and scales."""
     if not (quantization := find_quantization(original)):
         return original, {}
     found = read_quantized(original, quantization)
@@ -104,14 +104,14 @@ def read_layout_alone(copy: Source) -> Layout:
 
 
 def read_beside(copy: Source, original: Source, decoded: Mapping[str, StoredWeight]) -> Layout:
-    layout = Layout(original, decoded, plain=dict(copy.tensors))
+    layout = Layout(original, decoded, unquantized=dict(copy.tensors))
     if not (quantization := find_quantization(copy)):
         return layout
     layout.method, layout.calibration = quantization.method, quantization.find_calibration()
     declared = None if layout.calibration else declare(copy, quantization)
 
     for module, members in group_by_module(copy.tensors).items():
-        # What the original has as well is kept, whatever its dtype. A scale may be FP8 too.
+        # What the original has as well is unquantized, whatever its dtype. A scale may be FP8 too.
         new = [each for each in members if original.tensors.get(each.name, ())[:3] != each[:3]]
         qvalues = [each for each in new if is_quantized_tensor(each) and not re.search(r"scale\w*$", each.name)]
         foreign = any(FOREIGN.search(each.name) for each in new)
@@ -131,5 +131,5 @@ def read_beside(copy: Source, original: Source, decoded: Mapping[str, StoredWeig
             cause = "calibrated, and not decoded" if layout.calibration else "not as the config describes it"
             layout.unread[f"{module}.weight"] = f"{cause}: {held}"
         for tensor in members:
-            layout.plain.pop(tensor.name, None)
+            layout.unquantized.pop(tensor.name, None)
     return layout

@@ -24,10 +24,14 @@ FUSED_NAMES = {
     "q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj", "gate_proj": "gate_up_proj",
     "up_proj": "gate_up_proj", "in_proj_qkv": "in_proj_qkvz", "in_proj_z": "in_proj_qkvz",
 }  # fmt: skip
-# We keep these, and others need not.
+# We skip these, and others need not.
 OTHER_LINEARS = {"in_proj_a", "in_proj_b", "in_proj_ba", "qkv", "proj", "linear_fc1", "linear_fc2"}
 OTHER_LINEARS |= {"per_layer_model_projection"}
-OTHER_EMBEDDINGS = {"embed", "embed_in", "relative_attention_bias"}  # our own copies list these with the kept Linears
+OTHER_EMBEDDINGS = {
+    "embed",
+    "embed_in",
+    "relative_attention_bias",
+}  # our own copies list these with the skipped Linears
 HEADS = {"lm_head", "output_projection", "proj_out", "embed_out"}
 CLASSES_WITH_HEAD = ("CausalLM", "ConditionalGeneration", "LMHead")
 ROUTER = re.compile(r"(^|\.)(router|gate|shared_expert_gate)($|\.)")
@@ -93,14 +97,14 @@ class Found(NamedTuple):
 @dataclass(frozen=True)
 class Modules:
     quantized: Mapping[str, Names]
-    kept: Mapping[str, Names]  # those that may be Linears
-    never_decoded: Sequence[str]  # quantized, though engines would take their codes for the weights
+    skipped: Mapping[str, Names]  # those that may be Linears
+    never_decoded: Sequence[str]  # quantized, though engines would take their quantized values for the weights
     unknown: Sequence[str]  # quantized, and not known to be Linears
-    embeddings: Sequence[str]  # which are plain
+    embeddings: Sequence[str]  # which are unquantized
 
     @cached_property
     def all(self) -> dict[str, Names]:
-        return {**self.quantized, **self.kept}
+        return {**self.quantized, **self.skipped}
 
     @cached_property
     def names(self) -> set[str]:
@@ -109,7 +113,7 @@ class Modules:
     @property
     def unquantized_heads(self) -> set[str]:
         """To vLLM a head is no Linear, so it need not be listed."""
-        return {module for module in self.kept if "lm_head" in module}
+        return {module for module in self.skipped if "lm_head" in module}
 
     def find(self, listed: Sequence[str], match: Matcher) -> Found:
         require_patterns(listed, "In the quantization_config,")
@@ -123,16 +127,16 @@ class Modules:
     def wrongly_ignored(self, listed: Sequence[str], ignored: Found) -> Iterator[str]:
         strays = {within_layers(entry) for entry in set(listed) - self.names if not entry.startswith("re:")}
         if wrong := [name for name in self.quantized if name in ignored.by_any_name or within_layers(name) in strays]:
-            yield f"its list of kept modules covers quantized ones: {some_of(sorted(wrong), 3)}"
-        if classes := [entry for entry in listed if CLASS_NAME.fullmatch(entry) and entry not in self.kept]:
-            yield f"its list of kept modules names the class {classes[0]}, which may cover quantized ones"
+            yield f"its ignore list covers quantized ones: {some_of(sorted(wrong), 3)}"
+        if classes := [entry for entry in listed if CLASS_NAME.fullmatch(entry) and entry not in self.skipped]:
+            yield f"its ignore list names the class {classes[0]}, which may cover quantized ones"
 
     def wrongly_targeted(self, engine: str, targeted: Iterable[str], ignored: set[str]) -> Iterator[str]:
-        wrong = (self.kept.keys() & targeted) - ignored
+        wrong = (self.skipped.keys() & targeted) - ignored
         if engine == TRANSFORMERS:  # as the list would have to spell them
-            wrong = {min(self.kept[module].in_transformers) for module in wrong}
+            wrong = {min(self.skipped[module].in_transformers) for module in wrong}
         if wrong:
-            yield f"{engine} would take plain modules for quantized: {some_of(sorted(wrong), 3)}"
+            yield f"{engine} would take unquantized modules as quantized: {some_of(sorted(wrong), 3)}"
 
 
 def name_in_transformers(module: str, config: Json, family: Family) -> str:
@@ -171,7 +175,7 @@ def list_names(module: str, config: Json, family: Family, method: str | None, la
 
 
 def list_modules(
-    copy: Source, family: Family, method: str | None, quantized: Iterable[Tensor], kept: Collection[Tensor]
+    copy: Source, family: Family, method: str | None, quantized: Iterable[Tensor], skipped: Collection[Tensor]
 ) -> Modules:
     layers = {match[0] for name in copy.tensors if (match := re.search(r"layers\.\d+", name))}
 
@@ -184,13 +188,13 @@ def list_modules(
         return leaf(module) in OTHER_LINEARS | HEADS or family.is_linear(module)
 
     qweight = {weight.module for weight in quantized}
-    matrices = (tensor.module for tensor in kept if len(tensor.shape) == 2 and tensor.is_weight)
+    matrices = (tensor.module for tensor in skipped if len(tensor.shape) == 2 and tensor.is_weight)
     linears = {name for name in matrices if not is_embedding(name) and family.is_linear(name) is not False}
     linears |= family.list_tied_heads(copy.tensors)
     if has_head(copy.config) and not any(leaf(module) in HEADS for module in qweight | linears):
         linears.add("lm_head")  # a tied head is not stored
-    for stack in filter(is_expert_stack, kept):
+    for stack in filter(is_expert_stack, skipped):
         linears.add(f"{stack.module.rpartition('.')[0].removesuffix('.experts')}.experts")
-    embeddings = [tensor.module for tensor in kept if is_embedding(tensor.module)]
+    embeddings = [tensor.module for tensor in skipped if is_embedding(tensor.module)]
     never_decoded, unknown = (sorted(name for name in qweight if is_decoded(name) is each) for each in (False, None))
     return Modules(with_names(qweight), with_names(linears - qweight), never_decoded, unknown, embeddings)

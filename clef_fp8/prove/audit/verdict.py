@@ -97,7 +97,7 @@ def audit_copy(request: Request, store: Store, *, allow_faithful: bool, sample_s
         threads = max(threads, CONNECTIONS)
     outcomes = compare_pairs(pairs, drawn, threads)
     if not sampling:
-        pairing.differences.update(find_unusable(copy.source.store, [layout.plain[name] for name in unchecked]))
+        pairing.differences.update(find_unusable(copy.source.store, [layout.unquantized[name] for name in unchecked]))
     original.require_unchanged()
     copy.require_unchanged()
 

@@ -52,7 +52,7 @@ def test_an_ignore_list_must_hold_under_each_engines_names(llava, tmp_path, igno
     assert bool(loading["missing_keys"]) == (misreader == "transformers")
     verdict = verify(copy, src=llava)
     if misreader:
-        assert_different(verdict, "config.json", f"{misreader} would take plain modules for quantized")
+        assert_different(verdict, "config.json", f"{misreader} would take unquantized modules as quantized")
         assert verdict.differences["config.json"].count("would take") == 1
     else:
         assert verdict.grade == "EXACT", verdict.differences
@@ -69,7 +69,7 @@ def test_a_kept_mixer_must_be_listed_as_vllm_calls_it(tmp_path, scheme):
             quantization[key] = [name for name in quantization[key] if ".mixer." not in name]
 
     edit_quantization(copy, forget)
-    assert_different(verify(copy, src=source), "config.json", "vLLM would take plain modules")
+    assert_different(verify(copy, src=source), "config.json", "vLLM would take unquantized modules")
 
 
 def test_a_router_that_is_no_linear_may_keep_its_stored_name(tmp_path):
@@ -129,4 +129,4 @@ def test_gpt_neoxs_embedding_is_no_linear(tmp_path):
     edit_quantization(kept, lambda quantization, _: quantization.update(ignore=["embed_out"]))  # as oneshot lists them
     assert verify(kept, src=source).grade == "EXACT"
     coded = model_free(source, tmp_path / "coded", "FP8_DYNAMIC", ["embed_out"])
-    assert_different(verify(coded, src=source), "config.json", "for the weights of gpt_neox.embed_in")
+    assert_different(verify(coded, src=source), "config.json", "would misread gpt_neox.embed_in")

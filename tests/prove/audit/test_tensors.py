@@ -259,7 +259,7 @@ def change_args(part, **changes):
         ("W4A16", lambda q, g: q["ignore"].append(DOWN), "covers quantized ones"),
         ("W4A16", lambda q, g: q["ignore"].append("re:.*qkv_proj"), "covers quantized ones"),
         ("W4A16", lambda q, g: q["ignore"].append("Linear"), "names the class"),
-        ("W4A16", lambda q, g: q["ignore"].remove("lm_head"), "take plain modules for quantized: lm_head"),
+        ("W4A16", lambda q, g: q["ignore"].remove("lm_head"), "take unquantized modules as quantized: lm_head"),
         ("W4A16", lambda q, g: g.update(targets=["re:.*attn.*"]), "not just one of its groups"),
         ("W4A16", lambda q, g: g["targets"].append("Embedding"), "targets Embedding"),
         ("W4A16", lambda q, g: q["config_groups"].update(more=g), "not just one of its groups"),
@@ -322,7 +322,7 @@ def test_a_copy_with_nothing_quantized_is_never_ok(original, made, tmp_path):
 
 def test_exact_codes_that_no_loader_would_decode_are_different(original, tmp_path):
     copy = model_free(original, tmp_path / "embedding", "W8A8", ignore=["lm_head"])
-    assert_different(verify(copy, src=original), "config.json", "for the weights of model.embed_tokens")
+    assert_different(verify(copy, src=original), "config.json", "would misread model.embed_tokens")
     source = tiny_llama(tmp_path / "untied", tie_word_embeddings=False)
     copy = model_free(source, tmp_path / "head", "W8A8", ignore=["model.embed_tokens"])
     assert verify(copy, src=source).grade == "EXACT"
@@ -356,7 +356,7 @@ def test_modelopts_layout_is_faithful(original, own, own_file):
     ("edit", "words"),
     [
         (change_args("weights", symmetric=False), "its weights are asymmetric"),
-        (change_args("weights", num_bits=3), "not one that can be read"),
+        (change_args("weights", num_bits=3), "cannot be read here"),
         (lambda q, g: q.update(quant_method="bitsandbytes"), "its quant_method is bitsandbytes"),
         (lambda q, g: q.update(ignore="lm_head"), "must be a list"),
         (lambda q, g: q.update(ignore=["re:("]), "not a regular expression"),

@@ -145,8 +145,8 @@ class FileComparison:
             yield f"transformers reads only {LONE_SHARD}, and not the other shards"
         if odd := sorted(name for name in shards if not name.endswith(".safetensors")):
             yield f"loaders do not take {odd[0]} for safetensors"
-        sides = self.original, self.copy
-        before, after = (side.read_object(INDEX).get("metadata") if side.weight_map else {} for side in sides)
+        before = self.original.read_object(INDEX).get("metadata") if self.original.weight_map else {}
+        after = self.copy.read_object(INDEX).get("metadata") if self.copy.weight_map else {}
         if isinstance(before, dict) and not isinstance(after, dict):
             yield "transformers cannot load it, as it has no metadata"
         elif isinstance(after, dict) and "dtype" in after:  # it stands in for the config's

@@ -60,7 +60,7 @@ def list_makers(format: Format, options: Options) -> Sequence[str]:
 
 
 def keeping_minus_zero(kernel: MatrixKernel, dtype: str) -> MatrixKernel:
-    """model_free_ptq adds no zero point to FP8 codes, so it encodes them as slime encodes a whole weight."""
+    """model_free_ptq adds no zero point to FP8 values, so it encodes them as slime encodes a whole weight."""
     encode = slime_codec(dtype).encode
     if isinstance(kernel, BlockQuantizer) and kernel.codec.dtype == "F8_E4M3":
         return replace(kernel, codec=kernel.codec._replace(encode=encode))
@@ -82,7 +82,7 @@ def shares_global_scale(maker: str, module: str) -> bool:
 def list_arithmetics(
     args: QuantizationArgs, weight: Tensor, stored: Sequence[Tensor], fused: tuple[Tensor, ...]
 ) -> list[Arithmetic]:
-    """Those that make of `weight` tensors with the names, dtypes and shapes of `stored`, the codes first."""
+    """Those that make of `weight` tensors with the names, dtypes and shapes of `stored`, the values first."""
     layout = [(tensor.name, tensor.dtype, tensor.shape) for tensor in stored]
     makers_of: dict[tuple[Job, tuple[Tensor, ...]], set[str]] = {}
     if stored[0].dtype == "I32":  # packed integers with a scale for each row have one group

@@ -1,4 +1,4 @@
-"""Whether codes and scales that no known arithmetic gives are still a plain rounding of the original."""
+"""Whether values and scales that no known arithmetic gives are still round-to-nearest of the original."""
 
 import math
 from dataclasses import dataclass
@@ -13,12 +13,12 @@ from clef_fp8.kernels.decoding import ScaledDecoder
 from clef_fp8.kernels.elements import E4M3, Element
 from clef_fp8.kernels.scalars import compiling, loop
 
-# The least share of the largest code that a block's peak must reach. A power of two, or an FP8 scale, may waste a bit.
+# The share of the largest value that a block's absmax must reach. A power of two, or an FP8 scale, may waste a bit.
 FILLED, FILLED_BY_COARSE_SCALE = 0.8, 0.45
 SCALE_ROUNDING = 1.01
-# FP4's codes lie so far apart that all of a weight's scales could grow by a sixth, and leave each a neighbour.
+# FP4's values lie so far apart that all of a weight's scales could grow by a sixth, and leave each a neighbour.
 LARGEST_DRIFT = 0.05
-NEGLIGIBLE = 1e-4  # of a strip's peak. Below this, scales underflow or are held at a floor.
+NEGLIGIBLE = 1e-4  # of a strip's absmax. Below this, scales underflow or are held at a floor.
 
 
 @dataclass
@@ -111,11 +111,11 @@ def is_power_of_two(scales: Array) -> Array:
 
 
 def find_unfit_scales(element: Element, scales: Array, absmaxes: Array, restored: Array, stored_as: str) -> Array:
-    """Those that are negative or no number, cut off their block's peak, or leave too many codes unused."""
+    """Those that are negative or no number, cut off their block's absmax, or leave too many levels unused."""
     (_, top, beyond_top), scales = neighbours_of(element), scales.astype(f64)
     is_coarse = is_power_of_two(scales) | (stored_as == "F8_E4M3")
     least = scales * top * np.where(is_coarse, FILLED_BY_COARSE_SCALE, FILLED)
-    # The MX standard rounds its exponents down, which lets a peak come up to the next power of two.
+    # The MX standard rounds its exponents down, which lets an absmax come up to the next power of two.
     most = scales * SCALE_ROUNDING * (2 ** math.ceil(math.log2(top)) if stored_as in {"U8", "F8_E8M0"} else beyond_top)
     is_negligible = np.maximum(absmaxes, restored) <= NEGLIGIBLE * absmaxes.max()
     is_harmless = is_negligible & (scales >= 0) & (scales <= max(1, absmaxes.max()))

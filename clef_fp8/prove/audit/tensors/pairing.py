@@ -56,7 +56,9 @@ def find_tied_embedding(head: Tensor, copy: Source, layout: Layout) -> Tensor | 
     ties = (each["tie_word_embeddings"] for each in list_sections(copy.config) if "tie_word_embeddings" in each)
     if not (head.is_weight and leaf(head.module) in HEADS and next(ties, None) is True):  # the top level overrides
         return None
-    alike = [each for each in layout.plain.values() if is_embedding(each.module) and describe(each) == describe(head)]
+    alike = [
+        each for each in layout.unquantized.values() if is_embedding(each.module) and describe(each) == describe(head)
+    ]
     return alike[0] if len(alike) == 1 and head.name not in layout.decoded else None
 
 
@@ -87,7 +89,7 @@ def pair_tensors(copy: Source, family: Family, layout: Layout, activation_scales
         pair = QuantizedPair(source, weight, copy.store, layout.quantized[name], fused, global_scales, ue8m0)
         pairing.pairs.append(pair)
 
-    for name, tensor in layout.plain.items():
+    for name, tensor in layout.unquantized.items():
         wanted = unpaired.pop(name, None)
         if name in layout.decoded:
             pairing.differences[name] = f"recast: {describe(tensor)}, and in the original {layout.decoded[name].kind}"

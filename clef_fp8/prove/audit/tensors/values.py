@@ -76,11 +76,11 @@ class Rows(NamedTuple):
     """One strip, as bytes. It begins with a row of blocks, so kernels may take it for a weight's first."""
 
     original: Array
-    stored: Sequence[Array]  # its codes, its scales, and the weight's constants
+    stored: Sequence[Array]  # its quantized values, its scales, and the weight's constants
 
 
 def values_near(dtype: str, value: float) -> list[float]:
-    """Enough of them to undo the two roundings between a peak and its scale."""
+    """Enough of them to undo the two roundings between an absmax and its scale."""
     stored = store_as(dtype, np.array([value], f32))
     bits = stored.view(f"i{stored.itemsize}")
     return [float(as_f32(dtype, bits + step)[0]) for step in (0, 1, -1, 2, -2, 3, -3)]
@@ -192,7 +192,7 @@ class QuantizedPair:
             yield no_task
         if decoder.block == TENSOR:
             unfit_scales = min(unfit_scales, 1)  # every strip met the same one
-        counts = {"codes that are no neighbour of original ÷ scale": far_values, "unfit scales": unfit_scales}
+        counts = {"values that are no neighbour of original ÷ scale": far_values, "unfit scales": unfit_scales}
         faults = "; ".join(f"{what}: {count:,}" for what, count in counts.items() if count)
         if not faults and abs(error.drift) > faithful.LARGEST_DRIFT:
             faults = f"as a whole it is {abs(error.drift):.1%} too {'large' if error.drift > 0 else 'small'}"
