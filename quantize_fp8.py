@@ -7,26 +7,26 @@ The recipe, 326 lines:
   1876  kernels/scalars               rounding to E4M3
   2015  kernels/blocks                the loops over a block
   2142  kernels/recipe                each block's scale, and each value
-  2429  make/decide/selection         which weights are skipped
-  2781  make/decide/recipe            the tensors, config.json and recipe.yaml
+  2437  make/decide/selection         which weights are skipped
+  2789  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   104  base/errors                     1583  checkpoint/inventory            3288  make/workdir
-   139  base/threads                    1690  checkpoint/quantization         3471  make/run
-   252  base/log                        1740  checkpoint/source               3552  make/results
-   322  base/jsonfile                   1929  kernels/jobs                    3601  make/commands
-   383  checkpoint/files                2160  base/warnings                   3744  make/editions/quantization_md
-   406  checkpoint/tensors              2221  checkpoint/patterns             3836  make/editions/rules
-   543  checkpoint/store                2270  families/modules                3882  prove/results
-   675  checkpoint/clef                 2386  formats/compressed_tensors      3901  prove/check
-   708  checkpoint/hashes               2475  make/editions/tables            4070  prove/record
-   845  base/disk                       2572  make/decide/advice              4110  prove/resume
-   873  checkpoint/hub                  2624  make/decide/conversion          4142  prove/commands
-  1069  base/options                    2679  make/readme                     4276  prove/reference
-  1156  checkpoint/manifest             2763  make/rules                      4366  cli/arguments
-  1290  checkpoint/origin               2873  make/plan                       4460  cli/display
-  1490  checkpoint/card                 2955  make/stream                     4543  cli/run
-  1517  checkpoint/headers              3181  make/output                     4650  cli/quantize_fp8
+   104  base/errors                     1583  checkpoint/inventory            3296  make/workdir
+   139  base/threads                    1690  checkpoint/quantization         3479  make/run
+   252  base/log                        1740  checkpoint/source               3560  make/results
+   322  base/jsonfile                   1929  kernels/jobs                    3609  make/commands
+   383  checkpoint/files                2160  base/warnings                   3752  make/editions/quantization_md
+   406  checkpoint/tensors              2229  checkpoint/patterns             3844  make/editions/rules
+   543  checkpoint/store                2278  families/modules                3890  prove/results
+   675  checkpoint/clef                 2394  formats/compressed_tensors      3909  prove/check
+   708  checkpoint/hashes               2483  make/editions/tables            4078  prove/record
+   845  base/disk                       2580  make/decide/advice              4118  prove/resume
+   873  checkpoint/hub                  2632  make/decide/conversion          4150  prove/commands
+  1069  base/options                    2687  make/readme                     4284  prove/reference
+  1156  checkpoint/manifest             2771  make/rules                      4374  cli/arguments
+  1290  checkpoint/origin               2881  make/plan                       4468  cli/display
+  1490  checkpoint/card                 2963  make/stream                     4551  cli/run
+  1517  checkpoint/headers              3189  make/output                     4658  cli/quantize_fp8
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -2178,6 +2178,7 @@ class CopyWarning:
 TRANSFORMERS, VLLM = "transformers", "vLLM"
 fails_in_transformers = partial(CopyWarning, engine=TRANSFORMERS, version="5.12")
 fails_in_vllm = partial(CopyWarning, engine=VLLM, version="0.22")
+in_vllm = partial(CopyWarning, engine=VLLM)
 
 EXPERT_SCALES_DROPPED = fails_in_transformers(
     "expert-scales", "drops the scales of experts in this format and loads wrong weights. Use vLLM."
@@ -2204,6 +2205,13 @@ NOT_AS_TEXT_MODEL = CopyWarning(
 OLD_READERS = CopyWarning(
     "old-readers",
     "Readers with compressed-tensors 0.12 or older refuse llm-compressor's keys scale_dtype and zp_dtype.",
+)
+
+# Of hardware and kernels.
+on_hardware = partial(in_vllm, "hardware")
+BLOCK_FP8_HARDWARE = on_hardware(
+    "vLLM 0.22 to 0.36 compute block FP8 on NVIDIA cards from Ada on. It is slow on an AMD MI210, and on a CPU it "
+    "needs Intel AMX."
 )
 MUCH_MISMATCHED = CopyWarning(
     "shape-mismatch",
@@ -2844,7 +2852,7 @@ def decide_recipe(source: Source, options: Options, rules: Rules) -> Conversion:
         skipped=skipped,
         config=source.config | {"quantization_config": oneshot_config("float-quantized", recipe_group(block), ignore)},
         recipe={"targets": "Linear", "scheme": RECIPE_SCHEME, "ignore": patterns},
-        limits=[*limits, OLD_READERS],
+        limits=[*limits, BLOCK_FP8_HARDWARE, OLD_READERS],
         parallelism=describe_parallelism(modules, weights, block, source.config),
         advice=list(advise_on_skipped(tensors, skipped, block, modules, "convert-weights knows more.")),
     )

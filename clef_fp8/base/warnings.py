@@ -75,29 +75,35 @@ OLD_READERS = CopyWarning(
 )
 
 # Of hardware and kernels.
-NEEDS_AMX = in_vllm("amx", "vLLM's CPU build refuses block FP8 without Intel AMX.")
-NOT_ON_A_CPU = in_vllm("cpu", "vLLM's CPU build refuses this. It runs W4A16 and W8A8.")
-CRASHES_MI210 = in_vllm("mi210", "vLLM crashes on this scheme on an AMD MI210 (gfx90a). int8 and fp8-block run there.")
-W8A16_ON_MI210 = in_vllm("mi210", "On an AMD MI210, vLLM 0.22 runs this only in F16, or with Conch. 0.35 runs it.")
-FROM_TURING = in_vllm("cards", "On NVIDIA cards vLLM needs Turing or later.")
-FP8_CARDS = in_vllm(
-    "cards", "On NVIDIA cards vLLM needs Turing or later, and before Ada it leaves the activations in 16 bits."
+on_hardware = partial(in_vllm, "hardware")
+TURING = "vLLM 0.22 to 0.36 need Turing or later on NVIDIA cards"
+BLOCK_FP8_HARDWARE = on_hardware(
+    "vLLM 0.22 to 0.36 compute block FP8 on NVIDIA cards from Ada on. It is slow on an AMD MI210, and on a CPU it "
+    "needs Intel AMX."
 )
-INT8_CARDS = in_vllm("cards", "On NVIDIA cards vLLM needs Turing or later, and has no INT8 kernel from Blackwell on.")
-NVFP4_CARDS = in_vllm("cards", f"{FROM_TURING} It refuses this on an AMD MI210, where W4A16 runs.")
-MXFP4_CARDS = in_vllm(
-    "cards",
-    "On NVIDIA cards vLLM needs Ampere or later, and on Blackwell it rounds the activations to 4 bits even for "
-    "MXFP4A16. On an AMD MI210, vLLM 0.22 refuses this, and 0.35 emulates it; W4A16 runs there.",
+FP8_HARDWARE = on_hardware(
+    f"{TURING}, and before Ada leave the activations in 16 bits. 0.22 crashes on this on an AMD MI210, where int8 "
+    "runs. Its CPU build refuses this; that of 0.32 runs it."
 )
-MXFP8_CARDS = in_vllm(
-    "cards",
-    "On NVIDIA cards vLLM needs Turing or later, and before Blackwell it leaves the activations in 16 bits. "
-    "On Blackwell it rounds them even for MXFP8A16. On an AMD MI210 it emulates this.",
+INT8_HARDWARE = on_hardware(f"{TURING}, and have no INT8 kernel from Blackwell on.")
+W4A16_HARDWARE = on_hardware(f"{TURING}. On a CPU with Intel AMX, 0.36 rounds the activations to 8 bits.")
+W8A16_HARDWARE = on_hardware(
+    f"{TURING}, and refuse this on a CPU. On an AMD MI210, 0.22 runs it only in F16, or with Conch; 0.35 runs it."
 )
-ODD_GROUP_SIZE = in_vllm("group-size", "vLLM's GPU kernels take groups of 32, 64 or 128, not {group}.")
+NVFP4_HARDWARE = on_hardware(f"{TURING}. 0.22 refuses this on an AMD MI210 and on a CPU, where W4A16 runs.")
+MXFP4_HARDWARE = on_hardware(
+    "vLLM 0.22 to 0.36 need Ampere or later on NVIDIA cards, and on Blackwell round the activations to 4 bits even for "
+    "MXFP4A16. On an AMD MI210, 0.22 refuses this and 0.35 emulates it. On a CPU it needs 0.36 and Intel AMX."
+)
+MXFP8_HARDWARE = on_hardware(
+    f"{TURING}, and before Blackwell leave the activations in 16 bits. On Blackwell they round them even for MXFP8A16. "
+    "0.22 emulates this on an AMD MI210, and refuses it on a CPU."
+)
+EXPERTS_NEED_AMX = in_vllm("cpu-experts", "On a CPU, vLLM 0.32 has no kernel for these experts without Intel AMX.")
+NOT_IN_SGLANG = CopyWarning("sglang", "SGLang 1.0.1 has no scheme for this (read in its code, not run).", "SGLang")
+ODD_GROUP_SIZE = in_vllm("group-size", "vLLM 0.22's GPU kernels take groups of 32, 64 or 128, not {group}.")
 ODD_EXPERT_BLOCKS = in_vllm(
-    "expert-blocks", "vLLM chooses its kernels for experts as if blocks were 128×128 (read in its code, not run)."
+    "expert-blocks", "vLLM 0.22 chooses its kernels for experts as if blocks were 128×128 (read in its code, not run)."
 )
 
 # Of what was decided.

@@ -56,6 +56,10 @@ class Family(ModuleRules):
         name = leaf(module)
         return name not in self.not_linears if name in self.linears or name in self.not_linears else None
 
+    def why_never_quantize(self, module: str) -> str | None:
+        """Why an engine would misread this module if it were quantized, whatever the source has."""
+        return next((reason for pattern, reason in self.skipped.items() if re.search(pattern, module)), None)
+
     def list_tied_heads(self, tensors: Mapping[str, Tensor]) -> set[str]:
         """Linears whose weight is the embedding's, and so is not stored. A bias with no weight gives most away."""
         heads = set(self.tied_heads)

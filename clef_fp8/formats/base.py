@@ -28,7 +28,6 @@ class Format(Scheme, ABC):
     search_scales: bool = False
 
     takes: ClassVar[tuple[str, ...]] = ()  # the options that `with_options` heeds
-    limits: ClassVar[tuple[CopyWarning, ...]] = ()
     adapts_scale_dtype: ClassVar[bool] = False  # to the model's, where transformers would fail on a mixture
     has_global_scale: ClassVar[bool] = False  # which fused layers share
     scale_type: ClassVar[str | None] = None  # in the config
@@ -104,8 +103,8 @@ class Format(Scheme, ABC):
         return None
 
     def list_limits(self, weights: Sequence[Tensor]) -> Iterable[CopyWarning]:
-        """Who refuses or misreads these weights in this format."""
-        return self.limits
+        """Who refuses or misreads these weights in this format, on any hardware."""
+        return ()
 
     def can_be_made_from(self, kind: str) -> bool:
         """From weights that are quantized already."""

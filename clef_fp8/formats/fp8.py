@@ -12,15 +12,7 @@ from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.options import Options
 from clef_fp8.base.threads import Array
-from clef_fp8.base.warnings import (
-    CRASHES_MI210,
-    FP8_CARDS,
-    NEEDS_AMX,
-    NOT_ON_A_CPU,
-    PARTIAL_BLOCKS,
-    TENSOR_SCALES_IGNORED,
-    CopyWarning,
-)
+from clef_fp8.base.warnings import PARTIAL_BLOCKS, TENSOR_SCALES_IGNORED, CopyWarning
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, QuantizationArgs
 from clef_fp8.checkpoint.tensors import Tensor, leaf, mismatch_reason
 from clef_fp8.families.family import Family
@@ -137,30 +129,28 @@ class Fp8Block(ByteFormat):
         return None if (may_be_ragged or rows % block[0] == 0) and columns % block[1] == 0 else mismatch_reason(block)
 
     def list_limits(self, weights: Sequence[Tensor]) -> Iterator[CopyWarning]:
-        yield NEEDS_AMX
         if ragged := [weight.name for weight in weights if weight.shape[0] % self.weights.block[0]]:
             yield PARTIAL_BLOCKS.about(ragged)
 
 
 class Fp8Channel(ByteFormat):
-    limits, adapts_scale_dtype = (CRASHES_MI210,), True
+    adapts_scale_dtype = True
 
     def codec(self, dtype: str) -> Codec:
         return storing_scales_as(self.scale_dtype, f32_codec(dtype))
 
 
 class Fp8Tensor(ByteFormat):
-    limits = (CRASHES_MI210, TENSOR_SCALES_IGNORED)
-
     def codec(self, dtype: str) -> Codec:
         return slime_codec(dtype)
 
     def config(self, ignore: Sequence[str]) -> Json:
         return fp8_config(ignore)
 
+    def list_limits(self, weights: Sequence[Tensor]) -> Iterator[CopyWarning]:
+        yield TENSOR_SCALES_IGNORED
+
 
 class Fp8Dynamic(ByteFormat):
-    limits = (FP8_CARDS, CRASHES_MI210, NOT_ON_A_CPU)
-
     def codec(self, dtype: str) -> Codec:
         return llmcompressor_codec(dtype)

@@ -6,7 +6,6 @@ import numpy as np
 from numpy import float32 as f32, int32 as i32
 
 from clef_fp8.base.threads import Array
-from clef_fp8.base.warnings import INT8_CARDS
 from clef_fp8.formats.base import ByteFormat
 from clef_fp8.kernels.blocks import Codec, storing_scales_as
 from clef_fp8.kernels.elements import integer_encoder
@@ -44,7 +43,5 @@ def w8a8_codec(dtype: str) -> Codec:
 
 
 class W8A8(ByteFormat):
-    limits = (INT8_CARDS,)
-
     def codec(self, dtype: str) -> Codec:
         return w8a8_codec(dtype)

@@ -1,13 +1,12 @@
 """MXFP4 and MXFP8: for each 32 columns a power of two, stored as its exponent plus 127 in a byte (E8M0)."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 
 import numpy as np
 from numpy import float32 as f32, int32 as i32
 
 from clef_fp8.base.errors import ConversionError
-from clef_fp8.base.warnings import MXFP4_CARDS, MXFP8_CARDS, NOT_ON_A_CPU, CopyWarning
 from clef_fp8.checkpoint.quantization import MXFP4
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.formats.base import Format
@@ -62,9 +61,6 @@ class Mx(Format):
     def kernel(self, decoder: Decoder, dtype: str) -> MatrixKernel:
         element, to_element, top_exponent = (E2M1, to_e2m1, 2) if self.weights == MXFP4 else (E4M3, to_e4m3, 8)
         return GroupQuantizer(element, GROUP, partial(choose_scales, top_exponent), encoder(dtype, to_element))
-
-    def list_limits(self, weights: Sequence[Tensor]) -> Iterable[CopyWarning]:
-        return MXFP4_CARDS if self.weights == MXFP4 else MXFP8_CARDS, NOT_ON_A_CPU
 
     @staticmethod
     def read(declared: Declared, qvalues: Tensor) -> StoredWeight | None:

@@ -12,7 +12,6 @@ from numpy import float32 as f32, int32 as i32, uint64 as u64
 from clef_fp8.base.errors import DamagedError
 from clef_fp8.base.options import Options
 from clef_fp8.base.threads import Array
-from clef_fp8.base.warnings import NOT_ON_A_CPU, NVFP4_CARDS
 from clef_fp8.checkpoint.quantization import NVFP4
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.formats.base import Format
@@ -140,7 +139,7 @@ def read_nvfp4_scales(job: Job, sides: Sequence[Array], qvalues: Array) -> Array
 
 
 class Nvfp4(Format):
-    takes, limits, has_global_scale = ("search_scales",), (NVFP4_CARDS, NOT_ON_A_CPU), True
+    takes, has_global_scale = ("search_scales",), True
     kind, layout, scale_type, largest_error = "NVFP4", "nvfp4-pack-quantized", "torch.float8_e4m3fn", ABSURD_ERROR
 
     def with_options(self, options: Options) -> Self:

@@ -1,6 +1,6 @@
 """Integers of 4 or 8 bits packed into I32, with a scale for each group of columns: W4A16 and W8A16."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Self
@@ -11,7 +11,6 @@ from numpy import float32 as f32
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.options import Options
 from clef_fp8.base.threads import Array
-from clef_fp8.base.warnings import FROM_TURING, NOT_ON_A_CPU, ODD_GROUP_SIZE, W8A16_ON_MI210, CopyWarning
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.formats.base import Format
 from clef_fp8.formats.stored import Declared, StoredWeight, as_weight, find_scale, fits
@@ -70,13 +69,6 @@ class PackedInt(Format):
         bits, group = self.weights.bits, self.weights.block[1]
         encode = integer_encoder(dtype, bits, 2 ** (bits - 1))
         return GroupQuantizer(offset_integer(bits), group, partial(choose_scales, bits), encode)
-
-    def list_limits(self, weights: Sequence[Tensor]) -> Iterator[CopyWarning]:
-        yield FROM_TURING
-        if (group := self.weights.block[1]) not in (32, 64, 128):
-            yield ODD_GROUP_SIZE.about(group=group)
-        if self.weights.bits == 8:
-            yield from (W8A16_ON_MI210, NOT_ON_A_CPU)
 
     @staticmethod
     def read(declared: Declared, qvalues: Tensor) -> StoredWeight | None:

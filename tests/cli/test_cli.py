@@ -158,7 +158,7 @@ def test_json_holds_the_plan_the_result_and_the_verdict(converter, source, tmp_p
     plan = read(out)
     assert len(plan["converted"]["names"]) == 7
     assert plan["kept"]["embedding"] == {"names": ["model.embed_tokens.weight"], "size": 16 * 128 * 2}
-    assert "vLLM's CPU build refuses block FP8 without Intel AMX." in plan["warnings"]
+    assert any("on a CPU it needs Intel AMX" in warning for warning in plan["warnings"])
 
     converter("--src", source, "--dst", copy, "--json", out).expect(0)
     assert read(out)["files"] == manifest_of(copy)["files"]

@@ -87,9 +87,16 @@ def test_transformers_loads_the_right_weights_and_the_error_is_theirs(llama, tmp
 def test_the_summary_names_the_cards_and_engines_that_refuse_the_copy(converter, llama, scheme):
     result = converter("--src", llama[0], "--scheme", scheme, "--dry-run").expect(0)
     said, runs_anywhere = result.out + result.err, scheme in {"W4A16", "W8A8"}
-    assert ("needs Ampere or later" if "MXFP4" in scheme else "needs Turing or later") in said
-    assert ("MI210" in said) == ("CPU build refuses" in said) == (not runs_anywhere)
+    assert ("need Ampere or later" if "MXFP4" in scheme else "need Turing or later") in said
+    assert ("MI210" in said) == (not runs_anywhere)
     assert ("no INT8 kernel from Blackwell on" in said) == (scheme == "W8A8")
+
+
+@pytest.mark.parametrize("names", [("int8", "W8A8"), ("fp8-channel", "FP8_DYNAMIC"), ("fp8-block", "FP8_BLOCK")])
+def test_one_format_has_the_same_hardware_warnings_under_either_name(converter, llama, names):
+    said = (converter("--src", llama[0], "--scheme", name, "--dry-run").expect(0).out for name in names)
+    ours, presets = ([line for line in text.splitlines() if "NVIDIA" in line] for text in said)
+    assert ours == presets != []
 
 
 @pytest.mark.parametrize("group_size", [32, 24] if EXHAUSTIVE else [24])

@@ -29,6 +29,7 @@ from clef_fp8.families.family import Family, Stacks
 from clef_fp8.families.table import family_of
 from clef_fp8.formats.base import Format
 from clef_fp8.formats.compressed_tensors import list_compressed_limits
+from clef_fp8.formats.hardware import list_hardware_limits
 from clef_fp8.formats.table import SCHEMES
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.kernels.jobs import Job
@@ -125,6 +126,7 @@ class Converter(ABC):
         elif experts and family.reads_only_stacks:
             yield STACKS_ONLY
         yield from format.list_limits(weights)
+        yield from list_hardware_limits(format, has_experts=has_quantized_experts)
         if format.name.isupper():
             yield OLD_READERS
         if self.options.block != DEFAULT_BLOCK and has_quantized_experts:

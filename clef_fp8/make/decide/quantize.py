@@ -1,6 +1,5 @@
 """Quantizing an unquantized source, with its stacks of experts seen as their matrices."""
 
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -34,8 +33,8 @@ class Quantizer(Converter):
 
     def why_skip(self, family: Family, included: Collection[str], weight: Tensor) -> str | None:
         module = weight.module
-        if reasons := [reason for pattern, reason in family.skipped.items() if re.search(pattern, module)]:
-            return reasons[0]
+        if reason := family.why_never_quantize(module):
+            return reason
         is_linear = family.is_linear(module)
         if is_linear is False:
             return "not a Linear"

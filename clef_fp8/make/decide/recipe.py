@@ -12,6 +12,7 @@ from clef_fp8.base.errors import ConversionError, MismatchError
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.options import DEFAULT_BLOCK, Options
 from clef_fp8.base.warnings import (
+    BLOCK_FP8_HARDWARE,
     NEEDS_SCALE_FMT,
     NOT_AS_TEXT_MODEL,
     OLD_READERS,
@@ -107,7 +108,7 @@ def decide_recipe(source: Source, options: Options, rules: Rules) -> Conversion:
         skipped=skipped,
         config=source.config | {"quantization_config": oneshot_config("float-quantized", recipe_group(block), ignore)},
         recipe={"targets": "Linear", "scheme": RECIPE_SCHEME, "ignore": patterns},
-        limits=[*limits, OLD_READERS],
+        limits=[*limits, BLOCK_FP8_HARDWARE, OLD_READERS],
         parallelism=describe_parallelism(modules, weights, block, source.config),
         advice=list(advise_on_skipped(tensors, skipped, block, modules, "convert-weights knows more.")),
     )

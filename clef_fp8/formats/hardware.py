@@ -1,0 +1,45 @@
+"""Where vLLM has no kernel for a scheme. That follows from what the config declares, and never from our name for it."""
+
+from collections.abc import Iterator
+
+from clef_fp8.base.warnings import (
+    BLOCK_FP8_HARDWARE,
+    EXPERTS_NEED_AMX,
+    FP8_HARDWARE,
+    INT8_HARDWARE,
+    MXFP4_HARDWARE,
+    MXFP8_HARDWARE,
+    NOT_IN_SGLANG,
+    NVFP4_HARDWARE,
+    ODD_GROUP_SIZE,
+    W4A16_HARDWARE,
+    W8A16_HARDWARE,
+    CopyWarning,
+)
+from clef_fp8.checkpoint.quantization import Scheme
+
+# By the weights' type, bits and strategy.
+HARDWARE = {
+    ("float", 8, "block"): BLOCK_FP8_HARDWARE,
+    ("float", 8, "channel"): FP8_HARDWARE,
+    ("float", 8, "tensor"): FP8_HARDWARE,
+    ("float", 8, "group"): MXFP8_HARDWARE,
+    ("float", 4, "group"): MXFP4_HARDWARE,
+    ("float", 4, "tensor_group"): NVFP4_HARDWARE,
+    ("int", 8, "channel"): INT8_HARDWARE,
+    ("int", 8, "group"): W8A16_HARDWARE,
+    ("int", 4, "group"): W4A16_HARDWARE,
+}
+
+
+def list_hardware_limits(scheme: Scheme, *, has_experts: bool) -> Iterator[CopyWarning]:
+    weights = scheme.weights
+    if not (warning := HARDWARE.get((weights.type, weights.bits, scheme.strategy))):
+        return
+    yield warning
+    if has_experts and warning in (INT8_HARDWARE, W4A16_HARDWARE, FP8_HARDWARE):  # the others have no CPU kernel at all
+        yield EXPERTS_NEED_AMX
+    if warning in (W4A16_HARDWARE, W8A16_HARDWARE) and weights.block[1] not in (32, 64, 128):
+        yield ODD_GROUP_SIZE.about(group=weights.block[1])
+    if warning is MXFP8_HARDWARE and not scheme.activations:
+        yield NOT_IN_SGLANG
