@@ -1,15 +1,16 @@
 # Each target installs what it needs from pinned versions. PYTHON names the interpreter to build on (python3).
 CORE := .venv-core/bin
 DEV := .venv/bin
+unexport PYTHONDONTWRITEBYTECODE  # or torch and vLLM are compiled at every import
 REAL_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac
 
 .DEFAULT_GOAL := manifest
-.PHONY: test-quality test-slurm script demo test lint reproduce manifest models presets benchmark quality portability pins core dev
+.PHONY: test-quality test-slurm script demo test lint reproduce manifest engines models presets benchmark quality portability pins core dev vllm vllm-mi210
 
 demo:  ## the whole chain on a miniature Clef, on the CPU
 	./run_all.sh --demo
 
-test: dev
+test: dev vllm
 	OMP_NUM_THREADS=1 $(DEV)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 test-quality: dev  ## compare-models on real models: its advice against random choices, and its memory
@@ -37,11 +38,14 @@ manifest: script  ## the same, and refresh MANIFEST.json with it; this fails if 
 	cp build/manifest/MANIFEST.json MANIFEST.json
 	rm -rf build/manifest
 
-models: dev  ## rewrite the table in docs/models.md, and try every cell; in vLLM too, given CLEF_VLLM_PYTHON
-	PYTHONPATH=.:tests $(DEV)/python -m families.sweep
+engines: dev vllm vllm-mi210  ## learn the families from the engines, try each, and rewrite docs/models.md's table
+	rm -rf build/engines
+	$(DEV)/python -m tools.engines $(ARGS)
+
+models: dev vllm  ## the miniatures of tests/families in every scheme
 	CLEF_SWEEP=all OMP_NUM_THREADS=1 $(DEV)/python -m pytest -q tests/families $(ARGS)
 
-presets: dev  ## every preset against llm-compressor, on a real model too; see docs/presets.md
+presets: dev vllm  ## every preset against llm-compressor, on a real model too; see docs/presets.md
 	CLEF_PRESETS=all OMP_NUM_THREADS=1 $(DEV)/python -m pytest -q tests/formats tests/prove/audit tests/families/test_preset_engines.py $(ARGS)
 
 benchmark: dev  ## needs 35 GB of disk
@@ -58,5 +62,5 @@ pins: dev  ## after a change to the dependencies in pyproject.toml
 	$(PIN) --all-extras --group dev -o requirements/dev.txt
 	$(PIN) --constraints requirements/dev.txt -o requirements/core.txt
 
-core dev:
+core dev vllm vllm-mi210:
 	@tools/setup_env.sh $@ >/dev/null

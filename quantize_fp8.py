@@ -3,30 +3,30 @@
 
 Contents, by line. The data goes: store -> origin -> decide -> plan -> stream -> read back -> publish.
 
-The recipe, 326 lines:
+The recipe, 330 lines:
   1876  kernels/scalars               rounding to E4M3
-  2015  kernels/blocks                the loops over a block
-  2142  kernels/recipe                each block's scale, and each value
-  2437  make/decide/selection         which weights are skipped
-  2789  make/decide/recipe            the tensors, config.json and recipe.yaml
+  2020  kernels/blocks                the loops over a block
+  2147  kernels/recipe                each block's scale, and each value
+  2448  make/decide/selection         which weights are skipped
+  2837  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   104  base/errors                     1583  checkpoint/inventory            3296  make/workdir
-   139  base/threads                    1690  checkpoint/quantization         3479  make/run
-   252  base/log                        1740  checkpoint/source               3560  make/results
-   322  base/jsonfile                   1929  kernels/jobs                    3609  make/commands
-   383  checkpoint/files                2160  base/warnings                   3752  make/editions/quantization_md
-   406  checkpoint/tensors              2229  checkpoint/patterns             3844  make/editions/rules
-   543  checkpoint/store                2278  families/modules                3890  prove/results
-   675  checkpoint/clef                 2394  formats/compressed_tensors      3909  prove/check
-   708  checkpoint/hashes               2483  make/editions/tables            4078  prove/record
-   845  base/disk                       2580  make/decide/advice              4118  prove/resume
-   873  checkpoint/hub                  2632  make/decide/conversion          4150  prove/commands
-  1069  base/options                    2687  make/readme                     4284  prove/reference
-  1156  checkpoint/manifest             2771  make/rules                      4374  cli/arguments
-  1290  checkpoint/origin               2881  make/plan                       4468  cli/display
-  1490  checkpoint/card                 2963  make/stream                     4551  cli/run
-  1517  checkpoint/headers              3189  make/output                     4658  cli/quantize_fp8
+   104  base/errors                     1583  checkpoint/inventory            3348  make/workdir
+   139  base/threads                    1690  checkpoint/quantization         3531  make/run
+   252  base/log                        1740  checkpoint/source               3612  make/results
+   322  base/jsonfile                   1929  kernels/jobs                    3662  make/commands
+   383  checkpoint/files                2165  base/warnings                   3807  make/editions/quantization_md
+   406  checkpoint/tensors              2240  checkpoint/patterns             3899  make/editions/rules
+   543  checkpoint/store                2289  families/modules                3945  prove/results
+   675  checkpoint/clef                 2405  formats/compressed_tensors      3964  prove/check
+   708  checkpoint/hashes               2494  make/editions/tables            4133  prove/record
+   845  base/disk                       2591  make/decide/advice              4173  prove/resume
+   873  checkpoint/hub                  2650  make/decide/conversion          4205  prove/commands
+  1069  base/options                    2706  make/readme                     4339  prove/reference
+  1156  checkpoint/manifest             2819  make/rules                      4429  cli/arguments
+  1290  checkpoint/origin               2933  make/plan                       4523  cli/display
+  1490  checkpoint/card                 3015  make/stream                     4609  cli/run
+  1517  checkpoint/headers              3241  make/output                     4716  cli/quantize_fp8
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -281,7 +281,7 @@ class Console(logging.Handler):
         lines = map(printable, record.getMessage().split("\n"))
         try:
             if sys.stderr:
-                tqdm.write(label + "\n".join(lines), file=sys.stderr)
+                tqdm.write(label + "\n  ".join(lines), file=sys.stderr)  # indented, so that no name forges a line
         except OSError:  # a log that nobody reads must not stop the work
             discard_rest(sys.stderr)
 
@@ -1997,6 +1997,11 @@ class FloatDecoder:
         return data.view(STORAGE[job.source.dtype]).reshape(-1, job.source.shape[1])
 
 
+def count_output(jobs: Iterable[Job]) -> int:
+    """In bytes. Several jobs may fill one stack."""
+    return sum(tensor.size for tensor in {output for job in jobs for output in job.outputs})
+
+
 def copy_tensor(tensor: Tensor) -> Job:
     return Job(tensor, (tensor,))
 
@@ -2163,7 +2168,7 @@ class CopyWarning:
     code: str
     text: str  # a template of `modules` and the details
     engine: str | None = None
-    version: str | None = None  # of the engine, if that version cannot use the copy. The text then follows the two.
+    versions: Sequence[str] = ()  # of the engine, that cannot use the copy. The text then follows the two.
     modules: Sequence[str] = ()
     details: Mapping[str, object] = field(default_factory=dict)
 
@@ -2172,12 +2177,13 @@ class CopyWarning:
 
     def __str__(self) -> str:
         text = self.text.format(modules=some_of(self.modules, 3), **self.details)
-        return f"{self.engine} {self.version} {text}" if self.version else text
+        return f"{self.engine} {' to '.join(self.versions)} {text}" if self.versions else text
 
 
 TRANSFORMERS, VLLM = "transformers", "vLLM"
-fails_in_transformers = partial(CopyWarning, engine=TRANSFORMERS, version="5.12")
-fails_in_vllm = partial(CopyWarning, engine=VLLM, version="0.22")
+VERSIONS = {TRANSFORMERS: ("5.12", "5.27"), VLLM: ("0.22", "0.36")}  # which `make engines` tries
+fails_in_transformers = partial(CopyWarning, engine=TRANSFORMERS, versions=VERSIONS[TRANSFORMERS])
+fails_in_vllm = partial(CopyWarning, engine=VLLM, versions=VERSIONS[VLLM])
 in_vllm = partial(CopyWarning, engine=VLLM)
 
 EXPERT_SCALES_DROPPED = fails_in_transformers(
@@ -2195,12 +2201,12 @@ NEEDS_SCALE_FMT = fails_in_vllm(
 
 # Of the recipe's copies.
 RANDOM_EXPERTS = fails_in_transformers("random-experts", "loads random experts from this copy.")
-REORDERED_ROWS = fails_in_vllm("reordered-rows", "refuses its q_proj and k_proj. Use convert-weights.")
-QUANTIZED_MIXERS = fails_in_vllm("mixers", "cannot load these mixers quantized. Use convert-weights, which skips them.")
+REORDERED_ROWS = fails_in_vllm("reordered-rows", "refuses its q_proj and k_proj. Use the scheme fp8-channel.")
+QUANTIZED_MIXERS = fails_in_vllm("mixers", "cannot load these mixers quantized. The scheme fp8-block skips them.")
 NOT_AS_TEXT_MODEL = CopyWarning(
     "text-model",
     "The ignore list is llm-compressor's. Loaded as a text model (AutoModelForCausalLM), this copy gets wrong "
-    "in_proj_a and in_proj_b, with no error. Load the whole model, or use convert-weights.",
+    "in_proj_a and in_proj_b, with no error. Load the whole model, or use the scheme fp8-block.",
 )
 OLD_READERS = CopyWarning(
     "old-readers",
@@ -2210,9 +2216,14 @@ OLD_READERS = CopyWarning(
 # Of hardware and kernels.
 on_hardware = partial(in_vllm, "hardware")
 BLOCK_FP8_HARDWARE = on_hardware(
-    "vLLM 0.22 to 0.36 compute block FP8 on NVIDIA cards from Ada on. It is slow on an AMD MI210, and on a CPU it "
+    "On NVIDIA cards, vLLM 0.22 to 0.36 computes in FP8 from Ada on. It is slow on an AMD MI210, and on a CPU it "
     "needs Intel AMX."
 )
+
+# These stand beside the OK.
+CAUTION = "caution"
+SAVES_LITTLE = CopyWarning(CAUTION, "This copy saves little: its weights take {after}, and the original's {before}.")
+UNTRIED = CopyWarning(CAUTION, "The family {family} has not been tried in {engines}, so this copy may not run there.")
 MUCH_MISMATCHED = CopyWarning(
     "shape-mismatch",
     "{share:.0%} of the Linears' bytes stay unquantized: {example} {reason}, or is fused with one that does not. "
@@ -2579,6 +2590,7 @@ FILES_2 = FileRules(
 
 # ──── make/decide/advice.py ──── Why much of a copy stays unquantized, and over how many GPUs it can be split.
 MUCH = 0.05  # of the bytes that could be quantized
+LITTLE_SAVING = 0.85  # of the original's size. Large embeddings alone leave a small model at 0.8.
 NARROWEST_BLOCK = 32  # that GPU kernels take
 
 
@@ -2605,6 +2617,12 @@ def advise_on_skipped(
         yield MUCH_UNKNOWN.about(share=share, remedy=remedy.format(shlex.quote(rf"re:.*\.\d+\.(.*\.)?({names})$")))
 
 
+def warn_of_little_saving(jobs: Sequence[Job]) -> Iterator[CopyWarning]:
+    before, after = sum(job.source.size for job in jobs), count_output(jobs)
+    if after > LITTLE_SAVING * before:
+        yield SAVES_LITTLE.about(before=format_size(before), after=format_size(after))
+
+
 def describe_parallelism(modules: ModuleRules, weights: Sequence[Tensor], block: Sequence[int], config: Json) -> str:
     sizes = list_gpus(modules, weights, block, config)
     return f"Tensor-parallel sizes that the blocks allow, of the powers of two up to 16: {sizes}."
@@ -2626,7 +2644,7 @@ def point_to_converter(source: Source, modules: ModuleRules) -> str:
     if not takes or (not quantization and any(tensor.dtype.startswith("F8") for tensor in tensors)):
         return ""
     command = shlex.join(["convert-weights", "--src", str(source.store), "--dst", "FOLDER"])
-    return f" Dequantize it: {command} --scheme bf16" if quantization else f" This converts it: {command}"
+    return f" Dequantize it: {command} --scheme bf16" if quantization else f" Another scheme converts it: {command}"
 
 
 # ──── make/decide/conversion.py ──── What is decided of a source, and the conversion that follows from that.
@@ -2670,6 +2688,7 @@ class Conversion:
     config: Json
     recipe: Json  # targets, scheme and ignore, in llm-compressor's terms
     largest_error: float = ABSURD_ERROR  # beyond this, a weight's values do not suit the format
+    dequantizes_to_bf16: bool = False  # in transformers, whatever the model's dtype
     texts: Mapping[str, str] = field(default_factory=dict)  # more files
     lookahead: Callable[..., Any] | None = None  # `Lookahead`, for jobs that need other tensors than their source
     limits: Sequence[CopyWarning] = ()  # who refuses or misreads the copy
@@ -2691,13 +2710,15 @@ This is a modified copy, made with `{script}` of clef-fp8 and no calibration dat
 
 - {converted:,} weights {summary}.
 - The other {skipped:,} tensors are the original's, bit for bit.
+- The weights take {1}, and the original's {0}.
 - `config.json` and the index describe the new weights. The files that were copied are unchanged.
 
 `MANIFEST.json` names the source and gives the options, the measured error and each file's SHA-256.
 To check this folder, install clef-fp8 from a place that you trust: code in the folder cannot vouch for it.
 `{command} --verify FOLDER` checks the files against the manifest, and with `--src ORIGINAL` against the original.
 """
-LOADING = "\n## Loading with {library}\n\n```python\n{imports}\n\n{call}\n```\n"
+LOADING = "\n## Loading with {library}\n\n```python\n{lines}\n```\n{note}"
+SERVING = "\n## Serving with vLLM\n\n```sh\nvllm serve {name}\n```\n"
 SAVES_NO_MEMORY = "\nThis dequantizes the weights, and so saves no memory. vLLM leaves them quantized.\n"
 CLEF_NEEDS_IT = "Clef's code bypasses the hook that would do it later, so without this every request fails.\n"
 NOT_LOADING = (
@@ -2705,64 +2726,91 @@ NOT_LOADING = (
     "`convert-weights --src FOLDER --dst BF16_FOLDER --scheme bf16` makes of it.\n"
 )
 DEQUANTIZE = {COMPRESSED: "CompressedTensorsConfig(run_compressed=False)", FP8: "FineGrainedFP8Config(dequantize=True)"}
+MARKUP = re.compile(r"[\\`*~$&<>[\]]|(?<!\w)_|:(?=//)|(?<=www)\.|@")
+
+
+def is_causal_lm(config: Json) -> bool:
+    has_head = re.search("CausalLM|LMHeadModel|ConditionalGeneration", str(config.get("architectures")))
+    return bool(has_head) and not config.get("is_encoder_decoder")
+
+
+def list_failing(conversion: Conversion, engine: str) -> list[str]:
+    return sorted({version for limit in conversion.limits if limit.engine == engine for version in limit.versions})
 
 
 def name_loader(source: Source) -> str:
-    """The model's class, or for a model that brings its own code, the Auto class that finds it."""
+    """The model's class; or the Auto class that finds it, for its own code or a name that transformers respells."""
     classes, own_code = source.config.get("architectures"), source.config.get("auto_map")
-    name = classes[0] if isinstance(classes, list) and classes else "AutoModel"
+    name = str(classes[0]) if isinstance(classes, list) and classes else "AutoModel"
     if isinstance(own_code, dict):
         name = next((auto for auto, path in own_code.items() if str(path).endswith(f".{name}")), name)
-    return name if isinstance(name, str) and name.isascii() and name.isidentifier() else "AutoModel"
+    name = "AutoModelForCausalLM" if name.endswith("ForCausalLM") else name
+    return name if name.isascii() and name.isidentifier() else "AutoModel"
 
 
-def describe_loading(source: Source, conversion: Conversion) -> str:
-    if any(limit.engine == TRANSFORMERS and limit.version for limit in conversion.limits):
+def describe_loading(source: Source, conversion: Conversion, name: str) -> str:
+    if (failing := list_failing(conversion, TRANSFORMERS)) == list(VERSIONS[TRANSFORMERS]):
         return NOT_LOADING
     config, library, loader = DEQUANTIZE.get(str(conversion.method)), "transformers", name_loader(source)
-    call, option, note = f"model = {loader}.from_pretrained", f"quantization_config={config}", SAVES_NO_MEMORY
+    call, note = f"model = {loader}.from_pretrained", SAVES_NO_MEMORY if config else ""
+    options = {"quantization_config": config} if config else {}
+    if conversion.dequantizes_to_bf16:  # or the other weights would have another dtype
+        options["dtype"] = '"bfloat16"'
+    arguments = "".join(f", {key}={value}" for key, value in options.items())
+    imports, more = {config.partition("(")[0]} if config else set(), []
     if config and CLEF_CODE in source.copied:
         library, loader, note = "joint_schema_model", "load_release_model", note + CLEF_NEEDS_IT
         call = f"model, processor = {loader}"
     elif "modules.json" in source.copied:
         library, loader, call = "sentence_transformers", "SentenceTransformer", "model = SentenceTransformer"
-        option = f'model_kwargs={{"quantization_config": {config}}}'
-    imports = f"from {library} import {loader}"
-    if not config:
-        return LOADING.format(library=library, imports=imports, call=f'{call}(".")')
-    imports += f"\nfrom transformers import {config.partition('(')[0]}"
-    return LOADING.format(library=library, imports=imports, call=f'{call}(".", {option})') + note
+        arguments = arguments and f", model_kwargs=dict({arguments[2:]})"
+    elif "tokenizer_config.json" in source.copied:
+        imports, more = imports | {"AutoTokenizer"}, [f"tokenizer = AutoTokenizer.from_pretrained({name!r})"]
+    lines = [f"from {library} import {loader}", *(f"from transformers import {each}" for each in sorted(imports))]
+    lines += ["", f"{call}({name!r}{arguments})", *more]
+    note += "".join(f"\nNot with transformers {version}: see the known limits.\n" for version in failing)
+    return LOADING.format(library=library, lines="\n".join(lines), note=note)
 
 
-def write_quantization_md(source: Source, conversion: Conversion) -> str:
+def write_quantization_md(source: Source, conversion: Conversion, name: str = ".") -> str:
     script, counts = conversion.script, {"converted": len(conversion.converting), "skipped": len(conversion.skipped)}
     command = script.removesuffix(".py").replace("_", "-")
-    text = OPENING.format(script=script, command=command, summary=conversion.summary, **counts)
-    text += describe_loading(source, conversion)
+    sizes = sum(each.size for each in source.tensors.values()), count_output(conversion.jobs)
+    text = OPENING.format(
+        *map(format_size, sizes), script=script, command=command, summary=conversion.summary, **counts
+    )
+    is_served = is_causal_lm(source.config) and CLEF_CODE not in source.copied
+    if is_served and list_failing(conversion, VLLM) != list(VERSIONS[VLLM]):
+        text += SERVING.format(name=shlex.quote(name))
+    text += describe_loading(source, conversion, name)
     text += f"\n## Several GPUs\n\n{conversion.parallelism}\n" if conversion.parallelism else ""
-    if conversion.limits:
-        text += "\n## Known limits\n\n" + "".join(f"- {limit}\n" for limit in conversion.limits)
-    return text
+    limits = [MARKUP.sub(r"\\\g<0>", printable(str(limit))) for limit in conversion.limits]
+    return text + ("\n## Known limits\n\n" if limits else "") + "".join(f"- {limit}\n" for limit in limits)
 
 
 # These name formats of the source's files, which the copy does not have.
 STALE_TAGS = {"onnx", "openvino", "gguf", "coreml", "transformers.js", "fp8", "int8", "compressed-tensors"}
 
 
-def write_card(source: Source, conversion: Conversion) -> bytes:
+def write_card(source: Source, conversion: Conversion, destination: Path) -> bytes:
     """It stays out of a manifest's `files`, so people may edit it."""
     from huggingface_hub import ModelCardData  # slow to import
 
     repo, _, revision = (source.origin.name or "").partition("@")
     method, tags = conversion.method, source.card.get("tags", [])
     tags = [tag for tag in ([tags] if isinstance(tags, str) else tags) if tag.lower() not in STALE_TAGS]
-    metadata: Json = source.card | {"tags": [*tags, method] if method else tags or None}
+    metadata: Json = dict(source.card)
+    if list_failing(conversion, TRANSFORMERS) == list(VERSIONS[TRANSFORMERS]):
+        metadata["library_name"] = "vllm" if list_failing(conversion, VLLM) != list(VERSIONS[VLLM]) else None
+        tags = [tag for tag in tags if not tag.endswith("transformers")]
+    metadata["tags"] = [*tags, method] if method else tags or None
     if repo:
         metadata |= {"base_model": repo, "base_model_relation": "quantized" if method else None}
         about = f"A copy of [{repo}](https://huggingface.co/{repo}) at revision `{revision}`, under its licence."
     else:
         about = "The original was a folder with no checked name. Before you publish this, add its name as `base_model`."
-    changes = conversion.texts[QUANTIZATION_MD].partition("\n\n")[2]
+    name = printable(destination.absolute().name)
+    changes = write_quantization_md(source, conversion, name).partition("\n\n")[2]
     title = f"{repo.partition('/')[2] or 'A model'} in {conversion.recipe['scheme']}"
     text = f"---\n{ModelCardData(**metadata).to_yaml()}\n---\n\n# {title}\n\n{about}\n\n{changes}"
     return text.encode(errors="backslashreplace")
@@ -2788,9 +2836,11 @@ class Rules:
 
 # ──── make/decide/recipe.py ──── The recipe: block FP8 from BF16, every file as llm-compressor writes it.
 # It is fixed, tables and all: the same source and options always give the same decisions, whatever a manifest records.
-RECIPE_LIMITS = {
+RECIPE_LIMITS: dict[str, list[CopyWarning]] = {
     "qwen3_5": [NOT_AS_TEXT_MODEL], "llama4": [RANDOM_EXPERTS, REORDERED_ROWS], "deepseek_v4": [NEEDS_SCALE_FMT],
     "jamba lfm2 lfm2_moe lfm2_vl": [QUANTIZED_MIXERS],
+    "deepseek_v3 falcon_h1 gemma3 gemma4 glm4_moe granitemoehybrid llama minimax_m2 mistral3 mixtral nemotron_h phi3 "
+    "qwen2_5_vl qwen3 qwen3_moe qwen3_next qwen3_vl": [],
 }  # fmt: skip
 
 
@@ -2840,7 +2890,9 @@ def decide_recipe(source: Source, options: Options, rules: Rules) -> Conversion:
     # llm-compressor takes any class with "Gate" in its name for a router, and so lists these two as well.
     norms = {tensor.module for tensor in tensors if tensor.name.endswith(".linear_attn.norm.weight")}
     ignore = modules.in_module_order(linears | norms | {module.removesuffix(".norm") for module in norms})
-    limits = [*list_compressed_limits(weights, block, modules), *find_row(RECIPE_LIMITS, source.config, [])]
+    jobs = [copy_tensor(tensor) if tensor.name in skipped else quantize(tensor) for tensor in tensors]
+    untried = UNTRIED.about(family=source.config.get("model_type"), engines="any engine with this recipe")
+    limits = [*list_compressed_limits(weights, block, modules), *find_row(RECIPE_LIMITS, source.config, [untried])]
     conversion = Conversion(
         script=QUANTIZER_SCRIPT,
         options=options.record(),
@@ -2848,13 +2900,13 @@ def decide_recipe(source: Source, options: Options, rules: Rules) -> Conversion:
         decisions=Decisions({weight.name: RECIPE_SCHEME for weight in weights}, skipped, ignore),
         method=COMPRESSED,
         summary=f"become FP8 (E4M3), with one BF16 scale for each {block[0]}×{block[1]} block",
-        jobs=[copy_tensor(tensor) if tensor.name in skipped else quantize(tensor) for tensor in tensors],
+        jobs=jobs,
         skipped=skipped,
         config=source.config | {"quantization_config": oneshot_config("float-quantized", recipe_group(block), ignore)},
         recipe={"targets": "Linear", "scheme": RECIPE_SCHEME, "ignore": patterns},
-        limits=[*limits, BLOCK_FP8_HARDWARE, OLD_READERS],
+        limits=[*limits, BLOCK_FP8_HARDWARE, OLD_READERS, *warn_of_little_saving(jobs)],
         parallelism=describe_parallelism(modules, weights, block, source.config),
-        advice=list(advise_on_skipped(tensors, skipped, block, modules, "convert-weights knows more.")),
+        advice=list(advise_on_skipped(tensors, skipped, block, modules, "The scheme fp8-block knows more.")),
     )
     texts = {RECIPE: recipe_yaml(block, patterns), QUANTIZATION_MD: rules.describe_recipe(source, conversion)}
     return replace(conversion, texts=texts)
@@ -3589,6 +3641,7 @@ class Preview:
     advice: Sequence[str]  # what would convert weights that stay unquantized
     known_limits: Sequence[str]  # who refuses or misreads the result
     warnings: Sequence[str]  # those two, and the warnings about the source
+    cautions: Sequence[str] = ()  # the known limits that stand beside the OK
 
 
 @dataclass(frozen=True)
@@ -3701,6 +3754,7 @@ def preview_plan(plan: Plan, destination: Path) -> Preview:
         advice=list(map(str, conversion.advice)),
         known_limits=list(map(str, conversion.limits)),
         warnings=plan.warnings,
+        cautions=[str(limit) for limit in conversion.limits if limit.code == CAUTION],
     )
 
 
@@ -3743,7 +3797,8 @@ def make_copy(request: Request, plan: Plan, work: WorkDir) -> tuple[Json, str]:
     backend = request.find_backend()
     earlier = work.recover(plan, describe_run(plan, backend), plan.digest(), request.tuning.threads)
     earlier = [] if request.manifest else earlier  # a reproduction takes nothing on trust, not even a journal
-    work = replace(work, card=write_card(plan.source, plan.conversion)) if request.rules.has_card else work
+    if request.rules.has_card:
+        work = replace(work, card=write_card(plan.source, plan.conversion, work.destination))
     manifest = fill_work(plan, work, backend, request.tuning, earlier, partial(make_manifest, plan, backend))
     resumed = "; what the interrupted run had made was checked against its journal" if earlier else ""
     return manifest, f"holds every tensor as planned, read back and hashed in {MANIFEST}{resumed}"
@@ -4499,7 +4554,8 @@ def describe_preview(preview: Preview, *, in_full: bool) -> Iterator[str]:
     yield f"Output: {format_size(preview.output_bytes)} in {len(preview.output_files):,} files"
     yield from preview.notes
     for warning in (*preview.advice, *preview.known_limits):
-        yield f"Warning: {warning}"
+        if in_full or warning not in preview.cautions:
+            yield f"Warning: {warning}"
     if in_full:
         shortage = f", which is not enough: {preview.disk_shortage}" if preview.disk_shortage else ""
         yield f"Free disk: {format_size(preview.free_bytes)}{shortage}"
@@ -4509,7 +4565,9 @@ def describe_preview(preview: Preview, *, in_full: bool) -> Iterator[str]:
 def describe_copy(copy: Copy) -> Iterator[str]:
     mean, largest = copy.relative_error_mean, copy.relative_error_max
     yield f"Relative error: mean {mean:.4%}, maximum {largest:.4%} in {copy.worst_weight}"
-    yield "That is the weights' error. `compare-models ORIGINAL COPY` measures how far a model's answers move."
+    if is_causal_lm(copy.plan.source_config):
+        yield "That is the weights' error. `compare-models ORIGINAL COPY` measures how far a model's answers move."
+    yield from (f"Warning: {caution}" for caution in copy.plan.cautions)
     yield f"OK: {copy.summary}"
 
 

@@ -2,6 +2,7 @@
 # Make a virtual environment from pinned versions, unless it is there already, and print its Python.
 #   core: the converters and parity.py, without torch (.venv-core)
 #   dev:  everything, with llm-compressor, the server and the test tools (.venv)
+#   vllm, vllm-mi210: the newest vLLM and transformers, and the MI210 host's (.venv-vllm, .venv-vllm-mi210)
 #   base: install nothing, and print the Python that core would be built on
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -24,8 +25,9 @@ newest=99 wanted='3.11 or newer'
 case "${1:-}" in
   core) venv=$root/.venv-core ;;
   dev) venv=$root/.venv newest=13 wanted='3.11 to 3.13 (which KServe needs)' ;;
+  vllm | vllm-mi210) venv=$root/.venv-$1 newest=13 wanted='3.11 to 3.13' ;;
   base) find_python && exit ;;
-  *) echo "usage: $0 core|dev|base" >&2; exit 2 ;;
+  *) echo "usage: $0 core|dev|vllm|vllm-mi210|base" >&2; exit 2 ;;
 esac
 pins=$root/requirements/$1.txt
 
@@ -33,9 +35,9 @@ if ! cmp -s "$pins" "$venv/installed.txt"; then
   python=$(find_python)
   echo "Installing requirements/$1.txt into $venv" >&2
   "$python" -m venv "$venv" >&2 || die "$python could not make $venv. On Debian and Ubuntu, install its -venv package."
-  # uv installs torch's several gigabytes in a fraction of pip's time.
+  # uv installs torch's several gigabytes in a fraction of pip's time. Python compiles only what it comes to import.
   "$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv==0.13.15 >&2
-  "$venv/bin/uv" pip install --quiet --compile-bytecode --python "$venv/bin/python" --requirements "$pins" >&2
+  "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" --requirements "$pins" >&2
   cp "$pins" "$venv/installed.txt"
 fi
 echo "$venv/bin/python"

@@ -42,7 +42,7 @@ class Console(logging.Handler):
         lines = map(printable, record.getMessage().split("\n"))
         try:
             if sys.stderr:
-                tqdm.write(label + "\n".join(lines), file=sys.stderr)
+                tqdm.write(label + "\n  ".join(lines), file=sys.stderr)  # indented, so that no name forges a line
         except OSError:  # a log that nobody reads must not stop the work
             discard_rest(sys.stderr)
 

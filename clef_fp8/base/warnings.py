@@ -12,7 +12,7 @@ class CopyWarning:
     code: str
     text: str  # a template of `modules` and the details
     engine: str | None = None
-    version: str | None = None  # of the engine, if that version cannot use the copy. The text then follows the two.
+    versions: Sequence[str] = ()  # of the engine, that cannot use the copy. The text then follows the two.
     modules: Sequence[str] = ()
     details: Mapping[str, object] = field(default_factory=dict)
 
@@ -21,12 +21,13 @@ class CopyWarning:
 
     def __str__(self) -> str:
         text = self.text.format(modules=some_of(self.modules, 3), **self.details)
-        return f"{self.engine} {self.version} {text}" if self.version else text
+        return f"{self.engine} {' to '.join(self.versions)} {text}" if self.versions else text
 
 
 TRANSFORMERS, VLLM = "transformers", "vLLM"
-fails_in_transformers = partial(CopyWarning, engine=TRANSFORMERS, version="5.12")
-fails_in_vllm = partial(CopyWarning, engine=VLLM, version="0.22")
+VERSIONS = {TRANSFORMERS: ("5.12", "5.27"), VLLM: ("0.22", "0.36")}  # which `make engines` tries
+fails_in_transformers = partial(CopyWarning, engine=TRANSFORMERS, versions=VERSIONS[TRANSFORMERS])
+fails_in_vllm = partial(CopyWarning, engine=VLLM, versions=VERSIONS[VLLM])
 in_vllm = partial(CopyWarning, engine=VLLM)
 
 EXPERT_SCALES_DROPPED = fails_in_transformers(
@@ -62,12 +63,12 @@ EXPERTS_NEED_GATE = fails_in_vllm(
 
 # Of the recipe's copies.
 RANDOM_EXPERTS = fails_in_transformers("random-experts", "loads random experts from this copy.")
-REORDERED_ROWS = fails_in_vllm("reordered-rows", "refuses its q_proj and k_proj. Use convert-weights.")
-QUANTIZED_MIXERS = fails_in_vllm("mixers", "cannot load these mixers quantized. Use convert-weights, which skips them.")
+REORDERED_ROWS = fails_in_vllm("reordered-rows", "refuses its q_proj and k_proj. Use the scheme fp8-channel.")
+QUANTIZED_MIXERS = fails_in_vllm("mixers", "cannot load these mixers quantized. The scheme fp8-block skips them.")
 NOT_AS_TEXT_MODEL = CopyWarning(
     "text-model",
     "The ignore list is llm-compressor's. Loaded as a text model (AutoModelForCausalLM), this copy gets wrong "
-    "in_proj_a and in_proj_b, with no error. Load the whole model, or use convert-weights.",
+    "in_proj_a and in_proj_b, with no error. Load the whole model, or use the scheme fp8-block.",
 )
 OLD_READERS = CopyWarning(
     "old-readers",
@@ -76,35 +77,42 @@ OLD_READERS = CopyWarning(
 
 # Of hardware and kernels.
 on_hardware = partial(in_vllm, "hardware")
-TURING = "vLLM 0.22 to 0.36 need Turing or later on NVIDIA cards"
+TURING = "On NVIDIA cards, vLLM 0.22 to 0.36 needs Turing or later"
 BLOCK_FP8_HARDWARE = on_hardware(
-    "vLLM 0.22 to 0.36 compute block FP8 on NVIDIA cards from Ada on. It is slow on an AMD MI210, and on a CPU it "
+    "On NVIDIA cards, vLLM 0.22 to 0.36 computes in FP8 from Ada on. It is slow on an AMD MI210, and on a CPU it "
     "needs Intel AMX."
 )
 FP8_HARDWARE = on_hardware(
-    f"{TURING}, and before Ada leave the activations in 16 bits. 0.22 crashes on this on an AMD MI210, where int8 "
+    f"{TURING}, and before Ada leaves the activations in 16 bits. 0.22 crashes on this on an AMD MI210, where int8 "
     "runs. Its CPU build refuses this; that of 0.32 runs it."
 )
-INT8_HARDWARE = on_hardware(f"{TURING}, and have no INT8 kernel from Blackwell on.")
+INT8_HARDWARE = on_hardware(f"{TURING}, and has no INT8 kernel from Blackwell on.")
 W4A16_HARDWARE = on_hardware(f"{TURING}. On a CPU with Intel AMX, 0.36 rounds the activations to 8 bits.")
 W8A16_HARDWARE = on_hardware(
-    f"{TURING}, and refuse this on a CPU. On an AMD MI210, 0.22 runs it only in F16, or with Conch; 0.35 runs it."
+    f"{TURING}, and refuses this on a CPU. On an AMD MI210, 0.22 runs it only in F16, or with Conch; 0.35 runs it."
 )
 NVFP4_HARDWARE = on_hardware(f"{TURING}. 0.22 refuses this on an AMD MI210 and on a CPU, where W4A16 runs.")
 MXFP4_HARDWARE = on_hardware(
-    "vLLM 0.22 to 0.36 need Ampere or later on NVIDIA cards, and on Blackwell round the activations to 4 bits even for "
-    "MXFP4A16. On an AMD MI210, 0.22 refuses this and 0.35 emulates it. On a CPU it needs 0.36 and Intel AMX."
+    "On NVIDIA cards, vLLM 0.22 to 0.36 needs Ampere or later, and on Blackwell rounds the activations to 4 bits even "
+    "for MXFP4A16. On an AMD MI210, 0.22 refuses this and 0.35 emulates it. On a CPU it needs 0.36 and Intel AMX."
 )
 MXFP8_HARDWARE = on_hardware(
-    f"{TURING}, and before Blackwell leave the activations in 16 bits. On Blackwell they round them even for MXFP8A16. "
+    f"{TURING}, and before Blackwell leaves the activations in 16 bits. On Blackwell it rounds them even for MXFP8A16. "
     "0.22 emulates this on an AMD MI210, and refuses it on a CPU."
 )
 EXPERTS_NEED_AMX = in_vllm("cpu-experts", "On a CPU, vLLM 0.32 has no kernel for these experts without Intel AMX.")
 NOT_IN_SGLANG = CopyWarning("sglang", "SGLang 1.0.1 has no scheme for this (read in its code, not run).", "SGLang")
-ODD_GROUP_SIZE = in_vllm("group-size", "vLLM 0.22's GPU kernels take groups of 32, 64 or 128, not {group}.")
+ODD_GROUP_SIZE = in_vllm("group-size", "The GPU kernels of vLLM 0.22 take groups of 32, 64 or 128, not {group}.")
 ODD_EXPERT_BLOCKS = in_vllm(
-    "expert-blocks", "vLLM 0.22 chooses its kernels for experts as if blocks were 128×128 (read in its code, not run)."
+    "expert-blocks", "For experts, vLLM 0.22 chooses kernels as if blocks were 128×128 (read in its code, not run)."
 )
+
+# These stand beside the OK.
+CAUTION = "caution"
+SAVES_LITTLE = CopyWarning(CAUTION, "This copy saves little: its weights take {after}, and the original's {before}.")
+UNTRIED = CopyWarning(CAUTION, "The family {family} has not been tried in {engines}, so this copy may not run there.")
+
+FAILED_TRIAL = CopyWarning("failed-trial", "could not run this family's miniature in {scheme}: {error}")
 
 # Of what was decided.
 GLOBAL_SCALE_SHARED = CopyWarning(

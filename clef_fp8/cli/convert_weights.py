@@ -92,7 +92,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     switch = dict[str, Any](action="store_true", default=None)
     add("--format", choices=[FP8, COMPRESSED], help="the layout of fp8-block (fp8)")
     add("--scale-fmt", choices=["ue8m0"], help="round fp8-block's scales up to powers of two")
-    add("--group-size", help="columns that share a scale in W4A16 and W8A16 (128)", **count)
+    add("--group-size", help="columns that share a scale in W4A16 and W8A16 (128, or what fits)", **count)
     add("--search-scales", help="choose each of NVFP4A16's scales by least error", **switch)
     add("--include", nargs="+", action="extend", metavar="PATTERN", help="take these unknown modules for Linears")
     add("--chunk-rows", dest="strip_rows", help="rows at a time", **count)

@@ -10,6 +10,7 @@ from clef_fp8.base.log import discard_rest, format_size, printable, some_of
 from clef_fp8.checkpoint.inventory import HIDDEN
 from clef_fp8.checkpoint.tensors import SHAPE_MISMATCH, with_wildcards
 from clef_fp8.make.decide.selection import FUSED_WITH_SKIPPED, NOT_A_MATRIX, UNKNOWN
+from clef_fp8.make.readme import is_causal_lm
 from clef_fp8.make.results import Copy, Preview, TensorGroup
 from clef_fp8.prove.results import Verdict
 
@@ -46,7 +47,8 @@ def describe_preview(preview: Preview, *, in_full: bool) -> Iterator[str]:
     yield f"Output: {format_size(preview.output_bytes)} in {len(preview.output_files):,} files"
     yield from preview.notes
     for warning in (*preview.advice, *preview.known_limits):
-        yield f"Warning: {warning}"
+        if in_full or warning not in preview.cautions:
+            yield f"Warning: {warning}"
     if in_full:
         shortage = f", which is not enough: {preview.disk_shortage}" if preview.disk_shortage else ""
         yield f"Free disk: {format_size(preview.free_bytes)}{shortage}"
@@ -56,7 +58,9 @@ def describe_preview(preview: Preview, *, in_full: bool) -> Iterator[str]:
 def describe_copy(copy: Copy) -> Iterator[str]:
     mean, largest = copy.relative_error_mean, copy.relative_error_max
     yield f"Relative error: mean {mean:.4%}, maximum {largest:.4%} in {copy.worst_weight}"
-    yield "That is the weights' error. `compare-models ORIGINAL COPY` measures how far a model's answers move."
+    if is_causal_lm(copy.plan.source_config):
+        yield "That is the weights' error. `compare-models ORIGINAL COPY` measures how far a model's answers move."
+    yield from (f"Warning: {caution}" for caution in copy.plan.cautions)
     yield f"OK: {copy.summary}"
 
 

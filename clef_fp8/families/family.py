@@ -1,22 +1,24 @@
 """All that convert-weights knows of a family of models, as one value."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from clef_fp8.base.options import Options
 from clef_fp8.base.warnings import CopyWarning
-from clef_fp8.checkpoint.tensors import Tensor, leaf
+from clef_fp8.checkpoint.tensors import Tensor, leaf, with_wildcards
 from clef_fp8.families.modules import ModuleRules
 
 
 class Stacks(NamedTuple):
-    """How a release stores a layer's experts in two tensors. Gate is the first half of the first."""
+    """How a release stores a layer's experts in two tensors, with gate as the first half of the first; or in three."""
 
     gate_up: str = "experts.gate_up_proj"
     down: str = "experts.down_proj"
     transposed: bool = False  # as [experts, in, out]
+    up: str | None = None  # the third tensor. `gate_up` then holds only gate.
+    members: str = "gate_proj up_proj down_proj"  # what vLLM calls the matrices of a single expert
 
 
 class Limit(NamedTuple):
@@ -24,7 +26,7 @@ class Limit(NamedTuple):
 
     warning: CopyWarning
     applies: Callable[[Options], bool]
-    is_of_experts: bool = False  # and so holds only where they are quantized
+    needs: Literal["quantized experts", "skipped experts"] | None = None  # in the copy, for it to hold
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +43,9 @@ class Family(ModuleRules):
     calibrated_scales: re.Pattern[str]  # of activations and the KV cache. They go with a source's quantization.
     skipped: Mapping[str, str] = field(default_factory=dict)  # the reason for the modules that each expression finds
     tied_heads: frozenset[str] = frozenset()  # Linears that leave no trace in a checkpoint, besides lm_head
+    # Learned replacements of names' prefixes, made after the substitutions: a table for each version that differs.
+    transformers_prefixes: Sequence[Mapping[str, str]] = ()
+    vllm_prefixes: Sequence[Mapping[str, str]] = ()
     renamed_only_as_text: bool = False  # `transformers_names` apply only when it is loaded as a text model
     router_is_linear: bool = True  # in transformers
 
@@ -50,6 +55,12 @@ class Family(ModuleRules):
     more_config: Mapping[str, str] = field(default_factory=dict)  # keys for the config.json of a quantized copy
     limits: tuple[Limit, ...] = ()
     preference: tuple[Options, str] | None = None  # what to choose when the user names nothing, and why
+
+    def in_transformers(self, modules: Iterable[str]) -> set[str]:
+        return rename_prefixes(super().in_transformers(modules), self.transformers_prefixes)
+
+    def in_vllm(self, modules: Iterable[str], all_names: Iterable[str]) -> set[str]:
+        return rename_prefixes(super().in_vllm(modules, all_names), self.vllm_prefixes)
 
     def is_linear(self, module: str) -> bool | None:
         """None if that is not known."""
@@ -68,3 +79,18 @@ class Family(ModuleRules):
             if module != name and len(tensor.shape) == 1 and f"{module}.weight" not in tensors:
                 heads.add(f"{module}.decoder" if leaf(module) in {"predictions", "lm_head"} else module)
         return heads
+
+
+def rename_prefix(module: str, table: Mapping[str, str]) -> str:
+    """By the longest prefix that the table has. There, a `*` stands for each number."""
+    parts, wildcards = module.split("."), with_wildcards(module).split(".")
+    for length in range(len(parts), 0, -1):
+        if replacement := table.get(".".join(wildcards[:length])):
+            numbers = (part for part, wildcard in zip(parts, wildcards, strict=True) if wildcard == "*")
+            prefix = [next(numbers) if part == "*" else part for part in replacement.split(".")]
+            return ".".join(prefix + parts[length:])
+    return module
+
+
+def rename_prefixes(modules: set[str], tables: Sequence[Mapping[str, str]]) -> set[str]:
+    return {rename_prefix(module, table) for module in modules for table in tables} if tables else modules

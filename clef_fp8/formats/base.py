@@ -13,6 +13,7 @@ from clef_fp8.checkpoint.quantization import FP8, ROW, TENSOR, Scheme
 from clef_fp8.checkpoint.tensors import DTYPE_BITS, Tensor
 from clef_fp8.families.family import Family
 from clef_fp8.formats.compressed_tensors import lean_config, oneshot_config, write_args, write_group
+from clef_fp8.formats.hardware import GROUP_SIZES
 from clef_fp8.formats.stored import Declared, StoredWeight, read_bytes
 from clef_fp8.kernels.blocks import BlockQuantizer, Codec
 from clef_fp8.kernels.jobs import ABSURD_ERROR, Decoder, MatrixKernel, count_blocks
@@ -94,7 +95,7 @@ class Format(Scheme, ABC):
         """Why a weight must be skipped. As in llm-compressor, one that cannot be cut into groups is refused instead."""
         columns, group = weight.shape[1], self.weights.block[1]
         if self.strategy.endswith("group") and columns % group:
-            fitting = [size for size in (128, 64, 32) if "group_size" in self.takes and columns % size == 0]
+            fitting = [size for size in GROUP_SIZES if "group_size" in self.takes and columns % size == 0]
             remedy = f"--group-size {fitting[0]}" if fitting else "--scheme W8A8"
             raise ConversionError(
                 f"{weight.name} has {columns:,} columns, which {self.name} cannot cut into groups of {group}. "

@@ -18,6 +18,7 @@ from clef_fp8.base.warnings import (
 )
 from clef_fp8.checkpoint.quantization import Scheme
 
+GROUP_SIZES = (128, 64, 32)  # that GPU kernels take
 # By the weights' type, bits and strategy.
 HARDWARE = {
     ("float", 8, "block"): BLOCK_FP8_HARDWARE,
@@ -39,7 +40,7 @@ def list_hardware_limits(scheme: Scheme, *, has_experts: bool) -> Iterator[CopyW
     yield warning
     if has_experts and warning in (INT8_HARDWARE, W4A16_HARDWARE, FP8_HARDWARE):  # the others have no CPU kernel at all
         yield EXPERTS_NEED_AMX
-    if warning in (W4A16_HARDWARE, W8A16_HARDWARE) and weights.block[1] not in (32, 64, 128):
+    if warning in (W4A16_HARDWARE, W8A16_HARDWARE) and weights.block[1] not in GROUP_SIZES:
         yield ODD_GROUP_SIZE.about(group=weights.block[1])
     if warning is MXFP8_HARDWARE and not scheme.activations:
         yield NOT_IN_SGLANG

@@ -51,6 +51,11 @@ CALIBRATED = {"NVFP4": "NVFP4A16", "FP8": "FP8_DYNAMIC"}  # each with the neares
 OTHER_PRESET = re.compile(r"W\dA(\d+|FP8)(_ASYM)?")
 
 
+def respell(name: str | None) -> str | None:
+    """A scheme's name, from any letter case."""
+    return next((known for known in (*NAMES, *CALIBRATED) if name and known.lower() == name.lower()), name)
+
+
 def require_known(options: Options) -> None:
     """That there is such a scheme, and that it has a use for each option which only some schemes have."""
     name = options.scheme

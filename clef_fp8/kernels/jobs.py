@@ -1,6 +1,6 @@
 """A job makes output tensors of one source tensor, in steps of a few megabytes."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -78,6 +78,11 @@ class FloatDecoder:
 
     def rows(self, job: Job, sides: Sequence[Array], first_row: int, data: Array, space: Workspace) -> Array:
         return data.view(STORAGE[job.source.dtype]).reshape(-1, job.source.shape[1])
+
+
+def count_output(jobs: Iterable[Job]) -> int:
+    """In bytes. Several jobs may fill one stack."""
+    return sum(tensor.size for tensor in {output for job in jobs for output in job.outputs})
 
 
 def copy_tensor(tensor: Tensor) -> Job:

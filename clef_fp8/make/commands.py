@@ -11,6 +11,7 @@ from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.log import log
 from clef_fp8.base.options import Options, Tuning
+from clef_fp8.base.warnings import CAUTION
 from clef_fp8.checkpoint.files import MANIFEST
 from clef_fp8.checkpoint.hub import HubModel, hub_cache, hub_snapshot
 from clef_fp8.checkpoint.manifest import Manifest
@@ -121,6 +122,7 @@ def preview_plan(plan: Plan, destination: Path) -> Preview:
         advice=list(map(str, conversion.advice)),
         known_limits=list(map(str, conversion.limits)),
         warnings=plan.warnings,
+        cautions=[str(limit) for limit in conversion.limits if limit.code == CAUTION],
     )
 
 
@@ -163,7 +165,8 @@ def make_copy(request: Request, plan: Plan, work: WorkDir) -> tuple[Json, str]:
     backend = request.find_backend()
     earlier = work.recover(plan, describe_run(plan, backend), plan.digest(), request.tuning.threads)
     earlier = [] if request.manifest else earlier  # a reproduction takes nothing on trust, not even a journal
-    work = replace(work, card=write_card(plan.source, plan.conversion)) if request.rules.has_card else work
+    if request.rules.has_card:
+        work = replace(work, card=write_card(plan.source, plan.conversion, work.destination))
     manifest = fill_work(plan, work, backend, request.tuning, earlier, partial(make_manifest, plan, backend))
     resumed = "; what the interrupted run had made was checked against its journal" if earlier else ""
     return manifest, f"holds every tensor as planned, read back and hashed in {MANIFEST}{resumed}"

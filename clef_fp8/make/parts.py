@@ -242,7 +242,7 @@ def merge_parts(request: Request, destination: Path, announce: Callable[[Preview
             if places[name].exists():
                 (destination / name).parent.mkdir(parents=True, exist_ok=True)
                 places[name].replace(destination / name)
-        write_in_one_step(work, CARD, write_card(plan.source, plan.conversion))
+        write_in_one_step(work, CARD, write_card(plan.source, plan.conversion, work.destination))
         write_in_one_step(work, MANIFEST, encode_json(manifest))
         (destination / PARTS).replace(work.path / PARTS)  # it goes with the work folder
     checked = f"holds the files of {len(receipts)} parts, each read back and hashed by its part, and not touched since"

@@ -37,6 +37,7 @@ class Preview:
     advice: Sequence[str]  # what would convert weights that stay unquantized
     known_limits: Sequence[str]  # who refuses or misreads the result
     warnings: Sequence[str]  # those two, and the warnings about the source
+    cautions: Sequence[str] = ()  # the known limits that stand beside the OK
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,11 @@ A miniature keeps the widths that make its release awkward, such as a projection
 token goes to every expert, or a rounding that changed the choice of experts would drown out all else in the logits.
 """
 
+import json
 import re
+import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 import transformers
@@ -255,6 +258,14 @@ FAMILIES = {
         "AutoModel",
         torch.float32,
     ),
+    "ViT": Family(
+        "vit",
+        TOWER | SQUARE_IMAGES | {"hidden_size": 256},
+        "vit.encoder.layer.0.attention.attention.query.weight classifier.weight",
+        "AutoModelForImageClassification",
+        torch.float32,
+        vllm=False,
+    ),
 }  # fmt: skip
 
 
@@ -281,3 +292,19 @@ def save_miniature(family, folder):
     assert set(family.landmarks.split()) <= tensors.keys(), sorted(tensors)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def save_for_engines(name, work):
+    """As tools/engines saves its own miniatures, whose folders are named for their model types."""
+    family = FAMILIES[name]
+    folder = work / f"{family.model_type}@{re.sub(r'[^A-Za-z0-9.]+', '-', name)}"
+    if not folder.exists():
+        config = json.loads((save_miniature(family, folder / "original") / "config.json").read_text())
+        built = {"class": config["architectures"][0], "vllm_settings": family.vllm_settings}
+        (folder / "built.json").write_text(json.dumps(built))
+    return folder
+
+
+if __name__ == "__main__":
+    for name in FAMILIES:
+        save_for_engines(name, Path(sys.argv[1]))

@@ -1,23 +1,28 @@
-"""vLLM's own weight loader, run on every cell of the sweep. Opt-in: see docs/models.md."""
+"""The newest vLLM's own weight loader, run on our copies. `make models` and `make presets` run every cell."""
 
-import json
-import os
 import re
 import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
-from checkpoints import edit_json, load, quantization_config, read
+import torch
+from checkpoints import edit_json, load, quantization_config
 from families.miniatures import FAMILIES
-from families.sweep import SCHEMES, VLLM, Sweep
+from families.sweep import IS_EXHAUSTIVE, SCHEMES, VLLM, Sweep, needs_vllm
+from presets import EXHAUSTIVE, PRESETS
+from safetensors.torch import save_file
 
-VLLM_PYTHON = os.environ.get("CLEF_VLLM_PYTHON")
-pytestmark = pytest.mark.skipif(not VLLM_PYTHON, reason="CLEF_VLLM_PYTHON does not name a Python that has vLLM")
-
-CPU_SETTINGS = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-CPU_SETTINGS |= {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
+pytestmark = needs_vllm
+CLEF = "Qwen3.5, Clef"
 KNOWN = [name for name, family in FAMILIES.items() if family.vllm]
+# Plain, fused, renamed and reordered Linears, and experts that are single, stacked and transposed.
+SOME = ["Llama 3", CLEF, "Gemma 3", "Llama 4", "DeepSeek-V3", "Mixtral", "Qwen3.5-MoE", "Qwen3-VL-MoE"]
+BY_BLOCK = ["recipe", "fp8-block", "compressed"]
+CELLS = [(family, scheme) for family in KNOWN for scheme in ("default", "int8, most kept")]
+CELLS += [(family, scheme) for family in SOME for scheme in ("W4A16", "NVFP4A16")]
+CELLS += [("Llama 3", scheme) for scheme in (*SCHEMES, *PRESETS)] + [(CLEF, "recipe")]
+CELLS += [(family, scheme) for family in KNOWN for scheme in SCHEMES if IS_EXHAUSTIVE]
+CELLS += [(family, scheme) for family in SOME for scheme in PRESETS if EXHAUSTIVE]
+CELLS = list(dict.fromkeys(CELLS))
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +33,7 @@ def sweep(tmp_path_factory):
 @pytest.fixture(scope="module")
 def misnamed(sweep):
     """A copy whose ignore list has only the checkpoint's own names."""
-    copy = shutil.copytree(sweep.copy("Granite 4", "int8, most kept").folder, sweep.place("misnamed"))
+    copy = shutil.copytree(sweep.copy("Granite 4", "int8, most kept").folder, sweep.place("Granite 4", "misnamed"))
     config = quantization_config(copy)
     config["ignore"] = [name for name in config["ignore"] if ".mixer." not in name]
     edit_json(copy / "config.json", quantization_config=config)
@@ -36,47 +41,58 @@ def misnamed(sweep):
 
 
 @pytest.fixture(scope="module")
-def report(request, sweep, misnamed):
-    """vLLM takes long to start, so it is given the folders of all the selected tests at once."""
-    tests = [test for test in request.session.items if test.module is request.module and hasattr(test, "callspec")]
-    orders = []
-    for family in sorted({"Granite 4", *(test.callspec.params["family"] for test in tests)}):
-        copies = [folder for scheme in SCHEMES if (folder := sweep.copy(family, scheme).folder)]
-        copies += [misnamed] if family == "Granite 4" else []
-        orders.append((sweep.source(family), copies, FAMILIES[family].vllm_settings))
-    sweep.place("orders").write_text(json.dumps(orders, default=str))
-    command = [VLLM_PYTHON, Path(__file__).with_name("vllm_loader.py"), sweep.place("orders"), sweep.place("report")]
-    result = subprocess.run(command, env=os.environ | CPU_SETTINGS, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
-    return {Path(folder): found for folder, found in read(sweep.place("report")).items()}
+def unshared(sweep):
+    """The same weights, but with a global scale of in_proj_z's own, as llm-compressor gives it."""
+    copy = shutil.copytree(sweep.copy(CLEF, "NVFP4A16").folder, sweep.place(CLEF, "unshared"))
+    tensors, name = load(copy), "model.language_model.layers.0.linear_attn.in_proj_z.weight"
+    tensors[f"{name}_global_scale"] /= 2
+    tensors[f"{name}_scale"] = (tensors[f"{name}_scale"].float() / 2).to(tensors[f"{name}_scale"].dtype)
+    save_file(tensors, copy / "model.safetensors", {"format": "pt"})
+    return copy
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("family", KNOWN)
+@pytest.fixture(scope="module")
+def report(request, sweep, misnamed, unshared):
+    for test in request.session.items:
+        if test.module is request.module and hasattr(test, "callspec"):
+            family, scheme = test.callspec.params["family"], test.callspec.params["scheme"]
+            if (copy := sweep.copy(family, scheme).folder) and scheme in BY_BLOCK:
+                (copy / "try-splitting").touch()
+                (sweep.source(family) / "try-splitting").touch()
+    return sweep.try_in_vllm()
+
+
+@pytest.mark.parametrize(("family", "scheme"), CELLS)
 def test_every_weight_and_scale_is_loaded_unless_a_warning_says_otherwise(sweep, report, family, scheme):
     outcome = sweep.copy(family, scheme)
     if not outcome.folder:
-        pytest.skip("refused, which test_sweep.py checks")
-    found = report[outcome.folder]
-    if outcome.warns_of(VLLM):
-        assert found["faults"], "the warning is no longer true"
-        return
-    assert found["faults"] == []
-    # vLLM holds the keys twice in a layer of Gemma 4 that stores no values.
-    assert found["quantized_values"] >= sum(t.numel() for t in load(outcome.folder).values() if t.element_size() == 1)
+        assert "error: " in outcome.said  # test_sweep.py runs the flags that it offers
+    elif outcome.warns_of(VLLM):
+        assert report[outcome.folder]["faults"], "the warning is no longer true"
+    else:
+        assert report[outcome.folder]["faults"] == []
+        tensors = load(outcome.folder).items()
+        quantized = [
+            t for name, t in tensors if "scale" not in name and (t.element_size() == 1 or t.dtype == torch.int32)
+        ]
+        assert report[outcome.folder]["quantized_values"] >= sum(tensor.numel() for tensor in quantized)
 
 
-@pytest.mark.parametrize("scheme", ["recipe", "fp8-block", "compressed"])
-@pytest.mark.parametrize("family", KNOWN)
+@pytest.mark.parametrize(("family", "scheme"), [cell for cell in CELLS if cell[1] in BY_BLOCK])
 def test_the_tensor_parallel_sizes_are_those_that_vllm_accepts(sweep, report, family, scheme):
     outcome = sweep.copy(family, scheme)
     if not outcome.folder or outcome.warns_of(VLLM):
         pytest.skip("there is no copy for vLLM")
     said = {int(size) for size in re.search(r"up to 16: ([\d, ]+)", outcome.said)[1].split(",")}
-    possible, accepted = (set(report[folder]["sizes"]) for folder in (sweep.source(family), outcome.folder))
+    possible, accepted = (set(report[folder]["gpus"]) for folder in (sweep.source(family), outcome.folder))
     assert said & possible <= accepted
     assert accepted <= said or scheme == "fp8-block"  # in the fp8 format, vLLM lets a block be cut in two
 
 
 def test_a_name_that_the_ignore_list_lacks_would_be_seen(report, misnamed):
-    assert any("in_proj.weight, quantized" in fault for fault in report[misnamed]["faults"])
+    assert any("in_proj.weight is off" in fault for fault in report[misnamed]["faults"])
+
+
+def test_a_global_scale_that_a_fused_layer_does_not_share_would_be_seen(report, unshared):
+    [fault] = report[unshared]["faults"]
+    assert "in_proj_qkvz" in fault

@@ -87,7 +87,7 @@ def test_transformers_loads_the_right_weights_and_the_error_is_theirs(llama, tmp
 def test_the_summary_names_the_cards_and_engines_that_refuse_the_copy(converter, llama, scheme):
     result = converter("--src", llama[0], "--scheme", scheme, "--dry-run").expect(0)
     said, runs_anywhere = result.out + result.err, scheme in {"W4A16", "W8A8"}
-    assert ("need Ampere or later" if "MXFP4" in scheme else "need Turing or later") in said
+    assert ("needs Ampere or later" if "MXFP4" in scheme else "needs Turing or later") in said
     assert ("MI210" in said) == (not runs_anywhere)
     assert ("no INT8 kernel from Blackwell on" in said) == (scheme == "W8A8")
 

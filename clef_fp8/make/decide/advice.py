@@ -6,15 +6,18 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
 from clef_fp8.base.jsonfile import Json
-from clef_fp8.base.warnings import MUCH_MISMATCHED, MUCH_UNKNOWN, CopyWarning
+from clef_fp8.base.log import format_size
+from clef_fp8.base.warnings import MUCH_MISMATCHED, MUCH_UNKNOWN, SAVES_LITTLE, CopyWarning
 from clef_fp8.checkpoint.quantization import READABLE_METHODS
 from clef_fp8.checkpoint.source import Source, find_quantization
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf, mismatch_reason
 from clef_fp8.families.modules import ModuleRules, list_gpus
+from clef_fp8.kernels.jobs import Job, count_output
 from clef_fp8.make.decide.selection import FUSED_WITH_SKIPPED, UNKNOWN
 from clef_fp8.make.editions.tables import OLD_LINEARS
 
 MUCH = 0.05  # of the bytes that could be quantized
+LITTLE_SAVING = 0.85  # of the original's size. Large embeddings alone leave a small model at 0.8.
 NARROWEST_BLOCK = 32  # that GPU kernels take
 
 
@@ -41,6 +44,12 @@ def advise_on_skipped(
         yield MUCH_UNKNOWN.about(share=share, remedy=remedy.format(shlex.quote(rf"re:.*\.\d+\.(.*\.)?({names})$")))
 
 
+def warn_of_little_saving(jobs: Sequence[Job]) -> Iterator[CopyWarning]:
+    before, after = sum(job.source.size for job in jobs), count_output(jobs)
+    if after > LITTLE_SAVING * before:
+        yield SAVES_LITTLE.about(before=format_size(before), after=format_size(after))
+
+
 def describe_parallelism(modules: ModuleRules, weights: Sequence[Tensor], block: Sequence[int], config: Json) -> str:
     sizes = list_gpus(modules, weights, block, config)
     return f"Tensor-parallel sizes that the blocks allow, of the powers of two up to 16: {sizes}."
@@ -62,4 +71,4 @@ def point_to_converter(source: Source, modules: ModuleRules) -> str:
     if not takes or (not quantization and any(tensor.dtype.startswith("F8") for tensor in tensors)):
         return ""
     command = shlex.join(["convert-weights", "--src", str(source.store), "--dst", "FOLDER"])
-    return f" Dequantize it: {command} --scheme bf16" if quantization else f" This converts it: {command}"
+    return f" Dequantize it: {command} --scheme bf16" if quantization else f" Another scheme converts it: {command}"

@@ -1,5 +1,6 @@
 """Which converter takes a source, and the scheme and block size where the user names neither."""
 
+import math
 from dataclasses import replace
 
 from clef_fp8.base.errors import ConversionError
@@ -7,11 +8,12 @@ from clef_fp8.base.options import DEFAULT_BLOCK, Options
 from clef_fp8.checkpoint.files import QUANTIZATION_MD
 from clef_fp8.checkpoint.quantization import FP8
 from clef_fp8.checkpoint.source import Source, find_quantization
-from clef_fp8.checkpoint.tensors import leaf
+from clef_fp8.checkpoint.tensors import Tensor, leaf
 from clef_fp8.families.family import Family
 from clef_fp8.families.table import family_of
 from clef_fp8.formats.compressed_tensors import RECIPE_SCHEME
-from clef_fp8.formats.table import require_known
+from clef_fp8.formats.hardware import GROUP_SIZES
+from clef_fp8.formats.table import SCHEMES, require_known, respell
 from clef_fp8.make.decide.advice import MUCH, NARROWEST_BLOCK, share_of
 from clef_fp8.make.decide.cast import Caster
 from clef_fp8.make.decide.conversion import Conversion
@@ -26,8 +28,7 @@ BY_BLOCK, BY_ROW = "fp8-block", "fp8-channel"
 
 
 def decide_any(source: Source, options: Options, rules: Rules) -> Conversion:
-    if options.scheme == RECIPE_ALIAS:
-        options = replace(options, scheme=RECIPE_SCHEME)
+    options = replace(options, scheme=RECIPE_SCHEME if options.scheme == RECIPE_ALIAS else respell(options.scheme))
     require_known(options)
     if options.scheme == RECIPE_SCHEME:
         return decide_recipe(source, options, rules)
@@ -48,19 +49,35 @@ def choose_converter(source: Source, options: Options) -> tuple[Converter, str |
     return (Caster if options.scheme == "bf16" else Quantizer)(source, options), choice
 
 
+def list_candidates(source: Source, options: Options, family: Family) -> list[Tensor]:
+    """The weights that would be quantized if every shape fitted."""
+    by_row = replace(options, scheme=BY_ROW, format=None, scale_fmt=None, block_size=None)
+    tensors, skipped = Quantizer(source, by_row).select(family)
+    return [tensor for tensor in tensors if tensor.name not in skipped]
+
+
+def choose_group_size(source: Source, options: Options, family: Family) -> tuple[Options, str | None]:
+    weights, usual = list_candidates(source, options, family), GROUP_SIZES[0]
+    size = math.gcd(usual, *(weight.shape[1] for weight in weights))
+    if size not in GROUP_SIZES[1:]:
+        return options, None
+    odd = next(weight for weight in weights if weight.shape[1] % (2 * size))
+    return replace(options, group_size=size), f"Chose --group-size {size}, as {odd.name} has {odd.shape[1]:,} columns."
+
+
 def choose_options(source: Source, options: Options, family: Family) -> tuple[Options, str | None]:
     """The options with a scheme, and the reason for a choice that may surprise."""
+    if options.scheme and "group_size" in SCHEMES[options.scheme].takes and not options.group_size:
+        return choose_group_size(source, options, family)
     if options.scheme or options.block_size:
         return replace(options, scheme=options.scheme or BY_BLOCK), None
-    by_row = replace(options, scheme=BY_ROW, format=None, scale_fmt=None)
     chosen, said = replace(options, scheme=BY_BLOCK), None
     if family.preference and not (options.format or options.scale_fmt):
         preferred, reason = family.preference
         chosen = replace(options, scheme=preferred.scheme, format=preferred.format, scale_fmt=preferred.scale_fmt)
         flags = {"--scheme": chosen.scheme, "--format": chosen.format, "--scale-fmt": chosen.scale_fmt}
         said = f"Chose {' '.join(f'{flag} {value}' for flag, value in flags.items() if value)}, as {reason}."
-    tensors, skipped = Quantizer(source, by_row).select(family)
-    weights = [tensor for tensor in tensors if tensor.name not in skipped]
+    weights = list_candidates(source, options, family)
     if chosen.scheme != BY_BLOCK or not weights:
         return chosen, said
 
@@ -80,7 +97,7 @@ def choose_options(source: Source, options: Options, family: Family) -> tuple[Op
     reason = f"as {share:.0%} of the Linears' bytes do not fit {side}×{side} blocks"
     # Engines have fast kernels for rows, and for no other size of block; but these two options are about blocks.
     if not (options.format or chosen.scale_fmt):
-        return by_row, f"Chose --scheme {BY_ROW}, {reason}."
+        return replace(options, scheme=BY_ROW), f"Chose --scheme {BY_ROW}, {reason}."
     while (side := side // 2) >= NARROWEST_BLOCK:
         if share_mismatched(side) <= MUCH:
             return replace(chosen, block_size=(side, side)), f"Chose --block-size {side} {side}, {reason}."

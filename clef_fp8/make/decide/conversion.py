@@ -51,6 +51,7 @@ class Conversion:
     config: Json
     recipe: Json  # targets, scheme and ignore, in llm-compressor's terms
     largest_error: float = ABSURD_ERROR  # beyond this, a weight's values do not suit the format
+    dequantizes_to_bf16: bool = False  # in transformers, whatever the model's dtype
     texts: Mapping[str, str] = field(default_factory=dict)  # more files
     lookahead: Callable[..., Any] | None = None  # `Lookahead`, for jobs that need other tensors than their source
     limits: Sequence[CopyWarning] = ()  # who refuses or misreads the copy

@@ -34,7 +34,6 @@ from clef_fp8.formats.table import SCHEMES
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.kernels.jobs import Job
 from clef_fp8.make.decide.conversion import Conversion, Decisions
-from clef_fp8.make.decide.stacking import EXPERT
 from clef_fp8.make.lookahead import Lookahead
 
 
@@ -110,6 +109,7 @@ class Converter(ABC):
             config=config,
             recipe={"targets": "Linear", "scheme": self.format.name, "ignore": list(decisions.ignore)},
             largest_error=self.format.largest_error,
+            dequantizes_to_bf16=self.format.weights.type == "float" and self.format.strategy.endswith("group"),
             lookahead=Lookahead,
             limits=list(self.list_limits(decisions, jobs)),
             departures=list(self.list_departures(decisions)),
@@ -118,7 +118,7 @@ class Converter(ABC):
     def list_limits(self, decisions: Decisions, jobs: Sequence[Job]) -> Iterator[CopyWarning]:
         """By today's tables, whichever decided."""
         format, family, weights = self.format, self.family, self.list_weights(decisions)
-        experts = [job for job in jobs if EXPERT.fullmatch(job.outputs[0].name)]
+        experts = [job for job in jobs if ".experts." in job.outputs[0].name and len(job.outputs[0].shape) == 2]
         has_quantized_experts = any(job.converts for job in experts)
         if format.method == COMPRESSED:
             reads_experts = family.unstacks_compressed
@@ -131,8 +131,10 @@ class Converter(ABC):
             yield OLD_READERS
         if self.options.block != DEFAULT_BLOCK and has_quantized_experts:
             yield ODD_EXPERT_BLOCKS
+        has_skipped_experts = any(is_of_experts(job.outputs[0]) for job in jobs if not job.converts)
+        has = {None: True, "quantized experts": has_quantized_experts, "skipped experts": has_skipped_experts}
         for limit in family.limits if format.method else ():
-            if limit.applies(self.options) and (has_quantized_experts or not limit.is_of_experts):
+            if limit.applies(self.options) and has[limit.needs]:
                 yield limit.warning
 
     def list_departures(self, decisions: Decisions) -> Iterator[CopyWarning]:
@@ -147,6 +149,12 @@ class Converter(ABC):
             yield UNLISTED.about(unlisted)
         elif today != decisions and (keys := list_changed_keys(today.record(), decisions.record())):
             yield OTHER_DECISIONS.about(names=", ".join(keys))
+
+
+def is_of_experts(tensor: Tensor) -> bool:
+    """In a layer of the model itself."""
+    is_single = ".experts." in tensor.name and len(tensor.shape) == 2 and tensor.is_weight
+    return (is_single or is_expert_stack(tensor)) and "mtp." not in tensor.name
 
 
 def choose_scale_dtype(tensors: Collection[Tensor], family: Family) -> str:

@@ -1,5 +1,7 @@
 """Quantizing an unquantized source, with its stacks of experts seen as their matrices."""
 
+import re
+import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -14,7 +16,7 @@ from clef_fp8.formats.nvfp4 import LLMCOMPRESSOR_FUSES, list_fused_layers
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.kernels.groups import measure_absmax
 from clef_fp8.kernels.jobs import Job, Statistic, copy_tensor
-from clef_fp8.make.decide.advice import advise_on_skipped, describe_parallelism
+from clef_fp8.make.decide.advice import advise_on_skipped, describe_parallelism, warn_of_little_saving
 from clef_fp8.make.decide.conversion import Conversion, Decisions
 from clef_fp8.make.decide.converter import Converter, find_ignored
 from clef_fp8.make.decide.selection import UNKNOWN, list_skipped, require_something_to_quantize
@@ -57,10 +59,11 @@ class Quantizer(Converter):
             if family.fused_group(stack.module) in ignored_layers:
                 ignored.update(matrix.module for matrix in (splits[stack].matrices if stack in splits else ()))
             elif stack not in splits:
-                names = "|".join(sorted({leaf(each.module) for each in stacks}))
+                endings = "|".join(sorted({re.escape(".".join(each.module.split(".")[-2:])) for each in stacks}))
+                pattern = shlex.quote(rf"re:.*\.({endings})$")
                 raise ConversionError(
                     f"{stack.name} stacks its experts as {list(stack.shape)}, in a way that engines are not known to "
-                    rf"read one by one. --ignore 're:.*\.({names})$' leaves the stacks at full size."
+                    f"read one by one. --ignore {pattern} leaves the stacks at full size."
                 )
         included = find_modules(modules, self.options.include, "--include")
         skipped = list_skipped(tensors, ignored, family, partial(self.why_skip, family, included))
@@ -122,7 +125,7 @@ class Quantizer(Converter):
     def build(self, decisions: Decisions, edition: int) -> Conversion:
         conversion, block, family = super().build(decisions, edition), self.options.block, self.family
         tensors, weights = self.list_tensors(decisions.stacks), self.list_weights(decisions)
-        limits = list(conversion.limits)
+        limits = [*conversion.limits, *warn_of_little_saving(conversion.jobs)]
         if shared := sorted({name for group in decisions.fused for name in group} - LLMCOMPRESSOR_FUSES):
             limits.append(GLOBAL_SCALE_SHARED.about(names=", ".join(shared)))
         if self.options.include and (unknown := [each.module for each in weights if not family.is_linear(each.module)]):

@@ -19,6 +19,8 @@ from clef_fp8.base.warnings import (
     QUANTIZED_MIXERS,
     RANDOM_EXPERTS,
     REORDERED_ROWS,
+    UNTRIED,
+    CopyWarning,
 )
 from clef_fp8.checkpoint.clef import CLEF_FLASH_FP8_WEIGHTS
 from clef_fp8.checkpoint.files import QUANTIZATION_MD, QUANTIZER_SCRIPT, RECIPE
@@ -38,15 +40,22 @@ from clef_fp8.kernels.blocks import BlockQuantizer
 from clef_fp8.kernels.jobs import FloatDecoder, Job, copy_tensor, count_blocks
 from clef_fp8.kernels.recipe import RECIPE_CODEC
 from clef_fp8.kernels.scalars import from_bf16
-from clef_fp8.make.decide.advice import advise_on_skipped, describe_parallelism, point_to_converter
+from clef_fp8.make.decide.advice import (
+    advise_on_skipped,
+    describe_parallelism,
+    point_to_converter,
+    warn_of_little_saving,
+)
 from clef_fp8.make.decide.conversion import Conversion, Decisions
 from clef_fp8.make.decide.selection import UNKNOWN, list_skipped, require_something_to_quantize
 from clef_fp8.make.editions.tables import PROJECTIONS
 from clef_fp8.make.rules import Rules
 
-RECIPE_LIMITS = {
+RECIPE_LIMITS: dict[str, list[CopyWarning]] = {
     "qwen3_5": [NOT_AS_TEXT_MODEL], "llama4": [RANDOM_EXPERTS, REORDERED_ROWS], "deepseek_v4": [NEEDS_SCALE_FMT],
     "jamba lfm2 lfm2_moe lfm2_vl": [QUANTIZED_MIXERS],
+    "deepseek_v3 falcon_h1 gemma3 gemma4 glm4_moe granitemoehybrid llama minimax_m2 mistral3 mixtral nemotron_h phi3 "
+    "qwen2_5_vl qwen3 qwen3_moe qwen3_next qwen3_vl": [],
 }  # fmt: skip
 
 
@@ -96,7 +105,9 @@ def decide_recipe(source: Source, options: Options, rules: Rules) -> Conversion:
     # llm-compressor takes any class with "Gate" in its name for a router, and so lists these two as well.
     norms = {tensor.module for tensor in tensors if tensor.name.endswith(".linear_attn.norm.weight")}
     ignore = modules.in_module_order(linears | norms | {module.removesuffix(".norm") for module in norms})
-    limits = [*list_compressed_limits(weights, block, modules), *find_row(RECIPE_LIMITS, source.config, [])]
+    jobs = [copy_tensor(tensor) if tensor.name in skipped else quantize(tensor) for tensor in tensors]
+    untried = UNTRIED.about(family=source.config.get("model_type"), engines="any engine with this recipe")
+    limits = [*list_compressed_limits(weights, block, modules), *find_row(RECIPE_LIMITS, source.config, [untried])]
     conversion = Conversion(
         script=QUANTIZER_SCRIPT,
         options=options.record(),
@@ -104,13 +115,13 @@ def decide_recipe(source: Source, options: Options, rules: Rules) -> Conversion:
         decisions=Decisions({weight.name: RECIPE_SCHEME for weight in weights}, skipped, ignore),
         method=COMPRESSED,
         summary=f"become FP8 (E4M3), with one BF16 scale for each {block[0]}×{block[1]} block",
-        jobs=[copy_tensor(tensor) if tensor.name in skipped else quantize(tensor) for tensor in tensors],
+        jobs=jobs,
         skipped=skipped,
         config=source.config | {"quantization_config": oneshot_config("float-quantized", recipe_group(block), ignore)},
         recipe={"targets": "Linear", "scheme": RECIPE_SCHEME, "ignore": patterns},
-        limits=[*limits, BLOCK_FP8_HARDWARE, OLD_READERS],
+        limits=[*limits, BLOCK_FP8_HARDWARE, OLD_READERS, *warn_of_little_saving(jobs)],
         parallelism=describe_parallelism(modules, weights, block, source.config),
-        advice=list(advise_on_skipped(tensors, skipped, block, modules, "convert-weights knows more.")),
+        advice=list(advise_on_skipped(tensors, skipped, block, modules, "The scheme fp8-block knows more.")),
     )
     texts = {RECIPE: recipe_yaml(block, patterns), QUANTIZATION_MD: rules.describe_recipe(source, conversion)}
     return replace(conversion, texts=texts)

@@ -20,7 +20,7 @@ from clef_fp8.kernels.jobs import Job, copy_tensor
 from clef_fp8.kernels.stacks import Stacker, Unscaler
 from clef_fp8.make.decide.conversion import Decisions
 from clef_fp8.make.decide.converter import Converter, find_ignored
-from clef_fp8.make.decide.stacking import EXPERT, restack, split_stack
+from clef_fp8.make.decide.stacking import expert_pattern, restack, split_stack
 
 
 class Requantizer(Converter):
@@ -64,7 +64,8 @@ class Requantizer(Converter):
     def complete(self, schemes: Mapping[str, str], skipped: Mapping[str, str], family: Family) -> Decisions:
         dropped = tuple(sorted(filter(family.calibrated_scales.search, skipped)))
         decisions = replace(super().complete(schemes, skipped, family), dropped=dropped)
-        if not self.format.method and family.reads_only_stacks and any(map(EXPERT.fullmatch, (*schemes, *skipped))):
+        is_expert = expert_pattern(family.stacks).fullmatch
+        if not self.format.method and family.reads_only_stacks and any(map(is_expert, (*schemes, *skipped))):
             return replace(decisions, restack=True, stacks=family.stacks)
         return decisions
 
@@ -85,7 +86,7 @@ class Requantizer(Converter):
         jobs += [copy_tensor(self.source.tensors[name]) for name in skipped]
         if not decisions.restack:
             return jobs, skipped
-        for name in filter(EXPERT.fullmatch, skipped):
+        for name in filter(expert_pattern(decisions.stacks).fullmatch, skipped):
             if (dtype := self.source.tensors[name].dtype) != "BF16":
                 raise ConversionError(f"{name} is {dtype}, and only BF16 experts can be stacked.")
         return list(restack(jobs, decisions.stacks)), skipped

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from clef_fp8.base.errors import DamagedError
@@ -11,8 +12,17 @@ from clef_fp8.families.family import Stacks
 from clef_fp8.kernels.jobs import Job
 from clef_fp8.kernels.stacks import Stacker, Unstacker
 
-GATE_UP, DOWN = ("gate_proj", "up_proj"), ("down_proj",)
-EXPERT = re.compile(r"(?P<layer>.*)\.experts\.\d+\.(gate|up|down)_proj\.weight")
+
+@cache
+def expert_pattern(layout: Stacks) -> re.Pattern[str]:
+    return re.compile(rf"(?P<layer>.*)\.experts\.\d+\.({'|'.join(layout.members.split())})\.weight")
+
+
+def list_members(layout: Stacks) -> dict[str, list[str]]:
+    """For each stack, the matrices of an expert that it holds."""
+    gate, up, down = layout.members.split()
+    first = {layout.gate_up: [gate], layout.up: [up]} if layout.up else {layout.gate_up: [gate, up]}
+    return first | {layout.down: [down]}
 
 
 class Split(NamedTuple):
@@ -39,19 +49,19 @@ class Split(NamedTuple):
 
 
 def split_stack(stack: Tensor, tensors: Mapping[str, Tensor], layout: Stacks) -> Split | None:
-    """None if the layout is unknown. The two stacks' shapes together tell whether they are transposed."""
-    is_down = stack.module.endswith(f".{layout.down}")
-    layer = stack.module.removesuffix(f".{layout.down if is_down else layout.gate_up}")
-    suffix = stack.name.removeprefix(stack.module)
-    gate_up, down = (tensors.get(f"{layer}.{name}{suffix}") for name in (layout.gate_up, layout.down))
-    if not (gate_up and down and len(down.shape) == 3 and 0 not in down.shape):
+    """None if the layout is unknown. The stacks' shapes together tell whether they are transposed."""
+    kind = next((name for name in list_members(layout) if stack.module.endswith(f".{name}")), None)
+    layer, suffix = stack.module.removesuffix(f".{kind}"), stack.name.removeprefix(stack.module)
+    *first, down = (tensors.get(f"{layer}.{name}{suffix}") for name in list_members(layout))
+    if not (kind and down and len(down.shape) == 3 and 0 not in down.shape):
         return None
     count, rows, columns = down.shape
-    transposed = layout.transposed and gate_up.shape == (count, columns, 2 * rows)
-    if not transposed and gate_up.shape != (count, 2 * columns, rows):
+    shapes = {each and each.shape for each in first}
+    transposed = layout.transposed and shapes == {(count, columns, 2 * rows)}
+    if not transposed and shapes != {(count, 2 * columns // len(first), rows)}:
         return None
     hidden, inner = (columns, rows) if transposed else (rows, columns)
-    members, shape = (DOWN, (hidden, inner)) if is_down else (GATE_UP, (inner, hidden))
+    members, shape = list_members(layout)[kind], (hidden, inner) if kind == layout.down else (inner, hidden)
     names = [f"{layer}.experts.{expert}.{member}.weight" for expert in range(count) for member in members]
     size = stack.size // len(names)
     matrices = [Tensor(name, stack.dtype, shape, stack.file, stack.offset + n * size) for n, name in enumerate(names)]
@@ -62,12 +72,12 @@ def restack(jobs: Sequence[Job], layout: Stacks) -> Iterator[Job]:
     """The same jobs, but those that make a BF16 expert write it into a stack."""
     layers: dict[str, dict[str, Job]] = defaultdict(dict)
     for job in jobs:
-        if match := EXPERT.fullmatch(job.source.name):
+        if match := expert_pattern(layout).fullmatch(job.source.name):
             layers[match["layer"]][job.source.name] = job
         else:
             yield job
     for layer, experts in layers.items():
-        for name, members in ((layout.gate_up, GATE_UP), (layout.down, DOWN)):
+        for name, members in list_members(layout).items():
             count = -(-len(experts) // 3)
             names = [f"{layer}.experts.{expert}.{member}.weight" for expert in range(count) for member in members]
             for each in names:

@@ -1,0 +1,80 @@
+"""What `make engines` learned from transformers and vLLM themselves. It rewrites learned.json, so do not edit that."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from importlib.resources import files
+
+from clef_fp8.base.jsonfile import Json
+from clef_fp8.base.options import Options
+from clef_fp8.base.warnings import FAILED_TRIAL, VERSIONS
+from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
+from clef_fp8.families.family import Family, Limit, Stacks
+
+EXPERTS_SKIPPED = "int8 with its experts skipped"
+
+
+@cache
+def read_learned() -> Json:
+    return dict(json.loads(files("clef_fp8.families").joinpath("learned.json").read_bytes()))
+
+
+def learned_row(model_type: object) -> Json:
+    return dict(read_learned()["families"].get(model_type, {})) if isinstance(model_type, str) else {}
+
+
+def merge_groups(groups: Iterable[Sequence[str]]) -> tuple[tuple[str, ...], ...]:
+    """Groups that share a name become one."""
+    merged: list[tuple[str, ...]] = []
+    for group in groups:
+        overlapping = [each for each in merged if set(each) & set(group)]
+        merged = [each for each in merged if each not in overlapping]
+        merged.append(tuple(dict.fromkeys(name for each in (*overlapping, group) for name in each)))
+    return tuple(merged)
+
+
+def with_learned_layers(family: Family, row: Json) -> Family:
+    """What holds wherever the layers are, and so for a text model inside another too."""
+    skipped = {re.escape(name).replace(r"\*", r"\d+"): reason for name, reason in row.get("skipped", {}).items()}
+    return family.extended(
+        linears=set(row.get("linears", ())),
+        not_linears=set(row.get("not_linears", ())),
+        skipped={rf"(^|\.){pattern}$": reason for pattern, reason in skipped.items()},
+        fused=merge_groups([*family.fused, *row.get("fused", ())]),
+        stacks=Stacks(**row["stacks"]) if "stacks" in row else family.stacks,
+        reads_only_stacks=family.reads_only_stacks or "reads_only_stacks" in row,
+    )
+
+
+def name_trial(options: Options) -> str:
+    """The scheme that was tried in place of this one, as engines load the two alike."""
+    if options.format == FP8:
+        return "fp8-block"
+    scheme = str(options.scheme)
+    return "W4A16" if scheme in ("W4A16", "W8A16") else "NVFP4A16" if scheme.startswith(("NV", "MX")) else "int8"
+
+
+def list_failures(row: Json) -> Iterator[Limit]:
+    for trial, by_engine in row.get("fails", {}).items():
+        for engine, errors in by_engine.items():
+            warning = replace(FAILED_TRIAL, engine=engine, versions=sorted(errors))
+            warning = warning.about(scheme=trial, error=errors[max(errors)])
+            if trial == EXPERTS_SKIPPED:
+                yield Limit(warning, lambda options: options.format == COMPRESSED, "skipped experts")
+            else:
+                yield Limit(warning, partial(lambda trial, options: name_trial(options) == trial, trial))
+
+
+def list_untried(row: Json) -> list[str]:
+    """The engines of which no version ran the family's miniature."""
+    return [engine for engine in VERSIONS if not row.get("tried_in", {}).get(engine)]
+
+
+def with_learned_names(family: Family, row: Json) -> Family:
+    return family.extended(
+        tied_heads=set(row.get("tied_heads", ())),
+        transformers_prefixes=row.get("transformers_prefixes", ()),
+        vllm_prefixes=row.get("vllm_prefixes", ()),
+    )

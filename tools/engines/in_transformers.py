@@ -1,0 +1,117 @@
+"""Run with a transformers' Python: in_transformers.py ask|try REPORT FOLDER..."""
+
+import contextlib
+import json
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from tools.engines.jobs import Json, describe_error, read_report, run_each
+from tools.engines.tags import EXPERT_NAMES, find_tags, read_tensors, split_stacks, tag_matrices
+
+BF16_ROUNDING = 2**-7  # of a scale, and then of value × scale
+TOKENS = torch.randint(3, 250, (1, 16), generator=torch.Generator().manual_seed(0))
+
+
+def class_of(folder: Path) -> Any:
+    return getattr(transformers, read_report(folder, "built")["class"])
+
+
+@torch.no_grad()
+def answer(model: Any) -> Any:
+    config, inputs = model.config, {"input_ids": TOKENS}
+    if model.main_input_name == "input_features":
+        inputs = {"input_features": torch.ones(1, config.num_mel_bins, 2 * config.max_source_positions).to(model.dtype)}
+    elif model.main_input_name == "pixel_values" and not model.can_generate():
+        inputs = {"pixel_values": torch.ones(1, 3, config.image_size, config.image_size).to(model.dtype)}
+    return model(**inputs, **({"decoder_input_ids": TOKENS} if config.is_encoder_decoder else {}))[0]
+
+
+def load_original(folder: Path) -> tuple[Any, bool]:
+    """And whether it answers to tokens alone."""
+    model, report = class_of(folder).from_pretrained(folder / "original", output_loading_info=True)
+    if report["missing_keys"]:
+        raise ValueError(f"The original lacks {min(report['missing_keys'])}.")
+    try:
+        return model, bool(answer(model).isfinite().all())
+    except Exception as error:
+        describe_error(error)
+        return model, False
+
+
+def ask(folder: Path) -> Json:
+    original, _ = load_original(folder)
+    tensors = tag_matrices(read_tensors(folder / "original"))
+
+    def load(tensors: dict[str, Any]) -> Any:
+        options = {"config": original.config, "output_loading_info": True, "ignore_mismatched_sizes": True}
+        return class_of(folder).from_pretrained(None, state_dict=dict(tensors), **options)
+
+    model, _ = load(tensors)
+    modules = [
+        {"name": name, "class": "Linear" if isinstance(module, torch.nn.Linear) else type(module).__name__}
+        | {"stored": stored}
+        for name, module, stored in find_tags(model, list(tensors))
+    ]
+    single = dict(split_stacks(tensors, EXPERT_NAMES[0]))
+    reads_only_stacks = single.keys() != tensors.keys() and bool(load(single)[1]["missing_keys"])
+    shapes = {name: tensor.shape for name, tensor in tensors.items() if tensor.ndim > 1}
+    return {"modules": modules, "shapes": shapes, "reads_only_stacks": reads_only_stacks}
+
+
+def load_copy(folder: Path, copy: Path) -> Any:
+    """By its own lines. One that has none, as it is warned of, is tried all the same."""
+    if lines := re.search(r"```python\n(.*?)```", (copy / "QUANTIZATION.md").read_text(), re.DOTALL):
+        names: dict[str, Any] = {}
+        with contextlib.chdir(copy):
+            exec(lines[1], names)
+        return names["model"]
+    dequantize = transformers.CompressedTensorsConfig(run_compressed=False)
+    if json.loads((copy / "config.json").read_bytes())["quantization_config"]["quant_method"] == "fp8":
+        dequantize = transformers.FineGrainedFP8Config(dequantize=True)
+    return class_of(folder).from_pretrained(copy, quantization_config=dequantize)
+
+
+def stack_experts(weights: dict[str, Any], stack: str, count: int) -> Any:
+    """transformers holds Llama 4's experts one by one when they are quantized."""
+    parent, name = stack.removesuffix("_proj").rsplit(".", 1)
+    experts = ([weights[f"{parent}.{n}.{part}_proj.weight"] for part in name.split("_")] for n in range(count))
+    return torch.stack([torch.cat(expert).T for expert in experts])
+
+
+def find_faults(model: Any, original: Any, limit: float) -> Iterator[str]:
+    """Every weight is held against the original's, so a tower that no token passes is checked too."""
+    found = model.state_dict()
+    for name, weight in original.state_dict().items():
+        loaded = found[name] if name in found else stack_experts(found, name, len(weight))
+        error = float((loaded.float() - weight.float()).norm() / weight.float().norm().clamp(min=1e-20))
+        if not (error <= limit + BF16_ROUNDING or torch.equal(loaded, weight)):
+            yield f"{name} is off by {error:.3g}"
+
+
+def try_copies(folder: Path) -> Json:
+    (original, answers), cells = load_original(folder), {}
+    for copy in sorted(folder.glob("copies/*/")):
+        try:
+            model = load_copy(folder, copy)
+            limit = json.loads((copy / "MANIFEST.json").read_bytes())["relative_error_max"]
+            faults = list(find_faults(model, original, limit))
+            if answers and not faults and not answer(model).isfinite().all():
+                faults = ["Its answer is not finite."]
+        except Exception as error:
+            faults = [describe_error(error)]
+        cells[copy.name] = {"faults": faults}
+    return {"cells": cells, "has_forward_pass": answers}
+
+
+def main(command: str, report: str, *folders: str) -> None:
+    run_each({"ask": ask, "try": try_copies}[command], map(Path, folders), report)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

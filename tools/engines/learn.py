@@ -1,0 +1,158 @@
+"""From what the engines said of a family's miniatures to its row in clef_fp8/families/learned.json."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from clef_fp8.checkpoint.tensors import leaf, with_wildcards
+from clef_fp8.families.family import Stacks, rename_prefix
+from clef_fp8.families.learned import merge_groups
+from clef_fp8.families.modules import rename
+from clef_fp8.families.table import IN_EVERY_ENGINE, ORDINARY
+from tools.engines.jobs import Json
+
+NARROWEST_LINEAR = 128  # any narrower is a gate or a low rank, which GPU kernels refuse and which saves nothing
+
+
+def read_answers(folders: Iterable[Path], engine: str) -> list[Json]:
+    reports = (json.loads(path.read_bytes()) for each in folders for path in sorted(each.glob(f"ask-{engine}-*.json")))
+    return [report for report in reports if "error" not in report]
+
+
+def is_candidate(module: str) -> bool:
+    """Whether anything but the family's row could keep it from being quantized."""
+    others = ORDINARY.embeddings, ORDINARY.always_skipped, ORDINARY.task_heads
+    return ".experts" not in module and not any(pattern.search(module) for pattern in others)
+
+
+def learn_prefixes(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """The shortest prefixes whose replacement, the longest first, gives each stored name its new one."""
+    names = {with_wildcards(old): with_wildcards(new) for old, new in pairs if numbers_in(old) == numbers_in(new)}
+    table: dict[str, str] = {}
+    while wrong := [name for name in sorted(names) if rename_prefix(name, table) != names[name]]:
+        old, new = wrong[0].split("."), names[wrong[0]].split(".")
+        for common in reversed(range(min(len(old), len(new)))):
+            prefix, replacement = ".".join(old[: len(old) - common]), ".".join(new[: len(new) - common])
+            if prefix not in table and rename_prefix(wrong[0], table | {prefix: replacement}) == names[wrong[0]]:
+                break
+        table[prefix] = replacement
+    return dict(sorted(table.items()))
+
+
+def numbers_in(name: str) -> list[str]:
+    return re.findall(r"(?<=\.)\d+(?=\.)", name)
+
+
+def learn_names(answers: Iterable[Sequence[tuple[str, str]]]) -> list[dict[str, str]]:
+    """A table for each version or format that differs, and more where a loader splits a weight into several."""
+    tables = []
+    for pairs in answers:
+        names = defaultdict(list)
+        for stored, name in pairs:
+            [plain] = rename([stored], IN_EVERY_ENGINE)
+            names[plain].append(plain if name == stored else name)
+        for index in range(max(map(len, names.values()), default=0)):
+            table = learn_prefixes((stored, each[min(index, len(each) - 1)]) for stored, each in names.items())
+            if table and table not in tables:
+                tables.append(table)
+    return tables
+
+
+def list_matrices(answer: Json) -> Iterator[tuple[str, Json, Sequence[int]]]:
+    """Each stored module that has a matrix for a weight, the module of transformers that holds it, and its shape."""
+    embeddings = {name for module in answer["modules"] if "Embed" in module["class"] for name in module["stored"]}
+    for module in answer["modules"]:
+        for name in set(module["stored"]) - embeddings:
+            if name.endswith(".weight") and len(shape := answer["shapes"][name]) == 2 and ".experts." not in name:
+                yield name.removesuffix(".weight"), module, shape
+
+
+def list_tied_heads(answer: Json) -> Iterator[str]:
+    embeddings = {name for module in answer["modules"] if "Embed" in module["class"] for name in module["stored"]}
+    for module in answer["modules"]:
+        if module["class"] == "Linear" and embeddings.intersection(module["stored"]) and module["name"] != "lm_head":
+            yield module["name"]
+
+
+def learn_stacks(shapes: Mapping[str, Sequence[int]], expert_names: str | None) -> Json | None:
+    stacks = {}
+    for name, shape in shapes.items():
+        if len(shape) == 3 and (match := re.search(r"\.((experts\.)?\w+_(proj|linear))(\.weight)?$", name)):
+            stacks[leaf(match[1])] = match[1], shape
+    first, down = (
+        next((stacks[name] for name in names if name in stacks), None)
+        for names in (("gate_up_proj", "input_linear", "gate_proj"), ("down_proj", "output_linear"))
+    )
+    if not (first and down):
+        return None
+    is_transposed = "gate_proj" not in stacks and first[1][2] == 2 * down[1][1]
+    up = stacks["up_proj"][0] if "up_proj" in stacks else None
+    learned = Stacks(first[0], down[0], is_transposed, up, expert_names or Stacks().members)._asdict()
+    return {key: value for key, value in learned.items() if value != getattr(Stacks(), key)}
+
+
+def shorten(skipped: Mapping[str, str], others: Iterable[str]) -> dict[str, str]:
+    """From the first layer number on, where that is unambiguous: releases spell the prefix in many ways."""
+
+    def ending(module: str) -> str:
+        return re.sub(r"^[^*]*(?=\*)", "", with_wildcards(module))
+
+    taken = set(map(ending, others))
+    return {
+        with_wildcards(name) if ending(name) in taken else ending(name): why for name, why in sorted(skipped.items())
+    }
+
+
+def learn_family(folders: Sequence[Path]) -> Json:
+    in_transformers, in_vllm = read_answers(folders, "transformers"), read_answers(folders, "vllm")
+    matrices = [matrix for answer in in_transformers for matrix in list_matrices(answer)]
+    candidates = [(name, module["class"], shape) for name, module, shape in matrices if is_candidate(name)]
+    layer_lists = [layers for answer in in_vllm for layers in answer["layers"].values()]
+    layers = [layer for layers in layer_lists for layer in layers]
+
+    linears = {leaf(name) for name, kind, _ in candidates if kind == "Linear" and numbers_in(name)} - ORDINARY.linears
+    linears -= {name for name in linears if name.isdigit()}
+    skipped = {}
+    for name, kind, shape in candidates:
+        if leaf(name) in linears and min(shape) < NARROWEST_LINEAR:
+            skipped[name] = "narrow projection"
+        if kind != "Linear" and (numbers_in(name) or leaf(name) in ORDINARY.linears):
+            skipped[name] = f"a {kind}, not a Linear"
+    known = {name for name, _, _ in candidates if leaf(name) in linears | ORDINARY.linears}
+    for layer in layers:
+        if not layer["is_quantizable"]:
+            skipped = dict.fromkeys(known.intersection(layer["stored"]), "vLLM never quantizes it") | skipped
+
+    fused = [each["stored"] for each in layers if len({name.rpartition(".")[0] for name in each["stored"]}) == 1]
+    groups = merge_groups(
+        [*ORDINARY.fused, *([leaf(name) for name in names] for names in fused if is_candidate(names[0]))]
+    )
+    expert_names = next(filter(None, (answer["expert_names"] for answer in in_vllm)), None)
+    stacks = [learn_stacks(answer["shapes"], expert_names) for answer in in_transformers]
+    row = {
+        "linears": sorted(linears),
+        "not_linears": sorted(
+            {leaf(name) for name, _, _ in candidates} - {leaf(name) for name, kind, _ in candidates if kind == "Linear"}
+        ),
+        "skipped": shorten(skipped, known - skipped.keys()),
+        "fused": sorted(sorted(group) for group in groups if len(group) > 1 and group not in ORDINARY.fused),
+        "tied_heads": sorted({name for answer in in_transformers for name in list_tied_heads(answer)}),
+        "stacks": max(filter(None, stacks), key=len, default=None),
+        "reads_only_stacks": any(answer["reads_only_stacks"] for answer in in_transformers),
+        "transformers_prefixes": learn_names(
+            [(name, module["name"]) for name, module, _ in list_matrices(answer) if module["class"] == "Linear"]
+            for answer in in_transformers
+        ),
+        "vllm_prefixes": learn_names(
+            [
+                pair
+                for layer in layers
+                if layer["listed_as"]
+                for pair in zip(layer["stored"], layer["listed_as"], strict=True)
+            ]
+            for layers in layer_lists
+        ),
+    }
+    return {key: value for key, value in row.items() if value}
