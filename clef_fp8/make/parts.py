@@ -219,30 +219,34 @@ def check_receipts(plan: Plan, destination: Path, receipts: Mapping[Share, Json]
     return results
 
 
-def merge_parts(request: Request, destination: Path, announce: Callable[[Preview], None]) -> Copy:
-    """It reads no weights."""
+def require_parts(destination: Path) -> None:
     if not list_shares(destination):
         state = "is merged already; --verify checks it" if (destination / MANIFEST).exists() else "holds no parts"
         raise ConversionError(f"{destination} {state}.")
+
+
+def merge_parts(request: Request, destination: Path, announce: Callable[[Preview], None]) -> Copy:
+    """It reads no weights."""
+    require_parts(destination)
     plan = plan_whole(request)
-    preview = replace(preview_plan(plan, destination), download_bytes=0, disk_shortage=None)
-    announce(preview)
-    work = WorkDir(destination)
+    card = write_card(plan.source, plan.conversion, destination)
+    work = WorkDir(destination, card)
     with work.claimed():
+        require_parts(destination)  # another merge may have finished meanwhile
+        preview = replace(preview_plan(plan, destination), download_bytes=0, disk_shortage=None)
+        announce(preview)
         receipts = gather_receipts(destination, identify(plan))
         results = check_receipts(plan, destination, receipts)
-        names = Folder(destination).names()
-        published = (name for name in names if not name.startswith((PARTS, PARTIAL, "lost+found/")))
-        work.refuse_foreign(name for name in published if name not in {MANIFEST, CARD, *plan.sizes} and name[-1] != "/")
+        places = {name: share.folder(destination) / name for share in receipts for name in receipts[share]["files"]}
+        work.refuse_foreign(places)
         files = {name: sha256 for receipt in receipts.values() for name, sha256 in receipt["files"].items()}
         manifest = make_manifest(plan, STREAM_BACKEND, results, files)
 
-        places = {name: share.folder(destination) / name for share in receipts for name in receipts[share]["files"]}
         for name in sorted(places, key=lambda name: name == CONFIG):
             if places[name].exists():
                 (destination / name).parent.mkdir(parents=True, exist_ok=True)
                 places[name].replace(destination / name)
-        write_in_one_step(work, CARD, write_card(plan.source, plan.conversion, work.destination))
+        write_in_one_step(work, CARD, card)
         write_in_one_step(work, MANIFEST, encode_json(manifest))
         (destination / PARTS).replace(work.path / PARTS)  # it goes with the work folder
     checked = f"holds the files of {len(receipts)} parts, each read back and hashed by its part, and not touched since"

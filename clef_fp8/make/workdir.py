@@ -6,6 +6,7 @@ A journal lists the source files that are done. Files move up once all is proven
 import contextlib
 import json
 import os
+import re
 import shutil
 import sys
 import threading
@@ -164,7 +165,9 @@ class WorkDir:
             before = {name: FileStat(*stat) for name, stat in first["stamps"].items()}
             changed = find_changed_inputs(plan.source, before, results, threads)
             require_same_run(self.destination, first, run, changed)
-            self.take_back(plan)
+            published = self.refuse_foreign({name: self.path / name for name in plan.sizes})
+            for name in reversed(in_publishing_order(published)):  # undo a publication that was interrupted
+                (self.destination / name).replace(self.path / name)
             if first["plan"] == digest:  # if not, that run read a damaged header
                 return list(results.values())
         elif list_destination(self.destination) - {PARTIAL}:
@@ -173,28 +176,27 @@ class WorkDir:
         self.append_to_journal(run | {"stamps": plan.source.stats, "plan": digest})
         return []
 
-    def take_back(self, plan: Plan) -> None:
-        """Undo a publication that was interrupted."""
-        published = [name for name in Folder(self.destination).names() if not name.startswith((PARTIAL, "lost+found/"))]
-        self.refuse_foreign(set(published) - {MANIFEST, CARD, *plan.sizes})
-        for name in reversed(in_publishing_order(published)):
-            (self.destination / name).replace(self.path / name)
-
-    def refuse_foreign(self, names: Iterable[str]) -> None:
-        if foreign := sorted(names):
+    def refuse_foreign(self, made: Mapping[str, Path]) -> set[str]:
+        """Returns the files that were published. A name proves nothing: each has left the place where it was `made`."""
+        ours = {name for name, place in made.items() if not place.exists()}
+        if ours == made.keys():
+            ours.add(MANIFEST)
+        if (self.destination / CARD).is_file() and (self.destination / CARD).read_bytes() == self.card:
+            ours.add(CARD)
+        found = {name for name in Folder(self.destination).names() if not re.fullmatch(r".*/|lost\+found/.*", name)}
+        if foreign := sorted(found - ours):
             raise ConversionError(f"Move {some_of(foreign)}, which the run did not write, out of {self.destination}.")
+        return found
 
     def publish(self, manifest: Json) -> None:
-        self.refuse_foreign(list_destination(self.destination) - {PARTIAL})
+        self.refuse_foreign({name: self.path / name for name in manifest["files"]})
         self.clear(sparing=[JOURNAL, *manifest["files"]])
-        names = [*manifest["files"], MANIFEST]
         if self.card:
             (self.path / CARD).write_bytes(self.card)
-            names.append(CARD)
         (self.path / MANIFEST).write_bytes(encode_json(manifest))
         if not flush_file(self.path / MANIFEST):
             self.warn(f"The file system of {self.destination} cannot flush files, so a crash may yet lose the copy.")
-        for name in in_publishing_order(names):
+        for name in in_publishing_order([*manifest["files"], MANIFEST] + ([CARD] if self.card else [])):
             (self.path / name).replace(self.destination / name)
         (self.path / JOURNAL).unlink()
 

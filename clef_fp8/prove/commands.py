@@ -28,8 +28,6 @@ from clef_fp8.prove.record import rules_of
 from clef_fp8.prove.results import Verdict
 from clef_fp8.prove.resume import make_or_prove
 
-HOW_IT_WAS_MADE = ("script_sha256", "versions", "rules", "options")
-
 
 def conclude(
     findings: Findings, subject: object, reference: object, faults: Sequence[object] = (), warnings: Sequence[str] = ()
@@ -49,38 +47,38 @@ def compare_manifests(expected: Manifest, found: Manifest) -> Findings:
     findings.compare(expected.files, found.files)
     if findings.files.get(QUANTIZATION_MD) != "same":
         findings.excuse(QUANTIZATION_MD, "differs, and holds no part of the model")
-    findings.notes += note_differences(expected, found, (*HOW_IT_WAS_MADE, *FINDINGS))
+    findings.notes += note_differences(expected, found, ("script_sha256", "versions", "rules", "options", *FINDINGS))
     return findings
 
 
+def admit(manifest: Manifest) -> Manifest:
+    if "stamps" in manifest.document:
+        raise ConversionError(f"{manifest.path} is the receipt of one part, which is no model. --merge makes the copy.")
+    refuse_false_name(manifest)
+    return manifest
+
+
 def diff_manifests(first: Path, second: Path) -> Verdict:
-    manifests = read_manifest(first), read_manifest(second)
-    for manifest in manifests:
-        refuse_false_name(manifest)
-    return conclude(compare_manifests(*manifests), second, first)
+    return conclude(compare_manifests(admit(read_manifest(first)), admit(read_manifest(second))), second, first)
 
 
 def find_copy(location: str | Path) -> Store:
     """A Path is never a name on the Hub."""
-    folder = Folder(local_path(location))
     if isinstance(location, str) and HUB_NAME.fullmatch(location) and not Path(location).exists():
         return list_hub_model(location)
-    if not Path(location).is_dir():
+    if not local_path(location).is_dir():
         raise ConversionError(f"--verify {location} is neither a folder nor a Hub model (org/name[@revision]).")
-    return folder
+    return Folder(Path(location))
 
 
-def open_copy(location: str | Path, manifest_path: Path | None) -> tuple[Store, Manifest]:
-    copy = find_copy(location)
-    if manifest_path:
-        return copy, read_manifest(manifest_path)
+def read_own_manifest(copy: Store) -> Manifest:
     path = Path(str(copy), MANIFEST)
     if copy.fault(MANIFEST):
         raise ConversionError(
             f"There is no {path}, so the copy is unfinished or not ours. --manifest names another. "
             "`convert-weights --verify` needs none: it checks anybody's copy against its original."
         )
-    return copy, parse_manifest(Checkpoint(copy).read_object(MANIFEST), path)
+    return parse_manifest(Checkpoint(copy).read_object(MANIFEST), path)
 
 
 def repeating(request: Request, manifest: Manifest) -> Request:
@@ -111,8 +109,7 @@ def list_departures(plan: Plan) -> Iterator[CopyWarning]:
 
 
 def reproduce_run(request: Request, path: Path, announce: Callable[[Preview], None]) -> Verdict:
-    manifest = read_manifest(path)
-    refuse_false_name(manifest)
+    manifest = admit(read_manifest(path))
     request = repeating(request, manifest)
     with contextlib.ExitStack() as stack:
         destination = request.destination or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="clef-fp8-")))
@@ -129,8 +126,8 @@ def reproduce_run(request: Request, path: Path, announce: Callable[[Preview], No
 
 
 def verify_copy(request: Request, location: str | Path, manifest_path: Path | None) -> Verdict:
-    copy, manifest = open_copy(location, manifest_path)
-    refuse_false_name(manifest)
+    copy = find_copy(location)
+    manifest = admit(read_manifest(manifest_path) if manifest_path else read_own_manifest(copy))
     faults = list(EDITIONS.get(manifest.rules, Rules()).list_faults(copy))
     if not request.source.src:
         findings = check_against_manifest(copy, manifest, request.tuning.threads)

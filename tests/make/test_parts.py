@@ -25,7 +25,7 @@ from checkpoints import (
 from safetensors.torch import load_file
 
 from clef_fp8.checkpoint import store
-from clef_fp8.make import lookahead, workdir
+from clef_fp8.make import lookahead, parts, workdir
 
 SHARDS = [f"part-{number}.safetensors" for number in range(5)]
 
@@ -214,8 +214,49 @@ def test_what_does_not_go_with_parts_is_refused(run, options, words):
     run(*options).expect(2, err=words)
 
 
-def test_other_peoples_files_are_left_alone(run, copy):
+@pytest.mark.parametrize("name", ["thesis.tex", "README.md", "MANIFEST.json", "tokenizer.json", ".partial-notes"])
+def test_other_peoples_files_are_left_alone(run, copy, monkeypatch, name):
+    def is_left_alone(*command):
+        (copy / name).write_text("mine")
+        run(*command).expect(2, err=name)
+        assert (copy / name).read_text() == "mine"
+        (copy / name).unlink()
+
     run_parts(run, 1)
-    (copy / "thesis.tex").write_text("mine")
-    run("--merge").expect(2, err="thesis.tex")
-    run("--part", "0/1").expect(2, err="thesis.tex")
+    is_left_alone("--merge")
+    is_left_alone("--part", "0/1")
+    run("--merge").expect(0)
+
+    shutil.rmtree(copy)
+    with monkeypatch.context() as patch:
+        interrupt_at_move(patch, 0)
+        run().expect(130)
+    is_left_alone("--resume")
+    run("--resume").expect(0)
+
+
+def test_a_part_is_not_taken_for_a_copy(converter, run, source, copy):
+    run_parts(run, 2)
+    part = copy / ".parts/0-of-2"
+    for command in [
+        ("--verify", part),
+        ("--verify", part, "--src", source),
+        ("--verify", part, "--manifest", part / "MANIFEST.json"),
+        ("--diff", part, part),
+        ("--reproduce", part, "--src", source),
+    ]:
+        converter(*command).expect(2, err="is the receipt of one part")
+
+
+def test_the_loser_of_two_merges_is_told_so(converter, run, copy, monkeypatch):
+    def plan_while_another_merges(request):
+        monkeypatch.undo()
+        run("--merge").expect(0)
+        return parts.plan_whole(request)
+
+    run_parts(run, 2)
+    with workdir.WorkDir(copy).claimed():
+        run("--merge").expect(2, err="Another run is writing")
+    monkeypatch.setattr(parts, "plan_whole", plan_while_another_merges)
+    run("--merge").expect(2, err="is merged already")
+    converter("--verify", copy).expect(0)
