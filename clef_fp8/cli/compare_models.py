@@ -10,14 +10,27 @@ from pathlib import Path
 
 import parity
 from clef_fp8.base.errors import ConversionError, describe_os_error
+from clef_fp8.base.jsonfile import read_json
 from clef_fp8.base.log import log
-from clef_fp8.checkpoint.files import MANIFEST, READ_BY_LOADERS
+from clef_fp8.checkpoint.files import CARD, MANIFEST, READ_BY_LOADERS, list_unexcused
+from clef_fp8.checkpoint.store import Folder
 from clef_fp8.cli.compare_arguments import make_parser
 from clef_fp8.compare.errors import BrokenCopy
 
 NEEDED = ("torch", "transformers", "accelerate")
 INSTALL = "Install the extra, in a clone of the project: pip install '.[quality]'"
 RUN_FILES = ("original.json", "copy.json", "noise.json")
+
+
+def require_excused(output: Path, model: Path) -> None:
+    """An output inside a copy must leave it passing --verify."""
+    output, folder = output.parent.resolve() / output.name, model.resolve()
+    if not (output.is_relative_to(folder) and (folder / MANIFEST).is_file()):
+        return
+    name = output.relative_to(folder).as_posix()
+    if name in read_json(folder / MANIFEST).get("files", ()) or name in list_unexcused([name, *Folder(folder).names()]):
+        fault = f"Writing {name} would make {model} fail --verify"
+        raise ConversionError(f"{fault}. Write it elsewhere, or there as report-NAME.md or report-NAME.json.")
 
 
 def check_outputs(args: argparse.Namespace) -> None:
@@ -27,9 +40,13 @@ def check_outputs(args: argparse.Namespace) -> None:
     outputs += [args.runs / name for name in RUN_FILES] if args.runs else []
     in_models = [path for name in (args.original, args.copy) for path in Path(name).glob("*")]
     vital = [path for path in in_models if READ_BY_LOADERS.fullmatch(path.name) or path.name.endswith("index.json")]
-    vital += [path for path in in_models if path.name == MANIFEST]
+    vital += [path for path in in_models if path.name in (MANIFEST, CARD)]
     parity.require_distinct(outputs, [*args.text, *args.requests, *vital])
+    for path in args.text:
+        path.stat()  # one that the tokens do not reach is never opened
     for path in filter(None, outputs):
+        for model in (args.original, args.copy):
+            require_excused(path, Path(model))
         path.parent.mkdir(parents=True, exist_ok=True)
 
 

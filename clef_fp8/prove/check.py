@@ -10,7 +10,7 @@ from clef_fp8.base.errors import ConversionError, DamagedError
 from clef_fp8.base.jsonfile import Json, encode_json, list_changed_keys
 from clef_fp8.base.log import some_of
 from clef_fp8.base.options import Tuning
-from clef_fp8.checkpoint.files import CONFIG, HARMLESS, MANIFEST, QUANTIZATION_MD, SCRIPTS
+from clef_fp8.checkpoint.files import CONFIG, MANIFEST, QUANTIZATION_MD, SCRIPTS, list_unexcused
 from clef_fp8.checkpoint.hashes import SHA256_DIGITS, changed_files, hash_files
 from clef_fp8.checkpoint.headers import Checkpoint
 from clef_fp8.checkpoint.hub import HubModel
@@ -36,12 +36,10 @@ class Findings:
 
     def compare(self, expected: Mapping[str, str], found: Mapping[str, str | None]) -> None:
         for name in sorted(expected.keys() | found.keys()):
-            if name not in found:
-                self.files[name] = "missing"
-            elif name not in expected:
-                self.files[name] = "extra"
-            else:
+            if name in expected and name in found:
                 self.files[name] = "same" if expected[name] == found[name] else "differs"
+            else:
+                self.files[name] = "missing" if name in expected else "extra"
 
     def fail(self, name: str, status: Status, how: str) -> None:
         self.files[name], self.differences[name] = status, how
@@ -63,7 +61,7 @@ def hash_copy(copy: Store, names: Collection[str], threads: int) -> dict[str, st
 
 def check_against_manifest(copy: Store, manifest: Manifest, threads: int) -> Findings:
     expected, findings = manifest.files, Findings()
-    names = [name for name in copy.names() if name in expected or not HARMLESS.fullmatch(name)]
+    names = (expected.keys() & copy.names()).union(list_unexcused(copy.names()))
     wanted = [name for name in names if (name in expected or name in SCRIPTS) and not copy.fault(name)]
     hashes = hash_copy(copy, wanted, threads)
     findings.compare(expected, {name: hashes.get(name) for name in names})
@@ -91,26 +89,24 @@ def in_any_order(config: Json) -> bytes:
 
 def has_planned_config(plan: Plan, copy: Store) -> bool:
     """But for the order of the ignore list, which no loader minds."""
-    checkpoint = Checkpoint(copy)
+    checkpoint, planned = Checkpoint(copy), plan.conversion.config
     try:
         config = checkpoint.read_object(CONFIG)
     except DamagedError:
         return False
-    is_canonical = checkpoint.prefixes[CONFIG] == encode_json(config)
-    return is_canonical and in_any_order(config) == in_any_order(plan.conversion.config)
+    return checkpoint.prefixes[CONFIG] == encode_json(config) and in_any_order(config) == in_any_order(planned)
 
 
 def check_layout(plan: Plan, copy: Store, findings: Findings, spared: Collection[str]) -> None:
     """The names and sizes of the files, and all of their bytes that the plan holds."""
-    for name in copy.names():
-        if name not in plan.sizes and name not in spared and not HARMLESS.fullmatch(name):
-            findings.fail(name, "extra", "not from the source")
+    for name in set(list_unexcused(copy.names())).difference(plan.sizes, spared):
+        findings.fail(name, "extra", "not from the source")
     for name, size in plan.sizes.items():
         text = plan.texts.get(name, b"")
-        if copy.fault(name) == "missing":
+        if (fault := copy.fault(name)) == "missing":
             findings.fail(name, "missing", "the source gives it. If it was left out with --expect, pass that again")
-        elif copy.fault(name):
-            findings.fail(name, "differs", str(copy.fault(name)))
+        elif fault:
+            findings.fail(name, "differs", fault)
         elif copy.stat(name).size == size and read_range(copy, name, 0, len(text)).tobytes() == text:
             continue
         elif name != CONFIG or not has_planned_config(plan, copy):
@@ -165,7 +161,7 @@ def check_against_plan(
 
 
 def stat_files(store: Store) -> dict[str, object]:
-    return {name: store.fault(name) or store.stat(name) for name in store.names() if not HARMLESS.fullmatch(name)}
+    return {name: store.fault(name) or store.stat(name) for name in list_unexcused(store.names())}
 
 
 def check_record(plan: Plan, manifest: Manifest, findings: Findings) -> None:
@@ -180,8 +176,7 @@ def prove_copy(plan: Plan, copy: Store, manifest: Manifest, tuning: Tuning) -> t
     before = stat_files(copy)
     findings = check_against_manifest(copy, manifest, tuning.threads)
     is_listed = findings.files.get(QUANTIZATION_MD) == "same"
-    judged_scripts = [name for name in SCRIPTS if name not in manifest.files]
-    results = check_against_plan(plan, copy, findings, tuning, judged_scripts)
+    results = check_against_plan(plan, copy, findings, tuning, spared=set(SCRIPTS) - manifest.files.keys())
     is_advice = plan.conversion.edition not in EDITIONS or manifest.is_original
     if is_advice and is_listed and findings.files[QUANTIZATION_MD] == "differs":
         del findings.differences[QUANTIZATION_MD]

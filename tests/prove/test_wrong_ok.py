@@ -160,6 +160,9 @@ def test_a_config_that_was_misread_is_never_published(converter, source, tmp_pat
         "__pycache__/joint_schema_model.cpython-311.pyc",
         "NOTICE/chat_template.jinja",
         "LICENSE.py",
+        "tokenizer.model.v3.md",
+        "results.json",
+        "1_Pooling/report.md",
     ],
 )
 def test_an_added_file_is_extra(cli, copy, name):
@@ -215,6 +218,27 @@ def test_a_file_that_appears_in_the_destination_stops_the_publication(cli, sourc
         workdir.WorkDir, "publish", lambda *given: add_file(tmp_path / "x", "adapter_config.json") or publish(*given)
     )
     cli("--src", source, "--dst", tmp_path / "x", "--unverified").expect(2, err="which the run did not write")
+
+
+def test_a_report_may_have_any_name_unless_the_models_own_code_could_read_it(cli, source, copy, tmp_path):
+    add_file(source, "modeling_x.py")
+    with_code = quantize(source, tmp_path / "with-code")
+    for folder in (copy, with_code):
+        for name in ("report.md", "report-4k.json", "prompt.md", "prompt.png"):
+            add_file(folder, name)
+    cli("--verify", copy).expect(0)
+    for options in ((), ("--src", source)):
+        said = cli("--verify", with_code, *options).expect(1, out="EXTRA    prompt.md").out
+        assert "report" not in said.replace(str(tmp_path), "")
+
+
+def test_a_listed_file_is_checked_though_it_is_named_like_a_report(cli, source, tmp_path):
+    add_file(source, "report.md")
+    copy = quantize(source, tmp_path / "listed")
+    (copy / "report.md").write_text("changed")
+    cli("--verify", copy).expect(1, out="DIFFERS  report.md")
+    mend_manifest(copy)
+    cli("--verify", copy, "--src", source).expect(1, out="DIFFERS  report.md")
 
 
 def test_what_people_must_add_to_publish_is_allowed(cli, source, copy):
