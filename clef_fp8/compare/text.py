@@ -1,17 +1,24 @@
 """The text on which two language models are compared, as passages of tokens."""
 
+import io
+import itertools
 import json
+import re
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.compare.errors import first_line
 
-LONGEST_TOKEN = 64  # characters, on average; text beyond what that allows is not tokenized
-FORMS = 'Each line must be {"messages": [{"role": ..., "content": ...}, ...]} or {"text": ...}.'
+LONGEST_TOKEN = 64  # characters, on average; text beyond what that allows is not read
+FORMS = 'Each line, or item of an array, must be {"messages": [{"role": ..., "content": ...}, ...]} or {"text": ...}.'
+LIKE_RECORDS = re.compile(r'[\s\[]*\{\s*(?=").*"(role|text)"', re.DOTALL)
+AFTER_GAP = re.compile(r"[^\s,\ufeff]")  # files that were joined with cat keep their byte-order marks
+CHUNK = 1 << 16  # characters
 
 
 class Document(NamedTuple):
@@ -38,11 +45,7 @@ def built_in_documents(*, has_template: bool) -> Iterator[Document]:
             yield Document(name, entry["kind"], text)
 
 
-def parse_line(line: str, name: str, kind: str) -> Document:
-    try:
-        record = json.loads(line.lstrip("\ufeff"))  # files that were joined with cat keep their byte-order marks
-    except (ValueError, RecursionError) as error:
-        raise ConversionError(f"{name} is not JSON ({getattr(error, 'msg', error)}). {FORMS}") from None
+def as_document(record: Any, name: str, kind: str) -> Document:
     match {"messages": record} if isinstance(record, list) else record:
         case {"messages": [_, *_] as messages} if all(map(is_message, messages)):
             return Document(name, kind, list(messages), record.get("tools") if isinstance(record, dict) else None)
@@ -56,21 +59,83 @@ def is_message(message: Any) -> bool:
     return has_role and (isinstance(message.get("content"), str | list) or "tool_calls" in message)
 
 
-def read_documents(path: Path) -> list[Document]:
-    """JSON Lines, by its name or by its first line. Anything else is plain text."""
-    data = path.read_bytes()
+@dataclass
+class JsonReader:
+    """JSON values, one at a time, from a file that may be too large to hold."""
+
+    file: TextIO
+    text: str  # read from the file, and not yet taken
+    line: int = 1  # on which `text` starts
+
+    def read_more(self) -> bool:
+        more = self.file.read(max(CHUNK, len(self.text)))
+        self.text += more
+        return bool(more)
+
+    def drop(self, count: int) -> None:
+        self.line += self.text.count("\n", 0, count)
+        self.text = self.text[count:]
+
+    def skip_gap(self, start: int) -> int:
+        while not (found := AFTER_GAP.search(self.text, start)):
+            if not self.read_more():
+                return len(self.text)
+        return found.start()
+
+    def peek(self) -> str:
+        """The next character after a gap. Empty at the end of the file."""
+        self.drop(self.skip_gap(0))
+        return self.text[:1]
+
+    def decode(self, start: int) -> tuple[Any, int]:
+        """The next value from `start` on, and its end."""
+        start = self.skip_gap(start)
+        while True:
+            try:
+                return json.JSONDecoder().raw_decode(self.text, start)
+            except json.JSONDecodeError as error:
+                # No token spans lines, so more text cannot mend a fault before the last line.
+                if "\n" in self.text[error.pos :] or not self.read_more():
+                    raise
+
+    def take(self) -> Any:
+        value, end = self.decode(0)
+        self.drop(end)
+        return value
+
+
+def read_records(reader: JsonReader, kind: str) -> Iterator[Document]:
+    """They follow each other, or lie in an array. An array of messages is itself one record."""
     try:
-        text = data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        raise ConversionError(f"{path} is not UTF-8 (byte {error.start:,}). Save it as UTF-8.") from None
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if not lines:
-        raise ConversionError(f"{path} holds no text.")
-    first = lines[0][1].lstrip()
-    looks_like_records = first.startswith(("{", "[")) and any(key in first for key in ('"role"', '"text"'))
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or looks_like_records:
-        return [parse_line(line, f"{path.name}, line {number}", path.name) for number, line in lines]
-    return [Document(path.name, path.name, text)]
+        while opening := reader.peek():
+            name = f"{kind}, line {reader.line}"
+            if opening != "[" or is_message(reader.decode(1)[0]):
+                yield as_document(reader.take(), name, kind)
+                continue
+            reader.drop(1)
+            for number in itertools.count(1):
+                if reader.peek() == "]":
+                    break
+                name = f"{kind}, item {number}"
+                yield as_document(reader.take(), name, kind)
+            reader.drop(1)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ConversionError(f"{name} is not JSON ({getattr(error, 'msg', error)}). {FORMS}") from None
+
+
+def read_documents(path: Path, tokens: int | None = None) -> Iterator[Document]:
+    """JSON, by its name or by its opening, as far as it is asked for. Of anything else, enough text for `tokens`."""
+    with path.open("rb") as data, io.TextIOWrapper(data, json.detect_encoding(data.peek(4))) as file:
+        try:
+            opening = file.read(CHUNK)
+            if not opening.strip("[] \t\n"):
+                raise ConversionError(f"{path} holds no text.")
+            if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or LIKE_RECORDS.match(opening):
+                yield from read_records(JsonReader(file, opening), path.name)
+            else:
+                yield Document(path.name, path.name, opening + file.read(tokens and tokens * LONGEST_TOKEN))
+        except UnicodeDecodeError:
+            raise ConversionError(f"{path} is not UTF-8. Save it as UTF-8.") from None
 
 
 def tokenize(document: Document, tokenizer: Any, limit: int) -> list[int]:
@@ -87,7 +152,7 @@ def tokenize(document: Document, tokenizer: Any, limit: int) -> list[int]:
     return list(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
 
 
-def cut_passages(documents: Sequence[Document], tokenizer: Any, budget: int, context: int) -> list[Passage]:
+def cut_passages(documents: Iterable[Document], tokenizer: Any, budget: int, context: int) -> list[Passage]:
     """From the start, until the budget is spent. A passage that comes again would add no evidence, and is left out."""
     opening = tokenizer("a").input_ids[:1]
     opening = opening if opening == [tokenizer.bos_token_id] else []
