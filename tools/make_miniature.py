@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers  # type: ignore[import-untyped]
+from tokenizers import Tokenizer, pre_tokenizers, trainers  # type: ignore[import-untyped]
+from transformers import Qwen3_5Tokenizer
 
 import parity
 from clef_fp8.serve.release import HEAD_CODE, HEAD_CONFIG, HEAD_WEIGHTS, import_head_code
@@ -49,24 +50,20 @@ def collect_prompt_text(code: Any) -> list[str]:
 
 
 def write_tokenizer(folder: Path, corpus: list[str]) -> Tokenizer:
-    """Byte-level BPE, so it reads any text. Merges may span words, which keeps the demo's prompts short."""
+    """Byte-level BPE, so it reads any text, of the class that newer versions of transformers impose on Qwen3.5."""
     special_tokens = [*SPECIAL_TOKENS, *MEDIA_TOKENS.values()]
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(special_tokens)
+    tokenizer = Qwen3_5Tokenizer().backend_tokenizer
     trainer = trainers.BpeTrainer(
         vocab_size=VOCABULARY,
         special_tokens=special_tokens,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        max_token_length=64,
         show_progress=False,
     )
     tokenizer.train_from_iterator(corpus, trainer)
     tokenizer.save(str(folder / "tokenizer.json"))
     write_json(
         folder / "tokenizer_config.json",
-        {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"},
+        {"tokenizer_class": "Qwen3_5Tokenizer", "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"},
     )
     return tokenizer
 

@@ -87,10 +87,10 @@ def check_token_counts(release: Release, head_code: bytes, lines: Iterable[bytes
     """The one limit that takes the release's tokenizer. Each line is a request's id, a tab, and its body."""
     if not (lines := list(lines)):
         return
-    from transformers import AutoProcessor
+    from clef_fp8.serve.processor import load_processor
 
     code = import_head_code(head_code, release.folder / HEAD_CODE)
-    processor = AutoProcessor.from_pretrained(release.folder, trust_remote_code=False)
+    processor = load_processor(release.folder)
     faults = []
     for line in lines:
         name, _, body = line.partition(b"\t")

@@ -5,10 +5,13 @@ FROM ${BASE_IMAGE}
 # pip, because some images have no uv. It runs as the image's own user, who need not be root.
 # vLLM's requirements are the constraints (which take no extras): left free, KServe moves the grpcio that vLLM pins.
 # KServe imports kubernetes, whose later versions would replace the pydantic that vLLM was built with.
+# An older transformers than 5.12.1 is raised to that and no further, as an old vLLM may not know a newer one.
 RUN python3 -c 'import importlib.metadata as m; print(*m.requires("vllm"), sep="\n")' >/tmp/vllm.txt \
     && sed 's/\[[^]]*\]//' /tmp/vllm.txt >/tmp/constraints.txt \
+    && found=$(python3 -c 'import importlib.metadata as m; print(m.version("transformers"))') \
+    && wanted=$(printf '%s\n' 5.12.1 "$found" | sort -V | tail -n 1) \
     && python3 -m pip install --no-cache-dir --constraint /tmp/constraints.txt \
-        kserve==0.21.0 kubernetes==35.0.0 transformers==5.12.1
+        kserve==0.21.0 kubernetes==35.0.0 "transformers==$wanted"
 
 COPY serve_clef.py /opt/clef/
 COPY clef_fp8 /opt/clef/clef_fp8

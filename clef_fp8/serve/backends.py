@@ -79,8 +79,8 @@ def choose_expansion(release: Release) -> dict[str, Any]:
     if scheme.strategy == "block":
         check_whole_blocks(release, *scheme.weights.block)
     if scheme.method == COMPRESSED:
-        # Otherwise they are expanded by a hook on the root module, which Clef never calls.
-        return {"quantization_config": transformers.CompressedTensorsConfig(run_compressed=False)}
+        # Otherwise they are expanded by a hook on the root module, which Clef never calls. The option was renamed.
+        return {"quantization_config": transformers.CompressedTensorsConfig(run_compressed=False, dequantize=True)}
     if scheme.strategy == "block":
         return {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)}
     raise ServeError(

@@ -73,7 +73,11 @@ def load_predictor(release: Release, head_code: bytes, args: argparse.Namespace)
 
 def check_installed(backend: str) -> None:
     if missing := [package for package in PACKAGES + BACKEND_PACKAGES[backend] if not find_spec(package)]:
-        fix = "Install vllm==0.22.1 and kserve" if backend == "vllm" else "Install clef-fp8 with its `serve` extra"
+        fix = (
+            "Install vllm (0.22.1 or later) and kserve"
+            if backend == "vllm"
+            else "Install clef-fp8 with its `serve` extra"
+        )
         raise ServeError(f"The {backend} backend needs {', '.join(missing)}. {fix}.")
 
 

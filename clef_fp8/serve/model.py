@@ -6,11 +6,11 @@ from functools import lru_cache
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
-from transformers import AutoProcessor
 
 from clef_fp8.base.jsonfile import Json, read_json
 from clef_fp8.serve.backends import Backend
 from clef_fp8.serve.limits import MAX_TOKENS, BadRequest, decode_images
+from clef_fp8.serve.processor import load_processor
 from clef_fp8.serve.release import HEAD_CODE, HEAD_CONFIG, HEAD_WEIGHTS, LM_HEAD, Release, ServeError, import_head_code
 
 CACHED_ROWS = 8192  # 64 MiB at Clef-Flash's width
@@ -37,7 +37,7 @@ class Clef:
     def __init__(self, release: Release, head_code: bytes, backend: Backend, device: torch.device) -> None:
         self.backend, self.device = backend, device
         self.code = import_head_code(head_code, release.folder / HEAD_CODE)
-        self.processor = AutoProcessor.from_pretrained(release.folder, trust_remote_code=False)
+        self.processor = load_processor(release.folder)
         self.lm_head_rows = LmHeadRows(release)
         self.head = self.code.JointSchemaHead(**read_json(release.folder / HEAD_CONFIG))
         self.head.load_state_dict(load_file(release.folder / HEAD_WEIGHTS))

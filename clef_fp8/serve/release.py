@@ -21,8 +21,8 @@ from clef_fp8.checkpoint.store import Folder
 from clef_fp8.checkpoint.tensors import Tensor
 
 HEAD_WEIGHTS, HEAD_CONFIG, HEAD_CODE = "joint_head.safetensors", "joint_head_config.json", CLEF_CODE
-LM_HEAD = "lm_head.weight"
-NEEDED_FILES = (CONFIG, HEAD_WEIGHTS, HEAD_CONFIG, HEAD_CODE, "tokenizer.json", "processor_config.json")
+LM_HEAD, TOKENIZER = "lm_head.weight", "tokenizer.json"
+NEEDED_FILES = (CONFIG, HEAD_WEIGHTS, HEAD_CONFIG, HEAD_CODE, TOKENIZER, "processor_config.json")
 
 FLOAT_DTYPES = {"BF16", "F16", "F32"}
 # The sizes in text_config from which the server works out its memory.

@@ -98,14 +98,18 @@ def test_any_user_can_read_the_images_code_and_it_runs_without_the_converters_li
     assert str(tmp_path) in subprocess.check_output([sys.executable, "-Pc", program], env=environment, text=True)
 
 
-def test_the_install_line_needs_only_pip_and_holds_it_to_what_vllm_requires(tmp_path):
+@pytest.mark.parametrize(("found", "wanted"), [("5.9.0", "5.12.1"), ("5.27.1", "5.27.1")])
+def test_the_install_line_needs_only_pip_and_holds_it_to_what_vllm_requires(tmp_path, found, wanted):
+    (tmp_path / f"transformers-{found}.dist-info").mkdir()
+    (tmp_path / f"transformers-{found}.dist-info/METADATA").write_text(f"Name: transformers\nVersion: {found}")
     required = ["grpcio==1.78.0", "fastapi[standard]>=0.115.0", 'six>=1.16.0; python_version > "3.11"']
     (tmp_path / "vllm-0.22.1.dist-info").mkdir()
     metadata = ["Name: vllm", "Version: 0.22.1", *(f"Requires-Dist: {line}" for line in required)]
     (tmp_path / "vllm-0.22.1.dist-info/METADATA").write_text("\n".join(metadata))
     (tmp_path / "pip.py").write_text("import sys; print(*sys.argv[1:], sep='\\n')")
     write_program(tmp_path / "python3", f'exec {sys.executable} -S "$@"')
-    (tmp_path / "sed").symlink_to(shutil.which("sed"))
+    for tool in ("sed", "sort", "tail"):
+        (tmp_path / tool).symlink_to(shutil.which(tool))
 
     [line] = re.findall(r"(?m)^RUN ((?:.*\\\n)*.*)", (ROOT / "clef_fp8/serve/Dockerfile").read_text())
     shell = ["/bin/sh", "-c", line.replace("/tmp/", f"{tmp_path}/")]
@@ -117,7 +121,8 @@ def test_the_install_line_needs_only_pip_and_holds_it_to_what_vllm_requires(tmp_
         ("six", ">=1.16.0"),
     }
     tested = (ROOT / "requirements/dev.txt").read_text().split()
-    assert len([word for word in pip if word.startswith(("kserve", "transformers")) and word in tested]) == 2
+    assert [word for word in pip if word.startswith("kserve") and word in tested]
+    assert f"transformers=={wanted}" in pip
 
 
 # ---- A clone's own environment ----
