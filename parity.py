@@ -1399,11 +1399,12 @@ def runs_section(result: Json) -> list[str]:
 
 def render_report(result: Json, figure: Path) -> str:
     candidate, reference = markdown(label_of(result, "candidate")), markdown(label_of(result, "reference"))
+    caveat = " (random weights)" if RANDOM_WEIGHTS in result["warnings"] else ""
     blocks = [
-        f"# {result['verdict']}: {candidate} against {reference}",
+        f"# {result['verdict']}: {candidate} against {reference}{caveat}",
+        *(f"> **Warning.** {markdown(warning)}" for warning in result["warnings"]),
         ties_in_words(result),
         verdict_reason(result),
-        *(f"> **Warning.** {markdown(warning)}" for warning in result["warnings"]),
         noise_in_words(result),
         *figures_section(result, figure),
         *breakdown_section(result),

@@ -25,8 +25,8 @@ def test_the_report_leads_with_the_verdict_and_puts_noise_beside_each_figure():
     before = [NEAR_TIE, [0.9, 0.1], [0.7, 0.3]]
     candidate = make_run("fp8", [FLIPPED, [0.85, 0.15], [0.7, 0.3]], serving=serving)
     text, _ = report(before, candidate, noise=[[0.506, 0.494], *before[1:]], name="out dir/my report.md")
-    title, ties, reason, warning = text.split("\n\n")[:4]
-    assert title == "# FAIL: fp8 against bf16"
+    title, warning, ties, reason = text.split("\n\n")[:4]
+    assert title == "# FAIL: fp8 against bf16 (random weights)"
     assert ties.startswith("What changed: 1 near tie and 0 clear changes.")
     assert reason.startswith("1 answer moved by more than the limit of 0.03 (the largest change is 0.0500)")
     assert "weights are random" in warning
