@@ -82,8 +82,11 @@ def check_installed(backend: str) -> None:
 
 
 def check_address(host: str, port: int) -> None:
+    """Without listening, as whoever waits for the port would take that for the server."""
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as trial:
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            trial.bind((host, port))
     except OSError as error:
         failure = f"Cannot listen on {host}:{port}: {error.strerror}"
         raise ServeError(f"{failure}. Choose another --host or --port.") from error

@@ -162,7 +162,7 @@ def open_image(text: str, label: str) -> Image.Image:
 
 
 def decode_images(images: list[Image.Image]) -> list[Image.Image]:
-    """Decode to RGB as the release's processor does. Left to itself, vLLM would put transparent images on white."""
+    """Drop transparency, as the release's transformers did. vLLM and later versions would put the image on white."""
     decoded = []
     for number, image in enumerate(images, 1):
         try:

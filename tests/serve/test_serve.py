@@ -57,10 +57,15 @@ def server(miniature, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def systemone(miniature):
-    """Cloudflare's own loader and entry point."""
+    """Cloudflare's own loader and entry point. Transparency is dropped, as by the transformers of the release."""
+
+    def answer(request):
+        images = [image.convert("RGB") for image in request.get("images", [])]
+        return code.systemone(model, processor, request | {"images": images})
+
     code = clef_release.import_head_code((miniature / HEAD_CODE).read_bytes(), miniature / HEAD_CODE)
     model, processor = code.load_release_model(miniature, device="cpu")
-    return lambda request: code.systemone(model, processor, request)
+    return answer
 
 
 def relative_error(found, expected):
