@@ -51,7 +51,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     group(
         "for a language model",
-        ("--text", "plain text, or JSON Lines of messages, in place of the built-in text", files),
+        ("--text", "plain text, or chats in JSON or JSON Lines, in place of the built-in text", files),
         ("--tokens", f"how much of the text to use, from its start ({DEFAULT_TOKENS})", count),
         ("--context", f"the longest passage, in tokens ({DEFAULT_CONTEXT})", count),
     )

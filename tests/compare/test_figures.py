@@ -59,6 +59,22 @@ def test_each_family_equals_transformers_on_the_decoded_copy(compare, miniature,
     assert not rounded["unmeasured"]
 
 
+def test_granites_experts_are_stacked_again_though_some_get_no_token(compare, miniature, prose, tmp_path):
+    original, copy = miniature("sparse Granite"), miniature("sparse Granite", "MXFP8")
+    decoded = clef_fp8.convert(copy, tmp_path / "decoded", scheme="bf16").path
+    _, result, _ = compare(original, copy, "--text", prose, *QUICK, "--weights-only")
+    assert_close(result, reference_figures("sparse Granite", original, decoded, passages_of(original, 120)), 0.005)
+    assert result["copy"]["quantized_weights"] > 2 * 32 * 3
+
+    few = "--text", prose, "--tokens", 16, "--context", 8, "--batch", 8
+    status, result, said = compare(original, miniature("sparse Granite", "int8"), *few, "--suggest", "100%")
+    assert (status, result and result["unmeasured"]) == (0, []), said
+    experts = [pattern for pattern in result["suggested_ignore"] if "layers.1.block_sparse_moe" in pattern]
+    advised = clef_fp8.convert(original, tmp_path / "advised", scheme="int8", ignore=experts).path
+    scales = [name for name in load_file(advised / "model.safetensors") if ".experts." in name and "scale" in name]
+    assert {name.split(".")[2] for name in scales} == {"0"}
+
+
 def test_a_copy_that_transformers_misreads_is_read(compare, miniature, prose, tmp_path):
     original, copy = miniature("Llama 3"), miniature("Llama 3", "fp8-tensor")
     decoded = clef_fp8.convert(copy, tmp_path / "decoded", scheme="bf16").path  # which rounds once more
