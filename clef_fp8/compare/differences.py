@@ -1,88 +1,32 @@
 """Ways in which a copy differs from its original that running the two does not measure. Each one bars a PASS."""
 
-import json
-import re
 from collections.abc import Iterator, Mapping
 
 import torch
 
-from clef_fp8.base.errors import ConversionError
-from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.log import some_of
-from clef_fp8.checkpoint.files import CONFIG, OF_A_TOKENIZER
-from clef_fp8.compare.model import Model
 from clef_fp8.compare.streamed import StreamedModel, holds_experts
 from clef_fp8.compare.weights import ModelFiles, Weight
 from clef_fp8.kernels.jobs import STRIP_VALUES
-from clef_fp8.prove.audit.declarations import find_misdeclared
-from clef_fp8.prove.audit.files.comparison import FileComparison
-from clef_fp8.prove.audit.files.settings import OWN_PATH, list_changes, spell_out
-from clef_fp8.prove.audit.sides import Side, read_weight_map
-from clef_fp8.prove.audit.tensors.comparing import compare_pairs
+from clef_fp8.prove.audit.verdict import check_around_weights
 
-# Quantizing a model changes these, and none changes an answer in any other way than the weights do.
-INCIDENTAL = {"quantization_config", "compression_config", "dtype", "torch_dtype", "expert_dtype", OWN_PATH}
-AROUND_THE_MODEL = re.compile(
-    rf"""( generation_config\.json | [^/]*(token|process|chat_template).* | {OF_A_TOKENIZER} ) (?<!\.safetensors)""",
-    re.VERBOSE,
-)
-SHADOWING = re.compile(r"model\.safetensors|adapter_config\.json|consolidated[^/]*\.safetensors")
 BEYOND_ROUNDING = 0.5  # a relative error that no format that we read reaches
 NEGLIGIBLE = 1e-5  # the rows of unused tokens may be too small for a format to hold
 
 
-def without_incidental(settings: Json) -> Json:
-    rest = {key: value for key, value in settings.items() if key not in INCIDENTAL}
-    return {key: without_incidental(value) if isinstance(value, dict) else value for key, value in rest.items()}
-
-
-def describe_config(model: Model) -> Json:
-    """As it was loaded, which gives the defaults of any architecture."""
-    return without_incidental(spell_out(json.loads(model.config.to_json_string(use_diff=False))))
-
-
-def as_side(files: ModelFiles) -> Side:
-    """With only those files that prepare the model's inputs, or choose among its outputs."""
-    names = set(filter(AROUND_THE_MODEL.fullmatch, files.source.store.names()))
-    return Side(files.source, {}, read_weight_map(files.source), names)
-
-
-def compare_files(original: Model, copy: Model) -> Iterator[str]:
-    """As a copy is audited."""
-    files = FileComparison(as_side(original.files), as_side(copy.files))
-    files.check_index()
-    files.fail(CONFIG, list(list_changes(describe_config(original), describe_config(copy))))
-    files.compare_others()
-    outcomes = compare_pairs(files.queued, None, threads=1)
-    files.take_outcomes([outcomes.get(number) for number in range(len(files.queued))], sampling=False)
-    for name, how in files.findings.differences.items():
-        verb = "lacks" if files.findings.files[name] == "missing" else "differs in"
-        yield f"The copy {verb} {name}: {how}."
-
-
-def list_shadowing_files(copy: ModelFiles) -> Iterator[str]:
-    """transformers prefers a lone shard to an index and applies an adapter, and vLLM prefers Mistral's own layout."""
-    read = {tensor.file for tensor in copy.source.tensors.values()}
-    if others := [name for name in copy.source.store.names() if SHADOWING.fullmatch(name) and name not in read]:
-        yield f"An inference engine may load the copy's {some_of(others, 3)}, which was not read here."
-
-
-def compare_declarations(original: Model, copy: Model) -> Iterator[str]:
-    if copy.config.dtype == torch.float16 and original.config.dtype != torch.float16:
-        yield "The copy's config.json has engines run it in F16, which may overflow. The original's does not."
-    yield from compare_files(original, copy)
-    yield from list_shadowing_files(copy.files)
-    if not (quantization := copy.files.quantization):
-        return
-    for part in quantization.list_other_parts():
-        yield f"The copy also quantizes {part}, which is not simulated here."
-    try:
-        misdeclared = find_misdeclared(copy.files.source)
-    except ConversionError as error:
-        yield f"Whether engines would read the copy's tensors as they were read here is not known. {error}"
-        return
-    for file, faults in misdeclared.items():
-        yield f"The tensors were believed here, and an engine would believe the copy's {file}: {'; '.join(faults[:3])}."
+def compare_around_weights(original: ModelFiles, copy: ModelFiles) -> tuple[list[str], str | None]:
+    """By the checks of --verify. Also returns the version of transformers, if that had to judge."""
+    files, tensors = check_around_weights(original.source.store, copy.source.store)
+    differences = [
+        f"The copy {'lacks' if files.findings.files[name] == 'missing' else 'differs in'} {name}: {how}."
+        for name, how in files.findings.differences.items()
+    ]
+    if tensors:
+        listed = some_of([f"{name} ({fault})" for name, fault in tensors.items()], 3)
+        differences.append(f"The copy is not just quantized. It differs in {listed}.")
+    for part in copy.quantization.list_other_parts() if copy.quantization else ():
+        differences.append(f"The copy also quantizes {part}, which is not simulated here.")
+    return differences, files.judged_by
 
 
 def same_values(first: Weight, second: Weight) -> bool:
@@ -96,13 +40,8 @@ def same_values(first: Weight, second: Weight) -> bool:
 def compare_unused(original: StreamedModel, copy: StreamedModel) -> Iterator[str]:
     """What never ran, such as a vision tower or a draft layer, is compared with the original's values."""
     before, after = ({**each.model.weights, **each.model.unexpected} for each in (original, copy))
-    if lost := [weight.stored_as[0] for name, weight in before.items() if name not in after]:
-        yield f"The copy lacks the original's {some_of(lost, 3)}."
-    unused = {name: weight for name, weight in after.items() if name not in copy.ran and name not in copy.loaded}
-    if extra := [weight.stored_as[0] for name, weight in unused.items() if name not in before]:
-        yield f"Nothing used the copy's {some_of(extra, 3)}, which the original does not have."
-    shared = (name for name in unused if name in before)
-    if changed := [after[name].stored_as[0] for name in shared if not same_values(before[name], after[name])]:
+    shared = (name for name in after.keys() & before.keys() if name not in copy.ran and name not in copy.loaded)
+    if changed := [after[name].stored_as[0] for name in sorted(shared) if not same_values(before[name], after[name])]:
         yield f"These tensors differ from the original's, and did not run: {some_of(changed, 3)}."
     yield from compare_unreached(before, copy)
 

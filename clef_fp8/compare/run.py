@@ -13,7 +13,7 @@ from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.log import format_size, log, some_of
 from clef_fp8.base.options import DEFAULT_CONTEXT, DEFAULT_TOKENS
-from clef_fp8.compare.differences import compare_declarations, compare_unused, list_unused_experts
+from clef_fp8.compare.differences import compare_around_weights, compare_unused, list_unused_experts
 from clef_fp8.compare.errors import first_line
 from clef_fp8.compare.eval_set import ADVISED, COPY, NOISE, ORIGINAL, EvalSet
 from clef_fp8.compare.language import LanguageEvalSet
@@ -143,11 +143,8 @@ def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[CaseMetrics]
     if count_outputs(original) != count_outputs(copy):
         raise ConversionError(f"{args.copy} has another size of vocabulary than {args.original}, so it is no copy.")
     warnings: list[str] = []
-    tokenizer, unmeasured = load_tokenizer(original.files, trust), list(compare_declarations(original, copy))
-    try:
-        load_tokenizer(copy.files, trust)
-    except ConversionError as error:
-        unmeasured.append(str(error))
+    tokenizer = load_tokenizer(original.files, trust)
+    unmeasured, judged_by = compare_around_weights(original.files, copy.files)
     is_clef = (original.files.folder / HEAD_WEIGHTS).exists()
     clef = clef_eval_set(args, original, copy, device) if is_clef else None
     eval_set: EvalSet = clef or language_eval_set(args, original, tokenizer, warnings)
@@ -178,6 +175,7 @@ def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[CaseMetrics]
         "noise": summarize(metrics[NOISE]) if NOISE in metrics else None,
         "unmeasured": unmeasured,
         "unmeasured_accepted": args.accept_unmeasured,
+        "judged_by": judged_by,
         "warnings": warnings,
         "original": describe_model(original),
         "copy": describe_model(copy),

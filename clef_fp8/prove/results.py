@@ -48,3 +48,4 @@ class Audit(Verdict):
     errors: Mapping[str, float]  # ‖copy − original‖ / ‖original‖, of the tensors that are faithful or different
     unchecked: Sequence[str]  # calibrated scales of activations, which do not follow from the original
     sample: Sample | None
+    judged_by: str | None = None  # the transformers that compared configs or tokenizers, if their texts differ

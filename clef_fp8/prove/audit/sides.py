@@ -98,10 +98,10 @@ def open_side(store: Store, origin: Origin, threads: int) -> Side:
     return Side(source, stats, read_weight_map(source), others)
 
 
-def open_copy_side(store: Store, request: Request, *, sampling: bool) -> Side:
+def open_copy_side(store: Store, threads: int, *, sampling: bool) -> Side:
     store = prefetch_headers(store, sampling=sampling)
     origin = Origin(Trust.HUB, store.expected, str(store)) if isinstance(store, HubModel) else Origin(Trust.UNVERIFIED)
-    return open_side(store, origin, request.tuning.threads)
+    return open_side(store, origin, threads)
 
 
 def read_base_model(copy: Store) -> str:

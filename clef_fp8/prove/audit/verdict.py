@@ -8,9 +8,9 @@ from clef_fp8.base.errors import ConversionError, MismatchError
 from clef_fp8.base.log import log
 from clef_fp8.base.options import is_count
 from clef_fp8.base.warnings import GLOBAL_SCALE_UNSHARED, NAMES_UNKNOWN, NOT_KNOWN_LINEARS, CopyWarning
-from clef_fp8.checkpoint.files import CARD, MANIFEST
+from clef_fp8.checkpoint.files import CARD, CONFIG, MANIFEST
 from clef_fp8.checkpoint.hub import HubModel
-from clef_fp8.checkpoint.quantization import COMPRESSED, MODELOPT, MODELOPT_CONFIG
+from clef_fp8.checkpoint.quantization import COMPRESSED
 from clef_fp8.checkpoint.store import Store
 from clef_fp8.checkpoint.tensors import natural_key
 from clef_fp8.families.family import Family
@@ -19,11 +19,13 @@ from clef_fp8.make.commands import Request
 from clef_fp8.prove.audit.declarations import check_declarations
 from clef_fp8.prove.audit.description import Description
 from clef_fp8.prove.audit.files.comparison import FileComparison
-from clef_fp8.prove.audit.layout import Layout, read_layout
+from clef_fp8.prove.audit.layout import Layout, read_beside, read_layout, see_as_unquantized
 from clef_fp8.prove.audit.sides import CONNECTIONS, Side, fetch_and_check, open_copy_side, open_original_side
 from clef_fp8.prove.audit.tally import Tally, count_outcomes, summarize
 from clef_fp8.prove.audit.tensors.comparing import compare_pairs, draw_sample, find_unusable
-from clef_fp8.prove.audit.tensors.pairing import pair_tensors
+from clef_fp8.prove.audit.tensors.pairing import Pairing, pair_tensors
+from clef_fp8.prove.audit.tensors.spans import read_whole
+from clef_fp8.prove.audit.tensors.values import UNSHARED, QuantizedPair
 from clef_fp8.prove.commands import find_copy, verify_copy
 from clef_fp8.prove.results import Audit, Verdict
 
@@ -72,9 +74,37 @@ def list_notes(request: Request, copy: Side, layout: Layout) -> Iterator[str]:
         yield f"{MANIFEST} was not read."
 
 
+def check_around_weights(original_store: Store, copy_store: Store) -> tuple[FileComparison, dict[str, str]]:
+    """For a caller that measures what quantizing did: the audit of all else. Returns the files, and tensors' faults."""
+    original, copy = (open_copy_side(store, threads=1, sampling=False) for store in (original_store, copy_store))
+    family, files = family_of(original.source.config), FileComparison(original, copy)
+    files.compare()
+    try:
+        layout = read_beside(copy.source, *see_as_unquantized(original.source))
+        description, misdeclared = check_declarations(copy, family, layout, any_activations=True)
+        pairing = pair_tensors(copy.source, family, layout, description.activation_scales)
+    except ConversionError as error:
+        files.fail(CONFIG, [str(error).removesuffix(".")])
+        pairing, faults = Pairing(), {}
+    else:
+        for name, found in misdeclared.items() if layout.method else ():
+            files.fail(name, found)
+        dequantized = layout.decoded.keys() & layout.unquantized.keys()
+        faults = {name: fault for name, fault in pairing.differences.items() if name not in dequantized}
+        scales = [layout.unquantized[name] for name in description.activation_scales]
+        faults.update(find_unusable(copy_store, scales))
+    for pair in pairing.pairs:
+        if isinstance(pair, QuantizedPair) and len({bytes(read_whole(copy_store, s)) for s in pair.global_scales}) > 1:
+            faults[pair.original.name] = UNSHARED
+    pairs = [pair for pair in pairing.pairs if not isinstance(pair, QuantizedPair)]
+    outcomes = compare_pairs([*pairs, *files.queued], None, threads=1)
+    files.take_outcomes([outcomes[len(pairs) + number] for number in range(len(files.queued))], sampling=False)
+    return files, faults | count_outcomes(Pairing(list(pairs)), outcomes).differences
+
+
 def audit_copy(request: Request, store: Store, *, allow_faithful: bool, sample_size: int | None) -> Audit:
     sampling = sample_size is not None
-    copy = open_copy_side(store, request, sampling=sampling)
+    copy = open_copy_side(store, request.tuning.threads, sampling=sampling)
     original = open_original_side(store, request, sampling=sampling)
     if not original.source.tensors:
         raise ConversionError(f"{original.name} holds no tensor.")
@@ -87,7 +117,7 @@ def audit_copy(request: Request, store: Store, *, allow_faithful: bool, sample_s
     description, faults = check_declarations(copy, family, layout)
     for name, found in faults.items():
         files.fail(name, found)
-    files.compare(family, [MODELOPT_CONFIG] if layout.method == MODELOPT else [])
+    files.compare()
     pairing = pair_tensors(copy.source, family, layout, description.activation_scales)
     unchecked = sorted(description.activation_scales - layout.original.tensors.keys(), key=natural_key)
 
@@ -105,7 +135,7 @@ def audit_copy(request: Request, store: Store, *, allow_faithful: bool, sample_s
     tally, findings = count_outcomes(pairing, outcomes), files.findings
     grade = tally.grade(len(findings.differences))
     caveats = list_caveats(description, tally, family)
-    warnings = [] if grade == "DIFFERENT" else [*files.warnings, *map(str, caveats)]
+    warnings = [] if grade == "DIFFERENT" else list(map(str, caveats))
     summary = summarize(copy.name, original.name, tally, len(findings.differences), sample)
     if grade != "DIFFERENT":
         summary += f"; {len(unchecked):,} calibrated scales of activations are unchecked" if unchecked else ""
@@ -129,4 +159,5 @@ def audit_copy(request: Request, store: Store, *, allow_faithful: bool, sample_s
         errors=tally.errors,
         unchecked=unchecked,
         sample=sample,
+        judged_by=files.judged_by,
     )

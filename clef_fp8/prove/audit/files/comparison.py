@@ -4,35 +4,30 @@ import contextlib
 import hashlib
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from clef_fp8.base.errors import DamagedError
 from clef_fp8.base.log import some_of
-from clef_fp8.checkpoint.files import CONFIG, HARMLESS, INDEX, LONE_SHARD, READ_BY_LOADERS, SCRIPTS
+from clef_fp8.checkpoint.files import CONFIG, HARMLESS, INDEX, LONE_SHARD, SCRIPTS
 from clef_fp8.checkpoint.hub import HubModel
-from clef_fp8.checkpoint.inventory import SECOND_SET
+from clef_fp8.checkpoint.inventory import SECOND_SET, TOO_LARGE, UNREAD
 from clef_fp8.checkpoint.manifest import hash_own_scripts
-from clef_fp8.checkpoint.quantization import without_quantization
+from clef_fp8.checkpoint.quantization import MODELOPT, MODELOPT_CONFIG, without_quantization
+from clef_fp8.checkpoint.source import find_quantization
 from clef_fp8.checkpoint.tensors import Tensor
-from clef_fp8.families.family import Family
-from clef_fp8.prove.audit.files import tokenizer
-from clef_fp8.prove.audit.files.settings import OWN_PATH, list_changes, names_dtype, spell_out, spell_out_generation
+from clef_fp8.families.table import family_of
+from clef_fp8.prove.audit.files.judge import JUDGED, Judge, name_judge
+from clef_fp8.prove.audit.files.settings import list_changes, spell
 from clef_fp8.prove.audit.sides import SMALL_BYTES, Side
 from clef_fp8.prove.audit.tensors.spans import Original
 from clef_fp8.prove.audit.tensors.values import Outcome, UnquantizedPair
 from clef_fp8.prove.check import Findings
-from clef_fp8.prove.results import Status
 
-GENERATION, QUANTIZATION_COPY = "generation_config.json", "quantization_config.json"
 # For people, or for the Hub's own pages.
 FOR_PEOPLE = re.compile(r"recipe\.yaml|.*\.(md|png|jpe?g|gif|svg|webp|pdf)|\.[^/]+/.*\.ya?ml", re.IGNORECASE)
-PROCESSOR = re.compile(r"(video_)?(pre)?processor_config\.json")
-
-
-def has_own_code(side: Side) -> bool:
-    """Which may read any of its files."""
-    return any(name.endswith(".py") for name in side.others)
+OF_TRAINING = re.compile(r"trainer_state\.json|training_args\.bin|(all|train|eval)_results\.json")
 
 
 def is_utf8(side: Side, name: str) -> bool:
@@ -46,17 +41,16 @@ class FileComparison:
     original: Side
     copy: Side
     findings: Findings = field(default_factory=Findings)
-    warnings: list[str] = field(default_factory=list)
     queued: list[UnquantizedPair] = field(default_factory=list)  # large files, still to be compared, as tensors are
+    judged_by: str | None = None
 
-    def fail(self, name: str, faults: Sequence[str], status: Status = "differs") -> None:
+    def fail(self, name: str, faults: Sequence[str]) -> None:
         if faults:
             earlier = [self.findings.differences[name]] if name in self.findings.differences else []
             more = [f"and {len(faults) - 5:,} more"] if len(faults) > 5 else []
-            self.findings.fail(name, status, "; ".join([*earlier, *faults[:5], *more]))
-
-    def note(self, text: str) -> None:
-        self.findings.notes.append(text)
+            self.findings.fail(name, "differs", "; ".join([*earlier, *faults[:5], *more]))
+            if (name in self.original.others) != (name in self.copy.others):
+                self.findings.files[name] = "extra" if name in self.copy.others else "missing"
 
     def match_or_queue(self, name: str) -> bool:
         """False if the two differ. A large file of the right size is only queued, for `take_outcomes` to judge."""
@@ -75,50 +69,71 @@ class FileComparison:
         self.queued.append(UnquantizedPair(Original(original), whole, copy, whole))
         return True
 
-    def compare(self, family: Family, judged: Sequence[str]) -> None:
-        """`judged` are the files that describe the copy's quantization."""
-        self.check_index()
-        for name in (CONFIG, *self.copy.others.intersection(judged)):
-            self.check_encoding(name)
-        self.compare_configs(family)
-        self.compare_others(judged)
+    def compare(self) -> None:
+        quantization = find_quantization(self.copy.source)
+        declaring = [MODELOPT_CONFIG] if quantization and quantization.method == MODELOPT else []  # checked elsewhere
+        self.fail(INDEX, list(self.faults_in_index()))
+        if "transformers_weights" in self.copy.source.config:
+            self.fail(CONFIG, ["transformers_weights sends the loader to another file"])
+        changed = self.find_changed((self.original.others | self.copy.others).difference(declaring))
+        judged = {name for name in changed if JUDGED.fullmatch(name)}
+        self.ask_transformers(judged)
+        for name in sorted(changed - judged):
+            self.fail(name, self.list_faults(name))
+        for name in sorted({CONFIG, INDEX, *declaring, *changed}):
+            is_readable = name.endswith(".json") and not self.copy.source.store.fault(name)
+            if is_readable and name not in self.findings.differences:
+                self.check_encoding(name)
 
     def check_encoding(self, name: str) -> None:
         if not is_utf8(self.copy, name) and (self.original.source.store.fault(name) or is_utf8(self.original, name)):
             self.fail(name, ["loaders cannot read it, as it is not UTF-8 without a byte-order mark"])
 
-    def compare_others(self, judged: Sequence[str] = ()) -> None:
-        names = (self.original.others | self.copy.others).difference(judged)
-        for name in sorted(names & self.copy.others):
-            if self.copy.source.left_behind.get(name) == SECOND_SET or name == LONE_SHARD:
-                self.fail(name, ["a second set of weights, which a loader may take for the model"], "extra")
-                names.remove(name)
+    def find_changed(self, names: set[str]) -> set[str]:
+        """Those that are new, changed or left out, and may matter."""
         unread = {name for name in names if HARMLESS.fullmatch(name) or FOR_PEOPLE.fullmatch(name)}
-        if has_own_code(self.original):
+        if any(name.endswith(".py") for name in self.original.others):  # its own code may read any of its files
             unread -= {name for name in self.original.others if not HARMLESS.fullmatch(name)}
         if new := sorted(name for name in unread & self.copy.others if not name.startswith(".")):
-            self.note(f"Not compared, as no loader reads them: {some_of(new, 10)}.")
+            self.findings.notes.append(f"Not compared, as they are for people: {some_of(new, 10)}.")
+        known = {name for name, why in self.original.source.left_behind.items() if why not in (UNREAD, TOO_LARGE)}
+        if unneeded := sorted((known | set(filter(OF_TRAINING.fullmatch, names))) & names - unread - self.copy.others):
+            self.findings.notes.append(f"Left out, and no part of the model: {some_of(unneeded)}.")
         changed = set()
-        for name in sorted(names - unread):
-            if self.match_or_queue(name):
+        for name in sorted(names.difference(unread, unneeded)):
+            if name in self.copy.others and (fault := self.copy.source.store.fault(name)):
+                self.fail(name, [f"cannot be read: {fault}"])
+            elif self.copy.source.left_behind.get(name) == SECOND_SET or name == LONE_SHARD:
+                self.findings.fail(name, "extra", "a second set of weights, which a loader may take for the model")
+            elif self.match_or_queue(name):
                 self.findings.files[name] = "same"
             else:
                 changed.add(name)
-        for name in sorted(filter(self.is_rewritten_json, changed)):
-            self.check_encoding(name)
-        if GENERATION in changed:
-            self.compare_generation()
-        changed -= {GENERATION, *self.compare_tokenizers(changed)}
-        if unneeded := sorted(filter(self.is_unneeded, changed)):
-            self.note(f"Left out, and not needed: {some_of(unneeded)}.")
-        for name in sorted(changed.difference(unneeded)):
-            self.judge_changed(name)
+        return changed
 
-    def is_rewritten_json(self, name: str) -> bool:
-        """Any other new JSON file counts as extra, whatever is in it."""
-        is_expected = name in self.original.others or name == GENERATION or tokenizer.is_tokenizer_file(name)
-        is_readable = name in self.copy.others and not self.copy.source.store.fault(name)
-        return name.endswith(".json") and is_expected and is_readable
+    def ask_transformers(self, changed: set[str]) -> None:
+        wanted, found = (without_quantization(side.source.config) for side in (self.original, self.copy))
+        wanted |= {key: value for key, value in family_of(wanted).more_config.items() if found.get(key) == value}
+        if not (changed := changed if spell(wanted) == spell(found) else changed | {CONFIG}):
+            return
+        original, copy = (
+            {
+                name: side.read(name)
+                for name in side.others
+                if JUDGED.fullmatch(name) and not side.source.store.fault(name)
+            }
+            | {CONFIG: json.dumps(config).encode()}
+            for side, config in ((self.original, wanted), (self.copy, found))
+        )
+        largest = max(self.original.source.tensors.values(), key=lambda tensor: tensor.size)
+        dtype = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}.get(largest.dtype)
+        faults, self.judged_by = defaultdict(list), name_judge()
+        for name, fault in Judge(original, copy, dtype).find_faults(changed):
+            faults[name].append(fault)
+        for name in faults:
+            self.fail(name, faults[name])
+        names, outcome = some_of(sorted(changed), 10), "" if faults else ", and found the original's meaning"
+        self.findings.notes.append(f"{self.judged_by} judged the changes to {names}{outcome}.")
 
     def take_outcomes(self, outcomes: Sequence[Outcome | None], *, sampling: bool) -> None:
         """Of the queued files."""
@@ -127,11 +142,6 @@ class FileComparison:
                 self.fail(pair.stored.name, ["not the original's"])
             elif sampling:
                 self.findings.excuse(pair.stored.name, "has the original's size, and was sampled as the tensors were.")
-
-    def check_index(self) -> None:
-        self.fail(INDEX, list(self.faults_in_index()))
-        if self.copy.weight_map:
-            self.check_encoding(INDEX)
 
     def faults_in_index(self) -> Iterator[str]:
         """Loaders find tensors by the index, so each must be where that says, or outside it as in the original."""
@@ -150,97 +160,24 @@ class FileComparison:
         if isinstance(before, dict) and not isinstance(after, dict):
             yield "transformers cannot load it, as it has no metadata"
         elif isinstance(after, dict) and "dtype" in after:  # it stands in for the config's
-            yield from list_changes(before.get("dtype") if isinstance(before, dict) else None, after["dtype"], "dtype")
+            dtype = before.get("dtype") if isinstance(before, dict) else None
+            yield from map(str, list_changes(dtype, after["dtype"], ("dtype",)))
 
-    def compare_configs(self, family: Family) -> None:
-        original, copy = self.original.source.config, self.copy.source.config
-        main_dtype = max(self.original.source.tensors.values(), key=lambda tensor: tensor.size).dtype
-        dtype = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}.get(main_dtype)
-        wanted, found = (spell_out(without_quantization(config) | {OWN_PATH: ""}, dtype) for config in (original, copy))
-        wanted |= {key: value for key, value in family.more_config.items() if found.get(key) == value}
-        faults = list(list_changes(wanted, found))
-        if names_dtype(original) and not names_dtype(copy):
-            faults.append("it names no dtype, so engines will guess one")
-        if "transformers_weights" in copy:
-            faults.append("transformers_weights sends the loader to another file")
-        self.fail(CONFIG, faults)
-        if faults and all(fault.endswith("in the original absent") for fault in faults):
-            self.note(f"{CONFIG} only adds keys. They may be defaults that transformers wrote out, or may not.")
-        if CONFIG not in self.findings.differences:
-            self.note(f"{CONFIG} describes the same model, and the copy's quantization.")
-        if "rope_parameters" in copy and "rope_theta" in original and "rope_theta" not in copy:
-            self.note(f"{CONFIG} has rope_theta in rope_parameters, where transformers 4 misses it.")
-
-    def compare_generation(self) -> None:
-        def settings(side: Side) -> object:
-            written = side.read_object(GENERATION) if GENERATION in side.others else None
-            return spell_out_generation(written, side.source.config)
-
-        faults = list(list_changes(settings(self.original), settings(self.copy)))
-        self.fail(GENERATION, faults, "differs" if GENERATION in self.copy.others else "missing")
-        if not faults:
-            self.note(f"{GENERATION} gives the same settings.")
-
-    def compare_tokenizers(self, changed: set[str]) -> set[str]:
-        """Returns the files that this has judged."""
-        judged = set(filter(tokenizer.is_tokenizer_file, changed))
-        slow = (changed & tokenizer.SLOW_MODELS) - self.copy.others
-        if not judged:
-            return slow if tokenizer.WHOLE in self.copy.others else set()
-        if not any(tokenizer.is_tokenizer_file(name) or name in tokenizer.SLOW_MODELS for name in self.copy.others):
-            self.warnings.append("The copy has no tokenizer. Load the original's.")
-            return judged | slow | {name for name in changed - self.copy.others if PROCESSOR.fullmatch(name)}
-        try:
-            original, copy = tokenizer.read_tokenizer(self.original), tokenizer.read_tokenizer(self.copy)
-        except (DamagedError, AttributeError, KeyError, TypeError):
-            return set()  # they cannot be understood, and so must be the same
-        changes = tokenizer.list_tokenizer_changes(original, copy)
-        for name, faults in changes.items():
-            is_embedded = name == tokenizer.TEMPLATE and name not in self.original.others | self.copy.others
-            self.fail(tokenizer.SETTINGS if is_embedded else name, faults)
-        if not any(changes.values()):
-            self.note("The tokenizer was saved again. Its tokens, settings and templates are the same.")
-        if rebuilt := tokenizer.find_rebuilt_steps(original, copy):
-            self.note(
-                f"{tokenizer.WHOLE} has the {' and '.join(rebuilt)} that transformers 5 builds for the original too. "
-                "Other readers of that file may split some texts otherwise than with the original's."
-            )
-        return judged | (slow if tokenizer.WHOLE in self.copy.others else set())
-
-    def is_unneeded(self, name: str) -> bool:
-        if name in self.copy.others:
-            return False
-        may_be_read = READ_BY_LOADERS.fullmatch(name) or has_own_code(self.original)
-        return name in self.original.source.left_behind or not may_be_read
-
-    def judge_changed(self, name: str) -> None:
+    def list_faults(self, name: str) -> list[str]:
+        """Of a file that transformers does not load."""
         if name not in self.copy.others:
-            self.fail(name, ["the original has it, and a loader may read it"], "missing")
-        elif fault := self.copy.source.store.fault(name):
-            self.fail(name, [f"cannot be read: {fault}"])
-        elif excuse := self.find_excuse(name):
-            self.note(f"{name} {excuse}.")
-        elif name not in self.original.others:
-            self.fail(name, ["new code" if name.endswith(".py") else "not in the original"], "extra")
-        elif changes := self.list_json_changes(name):
-            self.fail(name, changes)
-        else:
-            self.note(f"{name} was saved again, with the same values.")
-
-    def find_excuse(self, name: str) -> str | None:
-        """Why a new or changed file does no harm."""
-        store, config = self.copy.source.store, self.copy.source.config
+            return ["the original has it, and a loader may read it"]
         if name in SCRIPTS and hashlib.sha256(self.copy.read(name)).hexdigest() == hash_own_scripts().get(name):
-            return "is this release's own script"
+            return []
         with contextlib.suppress(DamagedError):
-            if name.endswith(".safetensors") and name not in self.original.others and not store.header(name).tensors:
-                return "holds no tensor"
-            if name == QUANTIZATION_COPY and self.copy.read_object(name) == config.get("quantization_config"):
-                return f"repeats what {CONFIG} says"
-        return None
-
-    def list_json_changes(self, name: str) -> list[str]:
-        with contextlib.suppress(DamagedError):
-            if name.endswith(".json"):
-                return list(list_changes(self.original.read_object(name), self.copy.read_object(name)))
-        return ["other code" if name.endswith(".py") else "not the original's"]
+            if name == "quantization_config.json":
+                repeated = self.copy.source.config.get("quantization_config")
+                return [f"it does not repeat what {CONFIG} says"] if self.copy.read_object(name) != repeated else []
+            if name.endswith(".json") and name in self.original.others:
+                return list(map(str, list_changes(self.original.read_object(name), self.copy.read_object(name))))
+            is_new_shard = name.endswith(".safetensors") and name not in self.original.others
+            if is_new_shard and not self.copy.source.store.header(name).tensors:
+                return []
+        if name.endswith(".py"):
+            return ["other code" if name in self.original.others else "new code"]
+        return ["not the original's" if name in self.original.others else "not in the original"]

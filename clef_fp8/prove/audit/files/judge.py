@@ -1,0 +1,166 @@
+"""Whether configs, tokenizers and processors whose texts differ mean the same. transformers loads both sides.
+
+They do if it loads the same from both, and if the copy says nothing new that it did not load: other programs read keys
+and files that transformers passes over.
+"""
+
+import json
+import logging
+import re
+import tempfile
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants
+
+from clef_fp8.base.errors import ConversionError
+from clef_fp8.checkpoint.files import CONFIG
+from clef_fp8.prove.audit.files import loading
+from clef_fp8.prove.audit.files.loading import TEMPLATE, TOKENIZER, UNSET, Loaded, parse
+from clef_fp8.prove.audit.files.settings import ABSENT, Change, list_changes, spell
+
+Texts = Mapping[str, bytes]
+Fault = tuple[str, str]  # a file, and what is wrong with it
+Loader = Callable[[Path], Loaded]
+LOADERS: dict[Loader, str] = {
+    loading.load_config: r"config\.json",
+    loading.load_generation: r"generation_config\.json",
+    loading.load_tokenizer: r"""(tokenizer(_config)?|special_tokens_map|added_tokens|vocab|chat_template)\.json
+        | (vocab|merges)\.txt | (tokenizer|spiece|sentencepiece\.bpe)\.model | normalizer\.json
+        | (chat_template|additional_chat_templates/[^/]+)\.jinja""",
+    loading.load_processor: r"(video_)?(pre)?processor_config\.json",
+}
+JUDGED = re.compile("|".join(LOADERS.values()), re.VERBOSE)
+READ_BY_KEY = re.compile(r".*config\.json|special_tokens_map\.json|added_tokens\.json")  # the others count as a whole
+MAY_DIFFER = {
+    "transformers_version": "which release saved the file",
+    "use_cache": "whether keys and values are kept or computed again",
+    "_from_model_config": "which file the generation settings came from",
+    **dict.fromkeys(("_name_or_path", "name_or_path", "special_tokens_map_file"), "a path that the loader replaces"),
+    **dict.fromkeys(("is_local", "local_files_only"), "how the files were fetched"),
+}
+OWN_CODE = re.compile(r'"(auto_map|trust_remote_code)": ')
+LOADING = threading.Lock()  # a load changes settings of the whole process
+
+
+def name_judge() -> str:
+    try:
+        return f"transformers {version('transformers')}"
+    except PackageNotFoundError:
+        raise ConversionError("The configs or tokenizers differ. To judge them: pip install transformers") from None
+
+
+def load(loader: Loader, texts: Texts) -> Loaded:
+    """From a folder that holds no code. A stranger's config may name other models, so the Hub is out of reach."""
+    if any(OWN_CODE.search(spell(json.loads(texts[name]))) for name in texts if name.endswith("config.json")):
+        raise ValueError("it has code of its own (auto_map), which is not run")
+    with LOADING, tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        stack.callback(setattr, constants, "HF_HUB_OFFLINE", constants.HF_HUB_OFFLINE)
+        stack.callback(logging.disable, logging.root.manager.disable)
+        constants.HF_HUB_OFFLINE = True
+        logging.disable(logging.ERROR)
+        for name, text in texts.items():
+            Path(folder, name).parent.mkdir(exist_ok=True)
+            Path(folder, name).write_bytes(text)
+        return loader(Path(folder))
+
+
+def explain(error: Exception) -> str:
+    return " ".join(str(error).split())[:200]
+
+
+def look_up(document: Any, path: Sequence[str]) -> Any:
+    for key in path:
+        document = document.get(key, ABSENT) if isinstance(document, dict) else ABSENT
+    return document
+
+
+def may_differ(name: str, change: Change) -> bool:
+    return name.endswith("config.json") and not MAY_DIFFER.keys().isdisjoint(change.path[-1:])
+
+
+@dataclass(frozen=True)
+class Judge:
+    original: Texts
+    copy: Texts
+    dtype: str | None  # of the original's weights
+
+    def find_faults(self, changed: Collection[str]) -> list[Fault]:
+        faults: list[Fault] = []
+        for loader, pattern in LOADERS.items():
+            own = sorted(name for name in changed if re.fullmatch(pattern, name, re.VERBOSE))
+            if own or (CONFIG in changed and not faults and loader is not loading.load_processor):  # they read it too
+                faults += self.compare(loader, own)
+        return faults
+
+    def compare(self, loader: Loader, changed: Sequence[str]) -> list[Fault]:
+        """Loaders raise any kind of error."""
+        try:
+            wanted = load(loader, self.original)
+        except Exception as error:
+            reason = f"{name_judge()} cannot judge the original: {explain(error)}"
+            faults = [(name, fault) for name in changed for fault in self.list_text_changes(name)]
+            return [(faults[0][0], reason), *faults] if faults else []
+        blamed = changed[0] if changed else CONFIG
+        try:
+            found = load(loader, self.copy)
+            faults = [
+                (name if name in changed else blamed, str(change))
+                for name in wanted.state
+                for change in list_changes(wanted.state[name], found.state[name])
+                if not may_differ(name, change) and not self.fills_gap(name, change, wanted)
+            ]
+            return faults or [(name, fault) for name in changed for fault in self.list_unloaded(name, found)]
+        except Exception as error:
+            return [(name, f"{name_judge()} cannot load the copy: {explain(error)}") for name in changed or [CONFIG]]
+
+    def list_text_changes(self, name: str) -> list[str]:
+        if name not in self.copy or name not in self.original:
+            return ["not in the original" if name in self.copy else "the original has it"]
+        try:
+            changes = list_changes(json.loads(self.original[name]), json.loads(self.copy[name]))
+            return [str(each) for each in changes if each.path != ("transformers_version",)]
+        except (ValueError, RecursionError):
+            return ["not the original's"]
+
+    def fills_gap(self, name: str, change: Change, wanted: Loaded) -> bool:
+        """Saving writes out the dtype that a part was loaded in, and gives tokenizer and processor one template."""
+        if name == CONFIG and "rope_parameters" in change.path[-2:-1] and change.before is ABSENT:
+            rope = look_up(wanted.state[CONFIG], change.path[:-1])  # 5.12 saves these beside one rope a kind of layer
+            return all(isinstance(each, dict) for each in rope.values()) and change.after in (None, "default")
+        if name == CONFIG and change.path[-1] == "dtype":
+            return change.before is None and change.after == (wanted.state[CONFIG]["dtype"] or self.dtype)
+        return name == TEMPLATE and change.before is None and change.after in wanted.state[TEMPLATE].values()
+
+    def list_unloaded(self, name: str, found: Loaded) -> Iterator[str]:
+        """What the copy's file says that is neither the original's nor what was loaded."""
+        if name not in self.copy:
+            if name == TOKENIZER:
+                yield "the original has it, and some programs read no other"
+            return
+        written, shown = parse(name, self.copy[name]), (found.state | found.repeated).get(name)
+        before = parse(name, self.original[name]) if name in self.original else {}
+        if not READ_BY_KEY.fullmatch(name):
+            if spell(written) not in (spell(before), spell(shown)):
+                yield f"{next(list_changes(before, written))}, which {name_judge()} does not load"
+            return
+        for change in list_changes(before, written):
+            is_empty = change.after is ABSENT or (change.before is ABSENT and change.after in UNSET)
+            if is_empty or may_differ(name, change) or spell(change.after) == spell(look_up(shown, change.path)):
+                continue
+            if name != CONFIG or not self.is_read(change.path, found):
+                yield f"{change}, which {name_judge()} does not load"
+
+    def is_read(self, path: Sequence[str], found: Loaded) -> bool:
+        """A key of the config may be loaded under another name. Then another value there changes what is loaded."""
+        config = json.loads(self.copy[CONFIG])
+        look_up(config, path[:-1])[path[-1]] = "another value"
+        try:
+            return load(loading.load_config, {CONFIG: json.dumps(config).encode()}) != found
+        except Exception:
+            return True

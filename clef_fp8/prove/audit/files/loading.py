@@ -1,0 +1,104 @@
+"""What transformers loads from a folder, as JSON. It is slow to import, so each function imports it."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from clef_fp8.base.jsonfile import Json, read_json
+from clef_fp8.checkpoint.files import CONFIG
+
+GENERATION, TOKENIZER, SETTINGS = "generation_config.json", "tokenizer.json", "tokenizer_config.json"
+SPECIAL_TOKENS, ADDED_TOKENS, MERGES = "special_tokens_map.json", "added_tokens.json", "merges.txt"
+TEMPLATE, PROCESSOR_TEMPLATE = "chat_template.jinja", "chat_template.json"
+UNSET: tuple[object, ...] = None, [], {}
+
+
+class Loaded(NamedTuple):
+    state: Json  # all that was loaded, under the name of the file that usually holds it
+    repeated: Json  # parts of that again, as other files would hold them
+
+
+def as_json(value: Any) -> Any:
+    def convert(each: Any) -> Any:
+        if hasattr(each, "model_type"):  # to_dict() leaves out some of a config, such as its choice of attention
+            return vars(each) | {"model_type": type(each).model_type}
+        return sorted(each) if isinstance(each, set) else str(each).removeprefix("torch.")
+
+    return json.loads(json.dumps(value, default=convert))
+
+
+def load_config(folder: Path) -> Loaded:
+    from transformers import AutoConfig
+
+    return Loaded({CONFIG: as_json(AutoConfig.from_pretrained(folder, trust_remote_code=False))}, {})
+
+
+def load_generation(folder: Path) -> Loaded:
+    """config.json may hold these settings too. Some readers take both files, and others only the newer."""
+    from transformers import GenerationConfig
+
+    def list_set(settings: Any) -> Json:
+        return {key: value for key, value in as_json(settings.to_dict()).items() if value is not None}
+
+    known, config = GenerationConfig().to_dict(), read_json(folder / CONFIG)
+    older = list_set(GenerationConfig.from_model_config(config))
+    newer = list_set(GenerationConfig.from_pretrained(folder)) if (folder / GENERATION).exists() else older
+    defaults = GenerationConfig._get_default_generation_params()
+    both = {key: (defaults | older | newer).get(key) for key in defaults.keys() & known.keys()}
+    off = dict.fromkeys(("do_sample", "output_attentions", "output_hidden_states"), False)
+    return Loaded({GENERATION: off | newer, CONFIG: both}, {})
+
+
+def load_tokenizer(folder: Path) -> Loaded:
+    from transformers import AutoTokenizer, ProcessorMixin
+
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    backend, template = parse(TOKENIZER, tokenizer.backend_tokenizer.to_str().encode()), tokenizer.chat_template
+    keys = {*tokenizer.init_kwargs, *vars(tokenizer), *tokenizer.special_tokens_map, "extra_special_tokens"}
+    keys -= {"init_kwargs", "added_tokens_decoder", "chat_template", "additional_special_tokens"}  # in another form
+    settings = as_json({key: getattr(tokenizer, key, tokenizer.init_kwargs.get(key)) for key in keys if key[0] != "_"})
+    settings = {key: value for key, value in settings.items() if value not in UNSET and str(folder) not in str(value)}
+    settings |= {"tokenizer_class": type(tokenizer).__name__, "processor_class": tokenizer._processor_class}
+
+    has_processor = any(folder.glob("*processor_config.json")) or (folder / PROCESSOR_TEMPLATE).exists()
+    of_processor = ProcessorMixin.get_processor_dict(folder)[0].get("chat_template") if has_processor else None
+    templates = {"the tokenizer's chat template": template, "the processor's chat template": of_processor}
+    named = template if isinstance(template, dict) else {"default": template}
+    added = {str(number): token.__getstate__() for number, token in tokenizer.added_tokens_decoder.items()}
+    older = settings | {"additional_special_tokens": settings.get("extra_special_tokens")}
+    repeated = {f"additional_chat_templates/{name}.jinja": text for name, text in named.items()} | {
+        SETTINGS: older | {"added_tokens_decoder": added, "chat_template": template},
+        SPECIAL_TOKENS: older,
+        ADDED_TOKENS: tokenizer.get_added_vocab(),
+        TEMPLATE: named.get("default"),
+        PROCESSOR_TEMPLATE: {"chat_template": of_processor},
+        "vocab.json": backend["model"]["vocab"],
+        MERGES: backend["model"].get("merges"),
+    }
+    return Loaded({TOKENIZER: backend, SETTINGS: settings, TEMPLATE: templates}, repeated)
+
+
+def load_processor(folder: Path) -> Loaded:
+    from transformers import AutoProcessor
+
+    processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    whole = as_json(processor.to_dict())
+    repeated = {
+        "preprocessor_config.json": whole.get("image_processor") or whole.get("feature_extractor") or whole,
+        "video_preprocessor_config.json": whole.get("video_processor"),
+    }
+    return Loaded({"processor_config.json": whole}, repeated)
+
+
+def parse(name: str, data: bytes) -> Any:
+    """A file's content, spelled as `Loaded` has it."""
+    from tokenizers import Tokenizer
+
+    text = data.decode().replace("\r\n", "\n")
+    if name == TOKENIZER:
+        return json.loads(Tokenizer.from_str(text).to_str())
+    if name == MERGES:
+        return [line.split(" ") for line in text.split("\n") if line and not line.startswith("#version")]
+    if name == SPECIAL_TOKENS:  # a token's flags show in what was loaded, if this file was read at all
+        return json.loads(text, object_hook=lambda token: token.get("content", token) if "lstrip" in token else token)
+    return json.loads(text) if name.endswith(".json") else text
