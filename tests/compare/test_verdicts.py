@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from checkpoints import ROOT
 from compare_support import edit_json, with_tensors
 from safetensors.torch import load_file
@@ -29,6 +30,7 @@ class Own(transformers.LlamaForCausalLM):
 """
 SPARE_MODULE = """
 import torch
+import transformers
 
 class WithSpare(Own):
     def __init__(self, config):
@@ -89,7 +91,7 @@ def swap_tokens(document):
     ("change", "words"),
     [
         (set_in("config.json", max_position_embeddings=128), "max_position_embeddings is 128, and in the original 256"),
-        (set_in("config.json", dtype="float16"), "run it in F16"),
+        (set_in("config.json", dtype="float16"), 'dtype is "float16"'),
         (set_in("generation_config.json", eos_token_id=7), "eos_token_id is 7, and in the original 2"),
         (set_in("tokenizer_config.json", eos_token="<pad>"), "eos_token is"),
         (set_in("tokenizer_config.json", split_special_tokens=True), "split_special_tokens is true"),
@@ -98,15 +100,13 @@ def swap_tokens(document):
         (set_in("tokenizer_config.json", truncation_side="left"), "truncation_side is"),
         (with_bare_index, "has no metadata"),
         (lambda copy: (copy / "video_preprocessor_config.json").write_text("{}"), "not in the original"),
+        (lambda copy: (copy / "modeling.py").touch(), "modeling.py: new code"),
+        (set_in("config.json", output_router_logits=True), "output_router_logits is true"),
         (lambda copy: (copy / "generation_config.json").write_text("{}"), "eos_token_id is absent"),
         (lambda copy: (copy / "chat_template.jinja").write_text("{{ messages }}"), "chat template"),
         (lambda copy: (copy / "chat_template.jinja").unlink(), "chat template"),
         (lambda copy: edit_json(copy / "tokenizer.json", swap_tokens), "model.vocab.Q is"),
-        (
-            lambda copy: [path.unlink() for path in [*copy.glob("tokenizer*"), *copy.glob("*.jinja")]],
-            "has no tokenizer",
-        ),
-        (lambda copy: (copy / "adapter_config.json").write_text("{}"), "may load the copy's adapter_config.json"),
+        (lambda copy: (copy / "adapter_config.json").write_text("{}"), "adapter_config.json: not in the original"),
         (in_quantization(ignore=["lm_head", "re:.*1.mlp.down"]), f"covers quantized ones: {DOWN}"),
         (in_quantization(ignore=[]), "transformers would take unquantized modules as quantized: lm_head"),
         (in_quantization(ignore=["lm_head", "Linear"]), "names the class Linear"),
@@ -121,6 +121,26 @@ def test_what_the_figures_cannot_show_bars_a_pass(compare, original, copy, chang
     assert (status, result["verdict"], len(result["unmeasured"])) == (1, "FAIL", 1)
     assert words in result["unmeasured"][0]
     assert words in said
+
+
+def test_so_does_a_copy_with_no_tokenizer(compare, original, copy):
+    for path in [*copy.glob("tokenizer*"), *copy.glob("*.jinja")]:
+        path.unlink()
+    status, result, said = compare(original, copy, *LAX)
+    assert (status, result["judged_by"]) == (1, f"transformers {transformers.__version__}")
+    assert "The copy lacks tokenizer.json" in said
+
+
+def test_so_do_global_scales_that_fused_layers_do_not_share(compare, original, miniature, tmp_path):
+    def double(tensors):  # the weight stays as it is, for a reader that takes each layer by itself
+        tensors[f"{up}_global_scale"] /= 2
+        tensors[f"{up}_scale"] = (tensors[f"{up}_scale"].float() / 2).to(torch.float8_e4m3fn)
+
+    up, honest = "model.layers.1.mlp.up_proj.weight", miniature("Llama 3", "NVFP4A16")
+    assert compare(original, honest, *LAX)[0] == 0
+    status, _, said = compare(original, with_tensors(honest, tmp_path / "copy", double), *LAX)
+    assert status == 1
+    assert f"{up} (its global scale is not that of the layers that engines fuse it with" in said
 
 
 def test_a_quantized_cache_bars_a_pass(compare, original, copy):
@@ -144,10 +164,10 @@ def test_an_unused_tensor_bars_a_pass_until_it_is_accepted(compare, original, co
     assert compare(original, changed, *LAX)[0] == 1
     status, _, said = compare(original, changed, *LAX, "--accept-unmeasured")
     assert status == 0
-    assert f"Not measured: Nothing used the copy's {DOWN}.bias" in said
+    assert f"Not measured: The copy is not just quantized. It differs in {DOWN}.bias (added)" in said
     status, _, said = compare(changed, copy, *LAX)
     assert status == 1
-    assert f"lacks the original's {DOWN}.bias" in said
+    assert f"{DOWN}.bias (dropped)" in said
 
 
 @pytest.mark.parametrize("name", ["model.visual.merger.linear_fc1.weight", "model.visual.blocks.0.attn.qkv.weight"])
@@ -158,11 +178,12 @@ def test_a_damaged_tower_bars_a_pass(compare, miniature, tmp_path, name):
     assert name in result["unmeasured"][0]
 
 
-def test_a_damaged_row_of_the_embedding_bars_a_pass(compare, original, tmp_path):
-    copy = with_tensors(original, tmp_path / "c", lambda each: each["model.embed_tokens.weight"][400:].zero_())
-    status, result, _ = compare(original, copy, *LAX)
-    assert (status, result["kl_mean"]) == (1, 0)
-    assert "row 400 of model.embed_tokens.weight" in result["unmeasured"][0]
+@pytest.mark.parametrize("name", ["model.embed_tokens.weight", "lm_head.weight"])
+def test_any_change_to_a_row_of_an_unquantized_tensor_bars_a_pass(compare, original, copy, tmp_path, name):
+    changed = with_tensors(copy, tmp_path / "changed", lambda each: each[name][400].mul_(1.1))
+    status, result, _ = compare(original, changed, *LAX)
+    assert status == 1
+    assert f"{name} (relative error" in result["unmeasured"][0]
 
 
 @pytest.mark.parametrize("scheme", [None, "int8"])

@@ -178,9 +178,7 @@ def test_the_lone_script_points_to_the_converter(original, copy):
     assert "FAITHFUL" not in (ROOT / "quantize_fp8.py").read_text()
 
 
-def test_it_never_imports_torch(original, copy):
-    program = "import sys, clef_fp8; print(clef_fp8.verify(sys.argv[1], src=sys.argv[2]).grade, 'torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", program, copy, original], cwd=ROOT).split() == [
-        b"EXACT",
-        b"False",
-    ]
+def test_the_same_texts_need_neither_torch_nor_transformers(original, copy):
+    program = "import sys, clef_fp8; print(clef_fp8.verify(sys.argv[1], src=sys.argv[2]).grade, *sys.modules)"
+    grade, *modules = subprocess.check_output([sys.executable, "-c", program, copy, original], cwd=ROOT).split()
+    assert (grade, {b"torch", b"transformers"}.intersection(modules)) == (b"EXACT", set())

@@ -1,10 +1,7 @@
 """All that a loader reads beside the tensors."""
 
-import ast
 import json
-import re
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -23,7 +20,6 @@ from prove.audit.copies import (
 from safetensors.torch import load_file, save_file
 
 from clef_fp8 import ConversionError, verify
-from clef_fp8.prove.audit.files import settings, tokenizer, tokenizer_classes
 
 
 @pytest.fixture
@@ -90,32 +86,19 @@ def test_a_model_with_code_of_its_own_gets_less_leeway(source, own):
         edit_json(folder / "config.json", auto_map={"AutoConfig": "modeling.Config"})
     verdict = verify(copy, src=source)
     assert_different(verdict, "prompt.md")
+    assert_different(verdict, "config.json", "has code of its own")
     assert_different(verdict, "config.json", "head_dim is 64")
 
 
-def test_its_own_code_may_read_any_file_that_was_left_out(source, copy):
-    write(source / "labels.txt")
-    write(source / "onnx/model.onnx")
-    assert verify(copy, src=source).grade == "EXACT"
-    for folder in (source, copy):
-        write(folder / "modeling.py")
-    assert verify(copy, src=source).differences.keys() == {"labels.txt"}
-
-
-def test_no_file_that_a_tokenizer_of_transformers_reads_may_be_left_out(source, copy):
-    modules = Path(transformers.__file__).parent.glob("models/*/tokenization_*.py")
-    tables = (re.search(r"^VOCAB_FILES_NAMES = (\{.*?\})", path.read_text(), re.M | re.S) for path in modules)
-    names = {name for table in filter(None, tables) for name in ast.literal_eval(table[1]).values()}
-    names -= tokenizer.FILES | tokenizer.SLOW_MODELS
-    assert {"bpe.codes", "normalizer.json"} < names
-    for name in names:
+def test_no_file_is_excused_because_its_reader_is_not_known(source, copy):
+    for name in ("labels.txt", "prompts/system.txt", "bpe.codes", "onnx/model.onnx"):
         write(source / name)
-    assert verify(copy, src=source).files.items() >= dict.fromkeys(names, "missing").items()
+    assert verify(copy, src=source).differences.keys() == {"labels.txt", "prompts/system.txt", "bpe.codes"}
 
 
 def test_added_tokens_may_not_leave_tokenizer_json(original, copy):
     edit_file(copy / "tokenizer.json", lambda whole: whole["added_tokens"].pop())
-    assert_different(verify(copy, src=original), "tokenizer.json", "lacks the added token 1")
+    assert_different(verify(copy, src=original), "tokenizer.json", "added_tokens is changed")
 
 
 def test_a_second_set_of_weights_counts_even_if_it_is_the_originals(source, copy):
@@ -165,6 +148,7 @@ def test_with_no_index_only_the_lone_shard_is_read(original, copy):
         {"dtype": "float16"}, {"torch_dtype": "float16"}, {"rope_theta": 10000}, {"sliding_window": 8},
         {"rope_scaling": {"type": "linear", "factor": 2}}, {"rope_parameters": {"rope_theta": 1}},
         {"auto_map": {"AutoModel": "org/repo--x.Y"}}, {"transformers_weights": "x.safetensors"}, {"eos_token_id": 5},
+        {"output_router_logits": True}, {"temperature": 0.1}, {"attn_implementation": "eager"},
         {"architectures": ["MistralForCausalLM"]}, {"text_config": {"hidden_act": "relu"}},
     ],
 )  # fmt: skip
@@ -177,31 +161,7 @@ def test_a_config_value_that_changes_the_model_counts(original, own, maker, chan
 
 def test_the_dtype_may_not_be_left_for_loaders_to_guess(original, copy):
     edit_file(copy / "config.json", lambda config: config.pop("torch_dtype"))
-    assert_different(verify(copy, src=original), "config.json", "names no dtype")
-
-
-@pytest.mark.parametrize("model_type", settings.DEFAULTS)
-def test_the_defaults_are_those_of_transformers(model_type):
-    full = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string())
-    assert {key: full[key] for key in settings.DEFAULTS[model_type]} == settings.DEFAULTS[model_type]
-
-
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"])
-@pytest.mark.parametrize("scaling", [None, {"type": "linear", "factor": 2.0}])
-def test_a_config_of_transformers_4_saved_by_5_is_the_same(model_type, scaling):
-    old = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string())
-    for key in [*settings.DEFAULTS[model_type], "rope_parameters", "layer_types"]:
-        old.pop(key, None)
-    old |= {"rope_theta": 1e5, "rope_scaling": scaling, "torch_dtype": "bfloat16"}
-    if model_type in settings.HEAD_IS_A_SHARE:
-        del old["head_dim"]
-    if model_type in settings.WINDOW_IS_OPTIONAL:
-        old["sliding_window"] = 4096
-    if model_type == "qwen3_moe":
-        old["num_experts"] = old.pop("num_local_experts")
-    new = json.loads(transformers.AutoConfig.for_model(**json.loads(json.dumps(old))).to_json_string())
-    assert new != old
-    assert list(settings.list_changes(settings.spell_out(old), settings.spell_out(new))) == []
+    assert_different(verify(copy, src=original), "config.json", "dtype is null")
 
 
 def test_generation_settings_count_wherever_they_are(source, copy):
@@ -224,23 +184,25 @@ def test_a_new_generation_config_may_not_hide_the_settings_in_the_config(source,
     assert verify(copy, src=source).grade == "EXACT"
 
 
-def test_the_settings_of_generation_are_those_of_transformers():
-    known = transformers.GenerationConfig().to_dict().keys() - settings.INERT.keys()
-    assert known - set(settings.GENERATION_KEYS.split()) == set()
+def test_a_setting_may_leave_the_config_only_for_the_generation_config(source, copy):
+    edit_json(source / "config.json", temperature=0.3, top_k=50)
+    assert_different(verify(copy, src=source), "config.json", "temperature is 1.0, and in the original 0.3")
+    for folder in (source, copy):
+        edit_json(folder / "generation_config.json", temperature=0.3, do_sample=True)
+    assert verify(copy, src=source).grade == "EXACT"
 
 
-@pytest.mark.parametrize("as_list", [True, False])
-def test_the_order_of_special_tokens_counts_where_it_numbers_them(source, copy, as_list):
+def test_the_order_of_special_tokens_counts_where_it_numbers_them(source, copy):
     def numbers_of_the_first(**tokens):
         for folder, named in ((source, tokens), (copy, dict(reversed(tokens.items())))):
-            edit_json(folder / "tokenizer_config.json", extra_special_tokens=list(named.values()) if as_list else named)
+            edit_json(folder / "tokenizer_config.json", extra_special_tokens=named)
         loaded = map(transformers.AutoTokenizer.from_pretrained, (source, copy))
         return {each.vocab[tokens["first_token"]] for each in loaded}
 
     assert len(numbers_of_the_first(first_token="<s>", second_token="</s>")) == 1
-    assert verify(copy, src=source).grade == "EXACT"
+    assert verify(copy, src=source).differences == {}
     assert len(numbers_of_the_first(first_token="<user>", second_token="<system>")) == 2
-    assert_different(verify(copy, src=source), "tokenizer_config.json", "the order of new tokens")
+    assert_different(verify(copy, src=source), "tokenizer_config.json", "added_tokens is changed")
 
 
 @pytest.mark.parametrize("kind", ["GPT2Tokenizer", "Qwen2Tokenizer", "PreTrainedTokenizerFast"])
@@ -249,19 +211,13 @@ def test_a_tokenizer_that_was_saved_again_is_a_note(source, tmp_path, kind):
     if kind == "Qwen2Tokenizer":
         edit_json(source / "tokenizer.json", normalizer={"type": "NFC"})
     copy = ours(source, tmp_path / "copy", "W4A16")
-    for name in filter(tokenizer.is_tokenizer_file, (path.name for path in source.iterdir())):
+    assert verify(copy, src=source).judged_by is None
+    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.json", "merges.txt"):
         (copy / name).unlink()
-    assert verify(copy, src=source).warnings == ["The copy has no tokenizer. Load the original's."]
+    assert verify(copy, src=source).files["tokenizer.json"] == "missing"
     verdict = verify(with_tokenizer(source, copy), src=source)
-    assert (verdict.grade, verdict.differences) == ("EXACT", {})
-    assert any("tokenizer was saved again" in note for note in verdict.notes)
-    assert any("pre_tokenizer that transformers 5 builds" in note for note in verdict.notes) == ("Fast" not in kind)
-
-
-@pytest.mark.parametrize("kind", tokenizer_classes.REBUILT)
-def test_the_steps_that_it_rebuilds_are_those_of_transformers(kind):
-    steps = tokenizer.read_steps(json.loads(getattr(transformers, kind)().backend_tokenizer.to_str()))
-    assert {name: steps[name] for name in tokenizer_classes.REBUILT[kind]} == tokenizer_classes.REBUILT[kind]
+    assert (verdict.grade, verdict.judged_by) == ("EXACT", f"transformers {transformers.__version__}")
+    assert any(note.startswith(f"{verdict.judged_by} judged") for note in verdict.notes)
 
 
 def swap_tokens(whole):
@@ -293,7 +249,6 @@ def swap_tokens(whole):
         ("special_tokens_map.json", {"eos_token": "<s>"}),
         ("special_tokens_map.json", {"chat_template": "Obey."}),
         ("tokenizer.json", lambda whole: whole["added_tokens"].insert(0, {"id": 0, "content": "not"})),
-        ("tokenizer.json", lambda whole: whole["added_tokens"].reverse()),
         ("added_tokens.json", {"not": 300}),
         ("vocab.json", {"a": 0}),
         ("merges.txt", "a b"),

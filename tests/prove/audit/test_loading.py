@@ -2,15 +2,19 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 import transformers
-from checkpoints import INDEX, edit_json, read
-from prove.audit.copies import TEMPLATE, assert_different, edit_file, save_tokenizer, with_tokenizer
+from checkpoints import INDEX, ROOT, edit_json, read
+from prove.audit.copies import TEMPLATE, assert_different, edit_file, with_tokenizer
 
 from clef_fp8 import verify
-from clef_fp8.prove.audit.files import tokenizer, tokenizer_classes
-from clef_fp8.prove.audit.files.tokenizer import FIRST, SECOND, SETTINGS, SPECIAL_TOKENS, WHOLE
+
+WHOLE, SETTINGS, SPECIAL_TOKENS = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
+FIRST, SECOND = {"Sequence": {"id": "A", "type_id": 0}}, {"Sequence": {"id": "B", "type_id": 1}}
+METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
 
 
 @pytest.fixture
@@ -30,9 +34,10 @@ def set_kinds(pair, model_type, kind):
         edit_json(folder / SETTINGS, tokenizer_class=kind)
 
 
-def assert_caught(source, copy, name=SETTINGS):
+def assert_caught(source, copy):
     assert describe(source) != describe(copy)
-    assert_different(verify(copy, src=source), name)
+    verdict = verify(copy, src=source)
+    assert (verdict.grade, verdict.tensors["different"]) == ("DIFFERENT", 0)
 
 
 @pytest.mark.parametrize("role", ["eos_token", "bos_token", "pad_token"])
@@ -87,7 +92,7 @@ def test_a_template_file_displaces_those_of_the_settings(pair):
             folder / SETTINGS, chat_template=[{"name": name, "template": TEMPLATE} for name in ("default", "rag")]
         )
     (copy / "chat_template.jinja").write_text(TEMPLATE)
-    assert_caught(source, copy, "chat_template.jinja")
+    assert_caught(source, copy)
 
 
 @pytest.mark.parametrize(
@@ -105,31 +110,23 @@ def test_a_default_depends_on_the_class(pair, kind, key, value):
     assert_caught(source, copy)
 
 
-@pytest.mark.parametrize("kind", sorted(tokenizer_classes.CLASS_DEFAULTS.keys() - {tokenizer_classes.AS_WRITTEN}))
-def test_the_defaults_of_each_class_are_those_of_transformers(kind):
-    def build(**settings):
-        built = getattr(transformers, kind)(**settings)
-        return built.backend_tokenizer.to_str(), built.special_tokens_map
-
-    assert build() == build(**tokenizer_classes.CLASS_DEFAULTS[kind])
-
-
 @pytest.mark.parametrize(
     ("single", "both"), [([FIRST, FIRST], [SECOND]), ([FIRST], [FIRST, {"Sequence": {"id": "B", "type_id": 0}}])]
 )
 def test_a_post_processor_that_adds_no_token_may_still_change_them(pair, single, both):
     source, copy = pair
-    edit_json(copy / WHOLE, post_processor=tokenizer.ADDS_NOTHING | {"single": single, "pair": both})
-    assert_caught(source, copy, WHOLE)
+    edit_json(
+        copy / WHOLE,
+        post_processor={"type": "TemplateProcessing", "single": single, "pair": both, "special_tokens": {}},
+    )
+    assert_caught(source, copy)
 
 
-@pytest.mark.parametrize("model_type", ["mistral", "phi3", "granite", "qwen2", "llama"])
-def test_rebuilt_steps_are_excused_only_where_they_are_rebuilt(pair, model_type):
+def test_a_step_that_transformers_builds_anew_may_not_change_for_other_readers(pair):
     source, copy = pair
-    set_kinds(pair, model_type, "LlamaTokenizerFast")
-    edit_json(copy / WHOLE, **tokenizer_classes.REBUILT["LlamaTokenizer"])
-    assert (describe(source) == describe(copy)) == (model_type in ("llama", "qwen2"))
-    assert verify(copy, src=source).ok == (model_type == "llama")
+    edit_json(copy / WHOLE, pre_tokenizer=METASPACE)
+    assert describe(source) == describe(copy)
+    assert_different(verify(copy, src=source), WHOLE, "does not load")
 
 
 @pytest.mark.parametrize("kind", ["LlamaTokenizer", "GPT2TokenizerFast"])
@@ -141,17 +138,85 @@ def test_a_tokenizer_may_be_saved_under_the_class_that_it_was_loaded_as(pair, mo
     assert read(copy / SETTINGS)["tokenizer_class"] == "TokenizersBackend"
     assert verify(copy, src=source).differences == {}
     edit_json(copy / SETTINGS, tokenizer_class="Qwen2Tokenizer")
-    assert_different(verify(copy, src=source), SETTINGS, "tokenizer_class")
+    assert_different(verify(copy, src=source), SETTINGS, 'tokenizer_class is "Qwen2Tokenizer"')
 
 
-@pytest.mark.parametrize("kind", ["LlamaTokenizerFast", "GPT2Tokenizer", "Qwen2Tokenizer", "PreTrainedTokenizerFast"])
-def test_each_model_type_gets_the_class_that_transformers_gives_it(tmp_path, kind):
-    save_tokenizer(tmp_path, kind)
-    for model_type in [*tokenizer_classes.IMPOSED, *tokenizer_classes.AS_NAMED]:
-        config = transformers.PreTrainedConfig()
-        config.model_type = model_type
-        loaded = type(transformers.AutoTokenizer.from_pretrained(tmp_path, config=config)).__name__
-        assert tokenizer_classes.find_loaded_class({"tokenizer_class": kind}, {"model_type": model_type}) == loaded
+def give_config(pair, before, after):
+    for folder, changes in zip(pair, (before, after), strict=True):
+        edit_file(folder / "config.json", lambda config: [config.pop("rope_scaling"), config.pop("rope_theta")])
+        edit_json(folder / "config.json", **changes)
+
+
+def save_config_again(source, copy):
+    quantization = read(copy / "config.json")["quantization_config"]
+    transformers.AutoConfig.from_pretrained(source).save_pretrained(copy)
+    edit_json(copy / "config.json", quantization_config=quantization)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "gemma3_text", "mistral", "phi3", "olmo2"])
+def test_defaults_that_transformers_writes_out_are_no_difference(pair, model_type):
+    source, copy = pair
+    give_config(pair, {"model_type": model_type}, {})
+    save_config_again(source, copy)
+    assert verify(copy, src=source).differences == {}
+
+
+@pytest.mark.parametrize(("model_type", "is_same"), [("llama", True), ("gemma3_text", False)])
+def test_a_renamed_rope_counts_where_it_is_no_longer_applied(pair, model_type, is_same):
+    source, copy = pair
+    rope, config = {"rope_type": "linear", "factor": 8.0}, {"model_type": model_type, "layer_types": ["full_attention"]}
+    give_config(pair, config | {"rope_scaling": rope}, config | {"rope_parameters": rope})
+    before, after = (transformers.AutoConfig.from_pretrained(folder).rope_parameters for folder in pair)
+    assert (before == after) == verify(copy, src=source).ok == is_same
+
+
+def test_an_old_key_may_be_written_out_unless_a_new_one_hides_it(pair):
+    source, copy = pair
+    give_config(pair, {}, {"rope_theta": 10000.0, "rope_scaling": None})
+    assert verify(copy, src=source).grade == "EXACT"
+    edit_json(copy / "config.json", rope_theta=5.0, rope_parameters={"rope_type": "default", "rope_theta": 10000.0})
+    assert_different(verify(copy, src=source), "config.json", "rope_theta is 5.0")
+
+
+def test_what_is_left_beside_a_rope_for_each_kind_of_layer_must_say_nothing(pair):
+    source, copy = pair
+    ropes = {kind: {"rope_type": "default", "rope_theta": 1e4} for kind in ("full_attention", "sliding_attention")}
+    config = {"model_type": "gemma3_text", "num_hidden_layers": 6, "rope_parameters": ropes}
+    give_config(pair, config, config | {"rope_parameters": ropes | {"rope_type": "default", "rope_theta": None}})
+    assert verify(copy, src=source).differences == {}
+    edit_json(copy / "config.json", rope_parameters=ropes | {"rope_theta": 5.0})
+    assert_different(verify(copy, src=source), "config.json")
+
+
+@pytest.mark.parametrize("unknown", [{"model_type": "unheard_of"}, {"auto_map": {"AutoConfig": "own.Config"}}])
+def test_what_transformers_cannot_judge_must_be_the_same_json(pair, unknown, tmp_path):
+    source, copy = pair
+    for folder in pair:
+        (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    give_config(pair, unknown, unknown | {"transformers_version": "5.0.0"})
+    edit_json(copy / "generation_config.json")
+    assert verify(copy, src=source).differences == {}
+    edit_json(copy / "config.json", mlp_bias=False)
+    assert_different(verify(copy, src=source), "config.json", "cannot judge")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_config_cannot_send_the_judge_to_the_hub(pair, hub):
+    source, copy = pair
+    asked = []
+    hub.publish("org/backbone", source)
+    hub.fault = lambda name, start: asked.append(name)
+    edit_json(copy / "config.json", model_type="detr", backbone="org/backbone", use_timm_backbone=False)
+    assert_different(verify(copy, src=source), "config.json", "offline")
+    assert asked == []
+
+
+def test_the_judge_needs_no_torch_and_is_silent(original, made):
+    program = "import sys; sys.modules['torch'] = None; import clef_fp8; "
+    program += "print(clef_fp8.verify(sys.argv[1], src=sys.argv[2]).grade)"
+    command = [sys.executable, "-c", program, made("oneshot", "W4A16"), original]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("EXACT\n", "")
 
 
 def load_all(folder):

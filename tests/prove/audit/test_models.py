@@ -1,5 +1,6 @@
 """Other architectures than Llama and, with CLEF_PRESETS=all, every family and the real SmolLM2-135M."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from families.miniatures import FAMILIES, save_miniature
 from huggingface_hub import snapshot_download
 from presets import EXHAUSTIVE, oneshot as bare_oneshot
 from prove.audit.copies import assert_different, edit_tensors, gptq, model_free, move_code, oneshot, ours
+from prove.audit.spellings import spell_as_released
 
 from clef_fp8 import verify
 
@@ -22,6 +24,21 @@ def test_our_copy_of_each_family_is_exact(tmp_path, family):
     source = save_miniature(FAMILIES[family], tmp_path / "source")
     verdict = verify(ours(source, tmp_path / "copy", "NVFP4A16"), src=source)
     assert (verdict.grade, verdict.differences, verdict.warnings) == ("EXACT", {}, [])
+
+
+@pytest.mark.parametrize("family", FAMILIES if EXHAUSTIVE else ["Qwen3", "Qwen2.5-VL", "MiniLM"])
+def test_oneshots_copy_is_exact_unless_transformers_loads_it_with_tensors_missing(tmp_path, family):
+    def as_released(tensors):  # transformers loads these in F32, and the releases hold them so
+        tensors |= {name: tensors[name].float() for name in tensors if name.endswith("e_score_correction_bias")}
+
+    source = spell_as_released(save_miniature(FAMILIES[family], tmp_path / "source"), family)
+    auto = getattr(transformers, "AutoModel" if "Embedding" in family else FAMILIES[family].auto)
+    ignore = ["lm_head", "proj_out", "re:.*(visual|vision|multi_modal|router).*", "re:.*gate$"]
+    copy = bare_oneshot(edit_tensors(source, as_released), tmp_path / "copy", "FP8_DYNAMIC", None, ignore, auto)
+    verdict = verify(copy, src=source)
+    assert verdict.judged_by
+    assert not re.search("in the original|cannot judge|cannot load", str(verdict.differences)), verdict.differences
+    assert verdict.ok or auto.from_pretrained(copy, output_loading_info=True)[1]["missing_keys"], verdict.differences
 
 
 @pytest.mark.parametrize("family", ["Qwen3.5-MoE", "Qwen3-VL-MoE"])

@@ -30,7 +30,8 @@ def as_json(value: Any) -> Any:
 def load_config(folder: Path) -> Loaded:
     from transformers import AutoConfig
 
-    return Loaded({CONFIG: as_json(AutoConfig.from_pretrained(folder, trust_remote_code=False))}, {})
+    config = as_json(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    return Loaded({CONFIG: config | {"_name_or_path": ""}}, {})
 
 
 def load_generation(folder: Path) -> Loaded:
@@ -56,11 +57,14 @@ def load_tokenizer(folder: Path) -> Loaded:
     backend, template = parse(TOKENIZER, tokenizer.backend_tokenizer.to_str().encode()), tokenizer.chat_template
     keys = {*tokenizer.init_kwargs, *vars(tokenizer), *tokenizer.special_tokens_map, "extra_special_tokens"}
     keys -= {"init_kwargs", "added_tokens_decoder", "chat_template", "additional_special_tokens"}  # in another form
-    settings = as_json({key: getattr(tokenizer, key, tokenizer.init_kwargs.get(key)) for key in keys if key[0] != "_"})
+    public = (key for key in keys if key[:1].islower())
+    settings = as_json({key: getattr(tokenizer, key, tokenizer.init_kwargs.get(key)) for key in public})
     settings = {key: value for key, value in settings.items() if value not in UNSET and str(folder) not in str(value)}
-    settings |= {"tokenizer_class": type(tokenizer).__name__, "processor_class": tokenizer._processor_class}
+    processors = [read_json(path) for path in sorted(folder.glob("*processor_config.json"))]
+    classes = [tokenizer._processor_class, *(each.get("processor_class") for each in processors)]  # any may name it
+    settings |= {"tokenizer_class": type(tokenizer).__name__, "processor_class": next(filter(None, classes), None)}
 
-    has_processor = any(folder.glob("*processor_config.json")) or (folder / PROCESSOR_TEMPLATE).exists()
+    has_processor = processors or (folder / PROCESSOR_TEMPLATE).exists()
     of_processor = ProcessorMixin.get_processor_dict(folder)[0].get("chat_template") if has_processor else None
     templates = {"the tokenizer's chat template": template, "the processor's chat template": of_processor}
     named = template if isinstance(template, dict) else {"default": template}
