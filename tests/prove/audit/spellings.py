@@ -23,7 +23,7 @@ SPELLINGS = {
     "Qwen3-VL-MoE": ("num_local_experts", {"num_experts": 2}),
     "DeepSeek-V3": ("head_dim qk_head_dim rope_interleave", {"rope_scaling": YARN}),
     "Gemma 3": (
-        "layer_types _sliding_window_pattern rope_theta rope_parameters use_bidirectional_attention tie_word_embeddings",
+        "layer_types _sliding_window_pattern rope_theta rope_parameters tie_word_embeddings",
         {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "sliding_window_pattern": 2},
     ),
     "Nemotron 3 Nano": ("layers_block_type", {"hybrid_override_pattern": "ME*", "num_hidden_layers": 3}),

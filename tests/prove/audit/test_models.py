@@ -26,7 +26,7 @@ def test_our_copy_of_each_family_is_exact(tmp_path, family):
     assert (verdict.grade, verdict.differences, verdict.warnings) == ("EXACT", {}, [])
 
 
-@pytest.mark.parametrize("family", FAMILIES if EXHAUSTIVE else ["Qwen3", "Qwen2.5-VL", "MiniLM"])
+@pytest.mark.parametrize("family", FAMILIES if EXHAUSTIVE else ["Qwen3", "Qwen2.5-VL"])
 def test_oneshots_copy_is_exact_unless_transformers_loads_it_with_tensors_missing(tmp_path, family):
     def as_released(tensors):  # transformers loads these in F32, and the releases hold them so
         tensors |= {name: tensors[name].float() for name in tensors if name.endswith("e_score_correction_bias")}

@@ -81,7 +81,10 @@ def look_up(document: Any, path: Sequence[str]) -> Any:
 
 
 def may_differ(name: str, change: Change) -> bool:
-    return name.endswith("config.json") and not MAY_DIFFER.keys().isdisjoint(change.path[-1:])
+    """Inside a part's config, a path may name a model to fetch."""
+    *parents, key = change.path or [""]
+    is_setting = not parents or (parents[-1].endswith("_config") and "path" not in key)
+    return name.endswith("config.json") and is_setting and key in MAY_DIFFER
 
 
 @dataclass(frozen=True)
@@ -131,7 +134,7 @@ class Judge:
     def fills_gap(self, name: str, change: Change, wanted: Loaded) -> bool:
         """Saving writes out the dtype that a part was loaded in, and gives tokenizer and processor one template."""
         if name == CONFIG and "rope_parameters" in change.path[-2:-1] and change.before is ABSENT:
-            rope = look_up(wanted.state[CONFIG], change.path[:-1])  # 5.12 saves these beside one rope a kind of layer
+            rope = look_up(wanted.state[CONFIG], change.path[:-1])  # 5.12 leaves these beside the layers' own ropes
             return all(isinstance(each, dict) for each in rope.values()) and change.after in (None, "default")
         if name == CONFIG and change.path[-1] == "dtype":
             return change.before is None and change.after == (wanted.state[CONFIG]["dtype"] or self.dtype)

@@ -1,5 +1,6 @@
 """What transformers loads from a folder, as JSON. It is slow to import, so each function imports it."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -98,6 +99,8 @@ def parse(name: str, data: bytes) -> Any:
     """A file's content, spelled as `Loaded` has it."""
     from tokenizers import Tokenizer
 
+    if name.endswith(".model"):
+        return hashlib.sha256(data).hexdigest()
     text = data.decode().replace("\r\n", "\n")
     if name == TOKENIZER:
         return json.loads(Tokenizer.from_str(text).to_str())
