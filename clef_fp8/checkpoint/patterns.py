@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from clef_fp8.base.errors import ConversionError
@@ -16,6 +17,8 @@ import json, re, sys
 expressions, names = json.load(sys.stdin)
 json.dump([list(filter(re.compile(expression).match, names)) for expression in expressions], sys.stdout)
 """
+# Text of a fixed width, which may follow or precede anything. It cannot backtrack.
+FIXED_WIDTH = re.compile(r"re:\^?(\.\*)?((?:\w|\\?\.)+)(?:(\$)|\.\*\$?)?", re.ASCII)
 
 
 def match_apart(expressions: Sequence[str], names: Collection[str]) -> list[list[str]]:
@@ -33,6 +36,36 @@ def match_apart(expressions: Sequence[str], names: Collection[str]) -> list[list
             "llm-compressor too. Avoid a repeat inside a repeat, such as (.*)*."
         ) from None
     return list(json.loads(done.stdout))
+
+
+def match_each(patterns: Iterable[str], names: Collection[str]) -> dict[str, set[str]]:
+    """The patterns that match each name, if any do.
+
+    A list may have an entry for every expert. Those that differ only in their digits are tried as one, or the time
+    would be quadratic.
+    """
+    found, others = defaultdict(set), []
+    templates: dict[tuple[str, str], dict[tuple[str, ...], list[str]]] = defaultdict(lambda: defaultdict(list))
+    for pattern in dict.fromkeys(patterns):
+        if fixed := FIXED_WIDTH.fullmatch(pattern):
+            lead, text, end = fixed.groups("")
+            templates[lead, re.sub(r"\d", "(.)", text) + end][tuple(re.findall(r"\d", text))].append(pattern)
+        elif pattern.startswith("re:"):
+            others.append(pattern)
+        elif pattern in names:
+            found[pattern].add(pattern)
+    for (lead, template), by_digits in templates.items():
+        expression = re.compile(template)
+        find = expression.search if lead else expression.match
+        for name in filter(find, names):
+            start = 0
+            while (lead or not start) and (match := find(name, start)):
+                found[name].update(by_digits.get(match.groups(), ()))
+                start = match.start() + 1
+    for pattern, matched in zip(others, match_apart([pattern[3:] for pattern in others], names), strict=True):
+        for name in matched:
+            found[name].add(pattern)
+    return {name: matching for name, matching in found.items() if matching}
 
 
 def find_modules(modules: Iterable[str], patterns: Sequence[str], flag: str = "--ignore") -> set[str]:

@@ -3,20 +3,21 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
-from clef_fp8.base.options import is_count
+from clef_fp8.base.log import printable
+from clef_fp8.base.options import is_count, require_patterns
 
 COMPRESSED, FP8, MODELOPT = "compressed-tensors", "fp8", "modelopt"  # values of quant_method
-READABLE_METHODS = (COMPRESSED, FP8, MODELOPT, "fbgemm_fp8", "mxfp8", "mxfp4")
+READABLE_METHODS = (COMPRESSED, FP8, MODELOPT, "fbgemm_fp8", "mxfp8", "mxfp4", "gpt_oss_mxfp4", "deepseek_v4_fp8")
 MODELOPT_CONFIG = "hf_quant_config.json"
 WHOLE = 2**40  # a block's side that no weight exceeds
 ROW, TENSOR = (1, WHOLE), (WHOLE, WHOLE)
-MALFORMED = (AttributeError, KeyError, TypeError, ValueError)
+MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
 READABLE = (
-    "Sources may be symmetric FP8 (E4M3), INT8, packed INT4 or INT8, NVFP4, MXFP4 or MXFP8, in the fp8, mxfp8, mxfp4, "
+    "Sources may be FP8 (E4M3), INT8, packed INT4 or INT8, NVFP4, MXFP4 or MXFP8, in the fp8, mxfp8, mxfp4, "
     "compressed-tensors or ModelOpt format."
 )
 
@@ -27,7 +28,7 @@ class QuantizationArgs(NamedTuple):
     type: str  # "int" or "float"
     bits: int
     block: tuple[int, int]  # the rows and columns that share a scale
-    # Only activations have these. A weight's tensors show what its scales are.
+    # Of these, weights have only `symmetric`. Their tensors show what their scales are.
     scaling: Literal["absmax", "ue8m0", "mx", "nvfp4", "static"] = "absmax"
     symmetric: bool = True
     absmax_limit: float | None = None
@@ -54,21 +55,79 @@ class Scheme:
     activations: QuantizationArgs | None = None
 
 
+MODELOPT_BLOCKS = Scheme(MODELOPT, "block", FP8_ROWS._replace(block=(128, 128)), FP8_ROWS._replace(block=(1, 128)))
 MODELOPT_SCHEMES = {
     "FP8": Scheme(MODELOPT, "tensor", FP8_TENSORS, FP8_TENSORS._replace(scaling="static")),
+    "W8A16_FP8": Scheme(MODELOPT, "tensor", FP8_TENSORS),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme(MODELOPT, "channel", FP8_ROWS, FP8_ROWS),
+    "FP8_PB_WO": MODELOPT_BLOCKS,  # vLLM rounds its activations, despite the name
+    "FP8_BLOCK_SCALES": MODELOPT_BLOCKS,
     "MXFP8": Scheme(MODELOPT, "group", MXFP8, MXFP8._replace(scaling="mx")),
     "NVFP4": Scheme(MODELOPT, "tensor_group", NVFP4, NVFP4._replace(scaling="nvfp4")),
     "W4A16_NVFP4": Scheme(MODELOPT, "tensor_group", NVFP4),
 }
 
 
-def read_args(args: Any) -> QuantizationArgs:
-    """compressed-tensors' own."""
-    group = (1, args.get("group_size"))
-    blocks = {"tensor": TENSOR, "channel": ROW, "token": ROW, "group": group, "tensor_group": group}
-    rows, columns = (blocks | {"block": args.get("block_structure")})[args["strategy"]]
-    return QuantizationArgs(args.get("type", "int"), args.get("num_bits", 8), (rows, columns))
+def unreadable(key: str, value: object) -> ConversionError:
+    cause = printable(f"{key:.200} is {value!r:.200}")
+    return ConversionError(f"The source's quantization cannot be read here: {cause}. {READABLE}")
+
+
+@contextlib.contextmanager
+def blaming(key: str, value: object) -> Iterator[None]:
+    try:
+        yield
+    except MALFORMED:
+        raise unreadable(key, value) from None
+
+
+def read_block(key: str, value: Any, rows: int | None = None) -> tuple[int, int]:
+    """`value` is both sides, or the columns that go with `rows`."""
+    block = [rows, value] if rows else value
+    if not (isinstance(block, list | tuple) and len(block) == 2 and all(is_count(side, WHOLE + 1) for side in block)):
+        raise unreadable(key, value)
+    return block[0], block[1]
+
+
+def with_defaults(args: Any) -> Json:
+    """compressed-tensors' args, as it completes them."""
+    full = {"num_bits": 8, "type": "int", "symmetric": True, "dynamic": False, "group_size": None} | args
+    inferred = {None: "tensor", -1: "channel"}.get(full["group_size"], "group")
+    if isinstance(block := full.get("block_structure"), str):
+        full["block_structure"] = [int(side) for side in block.split("x")]
+    return dict(full, type=full["type"].lower(), strategy=(full.get("strategy") or inferred).lower())
+
+
+def read_args(args: Any, key: str = "args") -> QuantizationArgs:
+    args = with_defaults(args)
+    if args["strategy"] == "block":
+        block = read_block(f"{key}.block_structure", args.get("block_structure"))
+    elif args["strategy"] in ("group", "tensor_group"):
+        block = read_block(f"{key}.group_size", args["group_size"], rows=1)
+    else:
+        block = {"tensor": TENSOR, "channel": ROW, "token": ROW}[args["strategy"]]
+    return QuantizationArgs(args["type"], args["num_bits"], block, symmetric=args["symmetric"])
+
+
+def read_group(key: str, group: Json) -> Scheme:
+    given = with_defaults(group["weights"])
+    allowed: Json = {"num_bits": (4, 8), "type": ("int", "float"), "symmetric": (True, given["type"] != "int")}
+    allowed["strategy"] = "tensor", "channel", "group", "tensor_group", "block"
+    for name, values in allowed.items():
+        if given[name] not in values:
+            raise unreadable(f"{key}.weights.{name}", given[name])
+    weights, activations = read_args(given, f"{key}.weights"), read_activations(group.get("input_activations"))
+    return Scheme(COMPRESSED, given["strategy"], weights, activations)
+
+
+def read_modelopt_scheme(layer: Json, key: str = "") -> Scheme:
+    algorithm = str(layer.get("quant_algo")).upper()
+    if algorithm == "INT8_PB_WO":
+        block = read_block(f"{key}group_size", layer.get("group_size"), rows=1)
+        return Scheme(MODELOPT, "group", QuantizationArgs("int", 8, block))
+    if algorithm not in MODELOPT_SCHEMES:
+        raise unreadable(f"{key}quant_algo", layer.get("quant_algo"))
+    return MODELOPT_SCHEMES[algorithm]
 
 
 def read_activations(args: Any) -> QuantizationArgs | None:
@@ -76,10 +135,9 @@ def read_activations(args: Any) -> QuantizationArgs | None:
     if not args:
         return None
     try:
-        found = read_args(args | {"strategy": args.get("strategy") or "tensor"})
-    except MALFORMED:
+        args, found = with_defaults(args), read_args(args)
+    except (ConversionError, *MALFORMED):
         return UNKNOWN_ARGS
-    found = found._replace(symmetric=args.get("symmetric", True))
     if not args.get("dynamic"):
         return found._replace(scaling="static")
     if args.get("strategy") == "tensor_group":
@@ -91,7 +149,7 @@ def read_activations(args: Any) -> QuantizationArgs | None:
 def read_fp8_schemes(method: str, settings: Json) -> list[Scheme]:
     """With no block size, a weight may have one scale or one a row. The activations are the same for all."""
     block = settings.get("weight_block_size") or (MXFP8.block if method == "mxfp8" else None)
-    strategies = {"block": QuantizationArgs("float", 8, cast(Any, tuple(block)))} if block else {}
+    strategies = {"block": QuantizationArgs("float", 8, read_block("weight_block_size", block))} if block else {}
     if method == "fbgemm_fp8":
         activations = FP8_ROWS._replace(absmax_limit=settings.get("activation_scale_ub", 1200.0))
     elif method == "mxfp8":
@@ -130,37 +188,46 @@ class QuantizationConfig:
         listed = self.settings.get("ignore") or self.settings.get("modules_to_not_convert")
         return list(map(str, listed)) if isinstance(listed, list) else []
 
-    def read_groups(self) -> Iterator[tuple[Sequence[str], Scheme]]:
-        method, settings = self.method, self.settings
-        if method == COMPRESSED and not settings.get("transform_config"):
-            for group in settings["config_groups"].values():
-                if not group["weights"].get("symmetric", True):
-                    raise ConversionError(f"The source's weights are asymmetric, which is not read here. {READABLE}")
-                weights, activations = read_args(group["weights"]), read_activations(group.get("input_activations"))
-                yield group.get("targets", ()), Scheme(method, group["weights"]["strategy"], weights, activations)
-        elif method == MODELOPT:
-            is_mixed = settings["quant_algo"] == "MIXED_PRECISION"
-            layers = settings["quantized_layers"] if is_mixed else {"Linear": settings}
-            algorithms = {name: layer["quant_algo"].upper() for name, layer in layers.items()}
-            for found in sorted(set(algorithms.values())):
-                if found not in MODELOPT_SCHEMES:
-                    known = ", ".join(MODELOPT_SCHEMES)
-                    raise ConversionError(f"ModelOpt's {found:.50} is not read here, only its {known}.")
-                yield [name for name in layers if algorithms[name] == found], MODELOPT_SCHEMES[found]
-        elif method == "mxfp4":
-            yield ["Linear"], Scheme(method, "group", MXFP4)
-        elif method in READABLE_METHODS and method != COMPRESSED:
-            yield from ((["Linear"], scheme) for scheme in read_fp8_schemes(method, settings))
+    @property
+    def layers(self) -> Any:
+        """ModelOpt's settings for each module, if it mixes algorithms."""
+        is_mixed = str(self.settings.get("quant_algo")).upper() == "MIXED_PRECISION"
+        return self.settings.get("quantized_layers") or {} if is_mixed else None
+
+    def read_compressed_groups(self) -> Iterator[tuple[Sequence[str], Scheme]]:
+        with blaming("transform_config", transforms := self.settings.get("transform_config") or {}):
+            for name, transform in transforms.get("config_groups", {}).items():
+                for step in transform["apply"]:
+                    if step["location"] not in ("weight_input", "weight_output"):  # the others act at run time
+                        raise unreadable(f"in transform_config.config_groups.{name}, a location", step["location"])
+        for name, group in self.settings["config_groups"].items():
+            with blaming(key := f"config_groups.{name}", group):
+                if group.get("weights") is not None:
+                    require_patterns(group.get("targets", ()), printable(f"{key}.targets"))
+                    yield group.get("targets", ()), read_group(key, group)
 
     def list_groups(self) -> list[tuple[Sequence[str], Scheme]]:
-        """Each scheme that a module may have, after its targets. Raises unless all the weights' can be read."""
-        with contextlib.suppress(IndexError, *MALFORMED):
-            groups = list(self.read_groups())
-            sides = [side for _, scheme in groups for side in scheme.weights.block]
-            has_sides = len(sides) == 2 * len(groups) and all(is_count(side, WHOLE + 1) for side in sides)
-            if groups and has_sides and all(scheme.weights.bits in (4, 8) for _, scheme in groups):
-                return groups
-        raise ConversionError(f"The source's quantization cannot be read here: {self.raw!s:.200}. {READABLE}")
+        """Each scheme that a weight may have, after its targets. Raises unless all can be read."""
+        method, settings = self.method, self.settings
+        if not isinstance(settings, dict):
+            raise unreadable("quantization", settings)
+        if method not in READABLE_METHODS:
+            raise unreadable("quant_method", settings.get("quant_method"))
+        if method.endswith("mxfp4"):
+            return [(["Linear"], Scheme(method, "group", MXFP4))]
+        if method not in (COMPRESSED, MODELOPT):
+            return [(["Linear"], scheme) for scheme in read_fp8_schemes(method, settings)]
+        if method == MODELOPT and self.layers is None:
+            return [(["Linear"], read_modelopt_scheme(settings))]
+        key = "config_groups" if method == COMPRESSED else "quantized_layers"
+        with blaming(key, settings.get(key)):
+            if method == COMPRESSED:
+                groups = list(self.read_compressed_groups())
+            else:
+                groups = [([name], read_modelopt_scheme(each, f"{key}.{name}.")) for name, each in self.layers.items()]
+        if not groups:
+            raise unreadable(key, settings.get(key))
+        return groups
 
     def find_calibration(self) -> str | None:
         """What shows that the weights are not just rounded."""
@@ -179,8 +246,11 @@ class QuantizationConfig:
         """What else it quantizes, besides the weights and the inputs of Linears."""
         if self.settings.get("kv_cache_scheme") or self.settings.get("kv_cache_quant_algo"):
             yield "its KV cache"
-        if any(group.get("output_activations") for group in self.settings.get("config_groups", {}).values()):
+        groups = self.settings.get("config_groups", {}).values()
+        if any(group.get("output_activations") for group in groups):
             yield "the outputs of its Linears"
+        if any(group.get("input_activations") and not group.get("weights") for group in groups):
+            yield "the inputs of modules other than its quantized Linears"
 
 
 def quantization_of(config: Json) -> QuantizationConfig | None:

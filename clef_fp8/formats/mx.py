@@ -65,7 +65,7 @@ class Mx(Format):
     @staticmethod
     def read(declared: Declared, qvalues: Tensor) -> StoredWeight | None:
         """MXFP4 as compressed-tensors, DeepSeek-V4 and gpt-oss store it. MXFP8 is read as any other FP8 is."""
-        if MXFP4 not in declared.weights or qvalues.dtype not in {"U8", "I8"}:
+        if declared.weights != MXFP4 or qvalues.dtype not in {"U8", "I8"}:
             return None
         stack = qvalues.name.removesuffix("_blocks")
         is_stack = declared.model_type == "gpt_oss" and stack != qvalues.name and qvalues.shape[3:] == (GROUP // 2,)
@@ -79,7 +79,4 @@ class Mx(Format):
             return None
         if not (scale and scale.dtype in (*EXPONENT_DTYPES, "F32") and fits(weight, scale, MXFP4.block)):
             return None
-        may_be_bytes = any(each.bits == 8 and fits(qvalues, scale, each.block) for each in declared.weights)
-        if may_be_bytes and qvalues.dtype == "I8":
-            return None  # the config allows these bytes to be INT8
         return StoredWeight("MXFP4", weight, ScaledDecoder(E2M1, MXFP4.block), (scale,), transposes=is_stack)

@@ -158,7 +158,7 @@ class Nvfp4(Format):
 
     @staticmethod
     def read(declared: Declared, qvalues: Tensor) -> StoredWeight | None:
-        if NVFP4 not in declared.weights or qvalues.dtype != "U8" or len(qvalues.shape) != 2:
+        if declared.weights != NVFP4 or qvalues.dtype != "U8" or len(qvalues.shape) != 2:
             return None
         weight, scale = as_weight(qvalues, "F4"), find_scale(declared, qvalues)
         global_scale = declared.tensors.get(weight.name + ("_scale_2" if qvalues.is_weight else "_global_scale"))

@@ -13,8 +13,8 @@ from clef_fp8.base.options import Options
 from clef_fp8.base.threads import Array
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.formats.base import Format
-from clef_fp8.formats.stored import Declared, StoredWeight, as_weight, find_scale, fits
-from clef_fp8.kernels.decoding import ScaledDecoder, read_scales
+from clef_fp8.formats.stored import Declared, StoredWeight, as_weight, find_scale, find_zero_points, fits
+from clef_fp8.kernels.decoding import ReadScales, ScaledDecoder, read_scales
 from clef_fp8.kernels.elements import Element, integer_encoder
 from clef_fp8.kernels.floats import FLOAT_DECODERS, minmax_scales
 from clef_fp8.kernels.groups import GroupQuantizer, Scales, Strip
@@ -38,14 +38,18 @@ def choose_scales(bits: int, strip: Strip) -> Scales:
     return Scales(stored, widen(stored), [np.array(strip.weight.shape, np.int64)])
 
 
-def read_scales_of_whole_words(job: Job, sides: Sequence[Array], data: Array) -> Array:
+@cache
+def reader_of_scales(planned: tuple[int, ...]) -> ReadScales:
     """The plan is made from headers, which do not show whether a row's last word is only partly used."""
-    stated, planned = sides[1].view(f"i{sides[1].size // 2}").tolist(), list(job.source.shape)
-    if stated != planned:
-        raise ConversionError(
-            f"{job.side_inputs[1].name} is {stated}. Values that fill {planned} are not read as that."
-        )
-    return read_scales(job, sides, data)
+
+    def read_if_as_planned(job: Job, sides: Sequence[Array], data: Array) -> Array:
+        stated = sides[1].view(f"i{sides[1].size // len(planned)}").tolist()
+        if stated != list(planned):
+            name = job.side_inputs[1].name
+            raise ConversionError(f"{name} is {stated}. Values that fill {list(planned)} are not read as that.")
+        return read_scales(job, sides, data)
+
+    return read_if_as_planned
 
 
 class PackedInt(Format):
@@ -72,19 +76,18 @@ class PackedInt(Format):
 
     @staticmethod
     def read(declared: Declared, qvalues: Tensor) -> StoredWeight | None:
-        if not (qvalues.name.endswith(".weight_packed") and qvalues.dtype == "I32" and len(qvalues.shape) == 2):
+        """A matrix, or a stack of experts."""
+        args, dimensions = declared.weights, len(qvalues.shape)
+        is_named = qvalues.name.endswith("_packed" if dimensions == 3 else ".weight_packed")
+        if not (args.type == "int" and is_named and qvalues.dtype == "I32" and dimensions in (2, 3)):
             return None
-        stem = qvalues.name.removesuffix("_packed")
-        scale, shape = find_scale(declared, qvalues), declared.tensors.get(f"{stem}_shape")
-        if not (scale and scale.dtype in FLOAT_DECODERS) or f"{stem}_zero_point" in declared.tensors:
+        weight, scale = as_weight(qvalues, f"U{args.bits}"), find_scale(declared, qvalues)
+        shape, zeros = declared.tensors.get(f"{weight.name}_shape"), find_zero_points(declared, weight, "I32")
+        if not (scale and scale.dtype in FLOAT_DECODERS and fits(weight, scale, args.block)) or zeros is None:
             return None
-        if not (shape and shape.dtype in {"I32", "I64"} and shape.shape == (2,)):
+        if not (shape and shape.dtype in {"I32", "I64"} and shape.shape == (dimensions,)):
             return None
-        integers = {(args.bits, args.block) for args in declared.weights if args.type == "int"}
-        fitting = [(bits, block) for bits, block in integers if fits(as_weight(qvalues, f"U{bits}"), scale, block)]
-        if len(fitting) != 1:
-            return None
-        [(bits, block)] = fitting
         # AutoRound gives a scale the sign that lets its group's absmax take the lowest value.
-        decoder = ScaledDecoder(offset_integer(bits), block, read_scales_of_whole_words, signed_scales=True)
-        return StoredWeight(f"packed INT{bits}", as_weight(qvalues, f"U{bits}"), decoder, (scale, shape))
+        element, read = offset_integer(args.bits), reader_of_scales(weight.shape)
+        decoder = ScaledDecoder(element, args.block, read, signed_scales=True, symmetric=args.symmetric)
+        return StoredWeight(f"packed INT{args.bits}", weight, decoder, (scale, shape, *zeros))

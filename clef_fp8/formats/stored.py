@@ -1,6 +1,6 @@
 """How a source stores a quantized weight, as far as its headers show. Each format's `read` uses these."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from clef_fp8.base.errors import ConversionError
@@ -13,9 +13,9 @@ from clef_fp8.kernels.jobs import Decoder, count_blocks
 
 
 class Declared(NamedTuple):
-    """A quantized source, with the args that its config allows a weight to have."""
+    """A quantized source, with the args that its config gives one weight."""
 
-    weights: Collection[QuantizationArgs]
+    weights: QuantizationArgs
     tensors: Mapping[str, Tensor]
     model_type: object
 
@@ -30,7 +30,7 @@ class StoredWeight(NamedTuple):
     transposes: bool = False  # an unquantized stack is the other way round
 
 
-ELEMENTS = {"F8_E4M3": ("FP8", E4M3), "I8": ("INT8", INT8)}
+ELEMENTS = {("F8_E4M3", "float", 8): ("FP8", E4M3), ("I8", "int", 8): ("INT8", INT8), ("I8", "int", 4): ("INT4", INT8)}
 
 
 def find_scale(declared: Declared, qvalues: Tensor) -> Tensor | None:
@@ -50,26 +50,40 @@ def fits(weight: Tensor, scale: Tensor, block: tuple[int, int]) -> bool:
     """[], [1] and [N] stand for [1, 1] and [N, 1]. A stack has scales for each expert, or one for them all."""
     *experts, rows, columns = weight.shape
     grid = count_blocks((rows, columns), block)
-    if not experts:
-        return scale.shape + (1,) * (2 - len(scale.shape)) == grid
+    if not experts:  # the second shape is ModelOpt's
+        return scale.shape + (1,) * (2 - len(scale.shape)) == grid or scale.shape == (grid[0], 1, grid[1], 1)
     return scale.shape == (*experts, *grid) or (grid == (1, 1) and scale.shape in {(), (1,), (*experts,)})
+
+
+def find_zero_points(declared: Declared, weight: Tensor, dtype: str) -> tuple[Tensor, ...] | None:
+    """The side inputs that they add. None if the config calls for some, and none that fit are stored."""
+    args, zeros = declared.weights, declared.tensors.get(f"{weight.name}_zero_point")
+    if args.symmetric:
+        return ()
+    *experts, rows, columns = weight.shape
+    width, rows_in_a_word = min(args.block[1], columns), 32 // args.bits if dtype == "I32" else 1
+    shape = (*experts, *count_blocks((rows, columns), (rows_in_a_word, width)))
+    is_by_row = args.block[0] == 1 and columns % width == 0
+    return (zeros,) if zeros and is_by_row and (zeros.dtype, zeros.shape) == (dtype, shape) else None
 
 
 def read_bytes(declared: Declared, qvalues: Tensor) -> StoredWeight | None:
     """A matrix, or a stack of FP8 experts."""
     is_matrix = qvalues.is_weight and len(qvalues.shape) == 2
     is_stack = len(qvalues.shape) == 3 and qvalues.dtype == "F8_E4M3"
-    blocks = [args.block for args in declared.weights if args.bits == 8]
-    scale = find_scale(declared, qvalues)
-    if not (blocks and scale and qvalues.dtype in ELEMENTS and (is_matrix or is_stack)):
+    args, scale = declared.weights, find_scale(declared, qvalues)
+    found, block = ELEMENTS.get((qvalues.dtype, args.type, args.bits)), args.block
+    if not (found and scale and (is_matrix or is_stack)):
         return None
-    kind, element = ELEMENTS[qvalues.dtype]
-    for block in blocks:
-        is_mx = scale.dtype == "U8" and block == (1, 32)
-        if fits(qvalues, scale, block) and (scale.dtype in (*FLOAT_DECODERS, "F8_E8M0") or is_mx):
-            return StoredWeight(kind, qvalues, ScaledDecoder(element, block), (scale,))
-    raise ConversionError(
-        f"{scale.name} is {scale.dtype} {list(scale.shape)}, but by the config a weight of {list(qvalues.shape)} has "
-        f"floating-point scales of {[*qvalues.shape[:-2], *count_blocks(qvalues.shape[-2:], blocks[0])]}. "
-        "No other layout is read here."
-    )
+    is_mx = scale.dtype == "U8" and block == (1, 32)
+    if not (fits(qvalues, scale, block) and (scale.dtype in (*FLOAT_DECODERS, "F8_E8M0") or is_mx)):
+        raise ConversionError(
+            f"{scale.name} is {scale.dtype} {list(scale.shape)}, but by the config a weight of {list(qvalues.shape)} "
+            f"has floating-point scales of {[*qvalues.shape[:-2], *count_blocks(qvalues.shape[-2:], block)]}. "
+            "No other layout is read here."
+        )
+    # The shapes would not show the size of such groups, and ModelOpt's own file, which gives it, is not hashed.
+    has_partial_group = args.type == "int" and qvalues.shape[1] % min(block[1], qvalues.shape[1])
+    if has_partial_group or (zeros := find_zero_points(declared, qvalues, "I8")) is None:
+        return None
+    return StoredWeight(found[0], qvalues, ScaledDecoder(found[1], block, symmetric=args.symmetric), (scale, *zeros))

@@ -1,4 +1,4 @@
-"""The kernel that dequantizes: each quantized value times the scale of its block."""
+"""The kernel that dequantizes: each quantized value, less its zero point, times the scale of its block."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from numpy import float32 as f32, int32 as i32, uint64 as u64
 
 from clef_fp8.base.errors import DamagedError
 from clef_fp8.base.threads import Array, Workspace
-from clef_fp8.checkpoint.tensors import DTYPE_BITS
+from clef_fp8.checkpoint.tensors import DTYPE_BITS, Tensor
 from clef_fp8.kernels.elements import E4M3, Element, unpack
 from clef_fp8.kernels.floats import from_f32
 from clef_fp8.kernels.jobs import Job, count_blocks
@@ -33,14 +33,26 @@ def read_scales(job: Job, sides: Sequence[Array], data: Array) -> Array:
     return widen(data.view(np.float16 if dtype == "F16" else STORAGE[dtype]))
 
 
+def read_zero_points(tensor: Tensor, data: Array, bits: int, first_row: int, count: int) -> Array:
+    """Of some rows, in F32. In I32, a word holds those of successive rows, each as a packed value is stored."""
+    if tensor.dtype == "I8":
+        return data.view(np.int8).reshape(tensor.shape[0], -1)[first_row : first_row + count].astype(f32)
+    words, places = np.divmod(np.arange(first_row, first_row + count), 32 // bits)
+    stored = data.view(i32).reshape(tensor.shape)[words] >> (bits * places[:, None]) & (2**bits - 1)
+    return np.asarray(stored - 2 ** (bits - 1), f32)
+
+
 @cache
 def compile_restore(decode: Load) -> Callable[..., None]:
-    def restore(qvalues: Array, skipped_rows: int, height: int, width: int, scales: Array, values: Array) -> None:
+    def restore(
+        qvalues: Array, skipped_rows: int, height: int, width: int, scales: Array, zeros: Array, values: Array
+    ) -> None:
         for row in range(qvalues.shape[0]):
+            band = (skipped_rows + row) // height
             for block in range(scales.shape[1]):
-                scale = scales[(skipped_rows + row) // height, block]
+                scale, zero = scales[band, block], zeros[band, block]
                 for column in range(u64(block * width), u64(min(block * width + width, qvalues.shape[1]))):
-                    values[row, column] = decode(qvalues[row, column]) * scale
+                    values[row, column] = (decode(qvalues[row, column]) - zero) * scale
 
     return loop(restore)
 
@@ -53,6 +65,7 @@ class ScaledDecoder:
     block: tuple[int, int]
     read_scales: ReadScales = read_scales
     signed_scales: bool = False
+    symmetric: bool = True  # or else the last side input has a zero point for each scale
     load: Load = from_f32
 
     def rows(self, job: Job, sides: Sequence[Array], first_row: int, data: Array, space: Workspace) -> Array:
@@ -71,8 +84,12 @@ class ScaledDecoder:
         if not (np.isfinite(scales).all() and (self.signed_scales or scales.min() >= 0)):
             raise DamagedError(f"{scale.name} in {scale.file} holds a negative or non-finite scale.")
 
+        zeros = np.zeros(scales.shape, f32)
+        if not self.symmetric:
+            zeros = read_zero_points(job.side_inputs[-1], sides[-1], self.element.bits, top, block_rows)
+
         values = space.buffer("values", 4 * qvalues.size).view(f32).reshape(qvalues.shape)
         with compiling:
             restore = compile_restore(self.element.decode)
-        restore(qvalues, skipped_rows, height, width, scales, values)
+        restore(qvalues, skipped_rows, height, width, scales, zeros, values)
         return values

@@ -1,8 +1,9 @@
 """Converting a quantized source: to BF16, or to another scheme. Weights that the user ignores become BF16."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.options import Options
@@ -13,7 +14,7 @@ from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.families.family import Family, Stacks
 from clef_fp8.families.minimax import check_minimax_count
 from clef_fp8.formats.base import Format
-from clef_fp8.formats.reading import list_experts, read_quantized
+from clef_fp8.formats.reading import list_experts, list_others, read_quantized, refuse_unaccounted
 from clef_fp8.formats.stored import StoredWeight
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.kernels.jobs import Job, copy_tensor
@@ -34,8 +35,7 @@ class Requantizer(Converter):
                 f"{source.store} is already quantized, and {options.scheme} cannot be made from it. Start from the "
                 "original weights; a quantized model can become bf16, and int8 unless it is that already."
             )
-        used = {*stored, *(side.name for each in stored.values() for side in each.side_inputs)}
-        self.others = [tensor for tensor in source.tensors.values() if tensor.name not in used]
+        self.others = list_others(source, stored)
         self.stored, self.kinds = {each.weight.name: each for each in stored.values()}, " and ".join(kinds)
 
     def list_tensors(self, stacks: Stacks | None) -> Sequence[Tensor]:
@@ -52,6 +52,23 @@ class Requantizer(Converter):
         if self.format.name not in schemes.values():
             raise ConversionError("Nothing would be quantized: --ignore covers every weight. That is --scheme bf16.")
         return schemes, {tensor.name: "not quantized in the source" for tensor in self.others}
+
+    @cached_property
+    def todays_decisions(self) -> Decisions:
+        """With rules that editions 1 and 2 did not have. They call `decide`."""
+        family, (schemes, skipped) = self.family, self.choose(self.family)
+        modules = [each.weight.module for each in self.stored.values()]
+        restored = {family.fused_group(module) for module in modules if must_be_unquantized(module, family)}
+        for name, (_, weight, *_) in self.stored.items():
+            if self.format.method and family.fused_group(weight.module) in restored:
+                schemes[name] = "bf16"
+        if stacks := list(self.find_forbidden(schemes, family)):
+            raise ConversionError(f"Engines misread {stacks[0]} in {self.format.name}. Choose --scheme bf16.")
+        if self.format.name not in schemes.values():
+            raise ConversionError(f"Engines misread every weight in {self.format.name}. Choose --scheme bf16.")
+        copied = [tensor for tensor in self.others if not family.calibrated_scales.search(tensor.name)]
+        refuse_unaccounted(copied, self.stored.values())
+        return self.complete(schemes, skipped, family)
 
     def find_forbidden(self, schemes: Mapping[str, str], family: Family) -> Iterator[str]:
         yield from schemes.keys() ^ self.stored.keys()
@@ -100,6 +117,12 @@ class Requantizer(Converter):
         if decisions.dropped:
             yield SCALES_DROPPED.about(decisions.dropped)
         yield from super().list_limits(decisions, jobs)
+
+
+def must_be_unquantized(module: str, family: Family) -> bool:
+    """To vLLM a head is no Linear, whatever its name, so the config's one target would miss it."""
+    is_head = family.is_linear(module) is not True and not re.search(r"\.\d+\.", module)
+    return is_head or family.why_never_quantize(module) is not None
 
 
 def restore_stack(stored: StoredWeight, bf16: Format) -> Iterator[Job]:

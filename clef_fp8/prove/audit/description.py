@@ -8,22 +8,36 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from clef_fp8.base.jsonfile import Json
-from clef_fp8.base.log import some_of
+from clef_fp8.base.log import printable, some_of
 from clef_fp8.base.warnings import TRANSFORMERS, VLLM
-from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, MODELOPT, MODELOPT_SCHEMES, NVFP4, ROW, TENSOR, read_args
+from clef_fp8.checkpoint.quantization import (
+    COMPRESSED,
+    FP8,
+    MODELOPT,
+    NVFP4,
+    ROW,
+    TENSOR,
+    QuantizationConfig,
+    read_args,
+    read_group,
+    read_modelopt_scheme,
+    with_defaults,
+)
 from clef_fp8.checkpoint.tensors import Tensor, leaf
 from clef_fp8.families.table import ORDINARY
 from clef_fp8.formats.nvfp4 import Nvfp4
 from clef_fp8.formats.packed_int import PackedInt
 from clef_fp8.formats.table import SCHEMES
+from clef_fp8.formats.targeting import ANY_LINEAR
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.prove.audit.layout import Layout, QuantizedWeight
-from clef_fp8.prove.audit.targets import ENGINES, Modules, match_globs, match_loosely, match_names, match_whole
+from clef_fp8.prove.audit.targets import Modules, match_globs, match_loosely, match_names, match_whole
+from clef_fp8.prove.audit.validation import list_refusals
 
 UNREAD_ARGS = ("observer", "observer_kwargs", "zp_dtype")  # when a symmetric layer runs
 SCALE_DTYPES: dict[str, list[Any]] = {"U8": ["torch.uint8"], "F8_E4M3": [None, "torch.float8_e4m3fn"]}
 FP8_CACHE: dict[str, list[Any]] = {
-    "type": ["float"], "num_bits": [8], "dynamic": [False], "symmetric": [None, True], "strategy": [None, "tensor"]
+    "type": ["float"], "num_bits": [8], "dynamic": [False], "symmetric": [True], "strategy": ["tensor"]
 }  # fmt: skip
 CACHE_SCALE = re.compile(r"\.\w*att\w*(\.[kv]_proj)?\.[kv]_scale$")
 KEY_PROJECTIONS = {"k_proj", "qkv_proj", "kv_a_proj_with_mqa", "query_key_value", "c_attn", "W_pack", "wk", "wkv"}
@@ -102,10 +116,10 @@ class Description:
         elif scale:
             self.add(f"its static activations need one {scale} in", qweight.weight.module)
 
-    def take_cache(self, scheme: Json | None) -> Iterator[str]:
-        if not scheme:
+    def take_cache(self, scheme: Json | None, key: str = "kv_cache_scheme", parts: str = "kv") -> Iterator[str]:
+        if scheme is None:
             return
-        yield from (f"in kv_cache_scheme, {each}" for each in unexpected(scheme, FP8_CACHE, *UNREAD_ARGS))
+        yield from (f"in {key}, {each}" for each in unexpected(with_defaults(scheme), FP8_CACHE, *UNREAD_ARGS))
         self.activations.add("KV cache in 8-bit float")
         self.activation_scales.update(filter(self.is_one_number, filter(CACHE_SCALE.search, self.layout.unquantized)))
         # Those of a tower or a draft layer need none.
@@ -113,12 +127,12 @@ class Description:
         layers = {module.rpartition(".")[0] for module in keys if not ORDINARY.always_skipped.search(module)}
         if not layers:
             yield "it quantizes the KV cache, and no attention layer is known here to hold its scales"
-        for layer, part in itertools.product(layers, "kv"):
+        for layer, part in itertools.product(layers, parts):
             holders = [layer, f"{layer}.{part}_proj"] if self.layout.method == MODELOPT else [layer]
             scales = set(filter(self.is_one_number, (f"{holder}.{part}_scale" for holder in holders)))
             self.activation_scales |= scales
             if not scales:
-                self.add("its KV cache needs one k_scale and one v_scale in", layer)
+                self.add(f"its {key} needs one {' and one '.join(f'{each}_scale' for each in parts)} in", layer)
 
     def check_fp8(self, quantization: Json) -> Iterator[str]:
         block: Any = tuple(quantization.get("weight_block_size") or TENSOR)
@@ -136,82 +150,104 @@ class Description:
             yield from modules.wrongly_ignored(listed, loosely)
             yield from modules.wrongly_targeted(TRANSFORMERS, modules.all, loosely.by_engine[TRANSFORMERS])
             yield from modules.wrongly_targeted(VLLM, modules.all, whole.by_engine[VLLM] | modules.unquantized_heads)
+        yield from modules.fused_unlike(dict.fromkeys(modules.quantized, FP8))
 
         for name, qweight in self.layout.quantized.items():
             args, scale = qweight.args, qweight.tensors[1]
             is_named = scale.name == name + ("_scale" if block == TENSOR else "_scale_inv")
-            is_grid = scale.dtype in FLOAT_DECODERS and (block == TENSOR or len(scale.shape) == 2)
+            is_grid = scale.dtype in FLOAT_DECODERS and (
+                block == TENSOR or len(scale.shape) == len(qweight.weight.shape)
+            )
             is_fp8 = (args.type, args.bits, args.block) == ("float", 8, block)
             if not (is_fp8 and is_named and is_grid) or "lm_head" in name:
                 self.add(MISDESCRIBED, qweight.weight.module)
             self.take_activations(qweight, "input_scale" if quantization["activation_scheme"] == "static" else None)
 
     def check_modelopt(self, quantization: Json) -> Iterator[str]:
-        settings, modules = quantization.get("quantization", quantization), self.modules
-        allowed: dict[str, list[Any]] = {"kv_cache_quant_algo": [None, "FP8"], "group_size": [None, NVFP4.block[1]]}
+        config, modules = QuantizationConfig(quantization | {"quant_method": MODELOPT}), self.modules
+        settings, layers = config.settings, config.layers
+        allowed: dict[str, list[Any]] = {"kv_cache_quant_algo": [None, "FP8"]}
+        allowed["group_size"] = [settings.get("group_size")] if layers is None else [None, NVFP4.block[1]]
         free = "quant_algo", "quantized_layers", "quant_method", "producer", "config_groups", "kv_cache_scheme"
         yield from unexpected(settings, allowed, *free, "exclude_modules", "ignore")
         cache = {"type": "float", "num_bits": 8, "dynamic": False} if settings.get("kv_cache_quant_algo") else None
         yield from self.take_cache(settings.get("kv_cache_scheme") or cache)
-        layers = settings["quantized_layers"] if settings["quant_algo"] == "MIXED_PRECISION" else None
-        listed = settings.get("exclude_modules" if "quantization" in quantization else "ignore") or []
+        listed = settings.get("ignore" if "ignore" in quantization else "exclude_modules") or []
         ignored = modules.find(listed, match_globs)
         targeted = modules.all if layers is None else modules.find(list(layers), match_whole).by_any_name
         yield from modules.wrongly_ignored(listed, ignored)
         # transformers does not read this format.
         yield from modules.wrongly_targeted(VLLM, targeted, ignored.by_engine[VLLM])
 
+        chosen = {}
         for name, qweight in self.layout.quantized.items():
-            layer = settings if layers is None else layers.get(qweight.weight.module, {})
-            algorithm, stored = layer.get("quant_algo"), [tensor.name for tensor in qweight.tensors]
+            module, scale = qweight.weight.module, qweight.tensors[1]
+            layer = settings if layers is None else layers.get(module) or layers.get(modules.family.fused_group(module))
+            scheme = chosen[module] = read_modelopt_scheme(layer) if layer else None
             wanted = [name, f"{name}_scale", f"{name}_scale_2"][: 3 if qweight.args == NVFP4 else 2]
-            declared = MODELOPT_SCHEMES[algorithm].weights if algorithm in MODELOPT_SCHEMES else None
-            if declared != qweight.args or stored != wanted or layer.get("group_size") not in (None, 16):
-                self.add(MISDESCRIBED, qweight.weight.module)
-            elif algorithm.startswith("W4A16"):
-                self.activations.add("not quantized")
+            is_named = [tensor.name for tensor in qweight.tensors] == wanted and len(qweight.weight.shape) == 2
+            is_sized = (layer or {}).get("group_size") in (None, NVFP4.block[1], qweight.args.block[1])
+            if not (scheme and scheme.weights == qweight.args and is_named and is_sized):
+                self.add(MISDESCRIBED, module)
+            elif (scheme.strategy == "block") != (len(scale.shape) == 4):
+                self.add("vLLM expects scales of another shape in", module)
+            elif scheme.activations:
+                is_static = scheme.activations.scaling in ("static", "nvfp4")
+                self.take_activations(qweight, "input_scale" if is_static else None)
             else:
-                self.take_activations(qweight, "input_scale" if algorithm in {"FP8", "NVFP4"} else None)
+                self.activations.add("not quantized")
+        yield from modules.fused_unlike(chosen)
 
     def check_compressed(self, quantization: Json) -> Iterator[str]:
         allowed = {"quant_method": [COMPRESSED], "quantization_status": ["compressed"]}
         free = "config_groups", "format", "ignore", "version", "kv_cache_scheme"
         yield from unexpected(quantization, allowed, *free, "global_compression_ratio", "provider")
+        yield from list_refusals(quantization)
         yield from self.take_cache(quantization.get("kv_cache_scheme"))
-        modules, groups = self.modules, list(quantization["config_groups"].values())
-        listed = quantization.get("ignore") or []
+        modules, groups = self.modules, dict[str, Json]()
+        for name, group in quantization["config_groups"].items():
+            yield from unexpected(
+                group, {"output_activations": [None]}, "targets", "weights", "input_activations", "format"
+            )
+            if group.get("weights") is not None:
+                groups |= dict.fromkeys(group["targets"], group)  # of two with the same target, the later counts
+            elif len(group["targets"]) == 1 and group["targets"][0].endswith("Attention"):
+                yield from self.take_cache(group.get("input_activations") or {}, "attention", "qkv")
+            else:
+                yield printable(f"vLLM refuses its group {name}, which has no weights")
+        targets, listed = list(groups), quantization.get("ignore") or []
         ignored = modules.find(listed, match_names)
         yield from modules.wrongly_ignored(listed, ignored)
-        named = [modules.find(group["targets"], match_names) for group in groups]
-        general = [group for group in groups if "Linear" in group["targets"]]
-        targeted = modules.all if general else {module for found in named for module in found.by_any_name}
+        targeted = modules.all if ANY_LINEAR in groups else modules.find(targets, match_names).by_any_name
         yield from modules.wrongly_targeted(TRANSFORMERS, targeted, ignored.by_engine[TRANSFORMERS])
         yield from modules.wrongly_targeted(VLLM, targeted, ignored.by_engine[VLLM] | modules.unquantized_heads)
-        for group in groups:
-            yield from unexpected(group, {}, "targets", "weights", "input_activations", "format")
-            others = set(group["targets"]) - modules.names - {"Linear"}
-            if strays := [each for each in others if not each.startswith("re:")]:
-                yield f"it targets {min(strays)}, which is no Linear of the copy"
-            if embeddings := match_names(group["targets"], modules.embeddings) - set(listed):
-                yield f"it targets {min(embeddings)}, which is unquantized"
+        if strays := [each for each in groups.keys() - modules.names - {ANY_LINEAR} if not each.startswith("re:")]:
+            yield f"it targets {printable(min(strays))}, which is no Linear of the copy"
+        if embeddings := match_names(targets, modules.embeddings) - set(listed):
+            yield f"it targets {min(embeddings)}, which is unquantized"
 
-        for qweight in self.layout.quantized.values():
-            module, chosen = qweight.weight.module, []
-            for engine in ENGINES:
-                own = [group for group, found in zip(groups, named, strict=True) if module in found.by_engine[engine]]
-                chosen += own or general
-                if len(own or general) != 1:
-                    self.add(f"in {engine}, not just one of its groups targets", module)
-            if any(group is not chosen[0] for group in chosen):
-                self.add("engines may choose different groups for", module)
-            elif chosen:
-                for fault in self.check_group(quantization.get("format"), chosen[0], qweight):
+        weights, chosen = {qweight.weight.module: qweight for qweight in self.layout.quantized.values()}, {}
+        for module, *found in modules.choose(targets):
+            first, second = (groups[each] | {"targets": None} if each in groups else None for each in found)
+            if not (first and second):
+                self.add(f"in {VLLM if first else TRANSFORMERS}, none of its groups targets", module)
+            elif first != second:
+                self.add("transformers and vLLM choose different groups for", module)
+            else:
+                chosen[module] = read_group("", first)
+                for fault in self.check_group(quantization.get("format"), first, weights[module]):
                     self.add(fault, module)
+        if len(chosen) == len(weights):
+            yield from modules.fused_unlike(chosen)
 
     def check_group(self, common_layout: object, group: Json, qweight: QuantizedWeight) -> Iterator[str]:
-        args, layout, weights = qweight.args, layout_of(qweight), group["weights"]
+        args, layout, weights = qweight.args, layout_of(qweight), with_defaults(group["weights"])
+        if len(qweight.weight.shape) == 3:
+            yield "in this format transformers reads no stack of experts, such as"
+            return
+        formats = (layout, "naive-quantized") if layout in ("int-quantized", "float-quantized") else (layout,)
         declared = group.get("format") or common_layout
-        if not layout or declared != layout or common_layout not in (layout, "mixed-precision"):
+        if not layout or declared not in formats or common_layout not in (*formats, "mixed-precision"):
             yield "its format does not describe the tensors of"
             return
         if read_args(weights) != args or (weights["strategy"] == "tensor_group") != (layout == Nvfp4.layout):
@@ -219,12 +255,14 @@ class Description:
         common: dict[str, list[Any]] = {"type": [args.type], "num_bits": [args.bits], "symmetric": [True]}
         common["scale_dtype"] = SCALE_DTYPES.get(qweight.tensors[1].dtype, [None])
         allowed = common | {
-            "dynamic": [None, False],
+            "symmetric": [args.symmetric or layout != PackedInt.layout],  # vLLM takes zero points only if packed
+            "zp_dtype": [weights.get("zp_dtype")] if args.symmetric else [None, "torch.int8"],
+            "dynamic": [False],
             "actorder": [None, False, "weight", "static"],
             "group_size": [args.block[1]] if weights["strategy"].endswith("group") else [None, -1],
             "block_structure": [list(args.block)] if weights["strategy"] == "block" else [None],
         }
-        for setting in unexpected(weights, allowed, "strategy", *UNREAD_ARGS):
+        for setting in unexpected(weights, allowed, "strategy", "observer", "observer_kwargs"):
             yield f"{setting} for the weights of"
 
         activations = group.get("input_activations")
@@ -233,7 +271,7 @@ class Description:
             return
         for strategy, dynamic, group_size, scale in activation_options(args.block, layout):
             allowed = common | {"strategy": [strategy], "dynamic": [dynamic], "group_size": [group_size]}
-            if activations and not unexpected(activations, allowed, *UNREAD_ARGS):
+            if activations and not unexpected(with_defaults(activations), allowed, *UNREAD_ARGS):
                 self.take_activations(qweight, scale)
                 return
         if not (activations and self.any_activations):

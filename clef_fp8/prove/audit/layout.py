@@ -1,9 +1,8 @@
 """How a copy stores its weights, from its config and its headers. A shape mismatch is a finding, not an error."""
 
 import contextlib
-import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -13,14 +12,22 @@ from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, MODELOPT, READABLE
 from clef_fp8.checkpoint.source import Source, find_quantization
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.families.table import ORDINARY
-from clef_fp8.formats.reading import FOREIGN, is_quantized_tensor, read_declared, read_quantized, read_weight
+from clef_fp8.formats.reading import (
+    FOREIGN,
+    SCALE,
+    is_quantized_tensor,
+    list_others,
+    module_of,
+    read_declared,
+    read_quantized,
+    read_weight,
+    refuse_unaccounted,
+)
 from clef_fp8.formats.stored import Declared, StoredWeight
 from clef_fp8.kernels.decoding import ScaledDecoder
 
-STACK = "is a stack of quantized experts, which cannot be checked here."
 CHECKED = (
-    "Symmetric FP8, INT8, packed INT4 or INT8, NVFP4, MXFP4 and MXFP8 can be, in the compressed-tensors, fp8 or "
-    "ModelOpt format."
+    "FP8, INT8, packed INT4 or INT8, NVFP4, MXFP4 and MXFP8 can be, in the compressed-tensors, fp8 or ModelOpt format."
 )
 
 
@@ -32,12 +39,13 @@ class QuantizedWeight(NamedTuple):
 
     @property
     def args(self) -> QuantizationArgs:
-        return QuantizationArgs("int" if "INT" in self.kind else "float", self.decoder.element.bits, self.decoder.block)
+        kind, decoder = "int" if "INT" in self.kind else "float", self.decoder
+        return QuantizationArgs(kind, decoder.element.bits, decoder.block, symmetric=decoder.symmetric)
 
     @property
     def scheme(self) -> str:
         kind = "MXFP8" if (self.kind, self.tensors[1].dtype) == ("FP8", "U8") else self.kind
-        return f"{kind}, with a scale for each {self.args.unit}"
+        return f"{kind}, with a scale {'' if self.args.symmetric else 'and a zero point '}for each {self.args.unit}"
 
 
 @dataclass
@@ -55,12 +63,12 @@ def describe(tensor: Tensor) -> str:
     return f"{tensor.dtype} {list(tensor.shape)}"
 
 
-def declare(copy: Source, quantization: QuantizationConfig) -> Declared:
+def declare(copy: Source, quantization: QuantizationConfig, modules: Iterable[str]) -> dict[str, list[Declared]]:
     unreadable = f"{copy.store} cannot be checked here:"
     if quantization.method not in (COMPRESSED, FP8, MODELOPT):
         raise ConversionError(f"{unreadable} its quant_method is {quantization.method:.50}. {CHECKED}")
     try:
-        return read_declared(copy, quantization)
+        return read_declared(copy, quantization, modules)
     except ConversionError as error:
         cause = str(error).removesuffix(f" {READABLE}").replace("The source's", "its")
         raise ConversionError(f"{unreadable} {cause} {CHECKED}") from None
@@ -70,8 +78,8 @@ def group_by_module(tensors: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
     """A bias is never quantized, so it stands apart."""
     modules = defaultdict(list)
     for name, tensor in tensors.items():
-        if not name.endswith(".bias"):
-            modules[name.rpartition(".")[0]].append(tensor)
+        if not name.endswith((".bias", "_proj_bias")):
+            modules[module_of(tensor)].append(tensor)
     return modules
 
 
@@ -80,11 +88,11 @@ def see_as_unquantized(original: Source) -> tuple[Source, dict[str, StoredWeight
     if not (quantization := find_quantization(original)):
         return original, {}
     found = read_quantized(original, quantization)
-    if stacks := [name for name, stored in found.items() if len(stored.weight.shape) != 2]:
-        raise ConversionError(f"{stacks[0]} of {original.store} {STACK}")
-    used = {*found, *(side.name for stored in found.values() for side in stored.side_inputs)}
-    used.update(filter(ORDINARY.calibrated_scales.search, original.tensors))
-    tensors = {name: each for name, each in original.tensors.items() if name not in used}
+    if stacks := [name for name, stored in found.items() if stored.transposes]:
+        raise ConversionError(f"{stacks[0]} of {original.store} is in gpt-oss's MXFP4, which cannot be checked here.")
+    others = (each for each in list_others(original, found) if not ORDINARY.calibrated_scales.search(each.name))
+    tensors = {each.name: each for each in others}
+    refuse_unaccounted(tensors.values(), found.values())
     quantized = {stored.weight.name: stored for stored in found.values()}
     tensors |= {name: stored.weight._replace(dtype="F32") for name, stored in quantized.items()}
     return replace(original, tensors=tensors), quantized
@@ -108,28 +116,28 @@ def read_beside(copy: Source, original: Source, decoded: Mapping[str, StoredWeig
     if not (quantization := find_quantization(copy)):
         return layout
     layout.method, layout.calibration = quantization.method, quantization.find_calibration()
-    declared = None if layout.calibration else declare(copy, quantization)
-
-    for module, members in group_by_module(copy.tensors).items():
-        # What the original has as well is unquantized, whatever its dtype. A scale may be FP8 too.
+    modules, qvalues = group_by_module(copy.tensors), dict[str, Tensor | None]()
+    for module, members in modules.items():
+        # What the original has as well is unquantized, whatever its dtype.
         new = [each for each in members if original.tensors.get(each.name, ())[:3] != each[:3]]
-        qvalues = [each for each in new if is_quantized_tensor(each) and not re.search(r"scale\w*$", each.name)]
-        foreign = any(FOREIGN.search(each.name) for each in new)
-        if not (qvalues or foreign):
-            continue
-        stored = None
+        if any(FOREIGN.search(each.name) for each in new):
+            qvalues[module] = None
+        elif found := [each for each in new if is_quantized_tensor(each) and not SCALE.search(each.name)]:
+            qvalues[module] = found[0]
+    declared = {} if layout.calibration else declare(copy, quantization, qvalues)
+
+    for module, values in qvalues.items():
+        stored, members = None, modules[module]
         with contextlib.suppress(ConversionError):
-            if declared and not foreign and 0 not in qvalues[0].shape:
-                stored = read_weight(declared, qvalues[0])
-        if stored:
-            if len(stored.weight.shape) != 2 or not isinstance(stored.decoder, ScaledDecoder):
-                raise ConversionError(f"{qvalues[0].name} of {copy.store} {STACK}")
-            members, weight = [qvalues[0], *stored.side_inputs], stored.weight
+            stored = values and read_weight(declared.get(module, ()), values)
+        if values and stored:
+            assert isinstance(stored.decoder, ScaledDecoder)
+            members, weight = [values, *stored.side_inputs], stored.weight
             layout.quantized[weight.name] = QuantizedWeight(stored.kind, weight, tuple(members), stored.decoder)
         else:
             held = some_of([f"{each.name.removeprefix(f'{module}.')} {describe(each)}" for each in members])
             cause = "calibrated, and not decoded" if layout.calibration else "not as the config describes it"
-            layout.unread[f"{module}.weight"] = f"{cause}: {held}"
+            layout.unread[module if module in original.tensors else f"{module}.weight"] = f"{cause}: {held}"
         for tensor in members:
             layout.unquantized.pop(tensor.name, None)
     return layout

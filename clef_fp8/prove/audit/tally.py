@@ -1,8 +1,10 @@
 """From what was found of each tensor to a grade, and a sentence that claims no more than was checked."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from clef_fp8.base.log import printable, some_of
 from clef_fp8.checkpoint.tensors import natural_key
 from clef_fp8.prove.audit.tensors.arithmetic import MAKERS
 from clef_fp8.prove.audit.tensors.pairing import Pairing
@@ -17,6 +19,7 @@ class Tally:
     errors: dict[str, float] = field(default_factory=dict)
     arithmetics: list[str] = field(default_factory=list)
     unshared: list[str] = field(default_factory=list)  # exact weights, each with a global scale of its own
+    calibrated: set[str] = field(default_factory=set)  # differing weights whose error GPTQ might leave
 
     def grade(self, differing_files: int) -> Grade:
         if self.differences or differing_files:
@@ -42,6 +45,8 @@ def count_outcomes(pairing: Pairing, outcomes: Mapping[int, Outcome]) -> Tally:
         if outcome.fault:
             error = "" if outcome.error is None else f"relative error {outcome.error:.2%}; "
             tally.differences[name] = error + outcome.fault
+        if outcome.fault and outcome.may_be_calibrated:
+            tally.calibrated.add(name)
         if outcome.is_unshared:
             tally.unshared.append(name)
     tally.arithmetics = [maker for maker in MAKERS if makers and all(maker in each for each in makers)]
@@ -51,6 +56,20 @@ def count_outcomes(pairing: Pairing, outcomes: Mapping[int, Outcome]) -> Tally:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def explain(tally: Tally, differing_files: int) -> str:
+    """An honest GPTQ copy differs in every weight, so the count alone would hide what else was changed."""
+    outliers = [name for name in tally.differences if name not in tally.calibrated]
+    if outliers and (tally.calibrated or tally.errors.keys() & outliers):
+        outliers.sort(key=lambda name: -tally.errors.get(name, math.inf))
+        return f". Calibrated rounding does not explain {printable(some_of(outliers, 3))}"
+    if tally.calibrated and not differing_files:
+        return (
+            ". Every tensor that was read is as near to the original's as calibrated rounding, such as GPTQ, leaves "
+            "it. That proves nothing, as a small edit would be as near: run compare-models next"
+        )
+    return ""
 
 
 def summarize(copy: str, original: str, tally: Tally, differing_files: int, sample: Sample | None) -> str:
@@ -64,10 +83,10 @@ def summarize(copy: str, original: str, tally: Tally, differing_files: int, samp
         where = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
         claim = f"{copy} is not just a quantized {original}: it differs in {where}"
     if not sample:
-        return claim
+        return claim + explain(tally, differing_files)
     size = f"{sample.strips:,} of {counted(sample.all_strips, 'strip')}"
     if grade == "DIFFERENT":
-        return f"{claim}, in a sample of {size}"
+        return f"{claim}, in a sample of {size}{explain(tally, differing_files)}"
     return (
         f"as far as {size} show, {claim}. This is a sample, and no proof: 19 times in 20 it finds a change to "
         f"{100 * sample.detects:.3g}% of the strips, and it may well miss a smaller one"

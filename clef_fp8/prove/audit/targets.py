@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,19 +12,15 @@ from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.log import some_of
 from clef_fp8.base.options import require_patterns
 from clef_fp8.base.warnings import TRANSFORMERS, VLLM
-from clef_fp8.checkpoint.patterns import match_apart
+from clef_fp8.checkpoint.patterns import match_each
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf
 from clef_fp8.families.family import Family
 from clef_fp8.families.modules import rename
 from clef_fp8.families.table import IN_EVERY_ENGINE, ORDINARY
+from clef_fp8.formats.targeting import ANY_LINEAR, choose_in_transformers, choose_in_vllm, name_fused_layer
 
-ENGINES = TRANSFORMERS, VLLM
-FUSED_NAMES = {
-    "q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj", "gate_proj": "gate_up_proj",
-    "up_proj": "gate_up_proj", "in_proj_qkv": "in_proj_qkvz", "in_proj_z": "in_proj_qkvz",
-}  # fmt: skip
 # We skip these, and others need not.
 OTHER_LINEARS = {"in_proj_a", "in_proj_b", "in_proj_ba", "qkv", "proj", "linear_fc1", "linear_fc2"}
 OTHER_LINEARS |= {"per_layer_model_projection"}
@@ -42,8 +39,7 @@ Matcher: TypeAlias = Callable[[Sequence[str], Collection[str]], set[str]]
 
 def match_names(patterns: Sequence[str], names: Collection[str]) -> set[str]:
     """As compressed-tensors does, in transformers and in vLLM."""
-    expressions = [pattern.removeprefix("re:") for pattern in patterns if pattern.startswith("re:")]
-    return match_whole(patterns, names).union(*match_apart(expressions, names))
+    return set(match_each(patterns, names))
 
 
 def match_whole(patterns: Sequence[str], names: Collection[str]) -> set[str]:
@@ -53,13 +49,16 @@ def match_whole(patterns: Sequence[str], names: Collection[str]) -> set[str]:
 
 def match_loosely(patterns: Sequence[str], names: Collection[str]) -> set[str]:
     """As transformers does in the fp8 format."""
-    endings = tuple(patterns)
-    return {name for name in names if name.endswith(endings)} | match_names([f"re:{each}" for each in patterns], names)
+    endings = [f"re:.*{re.escape(each)}$" for each in patterns]
+    return match_names([*endings, *(f"re:{each}" for each in patterns)], names)
 
 
 def match_globs(patterns: Sequence[str], names: Collection[str]) -> set[str]:
     """As vLLM does in ModelOpt's format, where an entry may also be any part of a name."""
-    return {name for each in patterns for name in names if each in name or fnmatch.fnmatchcase(name, each)}
+    parts = [f"re:.*{re.escape(each)}" for each in patterns if "*" not in each]
+    starred = ["re:" + ".*".join(map(re.escape, each.split("*"))) + "$" for each in patterns if "*" in each]
+    others = [f"re:{fnmatch.translate(each)}" for each in patterns if "?" in each or "[" in each]
+    return match_names([*parts, *starred, *others], names)
 
 
 def within_layers(module: str) -> str:
@@ -85,6 +84,7 @@ class Names(NamedTuple):
     in_vllm: set[str]
     mapped: set[str]  # vLLM translates an entry that is just one of these, but never an expression
     others: set[str]  # which may reach it, though nothing can rely on that
+    fused: set[str]  # vLLM's for the layer that it is part of, which come first
 
 
 class Found(NamedTuple):
@@ -101,6 +101,7 @@ class Modules:
     never_decoded: Sequence[str]  # quantized, though engines would take their quantized values for the weights
     unknown: Sequence[str]  # quantized, and not known to be Linears
     embeddings: Sequence[str]  # which are unquantized
+    family: Family
 
     @cached_property
     def all(self) -> dict[str, Names]:
@@ -123,6 +124,27 @@ class Modules:
             VLLM: {module for module, names in modules if names.in_vllm & matched or names.mapped & entries},
         }
         return Found(by_engine, {module for module, names in modules if any(kind & matched for kind in names)})
+
+    def choose(self, targets: Sequence[str]) -> Iterator[tuple[str, str, str | None]]:
+        """Each quantized module, with the target that transformers gives it, and vLLM's."""
+        matches, order = match_each(targets, self.names), {target: number for number, target in enumerate(targets)}
+
+        def matching(names: set[str]) -> set[str]:
+            return {target for name in names for target in matches.get(name, ())}
+
+        for module, names in self.quantized.items():
+            in_vllm = matching(names.fused) or matching(names.in_vllm) | (order.keys() & names.mapped)
+            first = choose_in_vllm(in_vllm, order)
+            is_missed = first == ANY_LINEAR and "lm_head" in module
+            yield module, choose_in_transformers(matching(names.in_transformers)), None if is_missed else first
+
+    def fused_unlike(self, schemes: Mapping[str, object]) -> Iterator[str]:
+        """`schemes` has those of the quantized modules."""
+        kinds = defaultdict(set)
+        for module in self.all:
+            kinds[self.family.fused_group(module)].add(schemes.get(module))
+        if mixed := [layer for layer, found in kinds.items() if len(found) > 1]:
+            yield f"vLLM runs as one layer modules that are not quantized alike: {some_of(sorted(mixed), 3)}"
 
     def wrongly_ignored(self, listed: Sequence[str], ignored: Found) -> Iterator[str]:
         strays = {within_layers(entry) for entry in set(listed) - self.names if not entry.startswith("re:")}
@@ -149,11 +171,10 @@ def name_in_transformers(module: str, config: Json, family: Family) -> str:
 
 def list_names(module: str, config: Json, family: Family, method: str | None, layers: Collection[str]) -> Names:
     """`module` may also be a stack of experts. `layers` are the names from which vLLM counts them."""
-    parent, _, name = module.rpartition(".")
     layer, is_expert, member = f"{module}.".partition(".experts.")
     experts = {f"{layer}.experts"} if is_expert else set()
     matrices = {f"{module}.0.gate_proj" if is_expert and not member else module}
-    fused = {f"{parent}.{FUSED_NAMES[name]}"} if name in FUSED_NAMES and not is_expert else set()
+    fused = set() if is_expert else name_fused_layer(module)
 
     def for_transformers(modules: set[str]) -> set[str]:
         return {name_in_transformers(each, config, family) for each in modules}
@@ -171,7 +192,7 @@ def list_names(module: str, config: Json, family: Family, method: str | None, la
     asked = matrices | fused if method == COMPRESSED else matrices | fused | experts
     every = {module} | matrices | fused | experts
     others = every | family.in_transformers(every) | for_vllm(every)
-    return Names(in_transformers, for_vllm(asked), for_vllm(for_transformers(asked)), others)
+    return Names(in_transformers, for_vllm(asked), for_vllm(for_transformers(asked)), others, for_vllm(fused))
 
 
 def list_modules(
@@ -197,4 +218,4 @@ def list_modules(
         linears.add(f"{stack.module.rpartition('.')[0].removesuffix('.experts')}.experts")
     embeddings = [tensor.module for tensor in skipped if is_embedding(tensor.module)]
     never_decoded, unknown = (sorted(name for name in qweight if is_decoded(name) is each) for each in (False, None))
-    return Modules(with_names(qweight), with_names(linears - qweight), never_decoded, unknown, embeddings)
+    return Modules(with_names(qweight), with_names(linears - qweight), never_decoded, unknown, embeddings, family)

@@ -18,6 +18,8 @@ FILLED, FILLED_BY_COARSE_SCALE = 0.8, 0.45
 SCALE_ROUNDING = 1.01
 # FP4's values lie so far apart that all of a weight's scales could grow by a sixth, and leave each a neighbour.
 LARGEST_DRIFT = 0.05
+# GPTQ moves each value to make up for the error of others. That costs up to this many times the error of rounding.
+CALIBRATION_COST, LARGEST_CALIBRATED_ERROR = 3, 0.5
 NEGLIGIBLE = 1e-4  # of a strip's absmax. Below this, scales underflow or are held at a floor.
 
 
@@ -28,11 +30,18 @@ class Error:
     squared_error: float = 0
     squared_norm: float = 0
     product: float = 0  # of the two, where `survey` has measured it
+    squared_steps: float = 0  # from each restored value to the nearest other one that its scale allows
 
     def add(self, restored: Array, original: Array) -> None:
         with np.errstate(all="ignore"):
             self.squared_error += float(np.square(restored - original, dtype=f64).sum())
             self.squared_norm += float(np.square(original, dtype=f64).sum())
+
+    def add_sums(self, squared_error: float, squared_norm: float, product: float, squared_steps: float) -> None:
+        self.squared_error += squared_error
+        self.squared_norm += squared_norm
+        self.product += product
+        self.squared_steps += squared_steps
 
     @property
     def relative(self) -> float | None:
@@ -46,6 +55,12 @@ class Error:
     def drift(self) -> float:
         """By how much the restored weight is larger as a whole."""
         return self.product / self.squared_norm - 1 if self.squared_norm else 0
+
+    @property
+    def may_be_calibrated(self) -> bool:
+        """Rounding to nearest leaves a squared error of a twelfth of the squared step."""
+        limit = min(CALIBRATION_COST**2 * self.squared_steps / 12, LARGEST_CALIBRATED_ERROR**2 * self.squared_norm)
+        return self.squared_error <= limit and abs(self.drift) <= LARGEST_DRIFT
 
 
 class Neighbours(NamedTuple):
@@ -77,8 +92,8 @@ def neighbours_of(element: Element) -> Neighbours:
 @loop
 def survey_blocks(
     original: Array, qvalues: Array, height: int, width: int, scales: Array, table: Array, absmaxes: Array
-) -> tuple[int, float, float, float]:
-    far_values, squared_error, squared_norm, product = 0, 0.0, 0.0, 0.0
+) -> tuple[int, float, float, float, float]:
+    far_values, squared_error, squared_norm, product, squared_steps = 0, 0.0, 0.0, 0.0, 0.0
     for row in range(original.shape[0]):
         band = row // height
         for block in range(scales.shape[1]):
@@ -91,18 +106,18 @@ def survey_blocks(
                 squared_error += (restored - value) ** 2
                 squared_norm += value**2
                 product += restored * value
+                step = min(table[2, qvalue] - table[0, qvalue], table[0, qvalue] - table[1, qvalue])
+                squared_steps += (step * scale) ** 2
                 absmax, restored_absmax = max(absmax, abs(value)), max(restored_absmax, abs(restored))
             absmaxes[0, band, block], absmaxes[1, band, block] = absmax, restored_absmax
-    return far_values, squared_error, squared_norm, product
+    return far_values, squared_error, squared_norm, product, squared_steps
 
 
 def survey(decoder: ScaledDecoder, original: Array, qvalues: Array, scales: Array, error: Error) -> tuple[int, Array]:
     """How many values have another quantized value between them and original ÷ scale, and each block's two absmaxes."""
     absmaxes, table, block = np.zeros((2, *scales.shape)), neighbours_of(decoder.element).table, decoder.block
-    far_values, squared_error, squared_norm, product = survey_blocks(original, qvalues, *block, scales, table, absmaxes)
-    error.squared_error += squared_error
-    error.squared_norm += squared_norm
-    error.product += product
+    far_values, *sums = survey_blocks(original, qvalues, *block, scales, table, absmaxes)
+    error.add_sums(*sums)
     return far_values, absmaxes  # the original's, and the restored
 
 

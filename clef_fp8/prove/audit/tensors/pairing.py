@@ -10,13 +10,15 @@ from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf
 from clef_fp8.families.family import Family
 from clef_fp8.formats.nvfp4 import list_fused_layers
-from clef_fp8.formats.reading import one_expert
+from clef_fp8.formats.reading import list_experts, one_expert
+from clef_fp8.formats.stored import StoredWeight
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.make.decide.stacking import Split, split_stack
 from clef_fp8.prove.audit.files.settings import list_sections
-from clef_fp8.prove.audit.layout import Layout, describe
+from clef_fp8.prove.audit.layout import Layout, QuantizedWeight, describe
 from clef_fp8.prove.audit.targets import HEADS, is_embedding
-from clef_fp8.prove.audit.tensors.spans import Original
+from clef_fp8.prove.audit.tensors.asymmetric import AsymmetricPair
+from clef_fp8.prove.audit.tensors.spans import Member, Original
 from clef_fp8.prove.audit.tensors.values import Pair, QuantizedPair, UnquantizedPair
 
 FUSED_BUT_SKIPPED = frozenset({"in_proj_a", "in_proj_b"})  # by us, so the table of fused layers lacks them
@@ -31,24 +33,40 @@ class Pairing:
     notes: list[str] = field(default_factory=list)
 
 
-def locate_transposed(split: Split) -> Iterator[tuple[Tensor, tuple[Tensor, int]]]:
+def locate_members(split: Split) -> Iterator[tuple[Tensor, Member]]:
     for number, matrix in enumerate(split.matrices):
         expert, member = divmod(number, len(split.matrices) // split.stack.shape[0])
-        yield matrix, (one_expert(split.stack, expert), member * matrix.shape[0])
+        yield matrix, Member(one_expert(split.stack, expert), member * matrix.shape[0], split.transposed)
+
+
+def list_matrices(original: Tensor, qweight: QuantizedWeight) -> Iterator[tuple[Tensor, QuantizedWeight]]:
+    """The weight itself, or each expert of a stack, with its tensors named as those of a single weight would be."""
+    if len(original.shape) == 2:
+        yield original, qweight
+        return
+    stack = StoredWeight(qweight.kind, qweight.weight, qweight.decoder, qweight.tensors[1:])
+    for number, (weight, sides) in enumerate(list_experts(stack)):
+        parts = zip((one_expert(qweight.tensors[0], number), *sides), qweight.tensors, strict=True)
+        tensors = tuple(part._replace(name=whole.name.replace(original.name, weight.name)) for part, whole in parts)
+        yield one_expert(original, number), qweight._replace(weight=weight, tensors=tensors)
 
 
 def unstack(layout: Layout, copy: Source, family: Family) -> tuple[dict[str, Tensor], Original]:
     """The original's tensors, with each stack of experts that the copy has split seen as its matrices."""
     original = layout.original
     tensors, parents = dict(original.tensors), {name.rpartition(".")[0] for name in copy.tensors}
-    transposed: dict[Tensor, tuple[Tensor, int]] = {}
+    members, decoded = dict[Tensor, Member](), dict(layout.decoded)
+    for stored in layout.decoded.values():
+        for expert, sides in list_experts(stored) if len(stored.weight.shape) == 3 else ():
+            decoded[expert.name] = stored._replace(weight=expert, side_inputs=sides)
     for stack in filter(is_expert_stack, original.tensors.values()):
-        split = None if stack.name in copy.tensors else split_stack(stack, original.tensors, family.stacks)
+        is_whole = stack.name in copy.tensors or stack.name in layout.quantized
+        split = None if is_whole else split_stack(stack, original.tensors, family.stacks)
         if split and split.matrices[0].module in parents and not any(each.name in tensors for each in split.matrices):
             del tensors[stack.name]
             tensors |= {matrix.name: matrix for matrix in split.matrices}
-            transposed.update(locate_transposed(split) if split.transposed else ())
-    return tensors, Original(original.store, layout.decoded, transposed)
+            members.update(locate_members(split) if split.transposed or stack.name in decoded else ())
+    return tensors, Original(original.store, decoded, members)
 
 
 def find_tied_embedding(head: Tensor, copy: Source, layout: Layout) -> Tensor | None:
@@ -86,8 +104,9 @@ def pair_tensors(copy: Source, family: Family, layout: Layout, activation_scales
     for name, weight in weights.items():
         fused = layers.get(name, ())
         global_scales = tuple(layout.quantized[each.name].tensors[2] for each in fused) if len(fused) > 1 else ()
-        pair = QuantizedPair(source, weight, copy.store, layout.quantized[name], fused, global_scales, ue8m0)
-        pairing.pairs.append(pair)
+        for matrix, qweight in list_matrices(weight, layout.quantized[name]):
+            kind = QuantizedPair if qweight.args.symmetric else AsymmetricPair
+            pairing.pairs.append(kind(source, matrix, copy.store, qweight, fused, global_scales, ue8m0))
 
     for name, tensor in layout.unquantized.items():
         wanted = unpaired.pop(name, None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -44,23 +44,33 @@ def in_bytes(tensor: Tensor, rows: int, spans: Sequence[Span]) -> list[Span]:
     return [(first * row_bytes, count * row_bytes) for first, count in spans]
 
 
+class Member(NamedTuple):
+    """Where in an expert one of its matrices lies."""
+
+    expert: Tensor
+    first_row: int
+    transposed: bool  # the expert is stored as [in, out]
+
+
 @dataclass(frozen=True)
 class Original:
-    """Reads the original's tensors. Some may be quantized already, or be experts that lie in a stack as [in, out]."""
+    """Reads the original's tensors. Some may be quantized already, or be parts of an expert in a stack."""
 
     store: Store
     quantized: Mapping[str, StoredWeight] = field(default_factory=dict)  # these are read as F32
-    transposed: Mapping[Tensor, tuple[Tensor, int]] = field(default_factory=dict)  # its expert, and its first column
+    members: Mapping[Tensor, Member] = field(default_factory=dict)
     absmaxes: dict[Tensor, float] = field(default_factory=dict)
 
     def read(self, tensor: Tensor, spans: Sequence[Span]) -> Iterator[Array]:
         if tensor.name in self.quantized:
             return self.decode(self.quantized[tensor.name], spans)
-        if tensor not in self.transposed:
+        if tensor not in self.members:
             return read_spans(self.store, tensor, spans)
-        expert, first = self.transposed[tensor]
-        columns = read_whole(self.store, expert).view(f"u{DTYPE_BITS[expert.dtype] // 8}").reshape(expert.shape)
-        data = np.ascontiguousarray(columns.T[first : first + tensor.shape[0]]).reshape(-1).view(np.uint8)
+        expert, first, transposed = self.members[tensor]
+        [whole] = self.read(expert, [(0, expert.size)])
+        matrix = whole.view(f"u{DTYPE_BITS[expert.dtype] // 8}").reshape(expert.shape)
+        rows = (matrix.T if transposed else matrix)[first : first + tensor.shape[0]]
+        data = np.ascontiguousarray(rows).reshape(-1).view(np.uint8)
         return (data[start : start + size] for start, size in spans)
 
     def decode(self, stored: StoredWeight, spans: Sequence[Span]) -> Iterator[Array]:

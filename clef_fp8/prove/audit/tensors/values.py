@@ -35,6 +35,16 @@ class Outcome(NamedTuple):
     fault: str | None = None
     error: float | None = None
     is_unshared: bool = False
+    may_be_calibrated: bool = False  # its error is one that GPTQ might leave
+
+
+def judge(far_values: int, unfit_scales: int, error: faithful.Error) -> Outcome:
+    """Of a weight that no known arithmetic gives."""
+    counts = {"values that are no neighbour of original ÷ scale": far_values, "unfit scales": unfit_scales}
+    faults = "; ".join(f"{what}: {count:,}" for what, count in counts.items() if count)
+    if not faults and abs(error.drift) > faithful.LARGEST_DRIFT:
+        faults = f"as a whole it is {abs(error.drift):.1%} too {'large' if error.drift > 0 else 'small'}"
+    return Outcome(fault=faults or None, error=error.relative, may_be_calibrated=error.may_be_calibrated)
 
 
 # It yields after each strip, so that the thread can stop.
@@ -161,7 +171,7 @@ class QuantizedPair:
         if possible:
             return Outcome(frozenset().union(*(each.makers for each in possible)), is_unshared=is_unshared)
         outcome = yield from self.compare_roughly(strips, space, sampling=sampling)
-        return outcome._replace(fault=UNSHARED) if is_unshared and not outcome.fault else outcome
+        return Outcome(fault=outcome.fault or UNSHARED, error=outcome.error) if is_unshared else outcome
 
     def read_scales(self, rows: Rows) -> Array:
         """In F32, as a loader gets them."""
@@ -192,11 +202,7 @@ class QuantizedPair:
             yield no_task
         if decoder.block == TENSOR:
             unfit_scales = min(unfit_scales, 1)  # every strip met the same one
-        counts = {"values that are no neighbour of original ÷ scale": far_values, "unfit scales": unfit_scales}
-        faults = "; ".join(f"{what}: {count:,}" for what, count in counts.items() if count)
-        if not faults and abs(error.drift) > faithful.LARGEST_DRIFT:
-            faults = f"as a whole it is {abs(error.drift):.1%} too {'large' if error.drift > 0 else 'small'}"
-        return Outcome(fault=faults or None, error=error.relative)
+        return judge(far_values, unfit_scales, error)
 
 
 Pair: TypeAlias = UnquantizedPair | QuantizedPair
