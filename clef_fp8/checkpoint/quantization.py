@@ -195,8 +195,8 @@ class QuantizationConfig:
         return self.settings.get("quantized_layers") or {} if is_mixed else None
 
     def read_compressed_groups(self) -> Iterator[tuple[Sequence[str], Scheme]]:
-        with blaming("transform_config", transforms := self.settings.get("transform_config") or {}):
-            for name, transform in transforms.get("config_groups", {}).items():
+        with blaming("transform_config", transforms := self.settings.get("transform_config")):
+            for name, transform in transforms["config_groups"].items() if transforms else ():
                 for step in transform["apply"]:
                     if step["location"] not in ("weight_input", "weight_output"):  # the others act at run time
                         raise unreadable(f"in transform_config.config_groups.{name}, a location", step["location"])

@@ -83,7 +83,7 @@ class PackedInt(Format):
             return None
         weight, scale = as_weight(qvalues, f"U{args.bits}"), find_scale(declared, qvalues)
         shape, zeros = declared.tensors.get(f"{weight.name}_shape"), find_zero_points(declared, weight, "I32")
-        if not (scale and scale.dtype in FLOAT_DECODERS and fits(weight, scale, args.block)) or zeros is None:
+        if not (scale and scale.dtype in FLOAT_DECODERS and fits(weight, scale, args.block)):
             return None
         if not (shape and shape.dtype in {"I32", "I64"} and shape.shape == (dimensions,)):
             return None

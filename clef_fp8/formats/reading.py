@@ -21,6 +21,7 @@ WEIGHT_SCALE = re.compile(r"(weight_scale(_2)?|weight_global_scale|_scale_inv)$"
 # Each of these changes what the quantized values beside it mean.
 FOREIGN = re.compile(r"\.(qweight|qzeros|g_idx|weight_g_idx|pre_quant_scale|weight_compressed|bitmask|row_offsets)$")
 PARAMETER = re.compile(r"(zero_point|amax|(weight|_proj)_(scales?|shape))$")
+BIASES = ".bias", "_proj_bias", "_correction_bias"
 INTEGER_TABLE = re.compile(r"(bias|mask|_ids|index|indices|tid2eid)$")  # as unquantized models have
 STACK = re.compile(r".*\.experts\.[a-z_]+?_proj(?=\w*$)")
 
@@ -57,7 +58,7 @@ def refuse_unaccounted(others: Iterable[Tensor], stored: Iterable[StoredWeight])
     modules = {module_of(each.weight) for each in stored}
     for tensor in others:
         is_integers = tensor.dtype[0] in "IU" and tensor.dtype != "I64" and len(tensor.shape) > 1
-        is_beside = module_of(tensor) in modules and not tensor.name.endswith("bias")
+        is_beside = module_of(tensor) in modules and not tensor.name.endswith(BIASES)
         if is_beside or PARAMETER.search(tensor.name) or (is_integers and not INTEGER_TABLE.search(tensor.name)):
             raise ConversionError(
                 f"{printable(tensor.name)} ({tensor.dtype} {list(tensor.shape)}) seems to be part of the source's "

@@ -55,16 +55,19 @@ def fits(weight: Tensor, scale: Tensor, block: tuple[int, int]) -> bool:
     return scale.shape == (*experts, *grid) or (grid == (1, 1) and scale.shape in {(), (1,), (*experts,)})
 
 
-def find_zero_points(declared: Declared, weight: Tensor, dtype: str) -> tuple[Tensor, ...] | None:
-    """The side inputs that they add. None if the config calls for some, and none that fit are stored."""
-    args, zeros = declared.weights, declared.tensors.get(f"{weight.name}_zero_point")
+def find_zero_points(declared: Declared, weight: Tensor, dtype: str) -> tuple[Tensor, ...]:
+    """The side input that they add, if the config calls for them."""
+    args, name = declared.weights, f"{weight.name}_zero_point"
     if args.symmetric:
         return ()
     *experts, rows, columns = weight.shape
     width, rows_in_a_word = min(args.block[1], columns), 32 // args.bits if dtype == "I32" else 1
     shape = (*experts, *count_blocks((rows, columns), (rows_in_a_word, width)))
-    is_by_row = args.block[0] == 1 and columns % width == 0
-    return (zeros,) if zeros and is_by_row and (zeros.dtype, zeros.shape) == (dtype, shape) else None
+    if args.block[0] != 1 or columns % width:
+        raise ConversionError("The config's `symmetric` is false, which is read only for rows or whole groups.")
+    if declared.tensors.get(name, ())[1:3] != (dtype, shape):
+        raise ConversionError(f"The config's `symmetric` is false, but there is no {name} of {dtype} {list(shape)}.")
+    return (declared.tensors[name],)
 
 
 def read_bytes(declared: Declared, qvalues: Tensor) -> StoredWeight | None:
@@ -82,8 +85,8 @@ def read_bytes(declared: Declared, qvalues: Tensor) -> StoredWeight | None:
             f"has floating-point scales of {[*qvalues.shape[:-2], *count_blocks(qvalues.shape[-2:], block)]}. "
             "No other layout is read here."
         )
-    # The shapes would not show the size of such groups, and ModelOpt's own file, which gives it, is not hashed.
-    has_partial_group = args.type == "int" and qvalues.shape[1] % min(block[1], qvalues.shape[1])
-    if has_partial_group or (zeros := find_zero_points(declared, qvalues, "I8")) is None:
+    # With a partial group the shapes would not show its size, and ModelOpt's own file, which gives it, is not hashed.
+    if args.type == "int" and qvalues.shape[1] % min(block[1], qvalues.shape[1]):
         return None
+    zeros = find_zero_points(declared, qvalues, "I8")
     return StoredWeight(found[0], qvalues, ScaledDecoder(found[1], block, symmetric=args.symmetric), (scale, *zeros))

@@ -8,6 +8,8 @@ import pytest
 import torch
 import transformers
 from checkpoints import bell, convert, load, manifest_of, quantization_config, read, relative_error, same_bits, save
+from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.quantization import QuantizationScheme
 from families.miniatures import FAMILIES, save_miniature
 from presets import PRESETS, decompress
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
@@ -222,6 +224,11 @@ def compressed(**weights):
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": weights}}}
 
 
+def rotating(*locations):
+    steps = [{"targets": ["Linear"], "location": location} for location in locations]
+    return {"transform_config": {"config_groups": {"R1": {"type": "hadamard", "apply": steps}}}}
+
+
 PACKED = {"weight_packed": random_bytes(8, 32).view(torch.int32), "weight_scale": float_scales(8, 2)}
 PACKED |= {"weight_shape": torch.tensor([8, 64])}
 NVFP4, MODELOPT = modelopt_layers()["NVFP4"], {"quant_method": "modelopt", "quant_algo": "NVFP4"}
@@ -234,19 +241,32 @@ EITHER["config_groups"]["group_1"] = compressed(num_bits=8, group_size=16)["conf
     [
         ({"quant_method": "gptq", "bits": 4}, {"qweight": PACKED["weight_packed"]}, "gptq"),
         ({"quant_method": "bitsandbytes"}, {"weight": random_bytes(64, 1)}, "bitsandbytes"),
-        (compressed(symmetric=False), PACKED, "asymmetric"),
-        (compressed(num_bits=3), PACKED, "'num_bits': 3"),
-        (compressed() | {"transform_config": {"config_groups": {"R1": {}}}}, PACKED, "cannot be read here"),
+        (compressed(symmetric=False), PACKED, "`symmetric` is false, but there is no"),
+        (compressed(type="float", symmetric=False), PACKED, "group_0.weights.symmetric is False"),
+        (compressed(group_size=0), PACKED, "group_0.weights.group_size is 0"),
+        (compressed(num_bits=3), PACKED, "config_groups.group_0.weights.num_bits is 3"),
+        (compressed() | rotating("weight_input", "input"), PACKED, "transform_config.config_groups.R1, a location"),
+        (compressed() | {"transform_config": {"R1": {}}}, PACKED, "transform_config is"),
+        (compressed() | {"config_groups": {"W4A16": ["Linear"]}}, PACKED, "config_groups.W4A16 is"),
+        (BLOCKS | {"weight_block_size": [128]}, PACKED, "weight_block_size is [128]"),
         (compressed(), PACKED | {"weight_g_idx": torch.zeros(64, dtype=torch.int32)}, "weight_g_idx (I32 [64])"),
         (compressed(), PACKED | {"weight_zero_point": torch.zeros(1, 2, dtype=torch.int32)}, "weight_zero_point"),
         (compressed(), PACKED | {"weight_shape": torch.tensor([8, 61])}, "weight_shape is [8, 61]"),
         (compressed(group_size=16), PACKED, "weight_scale (F32 [8, 2])"),
-        (EITHER, PACKED, "weight_packed (I32 [8, 8])"),
-        (MODELOPT | {"quant_algo": "W4A8_AWQ"}, NVFP4, "ModelOpt's W4A8_AWQ is not read"),
+        (EITHER, PACKED, "No group of the quantization_config targets"),
+        (MODELOPT | {"quant_algo": "W4A8_AWQ"}, NVFP4, "quant_algo is 'W4A8_AWQ'"),
+        (compressed(), PACKED | {"smooth_factor": torch.ones(64)}, "smooth_factor (F32 [64]) seems to be part"),
+        (compressed(), PACKED | {"other.codes": PACKED["weight_packed"].clone()}, "other.codes (I32 [8, 8]) seems"),
+        (
+            compressed(),
+            PACKED | {"experts.up_proj_packed": random_bytes(2, 8, 8), "experts.up_proj_scale": exponents(2, 8, 1)},
+            "up_proj_packed",
+        ),
+        (MODELOPT, NVFP4 | {"k_bias": torch.ones(1)}, "k_bias"),
         (MODELOPT, NVFP4 | {"pre_quant_scale": torch.ones(64)}, "pre_quant_scale"),
         (MODELOPT, NVFP4 | {"weight_scale_2": torch.ones(2)}, "weight_scale_2 (F32 [2])"),
         (BLOCKS, {"weight": fp8_codes(8, 8), "scale_weight": torch.ones(1)}, "scale_weight (F32 [1])"),
-        (BLOCKS, {"weight": fp8_codes(8, 8), "weight_scale": torch.ones(1, 1, 1, 1)}, "No other layout is read"),
+        (BLOCKS, {"weight": fp8_codes(8, 8), "weight_scale": torch.ones(1, 2, 1, 1)}, "No other layout is read"),
         (
             {"quant_method": "mxfp4"},
             {"up_proj_blocks": random_bytes(2, 4, 1, 16), "up_proj_scales": exponents(2, 4, 1)},
@@ -279,3 +299,114 @@ def test_broken_scales_are_refused(converter, tmp_path, quantization, layer, wor
         tmp_path / "source", {f"{DOWN}.{name}": t for name, t in layer.items()}, {"quantization_config": quantization}
     )
     converter("--src", source, "--dst", tmp_path / "copy", "--scheme", "bf16").expect(2, err=words)
+
+
+def by_compressed_tensors(layer, weights, layout="pack-quantized"):
+    scheme = QuantizationScheme(targets=[], weights=weights)
+    return BaseCompressor.get_value_from_registry(layout).decompress(layer, scheme)["weight"].bfloat16()
+
+
+def packed_layer(rows, bits, group, symmetric=True):
+    layer = {"weight_packed": random_bytes(rows, 8 * bits).view(torch.int32), "weight_shape": torch.tensor([rows, 64])}
+    zeros = random_bytes(-(-rows * bits // 32), 4 * 64 // group).view(torch.int32)
+    return (
+        layer | {"weight_scale": float_scales(rows, 64 // group)} | ({} if symmetric else {"weight_zero_point": zeros})
+    )
+
+
+def save_layers(folder, layers, quantization, **more):
+    tensors = {f"{module}.{name}": t.clone() for module, layer in layers.items() for name, t in layer.items()}
+    return save(folder / "source", tensors, {"quantization_config": quantization, **more}, shards=2)
+
+
+@pytest.mark.parametrize(("bits", "group"), [(4, 32), (8, 16), (4, None)])
+def test_asymmetric_packed_integers(tmp_path, bits, group):
+    """The rows fill no whole word of zero points, and the strategy is left to be inferred."""
+    weights = {"num_bits": bits, "symmetric": False, "strategy": None, "group_size": group or -1}
+    layer = packed_layer(21, bits, group or 64, symmetric=False)
+    source = save_layers(tmp_path, {DOWN: layer}, compressed(**weights))
+    expected = {f"{DOWN}.weight": by_compressed_tensors(layer, weights)}
+    assert_reads(source, tmp_path, expected)
+    assert_becomes_int8(source, tmp_path, expected)
+
+
+@pytest.mark.parametrize("weights", [{"num_bits": 8, "symmetric": False}, {"num_bits": 4}], ids=str)
+def test_integers_that_are_not_packed(tmp_path, weights):
+    layer = {"weight": random_bytes(21, 64, high=16).view(torch.int8) - 8, "weight_scale": float_scales(21, 2)}
+    layer |= {"weight_zero_point": random_bytes(21, 2).view(torch.int8)} if "symmetric" in weights else {}
+    source = save_layers(tmp_path, {DOWN: layer}, compressed(**weights))
+    expected = by_compressed_tensors(layer, weights | {"group_size": 32}, "int-quantized")
+    assert_reads(source, tmp_path, {f"{DOWN}.weight": expected})
+
+
+@pytest.mark.parametrize(
+    ("four", "eight"),
+    [
+        (["re:.*down_proj"], [UP]),
+        (["Linear"], ["re:.*gate_up_proj"]),  # only vLLM knows this name
+        (["re:.*_proj"], [UP]),  # and only transformers lets a name outrank an earlier expression
+    ],
+)
+def test_the_targets_tell_apart_what_the_headers_cannot(tmp_path, four, eight):
+    """A group with no weights, and rotations that are already in the weights, leave nothing to do."""
+    args = {DOWN: {"num_bits": 4, "group_size": 32}, UP: {"num_bits": 8, "group_size": 64}}
+    groups = {"four": {"targets": four, "weights": args[DOWN]}, "eight": {"targets": eight, "weights": args[UP]}}
+    groups["attention"] = {"targets": ["LlamaAttention"], "weights": None, "input_activations": {"type": "float"}}
+    layers = {module: packed_layer(8, each["num_bits"], each["group_size"]) for module, each in args.items()}
+    config = compressed() | {"config_groups": groups} | rotating("weight_input", "weight_output")
+    expected = {f"{module}.weight": by_compressed_tensors(layers[module], args[module]) for module in args}
+    assert_reads(save_layers(tmp_path, layers, config), tmp_path, expected)
+
+
+def test_stacks_of_packed_experts(tmp_path):
+    tensors, expected = {}, {}
+    for name, rows in ((f"{EXPERTS}.gate_up_proj", 128), (f"{EXPERTS}.down_proj", 64)):
+        layers = [packed_layer(rows, 4, 32) for _ in range(2)]
+        layers[1]["weight_packed"] += 12345
+        layers[1]["weight_scale"] *= 3
+        tensors |= {
+            f"{name}_{part}": torch.stack([each[f"weight_{part}"] for each in layers]) for part in ("packed", "scale")
+        }
+        tensors[f"{name}_shape"] = torch.tensor([2, rows, 64])
+        expected[name] = torch.stack(
+            [by_compressed_tensors(each, {"num_bits": 4, "group_size": 32}) for each in layers]
+        )
+    source = save(tmp_path / "source", tensors, {"model_type": "gemma4", "quantization_config": compressed()}, 2)
+    assert_reads(source, tmp_path, expected)
+    single = load(convert(source, tmp_path / "int8"))
+    name = f"{EXPERTS}.1.up_proj.weight"
+    assert relative_error(single[name] * single[f"{name}_scale"], expected[f"{EXPERTS}.gate_up_proj"][1, 64:]) < 0.02
+
+
+def test_modelopts_blocks_and_weight_only_algorithms(tmp_path):
+    codes, scales, integers = fp8_codes(256, 384), float_scales(2, 3), random_bytes(8, 64).view(torch.int8)
+    layers = {DOWN: {"weight": codes, "weight_scale": scales.reshape(2, 1, 3, 1)}}
+    layers[UP] = {"weight": integers, "weight_scale": float_scales(8, 2)}
+    each = {DOWN: {"quant_algo": "fp8_pb_wo"}, UP: {"quant_algo": "INT8_PB_WO", "group_size": 32}}
+    source = save_layers(tmp_path, layers, MODELOPT | {"quant_algo": "MIXED_PRECISION", "quantized_layers": each})
+    expected = {
+        DOWN: by_transformers(codes, scales),
+        UP: by_compressed_tensors(layers[UP], {"group_size": 32}, "int-quantized"),
+    }
+    assert_reads(source, tmp_path, {f"{module}.weight": weight for module, weight in expected.items()})
+
+
+def test_the_zero_points_of_activations_are_dropped_and_tables_of_integers_kept(tmp_path):
+    layer = PACKED | {"input_scale": torch.ones(1), "input_zero_point": torch.ones(1, dtype=torch.int8)}
+    mask = torch.ones(1, 1, 4, 4, dtype=torch.uint8)
+    source = save_layers(tmp_path, {DOWN: layer, f"{LAYER}.attn": {"bias": mask}}, compressed())
+    weight = by_compressed_tensors(PACKED, {"num_bits": 4, "group_size": 32})
+    assert_reads(source, tmp_path, {f"{DOWN}.weight": weight, f"{LAYER}.attn.bias": mask})
+
+
+@pytest.mark.parametrize(
+    ("model_type", "module"),
+    [("llama", "lm_head"), ("internlm2", "output"), ("jamba", f"{LAYER}.mamba.out_proj")],
+)
+def test_what_engines_would_misread_in_int8_is_restored_and_listed(tmp_path, model_type, module):
+    source = save_layers(tmp_path, {DOWN: PACKED, module: PACKED}, compressed(), model_type=model_type)
+    copy = convert(source, tmp_path / "copy")
+    assert same_bits(load(copy)[f"{module}.weight"], by_compressed_tensors(PACKED, {"num_bits": 4, "group_size": 32}))
+    assert load(copy)[f"{DOWN}.weight"].dtype == torch.int8
+    assert module in quantization_config(copy)["ignore"]
+    assert clef_fp8.verify(copy, src=source).ok

@@ -13,6 +13,7 @@ from clef_fp8.checkpoint.source import Source, find_quantization
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.families.table import ORDINARY
 from clef_fp8.formats.reading import (
+    BIASES,
     FOREIGN,
     SCALE,
     is_quantized_tensor,
@@ -78,7 +79,7 @@ def group_by_module(tensors: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
     """A bias is never quantized, so it stands apart."""
     modules = defaultdict(list)
     for name, tensor in tensors.items():
-        if not name.endswith((".bias", "_proj_bias")):
+        if not name.endswith(BIASES):
             modules[module_of(tensor)].append(tensor)
     return modules
 

@@ -11,9 +11,9 @@ from clef_fp8.formats.table import SCHEMES
 # The types and the values that each key may have. It takes a few more spellings, which no tool writes.
 DTYPES = [None, "torch.int8", "torch.uint8", "torch.float8_e4m3fn"]
 ARGS: Json = {
-    "num_bits": [int], "type": ["int", "float"], "symmetric": [bool], "group_size": [None, int],
+    "num_bits": [4, 8], "type": ["int", "float"], "symmetric": [bool], "group_size": [None, int],
     "strategy": [None, "tensor", "channel", "group", "block", "token", "tensor_group", "attn_head"],
-    "block_structure": [None, list], "dynamic": [bool, "local"], "actorder": [None, False, "weight", "static"],
+    "block_structure": [None, list], "dynamic": [bool, "local"], "actorder": [None, bool, "weight", "static"],
     "scale_dtype": DTYPES, "zp_dtype": DTYPES, "observer": [None, str], "observer_kwargs": [dict],
 }  # fmt: skip
 SIDES = "weights", "input_activations", "output_activations"
@@ -58,7 +58,8 @@ def list_refusals(config: Json) -> Iterator[str]:
 
     def describe(where: str, settings: Json, keys: Sequence[str]) -> list[str]:
         return [
-            printable(f"compressed-tensors refuses {where}{key}: {json.dumps(settings.get(key)):.80}") for key in keys
+            printable(f"compressed-tensors may refuse {where}{key}: {json.dumps(settings.get(key)):.80}")
+            for key in keys
         ]
 
     yield from describe("", config, [key for key in find_invalid(config, CONFIG) if key in CONFIG])

@@ -82,7 +82,7 @@ def test_a_router_that_is_no_linear_may_keep_its_stored_name(tmp_path):
 def test_targets_that_only_vllm_knows_are_not_enough(original, own):
     copy, names = own("FP8_DYNAMIC"), ("self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj")
     edit_quantization(copy, lambda _, group: group.update(targets=[f"{LAYER}.{name}" for name in names]))
-    assert_different(verify(copy, src=original), "config.json", "in transformers, not just one of its groups")
+    assert_different(verify(copy, src=original), "config.json", "in transformers, none of its groups targets")
     edit_quantization(copy, lambda _, group: group.update(targets=["re:.*_proj$"]))
     assert verify(copy, src=original).grade == "EXACT"
 

@@ -90,6 +90,23 @@ def test_a_gptq_copy_is_different_and_its_errors_are_the_true_ones(original, mad
     converter("--verify", copy, "--src", original, "--allow-faithful").expect(1, out=words)
 
 
+def test_its_last_line_tells_it_from_one_with_swapped_weights(original, own):
+    copy, up = own("static", "gptq"), f"{LAYER}.mlp.up_proj"
+    honest = verify(copy, src=original).summary
+    assert "as near to the original's as calibrated rounding" in honest
+    assert "proves nothing" in honest and "compare-models" in honest
+
+    def swap(tensors):
+        for part in ("weight_packed", "weight_scale"):
+            tensors[f"{DOWN}.{part}"], tensors[f"{up}.{part}"] = tensors[f"{up}.{part}"], tensors[f"{DOWN}.{part}"]
+
+    claim, _, outliers = verify(edit_tensors(copy, swap), src=original).summary.partition(" does not explain ")
+    assert set(outliers.split(", ")) == {f"{DOWN}.weight", f"{up}.weight"}
+    assert "as near" not in claim
+    edit_tensors(edit_tensors(copy, swap), lambda tensors: tensors["model.norm.weight"].mul_(1.01))
+    assert verify(copy, src=original).summary.endswith("does not explain model.norm.weight")
+
+
 def test_so_is_one_whose_columns_were_reordered(original, own):
     copy = own("group", "gptq")
     assert_different(verify(copy, src=original), f"{DOWN}.weight", "weight_g_idx")
@@ -260,9 +277,9 @@ def change_args(part, **changes):
         ("W4A16", lambda q, g: q["ignore"].append("re:.*qkv_proj"), "covers quantized ones"),
         ("W4A16", lambda q, g: q["ignore"].append("Linear"), "names the class"),
         ("W4A16", lambda q, g: q["ignore"].remove("lm_head"), "take unquantized modules as quantized: lm_head"),
-        ("W4A16", lambda q, g: g.update(targets=["re:.*attn.*"]), "not just one of its groups"),
+        ("W4A16", lambda q, g: g.update(targets=["re:.*attn.*"]), "none of its groups"),
         ("W4A16", lambda q, g: g["targets"].append("Embedding"), "targets Embedding"),
-        ("W4A16", lambda q, g: q["config_groups"].update(more=g), "not just one of its groups"),
+        ("W4A16", lambda q, g: q["config_groups"].update(more={"targets": ["Linear"]}), "has no weights"),
         ("W4A16", lambda q, g: q.update(quantization_status="frozen"), "quantization_status"),
         ("W4A16", lambda q, g: q.update(format="dense"), "its format"),
         ("W4A16", lambda q, g: q.update(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config"),
@@ -271,7 +288,7 @@ def change_args(part, **changes):
         ("W4A16", lambda q, g: g.update(input_activations=g["weights"] | {"dynamic": True}), "input_activations"),
         ("W4A16", lambda q, g: g.update(output_activations=g["weights"]), "output_activations"),
         ("W4A16", change_args("weights", dynamic=True), "dynamic is true"),
-        ("W8A8", change_args("weights", type="float"), "its type, bits or blocks"),
+        ("W8A8", change_args("weights", num_bits=4), "its type, bits or blocks"),
         ("W8A8", change_args("input_activations", num_bits=4), "input_activations"),
         ("W8A8", change_args("input_activations", dynamic=False, strategy="tensor"), "need one input_scale"),
         ("W8A8", lambda q, g: g.update(input_activations=None), "input_activations"),
@@ -295,6 +312,8 @@ def test_a_quantization_config_must_describe_the_tensors(original, own, scheme, 
     [
         ("W4A16", change_args("weights", group_size=64)),
         ("W4A16", change_args("weights", num_bits=8)),
+        ("W4A16", change_args("weights", symmetric=False)),
+        ("W8A8", change_args("weights", type="float")),
         ("FP8_BLOCK", change_args("weights", block_structure=[128, 192])),  # as many blocks, but other ones
         ("fp8-block", lambda q, g: q.update(weight_block_size=[64, 64])),
         ("fp8-block", lambda q, g: q.update(scale_fmt="ue8m0")),
@@ -325,6 +344,8 @@ def test_exact_codes_that_no_loader_would_decode_are_different(original, tmp_pat
     assert_different(verify(copy, src=original), "config.json", "would misread model.embed_tokens")
     source = tiny_llama(tmp_path / "untied", tie_word_embeddings=False)
     copy = model_free(source, tmp_path / "head", "W8A8", ignore=["model.embed_tokens"])
+    assert_different(verify(copy, src=source), "config.json", "in vLLM, none of its groups targets lm_head")
+    edit_quantization(copy, lambda _, group: group["targets"].append("lm_head"))
     assert verify(copy, src=source).grade == "EXACT"
     for folder in (source, copy):
         edit_json(folder / "config.json", tie_word_embeddings=True)
@@ -355,8 +376,7 @@ def test_modelopts_layout_is_faithful(original, own, own_file):
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
-        (change_args("weights", symmetric=False), "its weights are asymmetric"),
-        (change_args("weights", num_bits=3), "cannot be read here"),
+        (change_args("weights", num_bits=3), "weights.num_bits is 3"),
         (lambda q, g: q.update(quant_method="bitsandbytes"), "its quant_method is bitsandbytes"),
         (lambda q, g: q.update(ignore="lm_head"), "must be a list"),
         (lambda q, g: q.update(ignore=["re:("]), "not a regular expression"),

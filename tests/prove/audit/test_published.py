@@ -1,0 +1,243 @@
+"""Copies in layouts that we do not write: zero points, several groups, stacks of experts, ModelOpt's blocks."""
+
+import contextlib
+import copy as copying
+import itertools
+import shutil
+
+import formulas
+import pytest
+import torch
+import transformers
+from checkpoints import bell, edit_json, load, quantization_config, relative_error, save
+from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
+from compressed_tensors.utils import match_targets
+from hypothesis import given, strategies
+from presets import decompress
+from prove.audit.copies import (
+    DOWN,
+    LAYER,
+    Q,
+    assert_different,
+    edit_quantization,
+    edit_tensors,
+    move_code,
+    ours,
+    with_tokenizer,
+)
+
+from clef_fp8 import ConversionError, verify
+from clef_fp8.checkpoint.patterns import match_each
+from clef_fp8.formats.targeting import choose_in_transformers
+from clef_fp8.prove.audit.validation import list_refusals
+
+EXPERTS = f"{LAYER}.mlp.experts"
+
+
+def oneshot(original, destination, *groups):
+    """Each group is a preset, its targets, and changes to its weights."""
+    import llmcompressor
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+
+    schemes = {}
+    for number, (preset, targets, changes) in enumerate(groups):
+        scheme = schemes[f"group_{number}"] = preset_name_to_scheme(preset, targets)
+        scheme.weights = scheme.weights.model_copy(update=changes)
+    model = transformers.AutoModelForCausalLM.from_pretrained(original, dtype="auto")
+    llmcompressor.oneshot(model=model, recipe=QuantizationModifier(config_groups=schemes, ignore=["lm_head"]))
+    model.save_pretrained(destination, save_compressed=True)
+    return with_tokenizer(original, destination)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_asymmetric_integers_are_exact_and_each_part_is_checked(original, tmp_path, monkeypatch, bits):
+    monkeypatch.setattr("clef_fp8.prove.audit.tensors.values.STRIP_VALUES", 21 * 256)
+    honest, name = oneshot(original, tmp_path / "honest", ("W4A16_ASYM", ["Linear"], {"num_bits": bits})), f"{Q}.weight"
+    verdict = verify(honest, src=original)
+    assert verdict.grade == "EXACT", verdict.differences
+
+    def waste_the_levels(tensors):  # every value is then within a step of the original
+        tensors[f"{name}_scale"].fill_(1)
+        tensors[f"{name}_packed"].zero_()
+        tensors[f"{name}_zero_point"].zero_()
+
+    edits = {
+        "no neighbour of original ÷ scale: 1": lambda tensors: move_code(tensors, Q, 54321, 3),
+        "no neighbour of original ÷ scale: 128": lambda tensors: tensors[f"{name}_zero_point"][-1, 1].bitwise_xor_(4),
+        "unfit scales: 512": waste_the_levels,
+    }
+    for number, (words, edit) in enumerate(edits.items()):
+        copy = edit_tensors(shutil.copytree(honest, tmp_path / str(number)), edit)
+        verdict = verify(copy, src=original, allow_faithful=True)
+        assert_different(verdict, name, words)
+        assert verdict.errors[name] == pytest.approx(relative_error(decompress(copy)[name], load(original)[name]), 1e-4)
+    widened = edit_tensors(honest, lambda tensors: tensors.update({f"{name}_scale": tensors[f"{name}_scale"].float()}))
+    assert verify(widened, src=original).grade == "FAITHFUL"
+
+
+@pytest.fixture(scope="module")
+def mixed(original):
+    """The two groups overlap, and their tensors have headers of the same shapes."""
+    groups = ("W8A16", ["re:.*down_proj"], {"group_size": 64}), ("W4A16", ["re:.*proj"], {})
+    return oneshot(original, original.with_name("mixed"), *groups)
+
+
+def with_groups(mixed, folder, *groups):
+    """Each is a number of bits, and the targets of the copy's group of that many."""
+    config = quantization_config(mixed)
+    by_bits = {group["weights"]["num_bits"]: group for group in config["config_groups"].values()}
+    config["config_groups"] = {str(n): by_bits[bits] | {"targets": targets} for n, (bits, targets) in enumerate(groups)}
+    edit_json(shutil.copytree(mixed, folder) / "config.json", quantization_config=config)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("groups", "words"),
+    [
+        ([(8, ["re:.*down_proj"]), (4, ["re:.*proj"])], None),
+        ([(4, ["Linear"]), (8, [DOWN])], None),
+        ([(4, [DOWN, "Linear"]), (8, [DOWN])], None),
+        ([(4, ["re:.*proj"]), (8, ["re:.*down_proj"])], f"choose different groups for {DOWN}"),
+        ([(8, [DOWN, "re:.*qkv_proj"]), (4, ["re:.*proj"])], f"choose different groups for {LAYER}.self_attn.k_proj"),
+    ],
+)
+def test_groups_may_overlap_where_the_engines_agree(original, mixed, tmp_path, groups, words):
+    verdict = verify(with_groups(mixed, tmp_path / "copy", *groups), src=original)
+    if words:
+        assert_different(verdict, "config.json", words)
+    else:
+        assert verdict.grade == "EXACT", verdict.differences
+
+
+def test_the_group_that_the_targets_give_is_the_one_that_is_checked(original, mixed, tmp_path):
+    copy = with_groups(mixed, tmp_path / "copy", (4, [DOWN]), (8, ["Linear"]))
+    assert_different(verify(copy, src=original), f"{DOWN}.weight", "holds [256, 512]")
+
+
+def test_the_members_of_a_fused_layer_need_one_scheme(original, tmp_path):
+    copy = oneshot(original, tmp_path / "copy", ("W8A16", [Q], {}), ("W4A16", ["Linear"], {}))
+    assert_different(verify(copy, src=original), "config.json", f"not quantized alike: {LAYER}.self_attn.q_proj/k")
+
+
+def test_a_group_may_quantize_attention_alone(original, own):
+    copy, scale = own("FP8", "static"), f"{LAYER}.self_attn.q_scale"
+
+    def add_group(config, _):
+        config["config_groups"]["more"] = {
+            "targets": ["LlamaAttention"],
+            "input_activations": config["kv_cache_scheme"],
+        }
+
+    edit_quantization(copy, add_group)
+    assert_different(verify(copy, src=original), "config.json", "needs one q_scale")
+    verdict = verify(edit_tensors(copy, lambda tensors: tensors.update({scale: torch.ones(1)})), src=original)
+    assert (verdict.grade, scale in verdict.unchecked) == ("EXACT", True), verdict.differences
+
+
+def pieces(*choices):
+    return strategies.lists(strategies.sampled_from(choices), min_size=1, max_size=5).map("".join)
+
+
+NAMES = pieces("1", "12", "2", ".", "a", "_")
+EXPRESSIONS = strategies.tuples(
+    strategies.sampled_from(["re:", "re:.*", "re:^", "re:^.*"]),
+    pieces("1", "12", "2", ".", r"\.", "a"),
+    strategies.sampled_from(["", "$", ".*", ".*$"]),
+).map("".join)
+
+
+@given(strategies.lists(NAMES | EXPRESSIONS, max_size=12), strategies.sets(NAMES, max_size=12))
+def test_targets_match_and_rank_as_in_compressed_tensors(targets, names):
+    found = match_each(targets, names)
+    for name in names:
+        expected = match_targets(name, torch.nn.Linear(1, 1), [*targets, "Linear"])
+        assert {*found.get(name, ()), "Linear"} == set(expected)
+        assert choose_in_transformers(found.get(name, ())) == expected[0]
+
+
+ODD_VALUES = [None, {}, [], "", "other", True, False, 0, -2, 1.5, 64, [64, 64], {"a": 1}, "local", "group", "token"]
+ODD_VALUES += ["block", "channel", "weight", "mixed-precision"]
+
+
+def is_refused(config):
+    try:
+        QuantizationConfig.model_validate(config)
+    except (ValueError, TypeError, NotImplementedError):
+        return True
+    return False
+
+
+def list_changed(config):
+    """Each config that has one odd value, in a group that no module gets or at the top."""
+    paths = [(key,) for key in ("format", "ignore", "kv_cache_scheme", "global_compression_ratio")]
+    group = config["config_groups"]["unused"]
+    paths += [("config_groups", "unused", key) for key in (*group, "more") if key != "targets"]
+    for side in ("weights", "input_activations"):
+        paths += [("config_groups", "unused", side, key) for key in (*group[side], "more")]
+    for (*parents, key), value in itertools.product(paths, ODD_VALUES):
+        place = changed = copying.deepcopy(config)
+        for parent in parents:
+            place = place[parent]
+        place[key] = value
+        yield (*parents, key, value), changed
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("scheme", ["FP8_BLOCK", "W8A8"])
+def test_a_config_that_compressed_tensors_refuses_is_not_exact(original, own, scheme):
+    copy = own(scheme, "oneshot")
+    edit_quantization(copy, lambda q, g: q["config_groups"].update(unused=g | {"targets": ["re:nothing"]}))
+    config = quantization_config(copy)
+    assert verify(copy, src=original).grade == "EXACT"
+    refused = [(change, changed) for change, changed in list_changed(config) if is_refused(changed)]
+    assert len(refused) > 300
+    # The whole audit is run on each that this one check lets pass, and on a few of the others.
+    for number, (change, changed) in enumerate(refused):
+        if number % 50 == 0 or not any(list_refusals(changed)):
+            edit_json(copy / "config.json", quantization_config=changed)
+            with contextlib.suppress(ConversionError):  # no verdict
+                assert "config.json" in verify(copy, src=original).differences, change
+
+
+def stack_up(tensors, quantize):
+    quantized = {}
+    for name, stack in tensors.items():
+        codes, scales = zip(*(quantize(expert, (128, 128)) for expert in stack), strict=True)
+        quantized |= {name: torch.stack(codes), f"{name}_scale_inv": torch.stack(scales)}
+    return quantized
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe", "qwen3_vl_moe"])
+def test_stacks_of_fp8_experts_as_the_copy_and_as_the_original(tmp_path, model_type):
+    """The second kind is transposed."""
+    stacks = {f"{EXPERTS}.gate_up_proj": bell(3, 256, 384), f"{EXPERTS}.down_proj": bell(3, 384, 128, seed=1)}
+    stacks = {name: stack.mT.contiguous() if "vl" in model_type else stack for name, stack in stacks.items()}
+    config, down = {"model_type": model_type}, f"{EXPERTS}.down_proj"
+    original = save(tmp_path / "original", stacks, config)
+    blocks = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    copy = save(tmp_path / "copy", stack_up(stacks, formulas.fp8_block), config | {"quantization_config": blocks})
+    verdict = verify(copy, src=original)
+    assert (verdict.grade, verdict.tensors["exact"]) == ("EXACT", 6), verdict.differences
+    int8 = ours(copy, tmp_path / "int8", "int8")
+    verdict = verify(int8, src=copy)
+    assert (verdict.grade, verdict.tensors["exact"]) == ("EXACT", 9), verdict.differences
+
+    edit_tensors(copy, lambda tensors: tensors[f"{down}_scale_inv"][2, 0, 0].mul_(2))
+    assert list(verify(copy, src=original, allow_faithful=True).differences) == [f"{down}.2"]
+    assert list(verify(int8, src=copy, allow_faithful=True).differences) == [f"{EXPERTS}.2.down_proj.weight"]
+    edit_tensors(copy, lambda tensors: tensors.pop(f"{down}_scale_inv"))
+    assert list(verify(copy, src=original).differences) == [down]
+
+
+def test_modelopts_blocks_are_faithful_if_their_scales_have_its_shape(original, tmp_path):
+    def rename(tensors, shape):
+        for name in [name for name in tensors if "_scale" in name]:
+            scales = tensors.pop(name).squeeze()
+            tensors[name.removesuffix("_inv")] = scales.reshape(shape)
+
+    copy = edit_tensors(ours(original, tmp_path / "copy", "fp8-block"), lambda t: rename(t, (-1, 1, 2, 1)))
+    settings = {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO", "group_size": 128, "ignore": ["lm_head"]}
+    edit_json(copy / "config.json", quantization_config=settings)
+    assert verify(copy, src=original).grade == "FAITHFUL"
+    edit_tensors(copy, lambda tensors: rename(tensors, (-1, 2)))
+    assert_different(verify(copy, src=original), "config.json", "vLLM expects scales of another shape")
