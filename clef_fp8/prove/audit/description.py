@@ -172,7 +172,8 @@ class Description:
         yield from unexpected(settings, allowed, *free, "exclude_modules", "ignore")
         cache = {"type": "float", "num_bits": 8, "dynamic": False} if settings.get("kv_cache_quant_algo") else None
         yield from self.take_cache(settings.get("kv_cache_scheme") or cache)
-        listed = settings.get("ignore" if "ignore" in quantization else "exclude_modules") or []
+        is_new_style = "ignore" in quantization and "quantization" not in quantization
+        listed = settings.get("ignore" if is_new_style else "exclude_modules") or []
         ignored = modules.find(listed, match_globs)
         targeted = modules.all if layers is None else modules.find(list(layers), match_whole).by_any_name
         yield from modules.wrongly_ignored(listed, ignored)
@@ -182,7 +183,8 @@ class Description:
         chosen = {}
         for name, qweight in self.layout.quantized.items():
             module, scale = qweight.weight.module, qweight.tensors[1]
-            layer = settings if layers is None else layers.get(module) or layers.get(modules.family.fused_group(module))
+            keys = [modules.family.fused_group(module), module] if ".experts." in module else [module]
+            layer = settings if layers is None else next(filter(None, map(layers.get, keys)), None)
             scheme = chosen[module] = read_modelopt_scheme(layer) if layer else None
             wanted = [name, f"{name}_scale", f"{name}_scale_2"][: 3 if qweight.args == NVFP4 else 2]
             is_named = [tensor.name for tensor in qweight.tensors] == wanted and len(qweight.weight.shape) == 2

@@ -16,6 +16,8 @@ ARGS: Json = {
     "block_structure": [None, list], "dynamic": [bool, "local"], "actorder": [None, bool, "weight", "static"],
     "scale_dtype": DTYPES, "zp_dtype": DTYPES, "observer": [None, str], "observer_kwargs": [dict],
 }  # fmt: skip
+EITHER = [True, False]
+DYNAMIC: Json = {"token": [True], "tensor": EITHER, "group": EITHER, "tensor_group": [*EITHER, "local"]}
 SIDES = "weights", "input_activations", "output_activations"
 FORMATS = [None, "naive-quantized", *(each.layout for each in SCHEMES.values())]
 GROUP: Json = {"targets": [list], "format": FORMATS, **dict.fromkeys(SIDES, (None, dict))}
@@ -27,9 +29,7 @@ CONFIG: Json = {
 
 def find_invalid(settings: Json, allowed: Json) -> list[str]:
     """An unknown key is invalid even if it is null."""
-    return [
-        key for key, value in settings.items() if not any(each in allowed.get(key, ()) for each in (value, type(value)))
-    ]
+    return [key for key, it in settings.items() if not (it in allowed.get(key, ()) or type(it) in allowed.get(key, ()))]
 
 
 def find_invalid_args(args: Json, side: str) -> list[str]:
@@ -37,17 +37,11 @@ def find_invalid_args(args: Json, side: str) -> list[str]:
         return invalid
     args = with_defaults(args)
     strategy, size, block = args["strategy"], args["group_size"], args.get("block_structure")
-    dynamic: Json = {
-        "token": [True],
-        "tensor": [True, False],
-        "group": [True, False],
-        "tensor_group": [True, False, "local"],
-    }
     is_valid = {
         "strategy": side != "input_activations" or strategy not in ("channel", "block"),
         "group_size": (size or 0) > 0 if strategy.endswith("group") else size in (None, -1),
         "block_structure": (block is not None) == (strategy == "block" and side == "weights"),
-        "dynamic": args["dynamic"] in dynamic.get(strategy, [False]),
+        "dynamic": args["dynamic"] in DYNAMIC.get(strategy, [False]),
         "actorder": side == "weights" or not args.get("actorder"),
     }
     return [key for key in is_valid if not is_valid[key]]
@@ -56,11 +50,9 @@ def find_invalid_args(args: Json, side: str) -> list[str]:
 def list_refusals(config: Json) -> Iterator[str]:
     """Of every group, even one that no module gets."""
 
-    def describe(where: str, settings: Json, keys: Sequence[str]) -> list[str]:
-        return [
-            printable(f"compressed-tensors may refuse {where}{key}: {json.dumps(settings.get(key)):.80}")
-            for key in keys
-        ]
+    def describe(where: str, settings: Json, keys: Sequence[str]) -> Iterator[str]:
+        for key in keys:
+            yield printable(f"compressed-tensors may refuse {where}{key}: {json.dumps(settings.get(key)):.80}")
 
     yield from describe("", config, [key for key in find_invalid(config, CONFIG) if key in CONFIG])
     if isinstance(cache := config.get("kv_cache_scheme"), dict):
