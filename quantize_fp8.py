@@ -3,30 +3,30 @@
 
 Contents, by line. The data goes: store -> origin -> decide -> plan -> stream -> read back -> publish.
 
-The recipe, 330 lines:
-  1876  kernels/scalars               rounding to E4M3
-  2020  kernels/blocks                the loops over a block
-  2147  kernels/recipe                each block's scale, and each value
-  2448  make/decide/selection         which weights are skipped
-  2837  make/decide/recipe            the tensors, config.json and recipe.yaml
+The recipe, 331 lines:
+  1884  kernels/scalars               rounding to E4M3
+  2028  kernels/blocks                the loops over a block
+  2155  kernels/recipe                each block's scale, and each value
+  2456  make/decide/selection         which weights are skipped
+  2847  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   104  base/errors                     1583  checkpoint/inventory            3348  make/workdir
-   139  base/threads                    1690  checkpoint/quantization         3531  make/run
-   252  base/log                        1740  checkpoint/source               3612  make/results
-   322  base/jsonfile                   1929  kernels/jobs                    3662  make/commands
-   383  checkpoint/files                2165  base/warnings                   3807  make/editions/quantization_md
-   406  checkpoint/tensors              2240  checkpoint/patterns             3899  make/editions/rules
-   543  checkpoint/store                2289  families/modules                3945  prove/results
-   675  checkpoint/clef                 2405  formats/compressed_tensors      3964  prove/check
-   708  checkpoint/hashes               2494  make/editions/tables            4133  prove/record
-   845  base/disk                       2591  make/decide/advice              4173  prove/resume
-   873  checkpoint/hub                  2650  make/decide/conversion          4205  prove/commands
-  1069  base/options                    2706  make/readme                     4339  prove/reference
-  1156  checkpoint/manifest             2819  make/rules                      4429  cli/arguments
-  1290  checkpoint/origin               2933  make/plan                       4523  cli/display
-  1490  checkpoint/card                 3015  make/stream                     4609  cli/run
-  1517  checkpoint/headers              3241  make/output                     4716  cli/quantize_fp8
+   104  base/errors                     1591  checkpoint/inventory            3359  make/workdir
+   139  base/threads                    1698  checkpoint/quantization         3543  make/run
+   252  base/log                        1748  checkpoint/source               3624  make/results
+   322  base/jsonfile                   1937  kernels/jobs                    3674  make/commands
+   383  checkpoint/files                2173  base/warnings                   3819  make/editions/quantization_md
+   414  checkpoint/tensors              2248  checkpoint/patterns             3911  make/editions/rules
+   551  checkpoint/store                2297  families/modules                3957  prove/results
+   683  checkpoint/clef                 2413  formats/compressed_tensors      3976  prove/check
+   716  checkpoint/hashes               2502  make/editions/tables            4140  prove/record
+   853  base/disk                       2599  make/decide/advice              4180  prove/resume
+   881  checkpoint/hub                  2658  make/decide/conversion          4212  prove/commands
+  1077  base/options                    2714  make/readme                     4342  prove/reference
+  1164  checkpoint/manifest             2829  make/rules                      4432  cli/arguments
+  1298  checkpoint/origin               2944  make/plan                       4526  cli/display
+  1498  checkpoint/card                 3026  make/stream                     4612  cli/run
+  1525  checkpoint/headers              3252  make/output                     4719  cli/quantize_fp8
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -388,19 +388,27 @@ SCRIPTS = (QUANTIZER_SCRIPT, CONVERTER_SCRIPT, "parity.py")  # people publish th
 
 # What people publish beside a copy, or their tools leave there, and no loader reads. Anything else fails a check.
 HARMLESS = re.compile(
-    r"""README\.md | MANIFEST\.json | parity[-.]([^/]*\.)?(md|json|png) | lost\+found/.*
+    r"""README\.md | MANIFEST\.json | (parity[-.]([^/]*\.)? | report(-[\w-]+)?\.) (md|json|png) | lost\+found/.*
     | (?i: (LICEN[CS]E|NOTICE|COPYING) (-[\w-]+)? (\.md|\.txt)? )
     | \.[^/]* (?<!\.safetensors) (?<!\.bin) (?<!\.pt) (?<!\.gguf) /?""",
     re.VERBOSE | re.DOTALL,
 )
 OF_A_TOKENIZER = r"""[^/]*(token|vocab|merges|chat_template|tekken)[^/]* | [^/]*\.(model|spm|jinja)
     | bpe\.codes | dict\.txt | (byte_maps|emoji|normalizer|word_shape|word_pronunciation)\.json"""
+# A report and its figure, under a name of the user's. With no other dot, it cannot pass for tokenizer.model.v3.
+REPORT = re.compile(r"(?!QUANTIZATION\.md)[\w -]+\.(md|png)")
 # Files whose absence changes how a model loads or answers.
 READ_BY_LOADERS = re.compile(
     rf"""(.*/)? ( [^/]*config[^/]*\.json | modules\.json | {OF_A_TOKENIZER}
     | (?!training_args) [^/]*\.(safetensors|pt|pth|bin|py) )""",
     re.VERBOSE | re.DOTALL,
 )
+
+
+def list_unexcused(names: Collection[str]) -> list[str]:
+    """The files of a copy that a check must account for. A model's own code could read what looks like a report."""
+    has_code = any(name.endswith(".py") and name not in SCRIPTS for name in names)
+    return [name for name in names if not HARMLESS.fullmatch(name) and (has_code or not REPORT.fullmatch(name))]
 
 
 # ──── checkpoint/tensors.py ──── Tensors, and the safetensors files that hold them.
@@ -1689,7 +1697,7 @@ def sort_unindexed(checkpoint: Checkpoint, names: Collection[str], rules: FileRu
 
 # ──── checkpoint/quantization.py ──── Schemes, and the one reader of `quantization_config`, whoever wrote it.
 COMPRESSED, FP8, MODELOPT = "compressed-tensors", "fp8", "modelopt"  # values of quant_method
-READABLE_METHODS = (COMPRESSED, FP8, MODELOPT, "fbgemm_fp8", "mxfp8", "mxfp4")
+READABLE_METHODS = (COMPRESSED, FP8, MODELOPT, "fbgemm_fp8", "mxfp8", "mxfp4", "gpt_oss_mxfp4", "deepseek_v4_fp8")
 MODELOPT_CONFIG = "hf_quant_config.json"
 
 
@@ -1699,7 +1707,7 @@ class QuantizationArgs(NamedTuple):
     type: str  # "int" or "float"
     bits: int
     block: tuple[int, int]  # the rows and columns that share a scale
-    # Only activations have these. A weight's tensors show what its scales are.
+    # Of these, weights have only `symmetric`. Their tensors show what their scales are.
     scaling: Literal["absmax", "ue8m0", "mx", "nvfp4", "static"] = "absmax"
     symmetric: bool = True
     absmax_limit: float | None = None
@@ -2434,11 +2442,11 @@ def oneshot_config(layout: str, group: Json, ignore: Sequence[str]) -> Json:
 
 
 def list_compressed_limits(
-    weights: Sequence[Tensor], block: Sequence[int], modules: ModuleRules, *, reads_experts: bool = False
+    weights: Sequence[Tensor], block: Sequence[int], modules: ModuleRules, dropping: Sequence[str]
 ) -> Iterator[CopyWarning]:
-    """What transformers gets wrong in this format, whoever wrote it."""
-    if not reads_experts and any(".experts." in weight.name or is_expert_stack(weight) for weight in weights):
-        yield EXPERT_SCALES_DROPPED
+    """What transformers gets wrong in this format, whoever wrote it. Versions in `dropping` misread its experts."""
+    if dropping and any(".experts." in weight.name or is_expert_stack(weight) for weight in weights):
+        yield replace(EXPERT_SCALES_DROPPED, versions=dropping)
     if any(1 < block[0] < weight.shape[0] and weight.shape[1] <= block[1] for weight in weights):
         yield ONE_BLOCK_WIDE
     if modules.renamed_otherwise:
@@ -2632,7 +2640,7 @@ def point_to_converter(source: Source, modules: ModuleRules) -> str:
     """Where convert-weights takes the source, as far as its names and dtypes tell."""
     tensors, quantization = source.tensors.values(), find_quantization(source)
     if quantization:
-        unreadable = ("weight_zero_point", "g_idx", "pre_quant_scale", "bitmask")
+        unreadable = ("g_idx", "pre_quant_scale", "bitmask")
         takes = quantization.method in READABLE_METHODS and not quantization.settings.get("transform_config")
         takes &= not any(name.endswith(unreadable) for name in source.tensors)
     elif stacks := {leaf(stack.module) for stack in filter(is_expert_stack, tensors)}:
@@ -2729,7 +2737,7 @@ DEQUANTIZE = {COMPRESSED: "CompressedTensorsConfig(run_compressed=False)", FP8: 
 MARKUP = re.compile(r"[\\`*~$&<>[\]]|(?<!\w)_|:(?=//)|(?<=www)\.|@")
 
 
-def is_causal_lm(config: Json) -> bool:
+def is_causal_lm(config: Mapping[str, object]) -> bool:
     has_head = re.search("CausalLM|LMHeadModel|ConditionalGeneration", str(config.get("architectures")))
     return bool(has_head) and not config.get("is_encoder_decoder")
 
@@ -2744,6 +2752,8 @@ def name_loader(source: Source) -> str:
     name = str(classes[0]) if isinstance(classes, list) and classes else "AutoModel"
     if isinstance(own_code, dict):
         name = next((auto for auto, path in own_code.items() if str(path).endswith(f".{name}")), name)
+    if name.endswith("ForConditionalGeneration") and "vision_config" in source.config:
+        return "AutoModelForImageTextToText"
     name = "AutoModelForCausalLM" if name.endswith("ForCausalLM") else name
     return name if name.isascii() and name.isidentifier() else "AutoModel"
 
@@ -2892,7 +2902,8 @@ def decide_recipe(source: Source, options: Options, rules: Rules) -> Conversion:
     ignore = modules.in_module_order(linears | norms | {module.removesuffix(".norm") for module in norms})
     jobs = [copy_tensor(tensor) if tensor.name in skipped else quantize(tensor) for tensor in tensors]
     untried = UNTRIED.about(family=source.config.get("model_type"), engines="any engine with this recipe")
-    limits = [*list_compressed_limits(weights, block, modules), *find_row(RECIPE_LIMITS, source.config, [untried])]
+    limits = [*list_compressed_limits(weights, block, modules, VERSIONS[TRANSFORMERS])]
+    limits += find_row(RECIPE_LIMITS, source.config, [untried])
     conversion = Conversion(
         script=QUANTIZER_SCRIPT,
         options=options.record(),
@@ -3484,7 +3495,9 @@ class WorkDir:
             before = {name: FileStat(*stat) for name, stat in first["stamps"].items()}
             changed = find_changed_inputs(plan.source, before, results, threads)
             require_same_run(self.destination, first, run, changed)
-            self.take_back(plan)
+            published = self.refuse_foreign({name: self.path / name for name in plan.sizes})
+            for name in reversed(in_publishing_order(published)):  # undo a publication that was interrupted
+                (self.destination / name).replace(self.path / name)
             if first["plan"] == digest:  # if not, that run read a damaged header
                 return list(results.values())
         elif list_destination(self.destination) - {PARTIAL}:
@@ -3493,28 +3506,27 @@ class WorkDir:
         self.append_to_journal(run | {"stamps": plan.source.stats, "plan": digest})
         return []
 
-    def take_back(self, plan: Plan) -> None:
-        """Undo a publication that was interrupted."""
-        published = [name for name in Folder(self.destination).names() if not name.startswith((PARTIAL, "lost+found/"))]
-        self.refuse_foreign(set(published) - {MANIFEST, CARD, *plan.sizes})
-        for name in reversed(in_publishing_order(published)):
-            (self.destination / name).replace(self.path / name)
-
-    def refuse_foreign(self, names: Iterable[str]) -> None:
-        if foreign := sorted(names):
+    def refuse_foreign(self, made: Mapping[str, Path]) -> set[str]:
+        """Returns the files that were published. A name proves nothing: each has left the place where it was `made`."""
+        ours = {name for name, place in made.items() if not place.exists()}
+        if ours == made.keys():
+            ours.add(MANIFEST)
+        if (self.destination / CARD).is_file() and (self.destination / CARD).read_bytes() == self.card:
+            ours.add(CARD)
+        found = {name for name in Folder(self.destination).names() if not re.fullmatch(r".*/|lost\+found/.*", name)}
+        if foreign := sorted(found - ours):
             raise ConversionError(f"Move {some_of(foreign)}, which the run did not write, out of {self.destination}.")
+        return found
 
     def publish(self, manifest: Json) -> None:
-        self.refuse_foreign(list_destination(self.destination) - {PARTIAL})
+        self.refuse_foreign({name: self.path / name for name in manifest["files"]})
         self.clear(sparing=[JOURNAL, *manifest["files"]])
-        names = [*manifest["files"], MANIFEST]
         if self.card:
             (self.path / CARD).write_bytes(self.card)
-            names.append(CARD)
         (self.path / MANIFEST).write_bytes(encode_json(manifest))
         if not flush_file(self.path / MANIFEST):
             self.warn(f"The file system of {self.destination} cannot flush files, so a crash may yet lose the copy.")
-        for name in in_publishing_order(names):
+        for name in in_publishing_order([*manifest["files"], MANIFEST] + ([CARD] if self.card else [])):
             (self.path / name).replace(self.destination / name)
         (self.path / JOURNAL).unlink()
 
@@ -3974,12 +3986,10 @@ class Findings:
 
     def compare(self, expected: Mapping[str, str], found: Mapping[str, str | None]) -> None:
         for name in sorted(expected.keys() | found.keys()):
-            if name not in found:
-                self.files[name] = "missing"
-            elif name not in expected:
-                self.files[name] = "extra"
-            else:
+            if name in expected and name in found:
                 self.files[name] = "same" if expected[name] == found[name] else "differs"
+            else:
+                self.files[name] = "missing" if name in expected else "extra"
 
     def fail(self, name: str, status: Status, how: str) -> None:
         self.files[name], self.differences[name] = status, how
@@ -4001,7 +4011,7 @@ def hash_copy(copy: Store, names: Collection[str], threads: int) -> dict[str, st
 
 def check_against_manifest(copy: Store, manifest: Manifest, threads: int) -> Findings:
     expected, findings = manifest.files, Findings()
-    names = [name for name in copy.names() if name in expected or not HARMLESS.fullmatch(name)]
+    names = (expected.keys() & copy.names()).union(list_unexcused(copy.names()))
     wanted = [name for name in names if (name in expected or name in SCRIPTS) and not copy.fault(name)]
     hashes = hash_copy(copy, wanted, threads)
     findings.compare(expected, {name: hashes.get(name) for name in names})
@@ -4029,26 +4039,24 @@ def in_any_order(config: Json) -> bytes:
 
 def has_planned_config(plan: Plan, copy: Store) -> bool:
     """But for the order of the ignore list, which no loader minds."""
-    checkpoint = Checkpoint(copy)
+    checkpoint, planned = Checkpoint(copy), plan.conversion.config
     try:
         config = checkpoint.read_object(CONFIG)
     except DamagedError:
         return False
-    is_canonical = checkpoint.prefixes[CONFIG] == encode_json(config)
-    return is_canonical and in_any_order(config) == in_any_order(plan.conversion.config)
+    return checkpoint.prefixes[CONFIG] == encode_json(config) and in_any_order(config) == in_any_order(planned)
 
 
 def check_layout(plan: Plan, copy: Store, findings: Findings, spared: Collection[str]) -> None:
     """The names and sizes of the files, and all of their bytes that the plan holds."""
-    for name in copy.names():
-        if name not in plan.sizes and name not in spared and not HARMLESS.fullmatch(name):
-            findings.fail(name, "extra", "not from the source")
+    for name in set(list_unexcused(copy.names())).difference(plan.sizes, spared):
+        findings.fail(name, "extra", "not from the source")
     for name, size in plan.sizes.items():
         text = plan.texts.get(name, b"")
-        if copy.fault(name) == "missing":
+        if (fault := copy.fault(name)) == "missing":
             findings.fail(name, "missing", "the source gives it. If it was left out with --expect, pass that again")
-        elif copy.fault(name):
-            findings.fail(name, "differs", str(copy.fault(name)))
+        elif fault:
+            findings.fail(name, "differs", fault)
         elif copy.stat(name).size == size and read_range(copy, name, 0, len(text)).tobytes() == text:
             continue
         elif name != CONFIG or not has_planned_config(plan, copy):
@@ -4103,7 +4111,7 @@ def check_against_plan(
 
 
 def stat_files(store: Store) -> dict[str, object]:
-    return {name: store.fault(name) or store.stat(name) for name in store.names() if not HARMLESS.fullmatch(name)}
+    return {name: store.fault(name) or store.stat(name) for name in list_unexcused(store.names())}
 
 
 def check_record(plan: Plan, manifest: Manifest, findings: Findings) -> None:
@@ -4118,8 +4126,7 @@ def prove_copy(plan: Plan, copy: Store, manifest: Manifest, tuning: Tuning) -> t
     before = stat_files(copy)
     findings = check_against_manifest(copy, manifest, tuning.threads)
     is_listed = findings.files.get(QUANTIZATION_MD) == "same"
-    judged_scripts = [name for name in SCRIPTS if name not in manifest.files]
-    results = check_against_plan(plan, copy, findings, tuning, judged_scripts)
+    results = check_against_plan(plan, copy, findings, tuning, spared=set(SCRIPTS) - manifest.files.keys())
     is_advice = plan.conversion.edition not in EDITIONS or manifest.is_original
     if is_advice and is_listed and findings.files[QUANTIZATION_MD] == "differs":
         del findings.differences[QUANTIZATION_MD]
@@ -4203,9 +4210,6 @@ def prove_finished(request: Request, plan: Plan, work: WorkDir) -> tuple[Json, s
 
 
 # ──── prove/commands.py ──── The commands that prove: --verify, --reproduce and --diff.
-HOW_IT_WAS_MADE = ("script_sha256", "versions", "rules", "options")
-
-
 def conclude(
     findings: Findings, subject: object, reference: object, faults: Sequence[object] = (), warnings: Sequence[str] = ()
 ) -> Verdict:
@@ -4224,38 +4228,38 @@ def compare_manifests(expected: Manifest, found: Manifest) -> Findings:
     findings.compare(expected.files, found.files)
     if findings.files.get(QUANTIZATION_MD) != "same":
         findings.excuse(QUANTIZATION_MD, "differs, and holds no part of the model")
-    findings.notes += note_differences(expected, found, (*HOW_IT_WAS_MADE, *FINDINGS))
+    findings.notes += note_differences(expected, found, ("script_sha256", "versions", "rules", "options", *FINDINGS))
     return findings
 
 
+def admit(manifest: Manifest) -> Manifest:
+    if "stamps" in manifest.document:
+        raise ConversionError(f"{manifest.path} is the receipt of one part, which is no model. --merge makes the copy.")
+    refuse_false_name(manifest)
+    return manifest
+
+
 def diff_manifests(first: Path, second: Path) -> Verdict:
-    manifests = read_manifest(first), read_manifest(second)
-    for manifest in manifests:
-        refuse_false_name(manifest)
-    return conclude(compare_manifests(*manifests), second, first)
+    return conclude(compare_manifests(admit(read_manifest(first)), admit(read_manifest(second))), second, first)
 
 
 def find_copy(location: str | Path) -> Store:
     """A Path is never a name on the Hub."""
-    folder = Folder(local_path(location))
     if isinstance(location, str) and HUB_NAME.fullmatch(location) and not Path(location).exists():
         return list_hub_model(location)
-    if not Path(location).is_dir():
+    if not local_path(location).is_dir():
         raise ConversionError(f"--verify {location} is neither a folder nor a Hub model (org/name[@revision]).")
-    return folder
+    return Folder(Path(location))
 
 
-def open_copy(location: str | Path, manifest_path: Path | None) -> tuple[Store, Manifest]:
-    copy = find_copy(location)
-    if manifest_path:
-        return copy, read_manifest(manifest_path)
+def read_own_manifest(copy: Store) -> Manifest:
     path = Path(str(copy), MANIFEST)
     if copy.fault(MANIFEST):
         raise ConversionError(
             f"There is no {path}, so the copy is unfinished or not ours. --manifest names another. "
             "`convert-weights --verify` needs none: it checks anybody's copy against its original."
         )
-    return copy, parse_manifest(Checkpoint(copy).read_object(MANIFEST), path)
+    return parse_manifest(Checkpoint(copy).read_object(MANIFEST), path)
 
 
 def repeating(request: Request, manifest: Manifest) -> Request:
@@ -4286,8 +4290,7 @@ def list_departures(plan: Plan) -> Iterator[CopyWarning]:
 
 
 def reproduce_run(request: Request, path: Path, announce: Callable[[Preview], None]) -> Verdict:
-    manifest = read_manifest(path)
-    refuse_false_name(manifest)
+    manifest = admit(read_manifest(path))
     request = repeating(request, manifest)
     with contextlib.ExitStack() as stack:
         destination = request.destination or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="clef-fp8-")))
@@ -4304,8 +4307,8 @@ def reproduce_run(request: Request, path: Path, announce: Callable[[Preview], No
 
 
 def verify_copy(request: Request, location: str | Path, manifest_path: Path | None) -> Verdict:
-    copy, manifest = open_copy(location, manifest_path)
-    refuse_false_name(manifest)
+    copy = find_copy(location)
+    manifest = admit(read_manifest(manifest_path) if manifest_path else read_own_manifest(copy))
     faults = list(EDITIONS.get(manifest.rules, Rules()).list_faults(copy))
     if not request.source.src:
         findings = check_against_manifest(copy, manifest, request.tuning.threads)

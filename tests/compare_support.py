@@ -18,11 +18,12 @@ TEMPLATE = "{{ bos_token }}{% for each in messages %}[{{ each.role }}] {{ each.c
 GPT_2 = {"n_embd": 128, "n_layer": 2, "n_head": 2, "vocab_size": 512, "n_positions": 128}
 SPARSE = FAMILIES["Qwen3-MoE"].settings | {"num_experts": 48, "num_experts_per_tok": 1, "moe_intermediate_size": 32}
 MANY_EXPERTS = {"num_local_experts": 32, "num_experts_per_tok": 1, "intermediate_size": 32}
+GRANITE_FACTORS = {"attention_multiplier": 0.125, "logits_scaling": 0.5}
 MORE_FAMILIES = {
     "GPT-2": Family("gpt2", GPT_2, "transformer.h.0.attn.c_attn.weight", dtype=torch.float32),
     "Gemma 2": Family("gemma2", FAMILIES["Llama 3"].settings | {"final_logit_softcapping": 0.5}, ""),
     "sparse": Family("qwen3_moe", SPARSE, ""),
-    "sparse Granite": Family("granitemoehybrid", FAMILIES["Granite 4 MoE"].settings | MANY_EXPERTS, ""),
+    "sparse Granite": Family("granitemoe", FAMILIES["Mixtral"].settings | GRANITE_FACTORS | MANY_EXPERTS, ""),
 }
 
 

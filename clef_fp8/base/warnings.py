@@ -48,9 +48,6 @@ TENSOR_SCALES_IGNORED = fails_in_transformers(
 STACKS_ONLY = fails_in_transformers(
     "stacks-only", "reads these experts only in stacks, and loads random ones, with no error. Use vLLM."
 )
-SHARED_WEIGHTS = fails_in_transformers(
-    "shared-weights", "may take skipped layers that share their weights as quantized (read, not run)."
-)
 NEEDS_SCALE_FMT = fails_in_vllm(
     "scale-fmt", "needs a scale_fmt for DeepSeek-V4. Use convert-weights --scheme fp8-block --scale-fmt ue8m0."
 )
@@ -127,7 +124,7 @@ ERROR_ADDS_UP = CopyWarning(
 QUANTIZED_TWICE = CopyWarning(
     "quantized-twice", "{target} made from the BF16 original would have less error than this, made from {origin}."
 )
-DEQUANTIZED = CopyWarning("dequantized", "Ignored, and so restored to BF16 instead: {modules}.")
+DEQUANTIZED = CopyWarning("dequantized", "Restored to BF16, as they are ignored or cannot be quantized: {modules}.")
 SCALES_DROPPED = CopyWarning("scales-dropped", "The source's activation scales are left out: {modules}.")
 MUCH_MISMATCHED = CopyWarning(
     "shape-mismatch",

@@ -1,36 +1,18 @@
 """How a quantization_config says that each quantized weight's input is rounded."""
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from clef_fp8.base.errors import ConversionError, DamagedError
-from clef_fp8.base.log import some_of
 from clef_fp8.base.options import is_count
-from clef_fp8.checkpoint.quantization import MODELOPT, TENSOR, WHOLE, QuantizationArgs, QuantizationConfig, Scheme
+from clef_fp8.checkpoint.quantization import TENSOR, WHOLE, QuantizationArgs, QuantizationConfig
 from clef_fp8.compare.rounding import Rounding
 from clef_fp8.families.family import Family
-from clef_fp8.prove.audit.targets import match_names, name_in_transformers
+from clef_fp8.formats.targeting import assign_schemes
 
 SCALE_ENDINGS = (".input_scale", ".activation_scale", "_input_scale", "_activation_scale")
 GLOBAL_SCALE, ZERO_POINT = ".input_global_scale", ".input_zero_point"
-
-
-def assign_schemes(quantization: QuantizationConfig, modules: Collection[str], family: Family) -> dict[str, Scheme]:
-    """A name outranks an expression, and that a class. The audit makes sure that the engines' names agree."""
-    groups = quantization.list_groups()
-    aliases = {module: {module, name_in_transformers(module, {}, family)} for module in modules}
-    if quantization.method == MODELOPT:  # which names a layer's experts as a whole
-        aliases = {module: {module, family.fused_group(module)} for module in modules}
-    assigned = {module: scheme for targets, scheme in groups if "Linear" in targets for module in modules}
-    for by_expression in (True, False):
-        for targets, scheme in groups:
-            patterns = [target for target in targets if target.startswith("re:") == by_expression]
-            named = match_names(patterns, set().union(*aliases.values()))
-            assigned |= {module: scheme for module in modules if named & aliases[module]}
-    if untargeted := [module for module in modules if module not in assigned]:
-        raise ConversionError(f"No group of the quantization_config targets the quantized {some_of(untargeted)}.")
-    return assigned
 
 
 def as_rounding(args: QuantizationArgs | None) -> Rounding | None:
@@ -48,7 +30,12 @@ def read_roundings(
 ) -> dict[str, Rounding | None]:
     """For each quantized module. Calibrated scales are still to be filled in."""
     linears = [module for module in modules if not family.embeddings.search(module)]
-    return {name: as_rounding(each.activations) for name, each in assign_schemes(quantization, linears, family).items()}
+    roundings = {}
+    for module, schemes in assign_schemes(quantization, linears, family).items():
+        if schemes[0].activations != schemes[-1].activations:
+            raise ConversionError(f"By the config's targets, transformers and vLLM round {module}'s input otherwise.")
+        roundings[module] = as_rounding(schemes[0].activations)
+    return roundings
 
 
 def calibrate(rounding: Rounding, module: str, read_number: Callable[[str], float | None]) -> Rounding:

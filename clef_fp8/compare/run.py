@@ -60,12 +60,12 @@ def count_outputs(model: Model) -> int:
 
 def language_eval_set(args: argparse.Namespace, original: Model, tokenizer: Any, warnings: list[str]) -> EvalSet:
     refuse_flags(args, CLEF_FLAGS, "goes with a Clef release. For a language model, see --text")
-    documents = [document for path in args.text for document in read_documents(path)]
-    documents = documents or list(built_in_documents(has_template=bool(tokenizer.chat_template)))
     longest = getattr(original.config.get_text_config(), "max_position_embeddings", None) or DEFAULT_CONTEXT
     if args.context and args.context > max(longest, DEFAULT_CONTEXT):
         raise ConversionError(f"--context is more than the {longest:,} positions of {original.files.name}.")
     budget, context = args.tokens or DEFAULT_TOKENS, min(args.context or DEFAULT_CONTEXT, longest)
+    own = (document for path in args.text for document in read_documents(path, budget))
+    documents = own if args.text else built_in_documents(has_template=bool(tokenizer.chat_template))
     passages = cut_passages(documents, tokenizer, budget, context)
     count = sum(len(passage.tokens) for passage in passages)
     if not passages:

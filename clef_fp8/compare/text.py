@@ -123,7 +123,7 @@ def read_records(reader: JsonReader, kind: str) -> Iterator[Document]:
         raise ConversionError(f"{name} is not JSON ({getattr(error, 'msg', error)}). {FORMS}") from None
 
 
-def read_documents(path: Path, tokens: int | None = None) -> Iterator[Document]:
+def read_documents(path: Path, tokens: int) -> Iterator[Document]:
     """JSON, by its name or by its opening, as far as it is asked for. Of anything else, enough text for `tokens`."""
     with path.open("rb") as data, io.TextIOWrapper(data, json.detect_encoding(data.peek(4))) as file:
         try:
@@ -133,7 +133,7 @@ def read_documents(path: Path, tokens: int | None = None) -> Iterator[Document]:
             if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or LIKE_RECORDS.match(opening):
                 yield from read_records(JsonReader(file, opening), path.name)
             else:
-                yield Document(path.name, path.name, opening + file.read(tokens and tokens * LONGEST_TOKEN))
+                yield Document(path.name, path.name, opening + file.read(tokens * LONGEST_TOKEN))
         except UnicodeDecodeError:
             raise ConversionError(f"{path} is not UTF-8. Save it as UTF-8.") from None
 

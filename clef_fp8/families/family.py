@@ -57,10 +57,15 @@ class Family(ModuleRules):
     preference: tuple[Options, str] | None = None  # what to choose when the user names nothing, and why
 
     def in_transformers(self, modules: Iterable[str]) -> set[str]:
-        return rename_prefixes(super().in_transformers(modules), self.transformers_prefixes)
+        """A table that leaves a name as it is, where another does not, was learned from a miniature without it."""
+        names = set()
+        for module in super().in_transformers(modules):
+            names |= {rename_prefix(module, table) for table in self.transformers_prefixes} - {module} or {module}
+        return names
 
     def in_vllm(self, modules: Iterable[str], all_names: Iterable[str]) -> set[str]:
-        return rename_prefixes(super().in_vllm(modules, all_names), self.vllm_prefixes)
+        names = super().in_vllm(modules, all_names)
+        return {rename_prefix(name, table) for name in names for table in self.vllm_prefixes} or names
 
     def is_linear(self, module: str) -> bool | None:
         """None if that is not known."""
@@ -90,7 +95,3 @@ def rename_prefix(module: str, table: Mapping[str, str]) -> str:
             prefix = [next(numbers) if part == "*" else part for part in replacement.split(".")]
             return ".".join(prefix + parts[length:])
     return module
-
-
-def rename_prefixes(modules: set[str], tables: Sequence[Mapping[str, str]]) -> set[str]:
-    return {rename_prefix(module, table) for module in modules for table in tables} if tables else modules

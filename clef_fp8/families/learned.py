@@ -14,6 +14,7 @@ from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
 from clef_fp8.families.family import Family, Limit, Stacks
 
 EXPERTS_SKIPPED = "int8 with its experts skipped"
+TRIALS = {"fp8-channel": "fp8-channel|FP8", "W4A16": r"W\dA16", "NVFP4A16": "NV|MX"}
 
 
 @cache
@@ -52,8 +53,7 @@ def name_trial(options: Options) -> str:
     """The scheme that was tried in place of this one, as engines load the two alike."""
     if options.format == FP8:
         return "fp8-block"
-    scheme = str(options.scheme)
-    return "W4A16" if scheme in ("W4A16", "W8A16") else "NVFP4A16" if scheme.startswith(("NV", "MX")) else "int8"
+    return next((trial for trial, like in TRIALS.items() if re.match(like, str(options.scheme))), "int8")
 
 
 def list_failures(row: Json) -> Iterator[Limit]:
@@ -73,8 +73,12 @@ def list_untried(row: Json) -> list[str]:
 
 
 def with_learned_names(family: Family, row: Json) -> Family:
+    def read_tables(key: str) -> list[Json]:
+        """A checkpoint may have the engine's names already."""
+        return [{name: name for name in table.values()} | table for table in row.get(key, ())]
+
     return family.extended(
         tied_heads=set(row.get("tied_heads", ())),
-        transformers_prefixes=row.get("transformers_prefixes", ()),
-        vllm_prefixes=row.get("vllm_prefixes", ()),
+        transformers_prefixes=read_tables("transformers_prefixes"),
+        vllm_prefixes=read_tables("vllm_prefixes"),
     )

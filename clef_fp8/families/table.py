@@ -49,7 +49,9 @@ ORDINARY = Family(
     stored_fused=frozenset({"qkv_proj", "gate_up_proj", "input_linear"}),
     may_end_ragged=frozenset({"kv_a_proj_with_mqa"}),
     task_heads=re.compile(r"(^|\.)(cls|pooler|classifier|predictions|\w+_head)\."),
-    calibrated_scales=re.compile(r"(\.(input|input_global|activation|q|k|v|kv)|_proj_(input|activation))_scale$"),
+    calibrated_scales=re.compile(
+        r"(\.(input|input_global|activation|q|k|v|kv)|_proj_(input|activation))_(scale|zero_point)$"
+    ),
     transformers_names=IN_EVERY_ENGINE,
     vllm_names=IN_EVERY_ENGINE,
 )  # fmt: skip
@@ -73,7 +75,7 @@ FAMILIES: Mapping[str, Json] = {
     "instructblip instructblipvideo": {"tied_heads": {"language_model.lm_head"}},
     "kosmos-2 kosmos-2.5": {"tied_heads": {"text_model.lm_head"}},
     "luke": {"tied_heads": {"entity_predictions.decoder"}},
-    "minimax_m3_vl_text mistral4": {"reads_only_stacks": True},
+    "mistral4": {"reads_only_stacks": True},
     "moonshine": {"tied_heads": {"proj_out"}},
     "recurrent_gemma": {"linears": {"linear_x", "linear_y", "linear_out"}},
     "speecht5": {"tied_heads": {"text_decoder_postnet.lm_head"}},
@@ -88,6 +90,8 @@ FAMILIES: Mapping[str, Json] = {
     "qwen3_5 qwen3_5_moe": {
         "transformers_names": {r"^model\.language_model\.": "model."}, "renamed_only_as_text": True
     },
+    # Gate and up are interleaved, so its stacks are not split. vLLM would rename a plain name that ends in down_proj.
+    "gpt_oss": {"stacks": Stacks(), "vllm_names": {r".*\.down_proj$": r"re:\g<0>.*"}},
     # vLLM gives its layers other numbers.
     "falcon_h1": {"numbers_mixers_last": True},
     # vLLM builds it only on a GPU, so this was read in its code.

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from clef_fp8.base.jsonfile import Json, encode_json
@@ -52,11 +53,11 @@ def lean_config(layout: str, weights: Json, activations: Json | None, ignore: Se
 
 
 def list_compressed_limits(
-    weights: Sequence[Tensor], block: Sequence[int], modules: ModuleRules, *, reads_experts: bool = False
+    weights: Sequence[Tensor], block: Sequence[int], modules: ModuleRules, dropping: Sequence[str]
 ) -> Iterator[CopyWarning]:
-    """What transformers gets wrong in this format, whoever wrote it."""
-    if not reads_experts and any(".experts." in weight.name or is_expert_stack(weight) for weight in weights):
-        yield EXPERT_SCALES_DROPPED
+    """What transformers gets wrong in this format, whoever wrote it. Versions in `dropping` misread its experts."""
+    if dropping and any(".experts." in weight.name or is_expert_stack(weight) for weight in weights):
+        yield replace(EXPERT_SCALES_DROPPED, versions=dropping)
     if any(1 < block[0] < weight.shape[0] and weight.shape[1] <= block[1] for weight in weights):
         yield ONE_BLOCK_WIDE
     if modules.renamed_otherwise:

@@ -1,6 +1,6 @@
-"""Where vLLM has no kernel for a scheme. That follows from what the config declares, and never from our name for it."""
+"""Where an engine has no kernel or loader for a scheme. That follows from what the config declares, not its name."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from clef_fp8.base.warnings import (
     BLOCK_FP8_HARDWARE,
@@ -12,11 +12,14 @@ from clef_fp8.base.warnings import (
     NOT_IN_SGLANG,
     NVFP4_HARDWARE,
     ODD_GROUP_SIZE,
+    TRANSFORMERS,
+    VERSIONS,
     W4A16_HARDWARE,
     W8A16_HARDWARE,
     CopyWarning,
 )
-from clef_fp8.checkpoint.quantization import Scheme
+from clef_fp8.checkpoint.quantization import FP8_ROWS, Scheme
+from clef_fp8.families.family import Family
 
 GROUP_SIZES = (128, 64, 32)  # that GPU kernels take
 # By the weights' type, bits and strategy.
@@ -31,6 +34,15 @@ HARDWARE = {
     ("int", 8, "group"): W8A16_HARDWARE,
     ("int", 4, "group"): W4A16_HARDWARE,
 }
+
+
+def list_dropping_experts(scheme: Scheme, family: Family) -> Sequence[str]:
+    """The versions of transformers that misread such experts in the compressed-tensors format."""
+    if family.unstacks_compressed:
+        return ()
+    is_packed = (scheme.weights.type, scheme.strategy) == ("int", "group")
+    is_mended = (is_packed or scheme.weights == FP8_ROWS) and not family.reads_only_stacks
+    return VERSIONS[TRANSFORMERS][:1] if is_mended else VERSIONS[TRANSFORMERS]
 
 
 def list_hardware_limits(scheme: Scheme, *, has_experts: bool) -> Iterator[CopyWarning]:

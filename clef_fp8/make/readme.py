@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 
 from clef_fp8.base.jsonfile import Json
@@ -38,7 +39,7 @@ DEQUANTIZE = {COMPRESSED: "CompressedTensorsConfig(run_compressed=False)", FP8: 
 MARKUP = re.compile(r"[\\`*~$&<>[\]]|(?<!\w)_|:(?=//)|(?<=www)\.|@")
 
 
-def is_causal_lm(config: Json) -> bool:
+def is_causal_lm(config: Mapping[str, object]) -> bool:
     has_head = re.search("CausalLM|LMHeadModel|ConditionalGeneration", str(config.get("architectures")))
     return bool(has_head) and not config.get("is_encoder_decoder")
 
@@ -53,6 +54,8 @@ def name_loader(source: Source) -> str:
     name = str(classes[0]) if isinstance(classes, list) and classes else "AutoModel"
     if isinstance(own_code, dict):
         name = next((auto for auto, path in own_code.items() if str(path).endswith(f".{name}")), name)
+    if name.endswith("ForConditionalGeneration") and "vision_config" in source.config:
+        return "AutoModelForImageTextToText"
     name = "AutoModelForCausalLM" if name.endswith("ForCausalLM") else name
     return name if name.isascii() and name.isidentifier() else "AutoModel"
 

@@ -217,7 +217,7 @@ def test_so_does_one_of_a_model_that_calls_each_expert_with_or_without_tokens(co
     copy = with_tensors(original, tmp_path / "c", lambda each: each[f"{moe}.output_linear.weight"][idle].neg_())
     status, result, said = compare(original, copy, *LAX)
     assert (status, result["kl_mean"]) == (1, 0)
-    assert f"expert {idle} of {moe}.output_linear.weight" in said
+    assert f"expert {idle} of {moe}." in said
 
 
 def test_so_does_a_module_that_its_layer_never_calls(compare, original, tmp_path):

@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from clef_fp8.base.warnings import TRANSFORMERS, VERSIONS, VLLM
@@ -34,11 +35,14 @@ def run(environment: str, module: str, *arguments: object) -> None:
 
 
 def run_engines(command: str, folders: Sequence[Path]) -> None:
-    for engine, environments in ENVIRONMENTS.items():
-        for version, environment in zip(VERSIONS[engine], environments, strict=True):
-            report = f"{command}-{engine.lower()}-{version}"
-            if not all((folder / f"{report}.json").exists() for folder in folders):
-                run(environment, f"tools.engines.in_{engine.lower()}", command, report, *folders)
+    with ThreadPoolExecutor(2) as pool:
+        runs = []
+        for engine, environments in ENVIRONMENTS.items():
+            for version, environment in zip(VERSIONS[engine], environments, strict=True):
+                module, report = f"tools.engines.in_{engine.lower()}", f"{command}-{engine.lower()}-{version}"
+                runs.append(pool.submit(run, environment, module, command, report, *folders))
+        for each in runs:
+            each.result()
 
 
 def build_miniatures(model_types: Sequence[str]) -> None:

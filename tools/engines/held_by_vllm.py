@@ -33,7 +33,7 @@ def spread_scale(layer: Any, scale: Any, shape: Any) -> Any:
 
 def decode(layer: Any, name: str, scale: Any, shape: Any) -> tuple[Any, int]:
     """The weight, and the bits of each value."""
-    qvalues = getattr(layer, f"{name}_packed", getattr(layer, name, None))
+    qvalues: Any = getattr(layer, f"{name}_packed", getattr(layer, name, None))
     if qvalues.dtype == torch.int32 and qvalues.shape[-2] != shape[-2]:  # some versions hold experts transposed
         qvalues, scale = qvalues.transpose(1, 2), scale.transpose(1, 2)
     bits = 8 * qvalues.nbytes // shape.numel()

@@ -34,6 +34,7 @@ def answer(model: Any) -> Any:
 
 def load_original(folder: Path) -> tuple[Any, bool]:
     """And whether it answers to tokens alone."""
+    transformers.AutoConfig.from_pretrained(folder / "original")  # the class alone would take a type that is unknown
     model, report = class_of(folder).from_pretrained(folder / "original", output_loading_info=True)
     if report["missing_keys"]:
         raise ValueError(f"The original lacks {min(report['missing_keys'])}.")

@@ -58,7 +58,7 @@ INT8_GROUP = {
     "input_activations": INT8 | {"strategy": "token", "dynamic": True},
 }
 # For each format: a config, the attribute that holds its ignore list, and the function that reads that list.
-FORMATS = [
+FORMATS: list[tuple[Json, str, str]] = [
     (
         {"quant_method": "compressed-tensors", "format": "int-quantized", "ignore": []}
         | {"config_groups": {"group_0": INT8_GROUP | {"targets": ["Linear"]}}},
@@ -137,32 +137,39 @@ def ask_in_format(folder: Path, settings: Json, list_attribute: str, reader: str
     """For each layer: the stored modules that fill it, and the names under which an ignore list reaches it."""
     config_class = quantization.get_quantization_config(settings["quant_method"])
     choose, apply_mapper = config_class.get_quant_method, config_class.apply_vllm_mapper
-    tensors = tag_matrices(read_tensors(folder / "original"))
+    tensors, asked = tag_matrices(read_tensors(folder / "original")), {}
+
+    def note_question(config: Any, layer: Any, prefix: str) -> Any:
+        # As it is now: a tower may be built before the text model's class adds its fused layers and its mapper.
+        now = copy.copy(config)
+        now.packed_modules_mapping = dict(config.packed_modules_mapping)
+        asked[layer] = now, prefix, [call.args[1] for call in mapped.call_args_list]
+        return choose(config, layer, prefix)
+
     with tempfile.TemporaryDirectory(dir=folder) as place, contextlib.ExitStack() as patches:
         config = json.loads((folder / "original" / "config.json").read_bytes())
         Path(place, "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
         patches.enter_context(mock.patch(reader, return_value=True))
-        chosen = patches.enter_context(mock.patch.object(config_class, "get_quant_method", autospec=True))
+        patches.enter_context(mock.patch.object(config_class, "get_quant_method", note_question))
         mapped = patches.enter_context(mock.patch.object(config_class, "apply_vllm_mapper", autospec=True))
-        chosen.side_effect, mapped.side_effect = choose, apply_mapper
+        mapped.side_effect = apply_mapper
         model = load(Path(place), tensors.items())
-    calls = ((*call.args, *call.kwargs.values()) for call in chosen.call_args_list)
-    asked = {layer: (config, prefix) for config, layer, prefix in calls}
 
     def reaches(layer: Any, names: list[str]) -> bool:
-        config, prefix = copy.copy(asked[layer][0]), asked[layer][1]
+        config, prefix, mappers = asked[layer]
+        config = copy.copy(config)
         members = ("", ".0.gate_proj", ".0.up_proj", ".0.down_proj", ".0.w1", ".0.w2", ".0.w3")
         listed = names if isinstance(layer, LinearBase) else [name + member for name in names for member in members]
         setattr(config, list_attribute, listed)
-        for call in mapped.call_args_list:
-            apply_mapper(config, call.args[1])
+        for mapper in mappers:
+            apply_mapper(config, mapper)
         # A ValueError says that only a part of a fused layer is listed.
         with contextlib.suppress(ValueError), set_current_vllm_config(model.engine_config):
             return "Unquantized" in type(choose(config, layer, prefix)).__name__
         return False
 
     def find_names(layer: Any, stored: list[str]) -> list[str] | None:
-        config, prefix = asked[layer]
+        config, prefix, _ = asked[layer]
         parent, _, name = prefix.rpartition(".")
         for leaves in (
             [each.rpartition(".")[2] for each in stored],
@@ -170,7 +177,7 @@ def ask_in_format(folder: Path, settings: Json, list_attribute: str, reader: str
             [name] * len(stored),
         ):
             parents = [stored[0].rpartition(".")[0], *list_spellings(stored[0].rpartition(".")[0], parent)]
-            for names in ([f"{each}.{leaf}".lstrip(".") for leaf in leaves] for each in parents):
+            for names in ([f"{each}.{leaf}" if each else leaf for leaf in leaves] for each in parents):
                 if len(names) == len(stored) and reaches(layer, names):
                     return names
         return None

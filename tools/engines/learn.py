@@ -29,7 +29,8 @@ def is_candidate(module: str) -> bool:
 
 def learn_prefixes(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
     """The shortest prefixes whose replacement, the longest first, gives each stored name its new one."""
-    names = {with_wildcards(old): with_wildcards(new) for old, new in pairs if numbers_in(old) == numbers_in(new)}
+    usable = ((old, new) for old, new in pairs if new and numbers_in(old) == numbers_in(new))  # Fuyu has a nameless one
+    names = {with_wildcards(old): with_wildcards(new) for old, new in usable}
     table: dict[str, str] = {}
     while wrong := [name for name in sorted(names) if rename_prefix(name, table) != names[name]]:
         old, new = wrong[0].split("."), names[wrong[0]].split(".")
@@ -67,6 +68,14 @@ def list_matrices(answer: Json) -> Iterator[tuple[str, Json, Sequence[int]]]:
         for name in set(module["stored"]) - embeddings:
             if name.endswith(".weight") and len(shape := answer["shapes"][name]) == 2 and ".experts." not in name:
                 yield name.removesuffix(".weight"), module, shape
+
+
+def list_vllm_names(layers: Sequence[Json]) -> Iterator[tuple[str, str]]:
+    """Not another layer's name, as Bamba's class asks for: transformers would then take that layer for skipped."""
+    stored = {name for layer in layers for name in layer["stored"]}
+    for layer in layers:
+        if layer["listed_as"] and not stored.difference(layer["stored"]).intersection(layer["listed_as"]):
+            yield from zip(layer["stored"], layer["listed_as"], strict=True)
 
 
 def list_tied_heads(answer: Json) -> Iterator[str]:
@@ -129,9 +138,12 @@ def learn_family(folders: Sequence[Path]) -> Json:
     groups = merge_groups(
         [*ORDINARY.fused, *([leaf(name) for name in names] for names in fused if is_candidate(names[0]))]
     )
-    expert_names = next(filter(None, (answer["expert_names"] for answer in in_vllm)), None)
+    # Versions may disagree, and then the newest decides.
+    expert_names = next(filter(None, (answer["expert_names"] for answer in reversed(in_vllm))), None)
     stacks = [learn_stacks(answer["shapes"], expert_names) for answer in in_transformers]
+    configs = [json.loads((folder / "original" / "config.json").read_bytes()) for folder in folders]
     row = {
+        "text_types": sorted({(each.get("text_config") or {}).get("model_type", "") for each in configs} - {""}),
         "linears": sorted(linears),
         "not_linears": sorted(
             {leaf(name) for name, _, _ in candidates} - {leaf(name) for name, kind, _ in candidates if kind == "Linear"}
@@ -145,14 +157,6 @@ def learn_family(folders: Sequence[Path]) -> Json:
             [(name, module["name"]) for name, module, _ in list_matrices(answer) if module["class"] == "Linear"]
             for answer in in_transformers
         ),
-        "vllm_prefixes": learn_names(
-            [
-                pair
-                for layer in layers
-                if layer["listed_as"]
-                for pair in zip(layer["stored"], layer["listed_as"], strict=True)
-            ]
-            for layers in layer_lists
-        ),
+        "vllm_prefixes": learn_names(list(list_vllm_names(layers)) for layers in layer_lists),
     }
     return {key: value for key, value in row.items() if value}

@@ -15,7 +15,7 @@ from clef_fp8.families.learned import EXPERTS_SKIPPED, name_trial
 from clef_fp8.make.decide.converter import is_of_experts
 from tools.engines.jobs import Json, read_report
 
-COLUMNS = "default", "int8", "W4A16", "NVFP4A16", "experts-skipped"
+COLUMNS = "default", "fp8-channel", "int8", "W4A16", "NVFP4A16", "experts-skipped"
 ENGINES = [(engine, version) for engine, versions in VERSIONS.items() for version in versions]
 
 
@@ -28,7 +28,7 @@ class Cell(NamedTuple):
 
 
 def list_options(folder: Path) -> dict[str, dict[str, Any]]:
-    options: dict[str, dict[str, Any]] = {"default": {}} | {scheme: {"scheme": scheme} for scheme in COLUMNS[1:4]}
+    options: dict[str, dict[str, Any]] = {"default": {}} | {scheme: {"scheme": scheme} for scheme in COLUMNS[1:-1]}
     store = Folder(folder / "original")
     if experts := [
         each.module for each in read_checkpoint(store, store.names()).tensors.values() if is_of_experts(each)
@@ -87,9 +87,7 @@ def record_trials(folders: Sequence[Path]) -> Json:
                 errors |= dict.fromkeys(
                     set(VERSIONS[TRANSFORMERS]).difference(tried_in[TRANSFORMERS]), cell.fault[:100]
                 )
-    configs = (json.loads((folder / "original" / "config.json").read_bytes()) for folder in folders)
-    text_types = sorted({(config.get("text_config") or {}).get("model_type") for config in configs} - {None})
-    row = {"text_types": text_types, "tried_in": tried_in, "fails": fails}
+    row = {"tried_in": tried_in, "fails": fails}
     return {key: value for key, value in row.items() if value}
 
 

@@ -59,7 +59,7 @@ def point_to_converter(source: Source, modules: ModuleRules) -> str:
     """Where convert-weights takes the source, as far as its names and dtypes tell."""
     tensors, quantization = source.tensors.values(), find_quantization(source)
     if quantization:
-        unreadable = ("weight_zero_point", "g_idx", "pre_quant_scale", "bitmask")
+        unreadable = ("g_idx", "pre_quant_scale", "bitmask")
         takes = quantization.method in READABLE_METHODS and not quantization.settings.get("transform_config")
         takes &= not any(name.endswith(unreadable) for name in source.tensors)
     elif stacks := {leaf(stack.module) for stack in filter(is_expert_stack, tensors)}:

@@ -29,7 +29,7 @@ from clef_fp8.families.family import Family, Stacks
 from clef_fp8.families.table import family_of
 from clef_fp8.formats.base import Format
 from clef_fp8.formats.compressed_tensors import list_compressed_limits
-from clef_fp8.formats.hardware import list_hardware_limits
+from clef_fp8.formats.hardware import list_dropping_experts, list_hardware_limits
 from clef_fp8.formats.table import SCHEMES
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.kernels.jobs import Job
@@ -121,8 +121,8 @@ class Converter(ABC):
         experts = [job for job in jobs if ".experts." in job.outputs[0].name and len(job.outputs[0].shape) == 2]
         has_quantized_experts = any(job.converts for job in experts)
         if format.method == COMPRESSED:
-            reads_experts = family.unstacks_compressed
-            yield from list_compressed_limits(weights, format.weights.block, family, reads_experts=reads_experts)
+            dropping = list_dropping_experts(format, family)
+            yield from list_compressed_limits(weights, format.weights.block, family, dropping)
         elif experts and family.reads_only_stacks:
             yield STACKS_ONLY
         yield from format.list_limits(weights)

@@ -19,7 +19,9 @@ from clef_fp8.base.warnings import (
     QUANTIZED_MIXERS,
     RANDOM_EXPERTS,
     REORDERED_ROWS,
+    TRANSFORMERS,
     UNTRIED,
+    VERSIONS,
     CopyWarning,
 )
 from clef_fp8.checkpoint.clef import CLEF_FLASH_FP8_WEIGHTS
@@ -107,7 +109,8 @@ def decide_recipe(source: Source, options: Options, rules: Rules) -> Conversion:
     ignore = modules.in_module_order(linears | norms | {module.removesuffix(".norm") for module in norms})
     jobs = [copy_tensor(tensor) if tensor.name in skipped else quantize(tensor) for tensor in tensors]
     untried = UNTRIED.about(family=source.config.get("model_type"), engines="any engine with this recipe")
-    limits = [*list_compressed_limits(weights, block, modules), *find_row(RECIPE_LIMITS, source.config, [untried])]
+    limits = [*list_compressed_limits(weights, block, modules, VERSIONS[TRANSFORMERS])]
+    limits += find_row(RECIPE_LIMITS, source.config, [untried])
     conversion = Conversion(
         script=QUANTIZER_SCRIPT,
         options=options.record(),

@@ -8,12 +8,12 @@ from clef_fp8.checkpoint.clef import CLEF_CODE
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor
-from clef_fp8.families.family import Family
+from clef_fp8.families.family import Family, Stacks
 from clef_fp8.families.modules import ModuleRules, find_row, list_gpus
 from clef_fp8.make.decide.conversion import Conversion, Decisions
 from clef_fp8.make.decide.converter import Converter
 from clef_fp8.make.decide.requantize import Requantizer
-from clef_fp8.make.decide.stacking import EXPERT
+from clef_fp8.make.decide.stacking import expert_pattern
 from clef_fp8.make.readme import name_loader
 
 OLD_OPENING = """# Changes to the original model
@@ -149,7 +149,7 @@ def list_old_source_limits(converter: Converter, decisions: Decisions) -> Iterat
 
 
 def list_old_family_limits(made: Conversion, options: Options, family: Family, model_type: object) -> Iterator[str]:
-    experts = [job for job in made.jobs if EXPERT.fullmatch(job.outputs[0].name)]
+    experts = [job for job in made.jobs if expert_pattern(Stacks()).fullmatch(job.outputs[0].name)]
     has_quantized_experts = any(job.converts for job in experts)
     if options.format == COMPRESSED and family.renamed_otherwise:
         yield OLD_RENAMED

@@ -24,11 +24,8 @@ from clef_fp8.formats.targeting import ANY_LINEAR, choose_in_transformers, choos
 # We skip these, and others need not.
 OTHER_LINEARS = {"in_proj_a", "in_proj_b", "in_proj_ba", "qkv", "proj", "linear_fc1", "linear_fc2"}
 OTHER_LINEARS |= {"per_layer_model_projection"}
-OTHER_EMBEDDINGS = {
-    "embed",
-    "embed_in",
-    "relative_attention_bias",
-}  # our own copies list these with the skipped Linears
+# Our own copies list these with the skipped Linears.
+OTHER_EMBEDDINGS = {"embed", "embed_in", "relative_attention_bias"}
 HEADS = {"lm_head", "output_projection", "proj_out", "embed_out"}
 CLASSES_WITH_HEAD = ("CausalLM", "ConditionalGeneration", "LMHead")
 ROUTER = re.compile(r"(^|\.)(router|gate|shared_expert_gate)($|\.)")
@@ -161,12 +158,12 @@ class Modules:
             yield f"{engine} would take unquantized modules as quantized: {some_of(sorted(wrong), 3)}"
 
 
-def name_in_transformers(module: str, config: Json, family: Family) -> str:
-    """In the class that the config names."""
+def names_in_transformers(module: str, config: Json, family: Family) -> set[str]:
+    """In the class that the config names. It may split a weight among several modules."""
     if family.renamed_only_as_text or (module.startswith("layers.") and not has_head(config)):
-        return module
-    [name] = family.in_transformers([module])
-    return "lm_head" if name == "model.language_model.lm_head" else name  # the head stays outside the inner model
+        return {module}
+    # The head stays outside the inner model.
+    return {"lm_head" if name == "model.language_model.lm_head" else name for name in family.in_transformers([module])}
 
 
 def list_names(module: str, config: Json, family: Family, method: str | None, layers: Collection[str]) -> Names:
@@ -177,7 +174,7 @@ def list_names(module: str, config: Json, family: Family, method: str | None, la
     fused = set() if is_expert else name_fused_layer(module)
 
     def for_transformers(modules: set[str]) -> set[str]:
-        return {name_in_transformers(each, config, family) for each in modules}
+        return {name for each in modules for name in names_in_transformers(each, config, family)}
 
     def for_vllm(modules: set[str]) -> set[str]:
         """Where the table only respells a prefix, as it does for every type, vLLM takes the stored name too."""
