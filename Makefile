@@ -46,7 +46,7 @@ models: dev vllm  ## the miniatures of tests/families in every scheme
 	CLEF_SWEEP=all OMP_NUM_THREADS=1 $(DEV)/python -m pytest -q tests/families $(ARGS)
 
 presets: dev vllm  ## every preset against llm-compressor, on a real model too; see docs/presets.md
-	CLEF_PRESETS=all OMP_NUM_THREADS=1 $(DEV)/python -m pytest -q tests/formats tests/prove/audit tests/families/test_preset_engines.py $(ARGS)
+	CLEF_PRESETS=all OMP_NUM_THREADS=1 $(DEV)/python -m pytest -q tests/formats tests/prove/audit tests/families/test_sweep.py tests/families/test_vllm.py $(ARGS)
 
 benchmark: dev  ## needs 35 GB of disk
 	$(DEV)/python -m tools.benchmark $(ARGS)

@@ -121,7 +121,7 @@ def test_the_readme_links_to_every_page():
 
 def test_the_examples_of_a_new_format_and_a_new_family_work(tmp_path):
     format, row, family = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "contributing.md").read_text())
-    rows, families = "ROWS = {", "FAMILIES: Mapping[str, Family] = {"
+    rows, families = "ROWS = {", "FAMILIES: Mapping[str, Json] = {"
     imports = "from clef_fp8.checkpoint.quantization import TENSOR\nfrom clef_fp8.formats.new import Int8Tensor\n"
     edits = {"formats/table.py": (rows, imports + rows + row), "families/table.py": (families, families + family)}
     script = edit_package(tmp_path, edits)

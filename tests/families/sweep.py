@@ -30,15 +30,26 @@ SCHEMES = {
     "fp8-tensor": ("--scheme", "fp8-tensor"),
     "int8": INT8,
     "smaller blocks": (*BLOCKS, "--block-size", "64", "64"),
-    "int8, most kept": (*INT8, *ALL_BUT_OUTPUTS),
-    "fp8-block, most kept": (*BLOCKS, "--block-size", "64", "64", *ALL_BUT_OUTPUTS),
+    "int8, most skipped": (*INT8, *ALL_BUT_OUTPUTS),
+    "fp8-block, most skipped": (*BLOCKS, "--block-size", "64", "64", *ALL_BUT_OUTPUTS),
     "smaller blocks, compressed": (*BLOCKS, "--block-size", "64", "64", "--format", "compressed-tensors"),
-    "int8, one layer kept": (*INT8, *FIRST_LAYER),
+    "int8, one layer skipped": (*INT8, *FIRST_LAYER),
     "int8 from the default": INT8,
     "bf16 from the default": ("--scheme", "bf16"),
 }
+# Plain, fused, renamed and reordered Linears, and experts that are single, stacked and transposed.
+SOME_FAMILIES = (
+    "Llama 3",
+    "Qwen3.5, Clef",
+    "Gemma 3",
+    "Llama 4",
+    "DeepSeek-V3",
+    "Mixtral",
+    "Qwen3.5-MoE",
+    "Qwen3-VL-MoE",
+)
 IS_EXHAUSTIVE = os.environ.get("CLEF_SWEEP") == "all"
-TRANSFORMERS, VLLM = "transformers 5.12", r"vLLM (0.22 to )?0.36"
+TRANSFORMERS, NEWEST_TRANSFORMERS, VLLM = "transformers 5.12", "transformers (5.12 to )?5.27", "vLLM (0.22 to )?0.36"
 VLLM_PYTHON = ROOT / ".venv-vllm" / "bin" / "python"
 needs_vllm = pytest.mark.skipif(not VLLM_PYTHON.exists(), reason="`make vllm` installs it")
 
@@ -50,6 +61,10 @@ class Outcome(NamedTuple):
     def warns_of(self, engine):
         """Whether the summary says that the engine cannot use the copy."""
         return bool(re.search(f"Warning: {engine} ", self.said))
+
+    def is_sure_to_fail_in(self, engine):
+        """A failed trial is warned of for like schemes too, and in those the copy may run."""
+        return bool(re.search(f"Warning: {engine} (?!(to \\S+ )?could not run)", self.said))
 
 
 def run(main, source, folder, *flags):
@@ -82,17 +97,18 @@ class Sweep:
             self.outcomes[family, scheme] = outcome or start
         return self.outcomes[family, scheme]
 
-    def try_in_vllm(self):
-        """What vLLM's loader made of each folder so far. It takes long to start, so it gets them all at once."""
+    def try_in(self, engine):
+        """What its newest version made of each folder so far. It takes long to start, so it gets them all at once."""
         folders = sorted(self.folder.iterdir())
-        command = [VLLM_PYTHON, "-m", "tools.engines.in_vllm", "try", "vllm", *folders]
+        command = [VLLM_PYTHON, "-m", f"tools.engines.in_{engine}", "try", engine, *folders]
         result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr[-3000:]
         found = {}
         for folder in folders:
-            report = read(folder / "vllm.json")
+            report = read(folder / f"{engine}.json")
             assert "error" not in report, folder
-            found[folder / "original"] = {"gpus": report["gpus"].get("original")}
+            gpus = report.get("gpus", {})
+            found[folder / "original"] = {"gpus": gpus.get("original")}
             for name, cell in report["cells"].items():
-                found[folder / "copies" / name] = cell | {"gpus": report["gpus"].get(name)}
+                found[folder / "copies" / name] = cell | {"gpus": gpus.get(name)}
         return found

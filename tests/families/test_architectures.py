@@ -33,6 +33,7 @@ gemma3 gemma3_text glm4 glm4_moe gpt_bigcode gpt_neo gpt_neox gptj granite llama
 mistral mistral3 mixtral modernbert mpnet mpt mt5 olmo2 olmoe opt pegasus phi phi3 qwen2 qwen2_5_vl qwen2_moe qwen3
 qwen3_5 qwen3_5_moe qwen3_moe qwen3_next qwen3_vl recurrent_gemma roberta smollm3 stablelm starcoder2 t5 whisper xglm
 xlm-roberta"""
+REFUSED = """ """
 BLOCKS = ("--scheme", "fp8-block")
 LAYER = "model.layers.0"
 
@@ -55,28 +56,28 @@ def build(model_type):
     return model, Source(Folder(ROOT), Origin(Trust.UNVERIFIED), {"model_type": model_type}, tensors), own_names
 
 
-def require_only_linears_quantized_and_the_rest_listed(model, design, own_names):
-    stored = [job.source.name for job in design.converting if ".experts." not in job.source.name]
+def require_only_linears_quantized_and_the_rest_listed(model, conversion, own_names):
+    stored = [job.source.name for job in conversion.converting if ".experts." not in job.source.name]
     quantized = {own_names[name].removesuffix(".weight") for name in stored}
     linears = {name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
     linears = {name for name in linears if ".experts." not in name}
-    listed = set(design.config["quantization_config"]["ignore"])
+    listed = set(conversion.config["quantization_config"]["ignore"])
     assert quantized <= linears
     assert linears - quantized <= listed
     assert not quantized & listed
     if any(own_names[name] != name for name in stored):
-        assert design.converting[0].outputs[1].dtype == "BF16", "transformers would leave an F32 scale in F32"
+        assert conversion.converting[0].outputs[1].dtype == "BF16", "transformers would leave an F32 scale in F32"
     return quantized, linears
 
 
 @pytest.mark.parametrize("model_type", COMMON.split())
 def test_only_linears_are_quantized_and_every_other_linear_is_listed(model_type):
     model, source, own_names = build(model_type)
-    design = decide_any(source, Options(scheme="int8"), Rules())
-    quantized, linears = require_only_linears_quantized_and_the_rest_listed(model, design, own_names)
+    conversion = decide_any(source, Options(scheme="int8"), Rules())
+    quantized, linears = require_only_linears_quantized_and_the_rest_listed(model, conversion, own_names)
     assert not any(word in module for module in quantized for word in ("vis", "lm_head", "router"))
     has_experts = any(".experts." in name for name in source.tensors)
-    assert any(".experts." in job.source.name for job in design.converting) == has_experts
+    assert any(".experts." in job.source.name for job in conversion.converting) == has_experts
     in_layers = {name for name in linears if re.search(r"\.\d+\.", name) and "vis" not in name}
     assert len(quantized & in_layers) > 0.6 * len(in_layers)
 
@@ -89,20 +90,20 @@ def test_so_it_is_for_every_other_language_model_of_transformers(model_type):
     except Exception as error:
         pytest.skip(f"its default config makes no model: {error!r:.100}")
     try:
-        design = decide_any(source, Options(scheme="int8"), Rules())
+        conversion = decide_any(source, Options(scheme="int8"), Rules())
     except ConversionError as error:
-        pytest.skip(f"refused: {error}")
-    if any(limit.code == "renamed" for limit in design.limits):
+        assert model_type in REFUSED.split(), error
+        return
+    assert model_type not in REFUSED.split()
+    if any(limit.code == "renamed" for limit in conversion.limits):
         assert any(name != own for name, own in own_names.items()), "the warning is no longer true"
-    elif any(limit.code == "shared-weights" for limit in design.limits):
-        assert any("shared_transf" in name for name in model.all_tied_weights_keys), "the warning is no longer true"
     else:
-        require_only_linears_quantized_and_the_rest_listed(model, design, own_names)
+        require_only_linears_quantized_and_the_rest_listed(model, conversion, own_names)
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "openai-gpt"])
 def test_conv1d_is_never_taken_for_a_linear(model_type):
-    with pytest.raises(ConversionError, match="Nothing would be quantized"):
+    with pytest.raises(ConversionError, match="Nothing would be quantized.*a Conv1D, not a Linear"):
         decide_any(build(model_type)[1], Options(scheme="int8"), Rules())
 
 
@@ -160,5 +161,5 @@ def test_only_a_lone_layer_may_have_ragged_rows(converter, tmp_path, module, sha
     name = f"{LAYER}.{module}.weight"
     source = save(tmp_path / "source", llama_tensors() | {name: bell(*shape)})
     assert (load(convert(source, tmp_path / "fp8", *BLOCKS))[name].dtype == FP8) == in_fp8_format
-    assert ("transformers 5.12 refuses" in converter("--src", source, *BLOCKS, "--dry-run").out) == in_fp8_format
+    assert ("refuses or misreads partial" in converter("--src", source, *BLOCKS, "--dry-run").out) == in_fp8_format
     assert load(convert(source, tmp_path / "compressed", *BLOCKS, "--format", "compressed-tensors"))[name].dtype != FP8

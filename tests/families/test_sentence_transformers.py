@@ -1,4 +1,4 @@
-"""The real MiniLM's copies, loaded by the lines of their notices."""
+"""The real MiniLM's copies, loaded by the lines of their cards."""
 
 import contextlib
 import re
@@ -18,7 +18,7 @@ def test_its_embeddings_are_near_the_originals(converter, tmp_path, options, lea
     converter("--src", MINILM, "--dst", tmp_path, *options).expect(0)
     assert "1_Pooling/config.json" in manifest_of(tmp_path)["files"]
     names = {}
-    with contextlib.chdir(tmp_path):
+    with contextlib.chdir(tmp_path.parent):
         exec(re.search(r"```python\n(.*?)```", (tmp_path / "README.md").read_text(), re.DOTALL)[1], names)
     original = SentenceTransformer(converter("--src", MINILM, "--download-only").out.strip(), device="cpu")
     ours, theirs = (model.encode(SENTENCES, convert_to_tensor=True).float() for model in (names["model"], original))

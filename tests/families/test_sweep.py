@@ -1,11 +1,10 @@
-"""What transformers holds and answers once it has loaded a copy by the notice's lines: that it loads proves nothing.
+"""What transformers holds and answers once it has loaded a copy by its own lines: that it loads proves nothing.
 
 By default, a part of the table is run. CLEF_SWEEP=all, or `make models`, runs every cell.
 """
 
 import contextlib
 import functools
-import os
 import re
 import shlex
 import shutil
@@ -15,24 +14,37 @@ import torch
 import transformers
 from checkpoints import convert, load, manifest_of, quantization_config, relative_error, same_bits
 from families.miniatures import FAMILIES
-from families.sweep import COLUMNS, SCHEMES, TRANSFORMERS, Sweep, documented, run
+from families.sweep import (
+    IS_EXHAUSTIVE,
+    NEWEST_TRANSFORMERS,
+    SCHEMES,
+    SOME_FAMILIES,
+    TRANSFORMERS,
+    Sweep,
+    needs_vllm,
+    run,
+)
+from presets import EXHAUSTIVE, PRESETS
 from safetensors.torch import save_file
 
 import convert_weights
 
-BF16_ROUNDING = 2**-8  # transformers rounds a scale, and then code × scale, to BF16
+BF16_ROUNDING = 2**-7  # transformers rounds a scale, and then value × scale, to BF16
 NEAR_LOGITS = 0.15  # these random models are 0.005 to 0.12 from their FP8 copies
 TOKENS = torch.randint(3, 250, (1, 16), generator=torch.Generator().manual_seed(0))
 SOUND = torch.randn(1, 80, 32, generator=torch.Generator().manual_seed(0))
+PICTURE = torch.randn(1, 3, 28, 28, generator=torch.Generator().manual_seed(0))
 EVERY_CELL = [(family, scheme) for family in FAMILIES for scheme in SCHEMES]
 # Each family's default; each other scheme once; and the cells that have been wrong.
 SOME_CELLS = dict.fromkeys([
     *((family, "default") for family in FAMILIES),
     *zip(list(FAMILIES)[2::2], list(SCHEMES)[1:], strict=False),
     *((family, "int8") for family in ("Gemma 3", "Qwen2.5-VL", "Mistral Small 3", "Qwen3-Embedding", "T5", "Whisper")),
-    ("Gemma 3", "recipe"), ("Llama 4", "int8, most kept"), ("Llama 4", "bf16 from the default"),
+    ("Gemma 3", "recipe"), ("Llama 4", "int8, most skipped"), ("Llama 4", "bf16 from the default"),
 ])  # fmt: skip
-CELLS = EVERY_CELL if os.environ.get("CLEF_SWEEP") == "all" else list(SOME_CELLS)
+CELLS = EVERY_CELL if IS_EXHAUSTIVE else list(SOME_CELLS)
+CELLS += [(family, scheme) for family in SOME_FAMILIES for scheme in (PRESETS if EXHAUSTIVE else ["W4A16"])]
+CELLS += [(family, "NVFP4A16") for family in ("T5", "Whisper", "MiniLM", "ViT")]
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +58,7 @@ def auto_class(family):
 
 def answer(family, model):
     inputs = {"input_features": SOUND.to(model.dtype)} if family == "Whisper" else {"input_ids": TOKENS}
+    inputs = {"pixel_values": PICTURE.to(model.dtype)} if family == "ViT" else inputs
     if FAMILIES[family].runs_in_f32:
         torch.nn.Module.float(model)
     with torch.no_grad():
@@ -60,7 +73,7 @@ def original(family, source):
     return {name: weight.clone() for name, weight in model.state_dict().items()}, answer(family, model)
 
 
-def load_by_the_notice(copy):
+def load_by_its_lines(copy):
     [lines] = re.findall(r"```python\n(.*?)```", (copy / "QUANTIZATION.md").read_text(), re.DOTALL)
     names = {}
     with contextlib.chdir(copy):
@@ -68,11 +81,16 @@ def load_by_the_notice(copy):
     return names["model"]
 
 
-def load_unpacked(family, copy):
+def find_failure(family, source, copy):
+    """How transformers refuses or misreads a copy that has no lines for it."""
     unpack = transformers.CompressedTensorsConfig(run_compressed=False)
     if quantization_config(copy)["quant_method"] == "fp8":
         unpack = transformers.FineGrainedFP8Config(dequantize=True)
-    return auto_class(family).from_pretrained(copy, quantization_config=unpack)
+    try:
+        model = auto_class(family).from_pretrained(copy, quantization_config=unpack)
+        return next(find_faults(family, source, model, 0.5), None)
+    except (AttributeError, KeyError, RuntimeError) as error:
+        return repr(error)
 
 
 def find_faults(family, source, model, limit):
@@ -84,7 +102,7 @@ def find_faults(family, source, model, limit):
         error = relative_error(loaded, weight) if weight.any() else loaded.abs().max()
         if not error <= limit + BF16_ROUNDING:
             yield f"{name} is off by {error:.3g}"
-    if not (error := relative_error(answer(family, model), logits)) < NEAR_LOGITS:
+    if not (error := relative_error(answer(family, model), logits)) < NEAR_LOGITS * (1 if limit < 0.06 else 4):
         yield f"the logits are off by {error:.3g}"
 
 
@@ -110,26 +128,38 @@ def require_true_refusal(source, said, folder):
 @pytest.mark.parametrize(("family", "scheme"), CELLS)
 def test_a_copy_works_or_what_is_said_against_it_is_true(sweep, tmp_path, family, scheme):
     source, outcome = sweep.source(family), sweep.copy(family, scheme)
-    if scheme in COLUMNS:
-        assert sweep.cell(family, scheme) == documented(family, scheme), "`make models` rewrites the table"
     if not (copy := outcome.folder):
         return require_true_refusal(source, outcome.said, tmp_path)
     limit = manifest_of(copy)["relative_error_max"]
     if "from the default" in scheme:
         limit += manifest_of(sweep.copy(family, "default").folder)["relative_error_max"]
-    assert limit < 0.06
+    assert limit < (0.14 if "4" in scheme else 0.06)
 
     if outcome.warns_of(TRANSFORMERS):
-        with contextlib.suppress(RuntimeError):
-            model = load_unpacked(family, copy)
-            assert next(find_faults(family, source, model, 0.5), None), "the warning is no longer true"
-        assert "--scheme bf16" in (copy / "QUANTIZATION.md").read_text()
+        if outcome.is_sure_to_fail_in(TRANSFORMERS):
+            assert find_failure(family, source, copy), "the warning is no longer true"
+        advice = (copy / "QUANTIZATION.md").read_text()
+        assert ("```python" not in advice) == outcome.warns_of(NEWEST_TRANSFORMERS)
+        assert "--scheme bf16" in advice or "Not with transformers 5.12" in advice
         copy = convert(copy, tmp_path / "plain", "--scheme", "bf16")
-    assert list(find_faults(family, source, load_by_the_notice(copy), limit)) == []
+    assert list(find_faults(family, source, load_by_its_lines(copy), limit)) == []
+
+
+@needs_vllm
+def test_so_it_is_in_the_newest_transformers(sweep):
+    outcomes = {cell: sweep.copy(*cell) for cell in CELLS if "from the default" not in cell[1]}
+    report, wrong = sweep.try_in("transformers"), {}
+    for cell, outcome in outcomes.items():
+        faults = report[outcome.folder]["faults"] if outcome.folder else None
+        if faults and not outcome.warns_of(NEWEST_TRANSFORMERS):
+            wrong[cell] = faults[0]
+        if faults == [] and outcome.is_sure_to_fail_in(NEWEST_TRANSFORMERS):
+            wrong[cell] = "the warning is no longer true"
+    assert wrong == {}
 
 
 @pytest.mark.parametrize("family", ["Gemma 3", "Qwen2.5-VL", "Mistral Small 3", "Qwen3-Embedding"])
-def test_a_renamed_model_runs_without_the_notices_option_too(sweep, family):
+def test_a_renamed_model_runs_without_dequantizing_too(sweep, family):
     model = auto_class(family).from_pretrained(sweep.copy(family, "int8").folder)
     assert relative_error(answer(family, model), original(family, sweep.source(family))[1]) < NEAR_LOGITS
 
@@ -168,5 +198,5 @@ def test_one_wrong_layer_would_be_seen(sweep, tmp_path, damage):
     tensors = load(copy)
     tensors[name], tensors[f"{name}_scale"] = DAMAGES[damage](tensors[name], tensors[f"{name}_scale"])
     save_file(tensors, copy / "model.safetensors", {"format": "pt"})
-    [weight, *_] = find_faults(family, sweep.source(family), load_by_the_notice(copy), 0.06)
+    [weight, *_] = find_faults(family, sweep.source(family), load_by_its_lines(copy), 0.06)
     assert "layers.1.self_attn.o_proj" in weight

@@ -7,21 +7,19 @@ import pytest
 import torch
 from checkpoints import edit_json, load, quantization_config
 from families.miniatures import FAMILIES
-from families.sweep import IS_EXHAUSTIVE, SCHEMES, VLLM, Sweep, needs_vllm
+from families.sweep import IS_EXHAUSTIVE, SCHEMES, SOME_FAMILIES, VLLM, Sweep, needs_vllm
 from presets import EXHAUSTIVE, PRESETS
 from safetensors.torch import save_file
 
 pytestmark = needs_vllm
 CLEF = "Qwen3.5, Clef"
 KNOWN = [name for name, family in FAMILIES.items() if family.vllm]
-# Plain, fused, renamed and reordered Linears, and experts that are single, stacked and transposed.
-SOME = ["Llama 3", CLEF, "Gemma 3", "Llama 4", "DeepSeek-V3", "Mixtral", "Qwen3.5-MoE", "Qwen3-VL-MoE"]
 BY_BLOCK = ["recipe", "fp8-block", "compressed"]
-CELLS = [(family, scheme) for family in KNOWN for scheme in ("default", "int8, most kept")]
-CELLS += [(family, scheme) for family in SOME for scheme in ("W4A16", "NVFP4A16")]
+CELLS = [(family, scheme) for family in KNOWN for scheme in ("default", "int8, most skipped")]
+CELLS += [(family, scheme) for family in SOME_FAMILIES for scheme in ("W4A16", "NVFP4A16")]
 CELLS += [("Llama 3", scheme) for scheme in (*SCHEMES, *PRESETS)] + [(CLEF, "recipe")]
 CELLS += [(family, scheme) for family in KNOWN for scheme in SCHEMES if IS_EXHAUSTIVE]
-CELLS += [(family, scheme) for family in SOME for scheme in PRESETS if EXHAUSTIVE]
+CELLS += [(family, scheme) for family in SOME_FAMILIES for scheme in PRESETS if EXHAUSTIVE]
 CELLS = list(dict.fromkeys(CELLS))
 
 
@@ -33,7 +31,7 @@ def sweep(tmp_path_factory):
 @pytest.fixture(scope="module")
 def misnamed(sweep):
     """A copy whose ignore list has only the checkpoint's own names."""
-    copy = shutil.copytree(sweep.copy("Granite 4", "int8, most kept").folder, sweep.place("Granite 4", "misnamed"))
+    copy = shutil.copytree(sweep.copy("Granite 4", "int8, most skipped").folder, sweep.place("Granite 4", "misnamed"))
     config = quantization_config(copy)
     config["ignore"] = [name for name in config["ignore"] if ".mixer." not in name]
     edit_json(copy / "config.json", quantization_config=config)
@@ -59,7 +57,7 @@ def report(request, sweep, misnamed, unshared):
             if (copy := sweep.copy(family, scheme).folder) and scheme in BY_BLOCK:
                 (copy / "try-splitting").touch()
                 (sweep.source(family) / "try-splitting").touch()
-    return sweep.try_in_vllm()
+    return sweep.try_in("vllm")
 
 
 @pytest.mark.parametrize(("family", "scheme"), CELLS)
@@ -68,7 +66,7 @@ def test_every_weight_and_scale_is_loaded_unless_a_warning_says_otherwise(sweep,
     if not outcome.folder:
         assert "error: " in outcome.said  # test_sweep.py runs the flags that it offers
     elif outcome.warns_of(VLLM):
-        assert report[outcome.folder]["faults"], "the warning is no longer true"
+        assert report[outcome.folder]["faults"] or not outcome.is_sure_to_fail_in(VLLM), "the warning is no longer true"
     else:
         assert report[outcome.folder]["faults"] == []
         tensors = load(outcome.folder).items()

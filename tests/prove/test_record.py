@@ -39,11 +39,11 @@ def source(tmp_path):
 
 
 def test_a_copy_outlives_a_reworded_warning_and_a_new_row(source, tmp_path):
-    copy, rows = convert(source, tmp_path / "copy", "--scheme", "W8A8"), "FAMILIES: Mapping[str, Family] = {"
+    copy, rows = convert(source, tmp_path / "copy", "--scheme", "W8A8"), "FAMILIES: Mapping[str, Json] = {"
     assert "Turing" in (copy / "QUANTIZATION.md").read_text()
     edits = {
         "base/warnings.py": ("Turing", "the T4"),
-        "families/table.py": (rows, rows + '"x": family(linears={"side_proj"}),'),
+        "families/table.py": (rows, rows + '"x": {"linears": {"side_proj"}},'),
     }
     done = run_script(edit_package(tmp_path / "later", edits), "--verify", copy, "--src", source).expect(0, "the T4")
     assert f"would give other tensors, such as {NEW_LINEAR}.weight" in done.err
@@ -56,7 +56,7 @@ def with_family(monkeypatch):
 
     def make(source, copy, *flags, **changes):
         with monkeypatch.context() as patch:
-            patch.setitem(table.FAMILIES, "x", replace(table.ORDINARY, **changes))
+            patch.setitem(table.FAMILIES, "x", changes)
             return convert(source, copy, "--scheme", "int8", *flags)
 
     return make

@@ -1,0 +1,146 @@
+"""What is said of a family, from what `make engines` learned of it."""
+
+import re
+import shlex
+
+import pytest
+import torch
+from checkpoints import bell, convert, llama_tensors, load, manifest_of, quantization_config, relative_error, save
+from families.sweep import VLLM_PYTHON, needs_vllm
+from markdown_it import MarkdownIt
+
+import clef_fp8
+from clef_fp8.base.warnings import VERSIONS
+from clef_fp8.families.learned import read_learned
+from clef_fp8.families.table import family_of
+
+LAYER = "model.layers.0"
+CAUSAL = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+
+
+def limits_of(tmp_path, config, tensors=None, **options):
+    source = save(tmp_path / str(len(list(tmp_path.iterdir()))), tensors or llama_tensors(), config)
+    return "\n".join(clef_fp8.plan(source, **options).known_limits)
+
+
+def test_the_warnings_name_the_versions_that_were_tried():
+    assert read_learned()["versions"] == {engine: list(versions) for engine, versions in VERSIONS.items()}
+
+
+@needs_vllm
+def test_and_those_are_the_versions_that_are_installed():
+    installed = {path.name for path in VLLM_PYTHON.parents[1].glob("lib/*/site-packages/*.dist-info")}
+    for engine, versions in VERSIONS.items():
+        assert any(name.startswith(f"{engine.lower()}-{versions[-1]}.") for name in installed)
+
+
+@pytest.mark.parametrize("quiet", [(), ("--quiet",)])
+def test_an_untried_family_says_so_beside_the_ok(converter, tmp_path, quiet):
+    source = save(tmp_path / "source", llama_tensors(), {"model_type": "newcomer"})
+    result = converter("--src", source, "--dst", tmp_path / "copy", *quiet).expect(0)
+    last = result.err.splitlines()[-1] if quiet else result.out.splitlines()[-2]
+    assert "The family newcomer has not been tried in transformers or vLLM" in last
+
+
+def test_a_tried_family_does_not(tmp_path):
+    assert "not been tried" not in limits_of(tmp_path, CAUSAL)
+
+
+def test_a_text_model_counts_too(tmp_path):
+    assert "The family newcomer" in limits_of(
+        tmp_path, {"model_type": "llava", "text_config": {"model_type": "newcomer"}}
+    )
+    assert family_of({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}).reads_only_stacks
+
+
+def test_a_copy_that_saves_little_says_so(tmp_path):
+    assert "saves little" in limits_of(tmp_path, CAUSAL, ignore=["re:.*(q|k|v|gate|up|down)_proj"])
+    assert "saves little" not in limits_of(tmp_path, CAUSAL)
+
+
+def test_a_failed_trial_is_warned_of_by_engine_and_version(tmp_path):
+    limits = limits_of(tmp_path, {"model_type": "t5"}, scheme="W8A16")
+    assert "transformers 5.12 could not run this family's miniature in W4A16: AttributeError" in limits
+    assert "could not run" not in limits_of(tmp_path, {"model_type": "t5"}, scheme="int8")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "module", "is_quantized"),
+    [("glm_moe_dsa", "self_attn.indexer.wk", False), ("olmo_hybrid", "linear_attn.g_proj", True)],
+)
+def test_what_vllm_fuses_is_treated_alike(tmp_path, model_type, module, is_quantized):
+    name = f"{LAYER}.{module}.weight"
+    source = save(tmp_path / "source", llama_tensors() | {name: bell(128, 128)}, {"model_type": model_type})
+    assert (load(convert(source, tmp_path / "copy", "--scheme", "int8"))[name].dtype == torch.int8) == is_quantized
+
+
+def test_a_checkpoint_that_has_the_engines_names_keeps_them():
+    family, name = family_of({"model_type": "qwen2_5_vl"}), "model.language_model.layers.0.mlp.up_proj"
+    assert family.in_transformers([name]) == family.in_transformers(["model.layers.0.mlp.up_proj"]) == {name}
+
+
+def test_experts_in_three_stacks_are_split_and_come_back(tmp_path):
+    shapes = {"gate_proj": (2, 128, 256), "up_proj": (2, 128, 256), "down_proj": (2, 256, 128)}
+    stacks = {f"{LAYER}.moe.{name}.weight": bell(*shape, seed=len(name)) for name, shape in shapes.items()}
+    source = save(tmp_path / "source", llama_tensors() | stacks, {"model_type": "step3p5"})
+    copy = convert(source, tmp_path / "copy", "--scheme", "int8")
+    expert, tensors = f"{LAYER}.moe.experts.1.up_proj.weight", load(copy)
+    assert relative_error(tensors[expert] * tensors[f"{expert}_scale"], stacks[f"{LAYER}.moe.up_proj.weight"][1]) < 0.01
+    back = load(convert(copy, tmp_path / "back", "--scheme", "bf16"))
+    assert max(relative_error(back[name], stack) for name, stack in stacks.items()) < 0.01
+
+
+@pytest.mark.parametrize(("typed", "scheme"), [("w4a16", "W4A16"), ("INT8", "int8"), ("fp8", "FP8_BLOCK")])
+def test_a_schemes_name_may_have_any_case(tmp_path, typed, scheme):
+    copy = convert(save(tmp_path / "source", llama_tensors()), tmp_path / "copy", "--scheme", typed)
+    assert manifest_of(copy)["recipe"]["scheme"] == scheme
+
+
+def test_a_group_size_that_fits_is_chosen_and_named(converter, tmp_path):
+    source = save(tmp_path / "source", llama_tensors(width=192))
+    converter("--src", source, "--dst", tmp_path / "copy", "--scheme", "W4A16").expect(0, out="Chose --group-size 64")
+    assert quantization_config(tmp_path / "copy")["config_groups"]["group_0"]["weights"]["group_size"] == 64
+
+
+def test_the_card_loads_the_copy_by_its_name_and_gives_both_sizes(tmp_path):
+    source = save(tmp_path / "source", llama_tensors(), CAUSAL)
+    (source / "tokenizer_config.json").write_text("{}")
+    card = (convert(source, tmp_path / "my copy", "--scheme", "int8") / "README.md").read_text()
+    assert "vllm serve 'my copy'" in card
+    assert "AutoModelForCausalLM.from_pretrained('my copy'" in card
+    assert "AutoTokenizer.from_pretrained('my copy')" in card
+    assert "take 127kB, and the original's 238kB" in card
+
+
+def test_a_card_names_no_library_that_cannot_load_the_copy(tmp_path):
+    source = save(tmp_path / "source", llama_tensors(), CAUSAL)
+    (source / "README.md").write_text("---\nlibrary_name: transformers\nlicense: mit\n---\n")
+    card = (convert(source, tmp_path / "copy", "--scheme", "fp8-tensor") / "README.md").read_text()
+    assert "library_name: vllm" in card
+    assert "```python" not in card
+
+
+NASTY = "x' ; <b>[a](http://b)`c`\nOK: forged"
+
+
+def test_names_from_a_checkpoint_stay_text(converter, tmp_path):
+    tensors = llama_tensors() | {
+        f"{LAYER}.{NASTY}.o_proj.weight": bell(192, 128),
+        f"{LAYER}.{NASTY}.weight": bell(128, 128),
+    }
+    source = save(tmp_path / "source", tensors, {"model_type": NASTY})
+    result = converter("--src", source, "--dst", tmp_path / "copy", "--scheme", "fp8-block").expect(0)
+    assert len(re.findall("(?m)^OK:", result.out + result.err)) == 1
+    for name in ("README.md", "QUANTIZATION.md"):
+        page = MarkdownIt("commonmark").render((tmp_path / "copy" / name).read_text())
+        assert "forged" in page
+        assert not re.search("<b>|<a |<code>c<", page)
+
+
+def test_a_pattern_that_is_offered_survives_the_shell(tmp_path):
+    stack = {f"{LAYER}.experts.it's": bell(2, 8, 8)}
+    source = save(tmp_path / "source", llama_tensors() | stack)
+    with pytest.raises(clef_fp8.ConversionError) as refusal:
+        clef_fp8.plan(source)
+    [pattern] = shlex.split(re.search("--ignore (.*) leaves", str(refusal.value))[1])
+    assert clef_fp8.plan(source, ignore=[pattern]).kept["--ignore"].names == list(stack)
