@@ -16,17 +16,17 @@ The rest. Each part needs only those before it; make/commands and prove/commands
    252  base/log                        1748  checkpoint/source               3624  make/results
    322  base/jsonfile                   1937  kernels/jobs                    3674  make/commands
    383  checkpoint/files                2173  base/warnings                   3819  make/editions/quantization_md
-   414  checkpoint/tensors              2248  checkpoint/patterns             3911  make/editions/rules
-   551  checkpoint/store                2297  families/modules                3957  prove/results
-   683  checkpoint/clef                 2413  formats/compressed_tensors      3976  prove/check
-   716  checkpoint/hashes               2502  make/editions/tables            4140  prove/record
-   853  base/disk                       2599  make/decide/advice              4180  prove/resume
-   881  checkpoint/hub                  2658  make/decide/conversion          4212  prove/commands
-  1077  base/options                    2714  make/readme                     4342  prove/reference
-  1164  checkpoint/manifest             2829  make/rules                      4432  cli/arguments
-  1298  checkpoint/origin               2944  make/plan                       4526  cli/display
-  1498  checkpoint/card                 3026  make/stream                     4612  cli/run
-  1525  checkpoint/headers              3252  make/output                     4719  cli/quantize_fp8
+   414  checkpoint/tensors              2248  checkpoint/patterns             3919  make/editions/rules
+   551  checkpoint/store                2297  families/modules                3965  prove/results
+   683  checkpoint/clef                 2413  formats/compressed_tensors      3984  prove/check
+   716  checkpoint/hashes               2502  make/editions/tables            4148  prove/record
+   853  base/disk                       2599  make/decide/advice              4188  prove/resume
+   881  checkpoint/hub                  2658  make/decide/conversion          4220  prove/commands
+  1077  base/options                    2714  make/readme                     4350  prove/reference
+  1164  checkpoint/manifest             2829  make/rules                      4440  cli/arguments
+  1298  checkpoint/origin               2944  make/plan                       4534  cli/display
+  1498  checkpoint/card                 3026  make/stream                     4620  cli/run
+  1525  checkpoint/headers              3252  make/output                     4727  cli/quantize_fp8
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -3807,10 +3807,10 @@ def prepare_copy(request: Request, destination: Path, announce: Callable[[Previe
 def make_copy(request: Request, plan: Plan, work: WorkDir) -> tuple[Json, str]:
     """In a folder that has been claimed. Returns the manifest, and what was checked."""
     backend = request.find_backend()
-    earlier = work.recover(plan, describe_run(plan, backend), plan.digest(), request.tuning.threads)
-    earlier = [] if request.manifest else earlier  # a reproduction takes nothing on trust, not even a journal
     if request.rules.has_card:
         work = replace(work, card=write_card(plan.source, plan.conversion, work.destination))
+    earlier = work.recover(plan, describe_run(plan, backend), plan.digest(), request.tuning.threads)
+    earlier = [] if request.manifest else earlier  # a reproduction takes nothing on trust, not even a journal
     manifest = fill_work(plan, work, backend, request.tuning, earlier, partial(make_manifest, plan, backend))
     resumed = "; what the interrupted run had made was checked against its journal" if earlier else ""
     return manifest, f"holds every tensor as planned, read back and hashed in {MANIFEST}{resumed}"
@@ -3860,8 +3860,16 @@ OLD_RECIPE_LIMITS = {
 }
 
 
+def name_class(source: Source) -> str:
+    classes, own_code = source.config.get("architectures"), source.config.get("auto_map")
+    name = classes[0] if isinstance(classes, list) and classes else "AutoModel"
+    if isinstance(own_code, dict):
+        name = next((auto for auto, path in own_code.items() if str(path).endswith(f".{name}")), name)
+    return name if isinstance(name, str) and name.isascii() and name.isidentifier() else "AutoModel"
+
+
 def describe_old_loading(edition: int, source: Source, method: str | None, limits: Sequence[str]) -> str:
-    config, loader = "CompressedTensorsConfig" if method == COMPRESSED else "FineGrainedFP8Config", name_loader(source)
+    config, loader = "CompressedTensorsConfig" if method == COMPRESSED else "FineGrainedFP8Config", name_class(source)
     unpacking = f"{config}(run_compressed=False)" if method == COMPRESSED else f"{config}(dequantize=True)"
     if edition == 2 and any(limit.startswith(T5_12) for limit in limits):
         return OLD_NOT_LOADING

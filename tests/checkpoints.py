@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -141,7 +142,11 @@ def git_blob_hash(path):
 
 
 def hashes_of(folder):
-    return {path.name: sha256(path) for path in folder.iterdir() if path.is_file()}
+    """The card names its folder, so those lines are left out."""
+    hashes = {path.name: sha256(path) for path in folder.iterdir() if path.is_file()}
+    if "README.md" in hashes:
+        hashes["README.md"] = re.sub(r"(?m)^(vllm serve|model|tokenizer)\b.*", "", (folder / "README.md").read_text())
+    return hashes
 
 
 def mend_manifest(copy):

@@ -163,10 +163,10 @@ def prepare_copy(request: Request, destination: Path, announce: Callable[[Previe
 def make_copy(request: Request, plan: Plan, work: WorkDir) -> tuple[Json, str]:
     """In a folder that has been claimed. Returns the manifest, and what was checked."""
     backend = request.find_backend()
-    earlier = work.recover(plan, describe_run(plan, backend), plan.digest(), request.tuning.threads)
-    earlier = [] if request.manifest else earlier  # a reproduction takes nothing on trust, not even a journal
     if request.rules.has_card:
         work = replace(work, card=write_card(plan.source, plan.conversion, work.destination))
+    earlier = work.recover(plan, describe_run(plan, backend), plan.digest(), request.tuning.threads)
+    earlier = [] if request.manifest else earlier  # a reproduction takes nothing on trust, not even a journal
     manifest = fill_work(plan, work, backend, request.tuning, earlier, partial(make_manifest, plan, backend))
     resumed = "; what the interrupted run had made was checked against its journal" if earlier else ""
     return manifest, f"holds every tensor as planned, read back and hashed in {MANIFEST}{resumed}"

@@ -118,7 +118,7 @@ def read_scheme(config: Json) -> Scheme | None:
     with contextlib.suppress(ConversionError):
         groups = quantization.list_groups()
         if quantization.method == "fp8" or (quantization.method == COMPRESSED and len(groups) == 1):
-            return groups[0][1]
+            return groups[0][1] if groups[0][1].weights.symmetric else None
     return None
 
 

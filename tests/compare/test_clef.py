@@ -68,7 +68,8 @@ def test_the_copys_own_head_answers(compare, release, own, tmp_path):
     head = load_file(copy / HEAD_WEIGHTS)
     save_file({name: -tensor for name, tensor in head.items()}, copy / HEAD_WEIGHTS)
     status, result, _ = compare(release, copy, *own, "--no-noise", "--min-agreement", "99%")
-    assert (status, result["unmeasured"]) == (1, [])
+    assert (status, result["unmeasured"]) == (1, [f"The copy differs in {HEAD_WEIGHTS}: not the original's."])
+    assert result["same_top_token"] < 0.99
 
 
 def test_changed_head_code_is_not_run(compare, release, own, tmp_path):

@@ -220,7 +220,8 @@ def test_a_copy_that_llm_compressor_calibrated(compare, miniature, prose, tmp_pa
 
     _, result, _ = compare(original, copy, "--text", prose, *QUICK)
     assert result["kl_mean"] == pytest.approx(float((before.exp() * (before - after)).sum(-1).mean()), rel=0.02)
-    assert result["unmeasured"] == []
+    dtype, tensors = result["unmeasured"]  # it was saved in F32
+    assert dtype.endswith('dtype is "float32", and in the original "bfloat16".') and "recast" in tensors
 
 
 def test_only_one_layer_is_held(compare, miniature, prose, monkeypatch):

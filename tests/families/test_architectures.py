@@ -103,7 +103,7 @@ def test_so_it_is_for_every_other_language_model_of_transformers(model_type):
 
 @pytest.mark.parametrize("model_type", ["gpt2", "openai-gpt"])
 def test_conv1d_is_never_taken_for_a_linear(model_type):
-    with pytest.raises(ConversionError, match="Nothing would be quantized.*a Conv1D, not a Linear"):
+    with pytest.raises(ConversionError, match=r"Nothing would be quantized.*a Conv1D, not a Linear"):
         decide_any(build(model_type)[1], Options(scheme="int8"), Rules())
 
 

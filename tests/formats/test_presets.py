@@ -106,7 +106,9 @@ def test_another_group_size_gives_oneshots_file_and_is_reproduced(converter, tmp
     )
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path / "source")
     flags = ("--src", tmp_path / "source", "--dst", tmp_path / "ours", "--scheme", "W4A16")
-    converter(*flags).expect(2, err="288 columns, which W4A16 cannot cut into groups of 128. --group-size 32 fits")
+    converter(*flags, "--group-size", 128).expect(
+        2, err="288 columns, which W4A16 cannot cut into groups of 128. --group-size 32 fits"
+    )
     result = converter(*flags, "--group-size", group_size).expect(0)
     assert ("take groups of 32, 64 or 128" in result.out + result.err) == (group_size == 24)
     assert_same_copy(tmp_path / "ours", oneshot(tmp_path / "source", tmp_path / "theirs", "W4A16", group_size))
@@ -210,7 +212,7 @@ def test_the_search_picks_the_best_of_its_nine_scales_whatever_the_threads(awkwa
         ("--scheme NVFP4", "needs calibration data for the scales of its activations. Make it with llm-compressor"),
         ("--scheme FP8", "or choose FP8_DYNAMIC"),
         ("--scheme W4A16_ASYM", "llm-compressor has more presets"),
-        ("--scheme w4a16", "There is no scheme 'w4a16'"),
+        ("--scheme w4a17", "There is no scheme 'w4a17'"),
         ("--scheme MXFP4 --search-scales", "--search-scales goes with --scheme NVFP4A16"),
         ("--scheme NVFP4A16 --group-size 32", "--group-size goes with --scheme W8A16 or W4A16"),
         ("--scheme FP8_BLOCK --group-size 32", "--group-size goes with"),

@@ -207,7 +207,8 @@ def test_the_minimax_converters_command_line(converter, tmp_path):
     assert "26 weights become INT8" in converter(*arguments, "--dry-run").out
     converter(*arguments, "--resume").expect(0)
     routers = [f"model.layers.{layer}.block_sparse_moe.gate" for layer in range(2)]
-    assert quantization_config(copy)["ignore"] == [*routers, "lm_head"]
+    in_both_names = [name for each in routers for name in (each.replace("block_sparse_moe", "mlp"), each)]
+    assert quantization_config(copy)["ignore"] == [*in_both_names, "lm_head"]
     assert same_bits(load(copy)[f"{routers[0]}.weight"], load(source)[f"{routers[0]}.weight"])
 
     ignoring = convert(source, tmp_path / "ignoring", "--ignore", "model.layers.0.self_attn.k_proj")

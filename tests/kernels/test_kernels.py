@@ -67,7 +67,7 @@ def test_f16_arithmetic_equals_torch_on_every_finite_value():
 def test_every_e4m3_code_decodes_as_in_torch():
     codes = np.array([[code for code in range(256) if code & 0x7F != 0x7F]], np.uint8)
     values = np.empty(codes.shape, np.float32)
-    compile_restore(from_e4m3)(codes, 0, 1, 256, np.ones((1, 1), np.float32), values)
+    compile_restore(from_e4m3)(codes, 0, 1, 256, np.ones((1, 1), np.float32), np.zeros((1, 1), np.float32), values)
     assert same_bits(torch.from_numpy(values), torch.from_numpy(codes).view(formulas.FP8).float())
 
 

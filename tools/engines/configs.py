@@ -31,6 +31,7 @@ MAMBA = {"mamba_n_heads": 8}
 TOWER = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": 1, "num_attention_heads": 2}
 IMAGE_TOKENS = {"vocabulary_map": {"<image>": 300, "<|extra_200|>": 301}}
 EXPERTS = {"num_experts": 4, "moe_topk": 2}
+GEMMA_EXPERTS: Json = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": WIDTH}
 INDEXER: Json = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 2048}
 INDEXER |= {"indexer_compress_ratio": 4, "output_gate_type": "sigmoid"}
 QWEN4 = {"text_config": INDEXER, "vision_config": {"deepstack_visual_indexes": []}}
@@ -49,13 +50,14 @@ SETTINGS: dict[str, Json] = {
     | {"tie_word_embeddings": True},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": {"n_group": 1, "topk_group": 1},
-    "diffusion_gemma": {"text_config": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": WIDTH}},
+    "diffusion_gemma": {"text_config": GEMMA_EXPERTS},
     "dots1": {"moe_layer_freq": 1, "scoring_func": "sigmoid"},
     "emu3": IMAGE_TOKENS | {"vq_config": {"base_channels": 32, "codebook_size": 64}},
     "exaone_moe": {"is_moe_layer": [False, True, True]},
     "falcon": {"ffn_hidden_size": 4 * WIDTH},
     "falcon_h1": MAMBA | {"mamba_d_ssm": 512, "mamba_d_head": 64},
     "gemma4": {"vision_config": TOWER | {"num_key_value_heads": 2, "position_embedding_size": 16}},
+    "gemma4_text": GEMMA_EXPERTS | {"enable_moe_block": True},
     "glm4_moe": {"head_dim": 128},
     "glm4v_moe": {"text_config": {"head_dim": 128, "use_qk_norm": False}},
     "glm5_next": {"text_config": {"mhc": True, "mla_use_nope": True, "indexer_rope_interleave": True}},

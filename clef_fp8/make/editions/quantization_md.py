@@ -14,7 +14,6 @@ from clef_fp8.make.decide.conversion import Conversion, Decisions
 from clef_fp8.make.decide.converter import Converter
 from clef_fp8.make.decide.requantize import Requantizer
 from clef_fp8.make.decide.stacking import expert_pattern
-from clef_fp8.make.readme import name_loader
 
 OLD_OPENING = """# Changes to the original model
 
@@ -59,8 +58,16 @@ OLD_RECIPE_LIMITS = {
 }
 
 
+def name_class(source: Source) -> str:
+    classes, own_code = source.config.get("architectures"), source.config.get("auto_map")
+    name = classes[0] if isinstance(classes, list) and classes else "AutoModel"
+    if isinstance(own_code, dict):
+        name = next((auto for auto, path in own_code.items() if str(path).endswith(f".{name}")), name)
+    return name if isinstance(name, str) and name.isascii() and name.isidentifier() else "AutoModel"
+
+
 def describe_old_loading(edition: int, source: Source, method: str | None, limits: Sequence[str]) -> str:
-    config, loader = "CompressedTensorsConfig" if method == COMPRESSED else "FineGrainedFP8Config", name_loader(source)
+    config, loader = "CompressedTensorsConfig" if method == COMPRESSED else "FineGrainedFP8Config", name_class(source)
     unpacking = f"{config}(run_compressed=False)" if method == COMPRESSED else f"{config}(dequantize=True)"
     if edition == 2 and any(limit.startswith(T5_12) for limit in limits):
         return OLD_NOT_LOADING

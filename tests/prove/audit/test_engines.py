@@ -127,6 +127,8 @@ def test_gpt_neoxs_embedding_is_no_linear(tmp_path):
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(source)
     kept = model_free(source, tmp_path / "kept", "FP8_DYNAMIC", ["embed_out", "gpt_neox.embed_in"])
     edit_quantization(kept, lambda quantization, _: quantization.update(ignore=["embed_out"]))  # as oneshot lists them
+    assert_different(verify(kept, src=source), "config.json", "as quantized: lm_head")  # its name in 5.27
+    edit_quantization(kept, lambda quantization, _: quantization["ignore"].append("lm_head"))
     assert verify(kept, src=source).grade == "EXACT"
     coded = model_free(source, tmp_path / "coded", "FP8_DYNAMIC", ["embed_out"])
     assert_different(verify(coded, src=source), "config.json", "would misread gpt_neox.embed_in")
