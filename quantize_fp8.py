@@ -4,29 +4,29 @@
 Contents, by line. The data goes: store -> origin -> decide -> plan -> stream -> read back -> publish.
 
 The recipe, 331 lines:
-  1884  kernels/scalars               rounding to E4M3
-  2028  kernels/blocks                the loops over a block
-  2155  kernels/recipe                each block's scale, and each value
-  2456  make/decide/selection         which weights are skipped
-  2847  make/decide/recipe            the tensors, config.json and recipe.yaml
+  1887  kernels/scalars               rounding to E4M3
+  2031  kernels/blocks                the loops over a block
+  2158  kernels/recipe                each block's scale, and each value
+  2459  make/decide/selection         which weights are skipped
+  2850  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   104  base/errors                     1591  checkpoint/inventory            3359  make/workdir
-   139  base/threads                    1698  checkpoint/quantization         3543  make/run
-   252  base/log                        1748  checkpoint/source               3624  make/results
-   322  base/jsonfile                   1937  kernels/jobs                    3674  make/commands
-   383  checkpoint/files                2173  base/warnings                   3819  make/editions/quantization_md
-   414  checkpoint/tensors              2248  checkpoint/patterns             3919  make/editions/rules
-   551  checkpoint/store                2297  families/modules                3965  prove/results
-   683  checkpoint/clef                 2413  formats/compressed_tensors      3984  prove/check
-   716  checkpoint/hashes               2502  make/editions/tables            4148  prove/record
-   853  base/disk                       2599  make/decide/advice              4188  prove/resume
-   881  checkpoint/hub                  2658  make/decide/conversion          4220  prove/commands
-  1077  base/options                    2714  make/readme                     4350  prove/reference
-  1164  checkpoint/manifest             2829  make/rules                      4440  cli/arguments
-  1298  checkpoint/origin               2944  make/plan                       4534  cli/display
-  1498  checkpoint/card                 3026  make/stream                     4620  cli/run
-  1525  checkpoint/headers              3252  make/output                     4727  cli/quantize_fp8
+   104  base/errors                     1594  checkpoint/inventory            3362  make/workdir
+   139  base/threads                    1701  checkpoint/quantization         3546  make/run
+   252  base/log                        1751  checkpoint/source               3627  make/results
+   322  base/jsonfile                   1940  kernels/jobs                    3677  make/commands
+   383  checkpoint/files                2176  base/warnings                   3822  make/editions/quantization_md
+   415  checkpoint/tensors              2251  checkpoint/patterns             3922  make/editions/rules
+   552  checkpoint/store                2300  families/modules                3968  prove/results
+   686  checkpoint/clef                 2416  formats/compressed_tensors      3987  prove/check
+   719  checkpoint/hashes               2505  make/editions/tables            4151  prove/record
+   856  base/disk                       2602  make/decide/advice              4191  prove/resume
+   884  checkpoint/hub                  2661  make/decide/conversion          4223  prove/commands
+  1080  base/options                    2717  make/readme                     4353  prove/reference
+  1167  checkpoint/manifest             2832  make/rules                      4443  cli/arguments
+  1301  checkpoint/origin               2947  make/plan                       4537  cli/display
+  1501  checkpoint/card                 3029  make/stream                     4623  cli/run
+  1528  checkpoint/headers              3255  make/output                     4730  cli/quantize_fp8
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -386,11 +386,12 @@ RECIPE, QUANTIZATION_MD, MANIFEST, CARD = "recipe.yaml", "QUANTIZATION.md", "MAN
 QUANTIZER_SCRIPT, CONVERTER_SCRIPT = "quantize_fp8.py", "convert_weights.py"
 SCRIPTS = (QUANTIZER_SCRIPT, CONVERTER_SCRIPT, "parity.py")  # people publish these beside a copy
 
+NOT_SOUGHT = r"(?!.*(tekken|token\w*.model))"  # transformers searches a folder's names for these
 # What people publish beside a copy, or their tools leave there, and no loader reads. Anything else fails a check.
 HARMLESS = re.compile(
-    r"""README\.md | MANIFEST\.json | (parity[-.]([^/]*\.)? | report(-[\w-]+)?\.) (md|json|png) | lost\+found/.*
-    | (?i: (LICEN[CS]E|NOTICE|COPYING) (-[\w-]+)? (\.md|\.txt)? )
-    | \.[^/]* (?<!\.safetensors) (?<!\.bin) (?<!\.pt) (?<!\.gguf) /?""",
+    rf"""{NOT_SOUGHT} (?: README\.md | MANIFEST\.json | (parity[-.]([^/]*\.)? | report(-[\w-]+)?\.) (md|json|png)
+    | lost\+found/.* | (?i: (LICEN[CS]E|NOTICE|COPYING) (-[\w-]+)? (\.md|\.txt)? )
+    | \.[^/]* (?<!\.safetensors) (?<!\.bin) (?<!\.pt) (?<!\.gguf) /? )""",
     re.VERBOSE | re.DOTALL,
 )
 OF_A_TOKENIZER = r"""[^/]*(token|vocab|merges|chat_template|tekken)[^/]* | [^/]*\.(model|spm|jinja)
@@ -638,7 +639,9 @@ def list_folder(folder: Path, prefix: str = "") -> Iterator[str]:
             yield name
             continue
         enters = not path.name.startswith(".") and name.count("/") < MAX_FOLDER_DEPTH and os.access(path, os.R_OK)
-        inside = list(list_folder(path, f"{name}/")) if enters else []
+        # vLLM looks everywhere for Mistral's own format, and then loads nothing else.
+        sought = (f"{name}/{each.relative_to(path)}" for each in path.rglob("consolidated*.safetensors"))
+        inside = list(list_folder(path, f"{name}/") if enters else sought)
         yield from inside or [f"{name}/"]
 
 

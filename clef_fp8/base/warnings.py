@@ -48,6 +48,9 @@ TENSOR_SCALES_IGNORED = fails_in_transformers(
 STACKS_ONLY = fails_in_transformers(
     "stacks-only", "reads these experts only in stacks, and loads random ones, with no error. Use vLLM."
 )
+SHARED_WEIGHTS = fails_in_transformers(
+    "shared-weights", "may take skipped layers that share their weights as quantized (read, not run)."
+)
 NEEDS_SCALE_FMT = fails_in_vllm(
     "scale-fmt", "needs a scale_fmt for DeepSeek-V4. Use convert-weights --scheme fp8-block --scale-fmt ue8m0."
 )

@@ -8,11 +8,12 @@ RECIPE, QUANTIZATION_MD, MANIFEST, CARD = "recipe.yaml", "QUANTIZATION.md", "MAN
 QUANTIZER_SCRIPT, CONVERTER_SCRIPT = "quantize_fp8.py", "convert_weights.py"
 SCRIPTS = (QUANTIZER_SCRIPT, CONVERTER_SCRIPT, "parity.py")  # people publish these beside a copy
 
+NOT_SOUGHT = r"(?!.*(tekken|token\w*.model))"  # transformers searches a folder's names for these
 # What people publish beside a copy, or their tools leave there, and no loader reads. Anything else fails a check.
 HARMLESS = re.compile(
-    r"""README\.md | MANIFEST\.json | (parity[-.]([^/]*\.)? | report(-[\w-]+)?\.) (md|json|png) | lost\+found/.*
-    | (?i: (LICEN[CS]E|NOTICE|COPYING) (-[\w-]+)? (\.md|\.txt)? )
-    | \.[^/]* (?<!\.safetensors) (?<!\.bin) (?<!\.pt) (?<!\.gguf) /?""",
+    rf"""{NOT_SOUGHT} (?: README\.md | MANIFEST\.json | (parity[-.]([^/]*\.)? | report(-[\w-]+)?\.) (md|json|png)
+    | lost\+found/.* | (?i: (LICEN[CS]E|NOTICE|COPYING) (-[\w-]+)? (\.md|\.txt)? )
+    | \.[^/]* (?<!\.safetensors) (?<!\.bin) (?<!\.pt) (?<!\.gguf) /? )""",
     re.VERBOSE | re.DOTALL,
 )
 OF_A_TOKENIZER = r"""[^/]*(token|vocab|merges|chat_template|tekken)[^/]* | [^/]*\.(model|spm|jinja)

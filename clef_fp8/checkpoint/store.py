@@ -104,7 +104,9 @@ def list_folder(folder: Path, prefix: str = "") -> Iterator[str]:
             yield name
             continue
         enters = not path.name.startswith(".") and name.count("/") < MAX_FOLDER_DEPTH and os.access(path, os.R_OK)
-        inside = list(list_folder(path, f"{name}/")) if enters else []
+        # vLLM looks everywhere for Mistral's own format, and then loads nothing else.
+        sought = (f"{name}/{each.relative_to(path)}" for each in path.rglob("consolidated*.safetensors"))
+        inside = list(list_folder(path, f"{name}/") if enters else sought)
         yield from inside or [f"{name}/"]
 
 

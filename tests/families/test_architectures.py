@@ -33,7 +33,9 @@ gemma3 gemma3_text glm4 glm4_moe gpt_bigcode gpt_neo gpt_neox gptj granite llama
 mistral mistral3 mixtral modernbert mpnet mpt mt5 olmo2 olmoe opt pegasus phi phi3 qwen2 qwen2_5_vl qwen2_moe qwen3
 qwen3_5 qwen3_5_moe qwen3_moe qwen3_next qwen3_vl recurrent_gemma roberta smollm3 stablelm starcoder2 t5 whisper xglm
 xlm-roberta"""
-REFUSED = """ """
+REFUSED = """aria aria_text cohere_asr cpmant falcon_mamba funnel gpt-sw3 gpt2 gpt_oss ibert jetmoe mamba openai-gpt
+squeezebert xlnet"""
+REGROUPED = "hrm_text", "minimax_m3_vl"  # transformers splits or joins their Linears as it loads them
 BLOCKS = ("--scheme", "fp8-block")
 LAYER = "model.layers.0"
 
@@ -97,6 +99,10 @@ def test_so_it_is_for_every_other_language_model_of_transformers(model_type):
     assert model_type not in REFUSED.split()
     if any(limit.code == "renamed" for limit in conversion.limits):
         assert any(name != own for name, own in own_names.items()), "the warning is no longer true"
+    elif any(limit.code == "shared-weights" for limit in conversion.limits):
+        assert any("shared_transf" in name for name in model.all_tied_weights_keys), "the warning is no longer true"
+    elif model_type in REGROUPED:
+        assert any(limit.engine == "transformers" and limit.versions for limit in conversion.limits)
     else:
         require_only_linears_quantized_and_the_rest_listed(model, conversion, own_names)
 

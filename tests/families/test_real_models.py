@@ -1,6 +1,7 @@
 """Real models, converted as a new user would, and run by their cards' lines. `make models` runs these."""
 
 import re
+import shutil
 import subprocess
 import sys
 
@@ -22,26 +23,26 @@ MODELS += [
 ANSWER = """
 from tools.engines.in_transformers import answer
 found = model.encode(["A cat."], convert_to_tensor=True) if "SentenceTransformer" in dir() else answer(model)
-assert found.isfinite().all() and found.std(correction=0) + found.abs().max() > 0
+assert found.isfinite().all() and found.any()
 """
 
 
-@pytest.mark.parametrize("scheme", [None, "W4A16", "NVFP4A16"])
 @pytest.mark.parametrize("model", MODELS)
-def test_a_copy_runs_by_its_own_lines_or_is_warned_of(tmp_path, model, scheme):
-    outcome = run(convert_weights.main, model, tmp_path / "copy", *(("--scheme", scheme) if scheme else ()))
-    assert outcome.folder, outcome.said
-    lines = re.search(r"```python\n(.*?)```", (outcome.folder / "README.md").read_text(), re.DOTALL)
+def test_each_copy_runs_by_its_own_lines_or_is_warned_of(tmp_path, model):
+    flags = {"default": (), "W4A16": ("--scheme", "W4A16"), "NVFP4A16": ("--scheme", "NVFP4A16")}
+    outcomes = [run(convert_weights.main, model, tmp_path / name, *flags[name]) for name in flags]
+    assert [outcome.said for outcome in outcomes if not outcome.folder] == []
     if model == GRANITE:
-        assert (outcome.folder / "model.safetensors").stat().st_size < 1.5e9
-        assert manifest_of(outcome.folder)["converted_weights"] == 24 * (4 + 3 * 32)
+        assert (tmp_path / "default" / "model.safetensors").stat().st_size < 1.5e9
+        assert manifest_of(tmp_path / "default")["converted_weights"] == 24 * (4 + 3 * 32)
     for python, engine in ((sys.executable, TRANSFORMERS), (VLLM_PYTHON, NEWEST_TRANSFORMERS)):
-        # vLLM's environment has no sentence-transformers.
-        if not outcome.warns_of(engine) and (python == sys.executable or "sentence_transformers" not in lines[1]):
-            program = f"import sys; sys.path.append({str(ROOT)!r})\n{lines[1]}{ANSWER}"
+        cards = ((outcome.folder / "README.md").read_text() for outcome in outcomes if not outcome.warns_of(engine))
+        program = "".join(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1] + ANSWER for card in cards)
+        if python == sys.executable or "sentence_transformers" not in program:  # vLLM's environment lacks that
+            program = f"import sys; sys.path.append({str(ROOT)!r})\n{program}"
             done = subprocess.run([python, "-c", program], cwd=tmp_path, capture_output=True, text=True)
             assert done.returncode == 0, done.stderr[-2000:]
-    (outcome.folder / "model.safetensors").unlink()
+    shutil.rmtree(tmp_path)
 
 
 def test_gpt2_is_refused_for_its_conv1d(converter):

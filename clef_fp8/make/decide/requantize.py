@@ -12,7 +12,7 @@ from clef_fp8.checkpoint.quantization import QuantizationConfig
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.families.family import Family, Stacks
-from clef_fp8.families.minimax import check_minimax_count
+from clef_fp8.families.minimax_count import check_minimax_count
 from clef_fp8.formats.base import Format
 from clef_fp8.formats.reading import list_experts, list_others, read_quantized, refuse_unaccounted
 from clef_fp8.formats.stored import StoredWeight

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.checkpoint.files import CONFIG
 from clef_fp8.checkpoint.quantization import MODELOPT, MODELOPT_CONFIG
-from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import leaf
 from clef_fp8.families.family import Family
-from clef_fp8.families.table import family_of
 from clef_fp8.prove.audit.description import Description
-from clef_fp8.prove.audit.files.settings import list_sections
-from clef_fp8.prove.audit.layout import Layout, read_layout_alone
-from clef_fp8.prove.audit.sides import Side, open_side
+from clef_fp8.prove.audit.files.json_diff import list_sections
+from clef_fp8.prove.audit.files.judge import ties_head
+from clef_fp8.prove.audit.layout import Layout
+from clef_fp8.prove.audit.sides import Side
 from clef_fp8.prove.audit.targets import HEADS, list_modules
 
 
@@ -28,9 +27,16 @@ def list_config_faults(config: Json, description: Description) -> Iterator[str]:
     layout = description.layout
     if not (layout.quantized or layout.unread):
         yield "no weight is quantized" if layout.method else "it has no quantization_config"
-    is_tied = any(section.get("tie_word_embeddings") for section in sections)
-    if is_tied and any(leaf(module) in HEADS for module in description.modules.quantized):
-        yield "its head is quantized, yet tie_word_embeddings puts the embedding in its place"
+    has_quantized_head = any(leaf(module) in HEADS for module in description.modules.quantized)
+    is_said_tied = any(section.get("tie_word_embeddings") for section in sections)
+    if has_quantized_head and (is_said_tied or ties_head(config) is not False):
+        yield "its head is quantized, yet tie_word_embeddings, or its default, may put the embedding in its place"
+    expert_bits = {each.args.bits for name, each in layout.quantized.items() if ".experts." in name}
+    # vLLM takes DeepSeek-V4's experts for 4 bits unless it is told otherwise.
+    default = "fp4" if expert_bits and "expert_dtype" in description.modules.family.more_config else None
+    stated = {section["expert_dtype"] for section in sections if isinstance(section.get("expert_dtype"), str)}
+    if "fp4" in (stated or {default}) and expert_bits != {4}:
+        yield "by its expert_dtype, or that key's default, engines take its experts for FP4"
 
 
 def check_declarations(
@@ -44,12 +50,3 @@ def check_declarations(
     if layout.method == MODELOPT and MODELOPT_CONFIG in copy.others:
         faults[MODELOPT_CONFIG] = description.check(copy.read_object(MODELOPT_CONFIG))
     return description, faults
-
-
-def find_misdeclared(copy: Source) -> dict[str, list[str]]:
-    """With no original, for a caller that measures what rounding the activations does."""
-    side, layout = open_side(copy.store, copy.origin, threads=1), read_layout_alone(copy)
-    _, faults = check_declarations(side, family_of(copy.config), layout, any_activations=True)
-    if layout.unread:
-        faults[CONFIG].append(f"it does not describe the tensors of {min(layout.unread)}")
-    return {file: found for file, found in faults.items() if found}

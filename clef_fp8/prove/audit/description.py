@@ -30,6 +30,7 @@ from clef_fp8.formats.packed_int import PackedInt
 from clef_fp8.formats.table import SCHEMES
 from clef_fp8.formats.targeting import ANY_LINEAR
 from clef_fp8.kernels.floats import FLOAT_DECODERS
+from clef_fp8.prove.audit.files.json_diff import ABSENT
 from clef_fp8.prove.audit.layout import Layout, QuantizedWeight
 from clef_fp8.prove.audit.targets import Modules, match_globs, match_loosely, match_names, match_whole
 from clef_fp8.prove.audit.validation import list_refusals
@@ -40,8 +41,13 @@ FP8_CACHE: dict[str, list[Any]] = {
     "type": ["float"], "num_bits": [8], "dynamic": [False], "symmetric": [True], "strategy": ["tensor"]
 }  # fmt: skip
 CACHE_SCALE = re.compile(r"\.\w*att\w*(\.[kv]_proj)?\.[kv]_scale$")
+VLLM_CLASSES = {f"{kind}ParallelLinear" for kind in ("Row", "Column", "MergedColumn", "QKV")} | {"ReplicatedLinear"}
+VLLM_CLASSES |= {"VocabParallelEmbedding", "ParallelLMHead", "FusedMoE", "RoutedExperts", "Attention"}
 KEY_PROJECTIONS = {"k_proj", "qkv_proj", "kv_a_proj_with_mqa", "query_key_value", "c_attn", "W_pack", "wk", "wkv"}
 KEY_PROJECTIONS |= {"wqkv", "Wqkv"}
+# Any other key that we do not know may mean something even when it is empty.
+MAY_BE_EMPTY = {"sparsity_config", "transform_config", "modules_to_convert", "group_size", "block_structure"}
+MAY_BE_EMPTY |= {"actorder", "scale_dtype"}
 MISDESCRIBED = "it does not describe the tensors of"
 
 
@@ -62,10 +68,14 @@ def layout_of(qweight: QuantizedWeight) -> str | None:
 
 
 def unexpected(settings: Json, allowed: Mapping[str, Sequence[Any]], *free: str) -> list[str]:
-    """The settings that have none of their allowed values. One that is not known must be null or empty."""
+    """The settings that have none of their allowed values. None stands for an absent one too."""
+
+    def is_allowed(key: str) -> bool:
+        values = allowed.get(key, [None, {}, []] if key in MAY_BE_EMPTY else [])
+        return settings[key] in values if key in settings else None in values or ABSENT in values
+
     keys = sorted((settings.keys() | allowed.keys()).difference(free))
-    wrong = (key for key in keys if settings.get(key) not in allowed.get(key, [None, {}, []]))
-    return [f"{key} is {json.dumps(settings.get(key)):.80}" for key in wrong]
+    return [f"{key} is {json.dumps(settings.get(key)):.80}" for key in keys if not is_allowed(key)]
 
 
 def activation_options(block: tuple[int, int], layout: str) -> Iterator[tuple[str, Any, int | None, str | None]]:
@@ -140,7 +150,7 @@ class Description:
             "quant_method": [FP8],
             "fmt": [None, "e4m3", "float8_e4m3fn"],
             "activation_scheme": ["dynamic", "static"] if block == TENSOR else ["dynamic"],
-            "scale_fmt": [None] if block == TENSOR else [None, "ue8m0"],
+            "scale_fmt": [ABSENT] if block == TENSOR else [ABSENT, "ue8m0"],
         }
         keys = "modules_to_not_convert", "ignored_layers"
         yield from unexpected(quantization, allowed, "weight_block_size", *keys)
@@ -211,12 +221,14 @@ class Description:
             yield from unexpected(
                 group, {"output_activations": [None]}, "targets", "weights", "input_activations", "format"
             )
-            if group.get("weights") is not None:
-                groups |= dict.fromkeys(group["targets"], group)  # of two with the same target, the later counts
-            elif len(group["targets"]) == 1 and group["targets"][0].endswith("Attention"):
+            is_of_attention = len(group["targets"]) == 1 and group["targets"][0].endswith("Attention")
+            if is_of_attention == (group.get("weights") is not None):
+                how = "drops" if is_of_attention else "refuses"
+                yield printable(f"vLLM {how} its group {name}, which has {'' if is_of_attention else 'no '}weights")
+            elif is_of_attention:
                 yield from self.take_cache(group.get("input_activations") or {}, "attention", "qkv")
             else:
-                yield printable(f"vLLM refuses its group {name}, which has no weights")
+                groups |= dict.fromkeys(group["targets"], group)  # of two with the same target, the later counts
         targets, listed = list(groups), quantization.get("ignore") or []
         ignored = modules.find(listed, match_names)
         yield from modules.wrongly_ignored(listed, ignored)
@@ -225,11 +237,15 @@ class Description:
         yield from modules.wrongly_targeted(VLLM, targeted, ignored.by_engine[VLLM] | modules.unquantized_heads)
         if strays := [each for each in groups.keys() - modules.names - {ANY_LINEAR} if not each.startswith("re:")]:
             yield f"it targets {printable(min(strays))}, which is no Linear of the copy"
-        if embeddings := match_names(targets, modules.embeddings) - set(listed):
-            yield f"it targets {min(embeddings)}, which is unquantized"
+        if others := match_names(targets, modules.others) - match_names(listed, modules.others):
+            yield f"it targets {min(others)}, which is unquantized"
+        if classes := match_names([each for each in targets if each.startswith("re:")], VLLM_CLASSES):
+            yield f"in vLLM, one of its expressions targets the class {min(classes)}"
 
         weights, chosen = {qweight.weight.module: qweight for qweight in self.layout.quantized.values()}, {}
+        idle = {name: each for name, each in quantization["config_groups"].items() if each.get("weights") is not None}
         for module, *found in modules.choose(targets):
+            idle = {name: each for name, each in idle.items() if each is not groups.get(found[0])}
             first, second = (groups[each] | {"targets": None} if each in groups else None for each in found)
             if not (first and second):
                 self.add(f"in {VLLM if first else TRANSFORMERS}, none of its groups targets", module)
@@ -241,6 +257,8 @@ class Description:
                     self.add(fault, module)
         if len(chosen) == len(weights):
             yield from modules.fused_unlike(chosen)
+            # An engine could yet find a module for it, by a rule that is not known here.
+            yield from (printable(f"no module gets its group {name}") for name in idle)
 
     def check_group(self, common_layout: object, group: Json, qweight: QuantizedWeight) -> Iterator[str]:
         args, layout, weights = qweight.args, layout_of(qweight), with_defaults(group["weights"])

@@ -108,10 +108,6 @@ def read_layout(copy: Source, released: Source) -> Layout:
     return layout
 
 
-def read_layout_alone(copy: Source) -> Layout:
-    return read_beside(copy, replace(copy, tensors={}), {})
-
-
 def read_beside(copy: Source, original: Source, decoded: Mapping[str, StoredWeight]) -> Layout:
     layout = Layout(original, decoded, unquantized=dict(copy.tensors))
     if not (quantization := find_quantization(copy)):

@@ -97,7 +97,7 @@ class Modules:
     skipped: Mapping[str, Names]  # those that may be Linears
     never_decoded: Sequence[str]  # quantized, though engines would take their quantized values for the weights
     unknown: Sequence[str]  # quantized, and not known to be Linears
-    embeddings: Sequence[str]  # which are unquantized
+    others: set[str]  # no Linears, though transformers would quantize them if they were targeted
     family: Family
 
     @cached_property
@@ -213,6 +213,7 @@ def list_modules(
         linears.add("lm_head")  # a tied head is not stored
     for stack in filter(is_expert_stack, skipped):
         linears.add(f"{stack.module.rpartition('.')[0].removesuffix('.experts')}.experts")
-    embeddings = [tensor.module for tensor in skipped if is_embedding(tensor.module)]
+    others = {tensor.module for tensor in skipped if tensor.is_weight and not is_expert_stack(tensor)} - linears
+    others |= {match[0] for name in copy.tensors if (match := re.match(r".*(attn|attention)(?=\.)", name))}
     never_decoded, unknown = (sorted(name for name in qweight if is_decoded(name) is each) for each in (False, None))
-    return Modules(with_names(qweight), with_names(linears - qweight), never_decoded, unknown, embeddings, family)
+    return Modules(with_names(qweight), with_names(linears - qweight), never_decoded, unknown, others, family)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from clef_fp8.base.errors import DamagedError
 from clef_fp8.base.log import some_of
-from clef_fp8.checkpoint.files import CONFIG, HARMLESS, INDEX, LONE_SHARD, SCRIPTS
+from clef_fp8.checkpoint.files import CONFIG, HARMLESS, INDEX, LONE_SHARD, NOT_SOUGHT, SCRIPTS
 from clef_fp8.checkpoint.hub import HubModel
 from clef_fp8.checkpoint.inventory import SECOND_SET, TOO_LARGE, UNREAD
 from clef_fp8.checkpoint.manifest import hash_own_scripts
@@ -18,15 +18,15 @@ from clef_fp8.checkpoint.quantization import MODELOPT, MODELOPT_CONFIG, without_
 from clef_fp8.checkpoint.source import find_quantization
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.families.table import family_of
+from clef_fp8.prove.audit.files.json_diff import list_changes, spell
 from clef_fp8.prove.audit.files.judge import JUDGED, Judge, name_judge
-from clef_fp8.prove.audit.files.settings import list_changes, spell
 from clef_fp8.prove.audit.sides import SMALL_BYTES, Side
 from clef_fp8.prove.audit.tensors.spans import Original
 from clef_fp8.prove.audit.tensors.values import Outcome, UnquantizedPair
 from clef_fp8.prove.check import Findings
 
 # For people, or for the Hub's own pages.
-FOR_PEOPLE = re.compile(r"recipe\.yaml|.*\.(md|png|jpe?g|gif|svg|webp|pdf)|\.[^/]+/.*\.ya?ml", re.IGNORECASE)
+FOR_PEOPLE = re.compile(rf"(?i){NOT_SOUGHT}(recipe\.yaml|.*\.(md|png|jpe?g|gif|svg|webp|pdf)|\.[^/]+/.*\.ya?ml)")
 OF_TRAINING = re.compile(r"trainer_state\.json|training_args\.bin|(all|train|eval)_results\.json")
 
 

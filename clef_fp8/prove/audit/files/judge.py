@@ -19,10 +19,12 @@ from typing import Any
 from huggingface_hub import constants
 
 from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.jsonfile import Json
 from clef_fp8.checkpoint.files import CONFIG
+from clef_fp8.checkpoint.quantization import without_quantization
 from clef_fp8.prove.audit.files import loading
-from clef_fp8.prove.audit.files.loading import TEMPLATE, TOKENIZER, UNSET, Loaded, parse
-from clef_fp8.prove.audit.files.settings import ABSENT, Change, list_changes, spell
+from clef_fp8.prove.audit.files.json_diff import ABSENT, Change, list_changes, spell
+from clef_fp8.prove.audit.files.loading import GENERATION, TEMPLATE, TOKENIZER, UNSET, Loaded, parse
 
 Texts = Mapping[str, bytes]
 Fault = tuple[str, str]  # a file, and what is wrong with it
@@ -43,6 +45,14 @@ MAY_DIFFER = {
     "_from_model_config": "which file the generation settings came from",
     **dict.fromkeys(("_name_or_path", "name_or_path", "special_tokens_map_file"), "a path that the loader replaces"),
     **dict.fromkeys(("is_local", "local_files_only"), "how the files were fetched"),
+}
+IN_EVERY_CONFIG = {
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+    "output_attentions",
+    "output_hidden_states",
+    *MAY_DIFFER,
 }
 OWN_CODE = re.compile(r'"(auto_map|trust_remote_code)": ')
 LOADING = threading.Lock()  # a load changes settings of the whole process
@@ -68,6 +78,17 @@ def load(loader: Loader, texts: Texts) -> Loaded:
             Path(folder, name).parent.mkdir(exist_ok=True)
             Path(folder, name).write_bytes(text)
         return loader(Path(folder))
+
+
+def ties_head(config: Json) -> bool | None:
+    """None if that is not known. Each architecture has its own default, and its own regard for text_config."""
+    if isinstance(stated := config.get("tie_word_embeddings"), bool):
+        return stated
+    try:
+        loaded = load(loading.load_config, {CONFIG: json.dumps(without_quantization(config)).encode()})
+    except Exception:
+        return None
+    return bool(loaded.state[CONFIG].get("tie_word_embeddings"))
 
 
 def explain(error: Exception) -> str:
@@ -97,11 +118,11 @@ class Judge:
         faults: list[Fault] = []
         for loader, pattern in LOADERS.items():
             own = sorted(name for name in changed if re.fullmatch(pattern, name, re.VERBOSE))
-            if own or (CONFIG in changed and not faults and loader is not loading.load_processor):  # they read it too
-                faults += self.compare(loader, own)
+            if own or not faults:  # each loader reads the others' files too
+                faults += self.compare(loader, own, min(own or changed))
         return faults
 
-    def compare(self, loader: Loader, changed: Sequence[str]) -> list[Fault]:
+    def compare(self, loader: Loader, changed: Sequence[str], blamed: str) -> list[Fault]:
         """Loaders raise any kind of error."""
         try:
             wanted = load(loader, self.original)
@@ -109,7 +130,6 @@ class Judge:
             reason = f"{name_judge()} cannot judge the original: {explain(error)}"
             faults = [(name, fault) for name in changed for fault in self.list_text_changes(name)]
             return [(faults[0][0], reason), *faults] if faults else []
-        blamed = changed[0] if changed else CONFIG
         try:
             found = load(loader, self.copy)
             faults = [
@@ -120,7 +140,7 @@ class Judge:
             ]
             return faults or [(name, fault) for name in changed for fault in self.list_unloaded(name, found)]
         except Exception as error:
-            return [(name, f"{name_judge()} cannot load the copy: {explain(error)}") for name in changed or [CONFIG]]
+            return [(name, f"{name_judge()} cannot load the copy: {explain(error)}") for name in changed or [blamed]]
 
     def list_text_changes(self, name: str) -> list[str]:
         if name not in self.copy or name not in self.original:
@@ -135,7 +155,8 @@ class Judge:
         """Saving writes out the dtype that a part was loaded in, and gives tokenizer and processor one template."""
         if name == CONFIG and "rope_parameters" in change.path[-2:-1] and change.before is ABSENT:
             rope = look_up(wanted.state[CONFIG], change.path[:-1])  # 5.12 leaves these beside the layers' own ropes
-            return all(isinstance(each, dict) for each in rope.values()) and change.after in (None, "default")
+            is_leftover = (change.path[-1], change.after) in (("rope_theta", None), ("rope_type", "default"))
+            return is_leftover and all(isinstance(each, dict) for each in rope.values())
         if name == CONFIG and change.path[-1] == "dtype":
             return change.before is None and change.after == (wanted.state[CONFIG]["dtype"] or self.dtype)
         return name == TEMPLATE and change.before is None and change.after in wanted.state[TEMPLATE].values()
@@ -143,7 +164,8 @@ class Judge:
     def list_unloaded(self, name: str, found: Loaded) -> Iterator[str]:
         """What the copy's file says that is neither the original's nor what was loaded."""
         if name not in self.copy:
-            if name == TOKENIZER:
+            says_more = name == GENERATION and json.loads(self.original[name]).keys() - IN_EVERY_CONFIG
+            if name == TOKENIZER or says_more:
                 yield "the original has it, and some programs read no other"
             return
         written, shown = parse(name, self.copy[name]), (found.state | found.repeated).get(name)

@@ -14,7 +14,7 @@ from clef_fp8.formats.reading import list_experts, one_expert
 from clef_fp8.formats.stored import StoredWeight
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.make.decide.stacking import Split, split_stack
-from clef_fp8.prove.audit.files.settings import list_sections
+from clef_fp8.prove.audit.files.judge import ties_head
 from clef_fp8.prove.audit.layout import Layout, QuantizedWeight, describe
 from clef_fp8.prove.audit.targets import HEADS, is_embedding
 from clef_fp8.prove.audit.tensors.asymmetric import AsymmetricPair
@@ -71,8 +71,7 @@ def unstack(layout: Layout, copy: Source, family: Family) -> tuple[dict[str, Ten
 
 def find_tied_embedding(head: Tensor, copy: Source, layout: Layout) -> Tensor | None:
     """The copy's tensor that engines put in the place of this one of the original's."""
-    ties = (each["tie_word_embeddings"] for each in list_sections(copy.config) if "tie_word_embeddings" in each)
-    if not (head.is_weight and leaf(head.module) in HEADS and next(ties, None) is True):  # the top level overrides
+    if not (head.is_weight and leaf(head.module) in HEADS and ties_head(copy.config)):
         return None
     alike = [
         each for each in layout.unquantized.values() if is_embedding(each.module) and describe(each) == describe(head)

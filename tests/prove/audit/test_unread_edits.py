@@ -1,0 +1,107 @@
+"""Edits that look like nothing, and that an engine acts on."""
+
+import copy as copying
+import shutil
+
+import pytest
+import transformers
+from checkpoints import edit_json
+from compare_support import make_model
+from prove.audit.copies import assert_different, edit_file, edit_quantization, edit_tensors, model_free, ours
+
+from clef_fp8 import verify
+
+
+def add_int8_group(target):
+    def edit(quantization, group):
+        other = copying.deepcopy(group) | {"targets": [target], "format": "int-quantized"}
+        other["weights"]["type"] = other["input_activations"]["type"] = "int"
+        quantization["config_groups"] = {"first": other} | quantization["config_groups"]
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda quantization, _: quantization.update(quantization_config={}), "quantization_config is {}"),
+        (add_int8_group("re:.*ParallelLinear"), "targets the class"),
+        (add_int8_group("re:nothing"), "no module gets its group first"),
+        (lambda _, group: group["targets"].append("re:.*Embedding"), "the class VocabParallelEmbedding"),
+        (lambda _, group: group["targets"].append("re:.*self_attn$"), "it targets model.layers.0.self_attn,"),
+        (lambda _, group: group["targets"].append("re:.*norm$"), "layernorm, which is unquantized"),
+        (lambda _, group: group.update(targets=["re:.*_proj$|Attention"]), "vLLM drops its group"),
+    ],
+)
+def test_in_the_quantization_config(original, own, edit, words):
+    copy = own("FP8_DYNAMIC")
+    edit_quantization(copy, edit)
+    assert_different(verify(copy, src=original), "config.json", words)
+
+
+def test_a_null_scale_fmt(original, tmp_path):
+    copy = ours(original, tmp_path / "copy", "fp8-block", block_size=(32, 32))
+    edit_file(copy / "config.json", lambda config: config["quantization_config"].update(scale_fmt=None))
+    assert_different(verify(copy, src=original), "config.json", "scale_fmt is null")
+
+
+@pytest.mark.parametrize(
+    ("family", "edit"),
+    [
+        ("Qwen3-MoE", lambda config: config.update(expert_dtype="fp4")),
+        ("DeepSeek-V4", lambda config: config.pop("expert_dtype")),
+    ],
+)
+def test_the_dtype_of_experts(tmp_path, family, edit):
+    source = make_model(family, tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "fp8-block")
+    assert verify(copy, src=source).ok
+    edit_file(copy / "config.json", edit)
+    assert_different(verify(copy, src=source), "config.json", "experts for FP4")
+
+
+def test_a_head_that_only_text_config_ties_may_not_go(tmp_path):
+    source, embedding = make_model("Qwen3-VL", tmp_path / "source"), "model.language_model.embed_tokens.weight"
+    edit_file(source / "config.json", lambda config: config.pop("tie_word_embeddings"))
+    edit_file(source / "config.json", lambda config: config["text_config"].update(tie_word_embeddings=True))
+    edit_tensors(source, lambda tensors: tensors.update({"lm_head.weight": tensors[embedding].clone()}))
+    copy = edit_tensors(ours(source, tmp_path / "copy", "W8A16"), lambda tensors: tensors.pop("lm_head.weight"))
+    report = transformers.AutoModelForImageTextToText.from_pretrained(copy, output_loading_info=True)[1]
+    assert verify(copy, src=source).ok == (not report["missing_keys"])
+
+
+def test_a_head_that_is_tied_by_default_may_not_be_quantized(tmp_path):
+    source = make_model("Gemma 2", tmp_path / "source")
+    edit_file(source / "config.json", lambda config: config.pop("tie_word_embeddings"))
+    edit_tensors(source, lambda tensors: tensors.update({"lm_head.weight": tensors["model.embed_tokens.weight"] + 0}))
+    copy = model_free(source, tmp_path / "copy", "FP8_DYNAMIC", ["re:.*embed_tokens"])
+    assert_different(verify(copy, src=source), "config.json", "its head is quantized")
+
+
+def test_the_processors_own_template_may_not_go(tmp_path):
+    source = make_model("Mistral Small 3", tmp_path / "source")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    transformers.LlavaProcessor(transformers.CLIPImageProcessor(), tokenizer, patch_size=14).save_pretrained(source)
+    edit_json(source / "processor_config.json", chat_template="Be careful: {{ messages[0].content }}")
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
+    edit_file(copy / "processor_config.json", lambda config: config.pop("chat_template"))
+    assert_different(verify(copy, src=source), "processor_config.json", "the processor's chat template")
+
+
+def test_generation_settings_may_not_go_though_the_config_repeats_them(original, tmp_path):
+    source = shutil.copytree(original, tmp_path / "source")
+    for name in ("config.json", "generation_config.json"):
+        edit_json(source / name, do_sample=True, temperature=0.3)
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
+    (copy / "generation_config.json").unlink()
+    assert_different(verify(copy, src=source), "generation_config.json")
+
+
+@pytest.mark.parametrize("name", ["tekken.json.md", ".tokenizer.model", ".x/consolidated.safetensors"])
+@pytest.mark.parametrize("has_manifest", [False, True])
+def test_a_file_whose_name_a_loader_searches_for(converter, original, tmp_path, name, has_manifest):
+    copy = tmp_path / "copy"
+    converter("--src", original, "--dst", copy, "--scheme", "W8A8").expect(0)
+    (copy / name).parent.mkdir(exist_ok=True)
+    (copy / name).touch()
+    converter("--verify", copy, "--src", original, *(() if has_manifest else ["--allow-faithful"])).expect(1, out=name)
