@@ -14,7 +14,7 @@ test: dev vllm
 	OMP_NUM_THREADS=1 $(DEV)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 test-quality: dev  ## compare-models on real models: its advice against random choices, and its memory
-	CLEF_TEST_QUALITY=1 $(DEV)/python -m pytest -q -s tests/compare/test_real_models.py
+	CLEF_TEST_QUALITY=1 $(DEV)/python -m pytest -q -s tests/measure/test_real_models.py
 
 test-slurm: dev  ## examples/slurm.sh on a cluster of this machine; needs root, slurmctld, slurmd and slurm-client
 	CLEF_TEST_SLURM=1 $(DEV)/python -m pytest -q tests/cli/test_examples.py -k slurm

@@ -59,7 +59,7 @@ def test_what_cannot_be_joined_is_refused(tmp_path, first, second, words):
 
 
 # Each folder imports only from itself and from those after it.
-LAYERS = ["quality", "api", "cli", "chain", "compare", "serve", "prove", "make", "formats", "kernels", "families"]
+LAYERS = ["quality", "api", "cli", "chain", "measure", "serve", "prove", "make", "formats", "kernels", "families"]
 LAYERS += ["checkpoint", "base"]
 PACKAGE = ROOT / "clef_fp8"
 

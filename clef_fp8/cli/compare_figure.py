@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from clef_fp8.base.jsonfile import Json
-from clef_fp8.compare.eval_set import ADVISED, COPY, NOISE
-from clef_fp8.compare.metrics import CaseMetrics, pooled
+from clef_fp8.measure.eval_set import ADVISED, COPY, NOISE
+from clef_fp8.measure.metrics import CaseMetrics, pooled
 from parity import BLUE, FIGURE_STYLE, GREY, ORANGE
 
 SERIES = {COPY: ("The copy", BLUE), ADVISED: ("With the advice", ORANGE), NOISE: ("Noise: the original in BF16", GREY)}

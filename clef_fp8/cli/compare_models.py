@@ -15,7 +15,7 @@ from clef_fp8.base.log import log
 from clef_fp8.checkpoint.files import CARD, MANIFEST, READ_BY_LOADERS, list_unexcused
 from clef_fp8.checkpoint.store import Folder
 from clef_fp8.cli.compare_arguments import make_parser
-from clef_fp8.compare.errors import BrokenCopy
+from clef_fp8.measure.errors import BrokenCopy
 
 NEEDED = ("torch", "transformers", "accelerate")
 INSTALL = "Install the extra, in a clone of the project: pip install '.[quality]'"
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     from clef_fp8.cli.compare_figure import draw_figure
     from clef_fp8.cli.compare_report import as_markdown, as_text
     from clef_fp8.cli.display import print_lines
-    from clef_fp8.compare.run import compare
+    from clef_fp8.measure.run import compare
 
     transformers.logging.set_verbosity_error()
     try:

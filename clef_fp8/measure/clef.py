@@ -16,10 +16,10 @@ from PIL.Image import Image
 import parity
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
-from clef_fp8.compare.eval_set import ADVISED, ORIGINAL, fill_batches, not_finite, pad, sampled_nll
-from clef_fp8.compare.metrics import CaseMetrics
-from clef_fp8.compare.model import Model
-from clef_fp8.compare.streamed import StreamedModel, showing_progress
+from clef_fp8.measure.eval_set import ADVISED, ORIGINAL, fill_batches, not_finite, pad, sampled_nll
+from clef_fp8.measure.metrics import CaseMetrics
+from clef_fp8.measure.model import Model
+from clef_fp8.measure.streamed import StreamedModel, showing_progress
 from clef_fp8.serve.backends import describe_serving
 from clef_fp8.serve.limits import MAX_TOKENS, BadRequest, decode_images, parse_request
 from clef_fp8.serve.model import Clef

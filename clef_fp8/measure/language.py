@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from clef_fp8.base.threads import Array
-from clef_fp8.compare.eval_set import ORIGINAL, fill_batches, not_finite, pad, sampled_nll
-from clef_fp8.compare.metrics import CaseMetrics
-from clef_fp8.compare.streamed import StreamedModel, showing_progress
-from clef_fp8.compare.text import Passage
+from clef_fp8.measure.eval_set import ORIGINAL, fill_batches, not_finite, pad, sampled_nll
+from clef_fp8.measure.metrics import CaseMetrics
+from clef_fp8.measure.streamed import StreamedModel, showing_progress
+from clef_fp8.measure.text import Passage
 from parity import NEAR_TIE
 
 HEAD_ROWS = 512  # tokens whose logits are held at once

@@ -17,8 +17,6 @@ from clef_fp8.checkpoint.quantization import QuantizationConfig
 from clef_fp8.checkpoint.source import Source, fetch_files, find_quantization, open_source
 from clef_fp8.checkpoint.store import Folder, read_range
 from clef_fp8.checkpoint.tensors import Tensor
-from clef_fp8.compare.activations import GLOBAL_SCALE, SCALE_ENDINGS, ZERO_POINT, calibrate, read_roundings
-from clef_fp8.compare.rounding import Rounding, widest
 from clef_fp8.families.family import Family, Stacks
 from clef_fp8.families.table import family_of
 from clef_fp8.formats.reading import list_experts, read_quantized, refuse_unread
@@ -26,6 +24,8 @@ from clef_fp8.formats.stored import StoredWeight
 from clef_fp8.kernels.jobs import Job
 from clef_fp8.kernels.stacks import Stacker
 from clef_fp8.make.decide.stacking import restack
+from clef_fp8.measure.activations import GLOBAL_SCALE, SCALE_ENDINGS, ZERO_POINT, calibrate, read_roundings
+from clef_fp8.measure.rounding import Rounding, widest
 
 DTYPES = {
     "BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64, "BOOL": torch.bool,

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from clef_fp8.base.log import some_of
-from clef_fp8.compare.streamed import StreamedModel, holds_experts
-from clef_fp8.compare.weights import ModelFiles, Weight
 from clef_fp8.kernels.jobs import STRIP_VALUES
+from clef_fp8.measure.streamed import StreamedModel, holds_experts
+from clef_fp8.measure.weights import ModelFiles, Weight
 from clef_fp8.prove.audit.verdict import check_around_weights
 
 BEYOND_ROUNDING = 0.5  # a relative error that no format that we read reaches

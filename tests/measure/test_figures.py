@@ -18,11 +18,11 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import clef_fp8
 from clef_fp8.checkpoint import quantization
 from clef_fp8.checkpoint.quantization import ROW, TENSOR, QuantizationConfig, read_activations
-from clef_fp8.compare import activations, metrics, streamed
-from clef_fp8.compare.model import open_model
-from clef_fp8.compare.rounding import Rounding
-from clef_fp8.compare.weights import open_files
 from clef_fp8.families.table import ORDINARY
+from clef_fp8.measure import activations, metrics, streamed
+from clef_fp8.measure.model import open_model
+from clef_fp8.measure.rounding import Rounding
+from clef_fp8.measure.weights import open_files
 
 QUICK = ("--context", 120, "--no-noise")
 SOME_FAMILIES = ["SmolLM2", "Mixtral", "Qwen3.5-MoE", "Llama 4", "Gemma 2", "DeepSeek-V4"]

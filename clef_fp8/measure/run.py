@@ -13,16 +13,16 @@ from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.log import format_size, log, some_of
 from clef_fp8.base.options import DEFAULT_CONTEXT, DEFAULT_TOKENS
-from clef_fp8.compare.differences import compare_around_weights, compare_unused, list_unused_experts
-from clef_fp8.compare.errors import first_line
-from clef_fp8.compare.eval_set import ADVISED, COPY, NOISE, ORIGINAL, EvalSet
-from clef_fp8.compare.language import LanguageEvalSet
-from clef_fp8.compare.metrics import CaseMetrics, break_down, pooled, summarize
-from clef_fp8.compare.model import Model, open_model
-from clef_fp8.compare.streamed import StreamedModel
-from clef_fp8.compare.suggest import advise, describe_advice, with_unquantized
-from clef_fp8.compare.text import built_in_documents, cut_passages, read_documents
-from clef_fp8.compare.weights import ModelFiles, open_files
+from clef_fp8.measure.differences import compare_around_weights, compare_unused, list_unused_experts
+from clef_fp8.measure.errors import first_line
+from clef_fp8.measure.eval_set import ADVISED, COPY, NOISE, ORIGINAL, EvalSet
+from clef_fp8.measure.language import LanguageEvalSet
+from clef_fp8.measure.metrics import CaseMetrics, break_down, pooled, summarize
+from clef_fp8.measure.model import Model, open_model
+from clef_fp8.measure.streamed import StreamedModel
+from clef_fp8.measure.suggest import advise, describe_advice, with_unquantized
+from clef_fp8.measure.text import built_in_documents, cut_passages, read_documents
+from clef_fp8.measure.weights import ModelFiles, open_files
 from clef_fp8.serve.release import HEAD_WEIGHTS
 
 TEXT_FLAGS = ("text", "tokens", "context")
@@ -80,7 +80,7 @@ def language_eval_set(args: argparse.Namespace, original: Model, tokenizer: Any,
 
 
 def clef_eval_set(args: argparse.Namespace, original: Model, copy: Model, device: torch.device) -> Any:
-    from clef_fp8.compare.clef import ClefEvalSet  # its processor needs torchvision
+    from clef_fp8.measure.clef import ClefEvalSet  # its processor needs torchvision
 
     refuse_flags(args, TEXT_FLAGS, "goes with a language model. For a Clef release, see --requests")
     asked = parity.build_parser().parse_args(["prepare"])

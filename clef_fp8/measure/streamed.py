@@ -14,10 +14,10 @@ from torch.nn import Module
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.log import Advance, progress
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack
-from clef_fp8.compare.hooks import ExpertHook, Product, WeightHook
-from clef_fp8.compare.model import Model, build_empty
-from clef_fp8.compare.rounding import Rounding
-from clef_fp8.compare.weights import Weight
+from clef_fp8.measure.hooks import ExpertHook, Product, WeightHook
+from clef_fp8.measure.model import Model, build_empty
+from clef_fp8.measure.rounding import Rounding
+from clef_fp8.measure.weights import Weight
 
 
 class HeadReached(Exception):

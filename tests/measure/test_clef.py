@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import clef_fp8
 import parity
-from clef_fp8.compare.clef import as_served
+from clef_fp8.measure.clef import as_served
 from clef_fp8.serve.backends import TransformersBackend
 from clef_fp8.serve.model import Clef
 from clef_fp8.serve.release import HEAD_CODE, HEAD_WEIGHTS, read_release

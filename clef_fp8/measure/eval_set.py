@@ -6,9 +6,9 @@ from typing import Protocol
 import torch
 
 from clef_fp8.base.errors import ConversionError
-from clef_fp8.compare.errors import BrokenCopy
-from clef_fp8.compare.metrics import CaseMetrics
-from clef_fp8.compare.streamed import StreamedModel
+from clef_fp8.measure.errors import BrokenCopy
+from clef_fp8.measure.metrics import CaseMetrics
+from clef_fp8.measure.streamed import StreamedModel
 
 ORIGINAL, COPY, NOISE, ADVISED = "original", "copy", "noise", "advised"
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from clef_fp8.base.errors import ConversionError, DamagedError
 from clef_fp8.base.options import is_count
 from clef_fp8.checkpoint.quantization import TENSOR, WHOLE, QuantizationArgs, QuantizationConfig
-from clef_fp8.compare.rounding import Rounding
 from clef_fp8.families.family import Family
 from clef_fp8.formats.targeting import assign_schemes
+from clef_fp8.measure.rounding import Rounding
 
 SCALE_ENDINGS = (".input_scale", ".activation_scale", "_input_scale", "_activation_scale")
 GLOBAL_SCALE, ZERO_POINT = ".input_global_scale", ".input_zero_point"

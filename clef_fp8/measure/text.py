@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from clef_fp8.base.errors import ConversionError
-from clef_fp8.compare.errors import first_line
+from clef_fp8.measure.errors import first_line
 
 LONGEST_TOKEN = 64  # characters, on average; text beyond what that allows is not read
 FORMS = 'Each line, or item of an array, must be {"messages": [{"role": ..., "content": ...}, ...]} or {"text": ...}.'

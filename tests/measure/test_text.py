@@ -10,8 +10,8 @@ from compare_support import save_tokenizer
 from markdown_it import MarkdownIt
 
 from clef_fp8.base.errors import ConversionError
-from clef_fp8.compare import text
-from clef_fp8.compare.text import built_in_documents, cut_passages, read_documents
+from clef_fp8.measure import text
+from clef_fp8.measure.text import built_in_documents, cut_passages, read_documents
 
 CHAT = [{"role": "user", "content": "Où?\u2028"}, {"role": "assistant", "content": "Ici."}]
 RENDERED = "<s>[user] Où?\u2028</s>[assistant] Ici.</s>"
