@@ -4,29 +4,29 @@
 Contents, by line. The data goes: store -> origin -> decide -> plan -> stream -> read back -> publish.
 
 The recipe, 331 lines:
-  1887  kernels/scalars               rounding to E4M3
-  2031  kernels/blocks                the loops over a block
-  2158  kernels/recipe                each block's scale, and each value
-  2459  make/decide/selection         which weights are skipped
-  2850  make/decide/recipe            the tensors, config.json and recipe.yaml
+  1889  kernels/scalars               rounding to E4M3
+  2033  kernels/blocks                the loops over a block
+  2160  kernels/recipe                each block's scale, and each value
+  2461  make/decide/selection         which weights are skipped
+  2854  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   104  base/errors                     1594  checkpoint/inventory            3362  make/workdir
-   139  base/threads                    1701  checkpoint/quantization         3546  make/run
-   252  base/log                        1751  checkpoint/source               3627  make/results
-   322  base/jsonfile                   1940  kernels/jobs                    3677  make/commands
-   383  checkpoint/files                2176  base/warnings                   3822  make/editions/quantization_md
-   415  checkpoint/tensors              2251  checkpoint/patterns             3922  make/editions/rules
-   552  checkpoint/store                2300  families/modules                3968  prove/results
-   686  checkpoint/clef                 2416  formats/compressed_tensors      3987  prove/check
-   719  checkpoint/hashes               2505  make/editions/tables            4151  prove/record
-   856  base/disk                       2602  make/decide/advice              4191  prove/resume
-   884  checkpoint/hub                  2661  make/decide/conversion          4223  prove/commands
-  1080  base/options                    2717  make/readme                     4353  prove/reference
-  1167  checkpoint/manifest             2832  make/rules                      4443  cli/arguments
-  1301  checkpoint/origin               2947  make/plan                       4537  cli/display
-  1501  checkpoint/card                 3029  make/stream                     4623  cli/run
-  1528  checkpoint/headers              3255  make/output                     4730  cli/quantize_fp8
+   104  base/errors                     1596  checkpoint/inventory            3372  make/workdir
+   139  base/threads                    1703  checkpoint/quantization         3556  make/run
+   252  base/log                        1753  checkpoint/source               3637  make/results
+   322  base/jsonfile                   1942  kernels/jobs                    3687  make/commands
+   383  checkpoint/files                2178  base/warnings                   3832  make/editions/quantization_md
+   415  checkpoint/tensors              2253  checkpoint/patterns             3932  make/editions/rules
+   552  checkpoint/store                2302  families/modules                3978  prove/results
+   686  checkpoint/clef                 2418  formats/compressed_tensors      3997  prove/check
+   719  checkpoint/hashes               2507  make/editions/tables            4161  prove/record
+   856  base/disk                       2604  make/decide/advice              4202  prove/resume
+   884  checkpoint/hub                  2663  make/decide/conversion          4234  prove/commands
+  1080  base/options                    2721  make/readme                     4364  prove/reference
+  1169  checkpoint/manifest             2836  make/rules                      4454  cli/arguments
+  1303  checkpoint/origin               2951  make/plan                       4548  cli/display
+  1503  checkpoint/card                 3037  make/stream                     4634  cli/run
+  1530  checkpoint/headers              3265  make/output                     4741  cli/quantize_fp8
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -1081,7 +1081,7 @@ def list_hub_model(name: str) -> HubModel:
 DEFAULT_BLOCK = (128, 128)
 DEFAULT_SHARD_BYTES = 5_000_000_000
 # A manifest has these only if they are set, so that older versions read all the others.
-RECORDED_IF_SET = ("keep_shards", "include", "group_size", "search_scales")
+RECORDED_IF_SET = ("keep_shards", "include", "group_size", "search_scales", "calibration", "max_size", "upgrade_to")
 MAX_DEFAULT_THREADS = 8  # hashing a file cannot be shared out, so more threads add memory and no speed
 
 
@@ -1114,21 +1114,23 @@ class Options:
     include: Sequence[str] = ()
     group_size: int | None = None
     search_scales: bool = False
+    calibration: str | None = None  # the file's path; in a manifest, its SHA-256
+    max_size: int | None = None
+    upgrade_to: str | None = None
 
     def __post_init__(self) -> None:
         block = DEFAULT_BLOCK if self.block_size is None else self.block_size
         if not (isinstance(block, list | tuple) and len(block) == 2 and all(is_count(side, 2**31) for side in block)):
             raise ConversionError(f"The block size must be two positive whole numbers, not {block!r:.100}.")
-        if not is_count(self.max_shard_size, 2**63):
-            raise ConversionError(f"The shard size must be a positive whole number, not {self.max_shard_size!r:.100}.")
-        if not (self.group_size is None or is_count(self.group_size, 2**31)):
-            raise ConversionError(f"The group size must be a positive whole number, not {self.group_size!r:.100}.")
+        for name, size in {"shard": self.max_shard_size, "group": self.group_size, "largest": self.max_size}.items():
+            if not (is_count(size, 2**31 if name == "group" else 2**63) or (size is None and name != "shard")):
+                raise ConversionError(f"The {name} size must be a positive whole number, not {size!r:.100}.")
         for name in ("search_scales", "keep_shards"):
             if not isinstance(switch := getattr(self, name), bool):
                 raise ConversionError(f"{name} must be true or false, not {switch!r:.100}.")
-        for choice in (self.scheme, self.format, self.scale_fmt):
+        for choice in (self.scheme, self.format, self.scale_fmt, self.calibration, self.upgrade_to):
             if not isinstance(choice, str | None):
-                raise ConversionError(f"A scheme or a format must be a text, not {choice!r:.100}.")
+                raise ConversionError(f"A scheme, a format or a file must be a text, not {choice!r:.100}.")
         if self.keep_shards and self.max_shard_size != DEFAULT_SHARD_BYTES:
             raise ConversionError("--max-shard-size does not go with --keep-shards, --part or --merge.")
         require_patterns(self.ignore, "--ignore")
@@ -1645,7 +1647,7 @@ class FileRules:
 
 FILE_RULES = FileRules(
     left_behind=r"""(?P<hidden> (.*/)? \..* | .*/ | (.*/)? __pycache__/.* )
-    | (?P<describes_the_source> README\.md | MANIFEST\.json | QUANTIZATION\.md | recipe\.yaml
+    | (?P<describes_the_source> README\.md | MANIFEST\.json | QUANTIZATION\.md | recipe\.yaml | quantization\.calibration
         | (hf_quant|quantize|quantization)_config\.json | quantize_fp8\.py | convert_weights\.py | parity\.py )
     | (?P<a_second_set_of_weights> consolidated[^/]*\.(safetensors|pth)(\.index\.json)? | params\.json
         | model\.(fp16|bf16|fp32) [^/]* \.(safetensors|json) | model\.safetensors\.index\.[^/]+\.json )
@@ -2352,8 +2354,8 @@ class ModuleRules:
         experts |= {expert.replace(".block_sparse_moe.", ".mlp.") for expert in experts}
         return {*linears, "lm_head", *(f"{each}.{name}_proj" for each in experts for name in ("gate", "up", "down"))}
 
-    def with_engine_names(self, linears: set[str], skipped: Sequence[Tensor]) -> set[str]:
-        """The skipped Linears and experts, under every name by which an engine asks for them."""
+    def with_engine_names(self, linears: set[str], skipped: Sequence[Tensor], every: Sequence[Tensor] = ()) -> set[str]:
+        """These Linears and experts, under every name by which an engine asks for them. It counts `every` layer."""
         if not self.lists_engine_names:
             return linears
         layers = {module.partition(".experts.")[0] for module in linears if ".experts." in module}
@@ -2362,7 +2364,7 @@ class ModuleRules:
         members = ("", ".0.gate_proj", ".0.up_proj", ".0.down_proj")
         names = linears | {f"{layer}.experts{member}" for layer in layers for member in members}
         names |= {each.module for each in skipped if len(each.shape) == 2 and self.linear_embeddings.search(each.name)}
-        return names | self.in_transformers(names) | self.in_vllm(names, (tensor.name for tensor in skipped))
+        return names | self.in_transformers(names) | self.in_vllm(names, (tensor.name for tensor in every or skipped))
 
     def in_module_order(self, modules: Iterable[str]) -> list[str]:
         ranks = {name: rank for rank, name in enumerate(self.module_order.split())}
@@ -2673,6 +2675,7 @@ class Decisions:
     restack: bool = False  # single experts are written as stacks
     dropped: Sequence[str] = ()  # the source's calibrated scales
     more_config: Mapping[str, str] = field(default_factory=dict)
+    aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)  # in a mix, engines' names of a scheme's modules
 
     def record(self) -> Json:
         """A `*` stands for each number in a name, and a whole name is an exception to that."""
@@ -2700,7 +2703,8 @@ class Conversion:
     recipe: Json  # targets, scheme and ignore, in llm-compressor's terms
     largest_error: float = ABSURD_ERROR  # beyond this, a weight's values do not suit the format
     dequantizes_to_bf16: bool = False  # in transformers, whatever the model's dtype
-    texts: Mapping[str, str] = field(default_factory=dict)  # more files
+    texts: Mapping[str, str | bytes] = field(default_factory=dict)  # more files
+    calibrated_on: Mapping[str, str] = field(default_factory=dict)  # the SHA-256 that each shard must have
     lookahead: Callable[..., Any] | None = None  # `Lookahead`, for jobs that need other tensors than their source
     limits: Sequence[CopyWarning] = ()  # who refuses or misreads the copy
     parallelism: str | None = None
@@ -2999,9 +3003,13 @@ def mirror_shards(jobs: Sequence[Job]) -> dict[str, list[Tensor]]:
     return shards
 
 
+def as_bytes(text: str | bytes) -> bytes:
+    return text if isinstance(text, bytes) else text.encode(errors="backslashreplace")
+
+
 def make_plan(source: Source, conversion: Conversion) -> Plan:
     outputs = list(dict.fromkeys(tensor for job in conversion.jobs for tensor in job.outputs))  # jobs may share one
-    texts = {name: text.encode(errors="backslashreplace") for name, text in conversion.texts.items()}
+    texts = {name: as_bytes(text) for name, text in conversion.texts.items()}
     sizes, placed = {}, dict[str, Tensor]()
     keeps_shards, limit = conversion.options.get("keep_shards"), conversion.options["max_shard_size"]
     for file, tensors in (mirror_shards(conversion.jobs) if keeps_shards else fill_shards(outputs, limit)).items():
@@ -3218,6 +3226,8 @@ def stream_source(
         results[result.name] = result
         if changed_files({result.name: result.hashes}, source.origin.expected):
             return
+        if plan.conversion.calibrated_on.get(result.name, result.hashes.sha256) != result.hashes.sha256:
+            raise ConversionError(f"The calibration file is of another model: {store}/{result.name} has another hash.")
         if failure and not result.used and not store.is_remote(result.name):
             raise failure  # there is nothing else to blame
         if failure:
@@ -4168,21 +4178,22 @@ class RecordedFiles(FileRules):
 
 
 class RecordedRules(Rules):
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Manifest, copy: Store | None) -> None:
         self.path, self.record = manifest.path, manifest.document.get("decisions", {})
         lists = [self.record.get(key, []) for key in ("ignore", "shards")]
         if not (isinstance(self.record.get("schemes"), dict) and all(map(is_list_of_texts, lists))):
             raise ConversionError(f"{self.path} is not a manifest: its `decisions` are missing or malformed.")
         self.files = RecordedFiles("", "", "", manifest.inputs, lists[1])
+        self.copy = copy or Folder(manifest.path.parent)
 
 
 def is_list_of_texts(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(member, str) for member in value)
 
 
-def rules_of(manifest: Manifest) -> Rules:
+def rules_of(manifest: Manifest, copy: Store | None) -> Rules:
     if manifest.rules == Rules.edition:
-        return RecordedRules(manifest)
+        return RecordedRules(manifest, copy)
     if manifest.rules not in EDITIONS:
         raise ConversionError(f"This version knows the rules 1 to {Rules.edition}, not {manifest.rules}. Update it.")
     return EDITIONS[manifest.rules]
@@ -4273,13 +4284,13 @@ def read_own_manifest(copy: Store) -> Manifest:
     return parse_manifest(Checkpoint(copy).read_object(MANIFEST), path)
 
 
-def repeating(request: Request, manifest: Manifest) -> Request:
+def repeating(request: Request, manifest: Manifest, copy: Store | None = None) -> Request:
     """With the options and the rules of the manifest's run."""
     if manifest.script not in request.program.schemes:
         raise ConversionError(f"This manifest was made by {manifest.script:.100}. Give it the same arguments.")
     options, backend = manifest.options(), request.backend or manifest.document.get("engine")
     options = replace(options, scheme=options.scheme or request.program.schemes[manifest.script])
-    return replace(request, options=options, backend=backend, manifest=manifest, rules=rules_of(manifest))
+    return replace(request, options=options, backend=backend, manifest=manifest, rules=rules_of(manifest, copy))
 
 
 def note_unchecked(source: Source) -> Iterable[str]:
@@ -4331,7 +4342,7 @@ def verify_copy(request: Request, location: str | Path, manifest_path: Path | No
             findings.notes.append("It was made under older rules. --src also finds all that is now known against it.")
         return conclude(findings, copy, f"the hashes in {manifest.path}", faults)
 
-    request = repeating(request, manifest)
+    request = repeating(request, manifest, copy)
     plan, threads = request.plan(distrust=True), request.tuning.threads
     fetch_if_room(request, plan.source.store, plan.source.stats, {})
     if isinstance(copy, HubModel):
@@ -4342,7 +4353,7 @@ def verify_copy(request: Request, location: str | Path, manifest_path: Path | No
     findings, results = prove_copy(plan, copy, manifest, request.tuning)
     fresh = Manifest(manifest.path, make_manifest(plan, STREAM_BACKEND, results, manifest.files))
     findings.notes += [*note_differences(manifest, fresh, FINDINGS), *note_unchecked(plan.source)]
-    told = plan.conversion.texts[QUANTIZATION_MD] if QUANTIZATION_MD in findings.files else ""
+    told = plan.texts[QUANTIZATION_MD].decode() if QUANTIZATION_MD in findings.files else ""
     for warning in (*plan.conversion.advice, *plan.conversion.limits):
         if str(warning) not in told:
             log.warning("%s", warning)
@@ -4741,7 +4752,7 @@ proves copies that others made.
 Exit status: 0 done or the same, 1 something differs, 2 the job could not be done.
 """
 CONVERTER_FLAGS = """--scheme --strategy --format --scale-fmt --group-size --search-scales --include --keep-shards
-    --part --merge --allow-faithful --sample"""
+    --part --merge --allow-faithful --sample --calibration --max-size --upgrade-to"""
 QUANTIZE_FP8 = Program(decide_recipe, {QUANTIZER_SCRIPT: RECIPE_SCHEME}, BACKENDS, clef_by_default=True)
 
 

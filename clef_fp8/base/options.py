@@ -10,11 +10,12 @@ from typing import Any
 from clef_fp8.base.errors import ConversionError
 
 DEFAULT_TOKENS, DEFAULT_CONTEXT, DEFAULT_BATCH = 4096, 512, 2048  # of compare-models
+CALIBRATION_TOKENS = 8192
 
 DEFAULT_BLOCK = (128, 128)
 DEFAULT_SHARD_BYTES = 5_000_000_000
 # A manifest has these only if they are set, so that older versions read all the others.
-RECORDED_IF_SET = ("keep_shards", "include", "group_size", "search_scales")
+RECORDED_IF_SET = ("keep_shards", "include", "group_size", "search_scales", "calibration", "max_size", "upgrade_to")
 MAX_DEFAULT_THREADS = 8  # hashing a file cannot be shared out, so more threads add memory and no speed
 
 
@@ -47,21 +48,23 @@ class Options:
     include: Sequence[str] = ()
     group_size: int | None = None
     search_scales: bool = False
+    calibration: str | None = None  # the file's path; in a manifest, its SHA-256
+    max_size: int | None = None
+    upgrade_to: str | None = None
 
     def __post_init__(self) -> None:
         block = DEFAULT_BLOCK if self.block_size is None else self.block_size
         if not (isinstance(block, list | tuple) and len(block) == 2 and all(is_count(side, 2**31) for side in block)):
             raise ConversionError(f"The block size must be two positive whole numbers, not {block!r:.100}.")
-        if not is_count(self.max_shard_size, 2**63):
-            raise ConversionError(f"The shard size must be a positive whole number, not {self.max_shard_size!r:.100}.")
-        if not (self.group_size is None or is_count(self.group_size, 2**31)):
-            raise ConversionError(f"The group size must be a positive whole number, not {self.group_size!r:.100}.")
+        for name, size in {"shard": self.max_shard_size, "group": self.group_size, "largest": self.max_size}.items():
+            if not (is_count(size, 2**31 if name == "group" else 2**63) or (size is None and name != "shard")):
+                raise ConversionError(f"The {name} size must be a positive whole number, not {size!r:.100}.")
         for name in ("search_scales", "keep_shards"):
             if not isinstance(switch := getattr(self, name), bool):
                 raise ConversionError(f"{name} must be true or false, not {switch!r:.100}.")
-        for choice in (self.scheme, self.format, self.scale_fmt):
+        for choice in (self.scheme, self.format, self.scale_fmt, self.calibration, self.upgrade_to):
             if not isinstance(choice, str | None):
-                raise ConversionError(f"A scheme or a format must be a text, not {choice!r:.100}.")
+                raise ConversionError(f"A scheme, a format or a file must be a text, not {choice!r:.100}.")
         if self.keep_shards and self.max_shard_size != DEFAULT_SHARD_BYTES:
             raise ConversionError("--max-shard-size does not go with --keep-shards, --part or --merge.")
         require_patterns(self.ignore, "--ignore")

@@ -92,6 +92,7 @@ W8A16_HARDWARE = on_hardware(
     f"{TURING}, and refuses this on a CPU. On an AMD MI210, 0.22 runs it only in F16, or with Conch; 0.35 runs it."
 )
 NVFP4_HARDWARE = on_hardware(f"{TURING}. 0.22 refuses this on an AMD MI210 and on a CPU, where W4A16 runs.")
+NVFP4_INPUTS_HARDWARE = on_hardware("Before Blackwell, vLLM 0.22 to 0.36 leaves NVFP4's activations in 16 bits.")
 MXFP4_HARDWARE = on_hardware(
     "On NVIDIA cards, vLLM 0.22 to 0.36 needs Ampere or later, and on Blackwell rounds the activations to 4 bits even "
     "for MXFP4A16. On an AMD MI210, 0.22 refuses this and 0.35 emulates it. On a CPU it needs 0.36 and Intel AMX."
@@ -138,6 +139,11 @@ MUCH_UNKNOWN = CopyWarning(
     "unknown-linears",
     "{share:.0%} of the layers' bytes stay unquantized, as they are not known to be Linears. {remedy}",
 )
+
+UNREACHED = CopyWarning(
+    "unreached", "The calibration text hardly reached {count:,} weights, which are rounded to nearest: {modules}."
+)
+MIXED = CopyWarning("mixed", "This mix runs only where both {first} and {second} do{where}.")
 
 # Of a copy whose manifest has other decisions than today's tables give.
 REFUSED_TODAY = CopyWarning("refused-today", "This version would refuse to make this copy: {error}")

@@ -2,23 +2,20 @@
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import parity
-from clef_fp8.base.errors import ConversionError, describe_os_error
-from clef_fp8.base.jsonfile import read_json
-from clef_fp8.base.log import log
+from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.jsonfile import Json, read_json
 from clef_fp8.checkpoint.files import CARD, MANIFEST, READ_BY_LOADERS, list_unexcused
 from clef_fp8.checkpoint.store import Folder
 from clef_fp8.cli.compare_arguments import make_parser
+from clef_fp8.cli.with_torch import require_torch, run_explaining
 from clef_fp8.measure.errors import BrokenCopy
 
-NEEDED = ("torch", "transformers", "accelerate")
-INSTALL = "Install the extra, in a clone of the project: pip install '.[quality]'"
 RUN_FILES = ("original.json", "copy.json", "noise.json")
 
 
@@ -50,22 +47,23 @@ def check_outputs(args: argparse.Namespace) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
 
 
-def run(args: argparse.Namespace) -> int:
+def compare_by(args: argparse.Namespace) -> tuple[Json, dict[str, Any]]:
     check_outputs(args)
-    if missing := [name for name in NEEDED if not find_spec(name)]:
-        raise ConversionError(f"compare-models needs {', '.join(missing)}. {INSTALL}")
-    import transformers
+    require_torch("compare-models")
+    from clef_fp8.measure.run import compare
 
+    try:
+        return compare(args)
+    except BrokenCopy as error:
+        return {"verdict": "FAIL", "error": str(error), "kl_mean": None, "same_top_token": None}, {}
+
+
+def run(args: argparse.Namespace) -> int:
+    result, metrics = compare_by(args)
     from clef_fp8.cli.compare_figure import draw_figure
     from clef_fp8.cli.compare_report import as_markdown, as_text
     from clef_fp8.cli.display import print_lines
-    from clef_fp8.measure.run import compare
 
-    transformers.logging.set_verbosity_error()
-    try:
-        result, metrics = compare(args)
-    except BrokenCopy as error:
-        result, metrics = {"verdict": "FAIL", "error": str(error), "kl_mean": None, "same_top_token": None}, {}
     print_lines(*as_text(result).split("\n"))
     if args.report:
         figure = parity.figure_of(args.report)
@@ -77,20 +75,6 @@ def run(args: argparse.Namespace) -> int:
     return 1 if result["verdict"] == "FAIL" else 0
 
 
-def explain(error: Exception) -> str:
-    if isinstance(error, ConversionError | parity.ParityError):
-        return str(error)
-    if isinstance(error, OSError):
-        return describe_os_error(error)
-    if isinstance(error, ImportError):
-        return f"A library could not be loaded ({str(error).strip():.300}). {INSTALL}"
-    if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("out of memory", "allocate memory")):
-        return "There is not enough memory for one layer in F32 and its activations. Try a smaller --batch."
-    if os.environ.get("CLEF_TRACEBACK"):
-        raise error
-    return f"Unforeseen {type(error).__name__}: {error}. CLEF_TRACEBACK=1 shows where."
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     try:
@@ -99,14 +83,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         if stop.code:
             parity.clear_outputs_of_bad_command(argv)
         return int(stop.code or 0)
-    from clef_fp8.cli.run import INTERRUPTED, as_a_command
-
-    with as_a_command(quiet=False):
-        try:
-            return run(args)
-        except KeyboardInterrupt:
-            log.error("Interrupted.")
-            return INTERRUPTED
-        except Exception as error:  # uncaught, it would exit with 1, which means FAIL
-            log.error("%s", explain(error))
-            return 2
+    return run_explaining(run, args)

@@ -12,7 +12,7 @@ from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.log import log
 from clef_fp8.checkpoint.files import CONVERTER_SCRIPT, QUANTIZER_SCRIPT
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
-from clef_fp8.cli.arguments import make_parser, parse_count
+from clef_fp8.cli.arguments import make_parser, parse_count, parse_size
 from clef_fp8.cli.audit_display import describe_audit
 from clef_fp8.cli.display import as_json, describe_verdict, print_lines
 from clef_fp8.cli.run import announce_plan, as_a_command, report_copy, run_cli, run_command
@@ -96,6 +96,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--search-scales", help="choose each of NVFP4A16's scales by least error", **switch)
     add("--include", nargs="+", action="extend", metavar="PATTERN", help="take these unknown modules for Linears")
     add("--chunk-rows", dest="strip_rows", help="rows at a time", **count)
+    calibrated = parser.add_argument_group("with a file from calibrate-model")
+    calibrated.add_argument("--calibration", metavar="FILE", help="round by the statistics of the original's inputs")
+    calibrated.add_argument("--max-size", type=parse_size, metavar="SIZE", help="spend up to this on the weight files")
+    calibrated.add_argument("--upgrade-to", metavar="SCHEME", help="the 8-bit scheme that --max-size may give a layer")
     cluster = parser.add_argument_group("on many machines")
     cluster.add_argument("--keep-shards", help="an output shard for each source shard", **switch)
     step = cluster.add_mutually_exclusive_group()

@@ -24,7 +24,7 @@ proves copies that others made.
 Exit status: 0 done or the same, 1 something differs, 2 the job could not be done.
 """
 CONVERTER_FLAGS = """--scheme --strategy --format --scale-fmt --group-size --search-scales --include --keep-shards
-    --part --merge --allow-faithful --sample"""
+    --part --merge --allow-faithful --sample --calibration --max-size --upgrade-to"""
 QUANTIZE_FP8 = Program(decide_recipe, {QUANTIZER_SCRIPT: RECIPE_SCHEME}, BACKENDS, clef_by_default=True)
 
 

@@ -64,8 +64,8 @@ class ModuleRules:
         experts |= {expert.replace(".block_sparse_moe.", ".mlp.") for expert in experts}
         return {*linears, "lm_head", *(f"{each}.{name}_proj" for each in experts for name in ("gate", "up", "down"))}
 
-    def with_engine_names(self, linears: set[str], skipped: Sequence[Tensor]) -> set[str]:
-        """The skipped Linears and experts, under every name by which an engine asks for them."""
+    def with_engine_names(self, linears: set[str], skipped: Sequence[Tensor], every: Sequence[Tensor] = ()) -> set[str]:
+        """These Linears and experts, under every name by which an engine asks for them. It counts `every` layer."""
         if not self.lists_engine_names:
             return linears
         layers = {module.partition(".experts.")[0] for module in linears if ".experts." in module}
@@ -74,7 +74,7 @@ class ModuleRules:
         members = ("", ".0.gate_proj", ".0.up_proj", ".0.down_proj")
         names = linears | {f"{layer}.experts{member}" for layer in layers for member in members}
         names |= {each.module for each in skipped if len(each.shape) == 2 and self.linear_embeddings.search(each.name)}
-        return names | self.in_transformers(names) | self.in_vllm(names, (tensor.name for tensor in skipped))
+        return names | self.in_transformers(names) | self.in_vllm(names, (tensor.name for tensor in every or skipped))
 
     def in_module_order(self, modules: Iterable[str]) -> list[str]:
         ranks = {name: rank for rank, name in enumerate(self.module_order.split())}

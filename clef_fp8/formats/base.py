@@ -8,7 +8,9 @@ from typing import ClassVar, Self
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.options import DEFAULT_BLOCK, Options
+from clef_fp8.base.threads import Array
 from clef_fp8.base.warnings import CopyWarning
+from clef_fp8.checkpoint.calibration import Inputs
 from clef_fp8.checkpoint.quantization import FP8, ROW, TENSOR, Scheme
 from clef_fp8.checkpoint.tensors import DTYPE_BITS, Tensor
 from clef_fp8.families.family import Family
@@ -40,6 +42,18 @@ class Format(Scheme, ABC):
     @abstractmethod
     def kernel(self, decoder: Decoder, dtype: str) -> MatrixKernel:
         """For the weights that this decoder reads, with the arithmetic for this dtype."""
+
+    def calibrated_kernel(self, inputs: Inputs) -> MatrixKernel | None:
+        """Where knowing a weight's inputs was measured to help."""
+        return None
+
+    def scale_inputs(self, weight: Tensor, absmax: float) -> tuple[Tensor, Array]:
+        """For static activations: one more output, and its value."""
+        raise NotImplementedError
+
+    @property
+    def is_static(self) -> bool:
+        return self.activations is not None and self.activations.scaling in ("static", "nvfp4")
 
     @staticmethod
     def read(declared: Declared, qvalues: Tensor) -> StoredWeight | None:
@@ -79,13 +93,21 @@ class Format(Scheme, ABC):
         """Bell-shaped weights lose 12% at 4 bits, and outliers cost more."""
         return 0.4 if self.weights.bits == 4 else ABSURD_ERROR
 
+    def write_sides(self) -> tuple[Json, Json | None]:
+        """The args of compressed-tensors, for the weights and for the activations."""
+        weights = write_args(self.weights, self.strategy, scale_dtype=self.scale_type, observer="memoryless_minmax")
+        if not self.activations:
+            return weights, None
+        strategy = "token" if self.activations.block == ROW else "group"
+        changes: Json = {"scale_dtype": self.scale_type, "dynamic": True}
+        if self.is_static:
+            strategy = self.strategy
+            changes |= {"dynamic": "local" if self.has_global_scale else False, "observer": "static_minmax"}
+        return weights, write_args(self.activations, strategy, **changes)
+
     def config(self, ignore: Sequence[str]) -> Json:
         """The quantization_config."""
-        weights = write_args(self.weights, self.strategy, scale_dtype=self.scale_type, observer="memoryless_minmax")
-        activations = None
-        if self.activations:
-            strategy = "token" if self.activations.block == ROW else "group"
-            activations = write_args(self.activations, strategy, scale_dtype=self.scale_type, dynamic=True)
+        weights, activations = self.write_sides()
         if self.name.isupper():
             return oneshot_config(self.layout, write_group(weights, activations), ignore)
         weights |= {} if self.strategy == "block" else {"observer": "minmax"}

@@ -41,6 +41,12 @@ def oneshot_config(layout: str, group: Json, ignore: Sequence[str]) -> Json:
     return dict(json.loads(encode_json(config, sort_keys=True)))
 
 
+def mixed_config(groups: Sequence[Json], ignore: Sequence[str]) -> Json:
+    """Each group has its own `format` and `targets`."""
+    config = oneshot_config("mixed-precision", {}, ignore)
+    return config | {"config_groups": {f"group_{number}": group for number, group in enumerate(groups)}}
+
+
 def lean_config(layout: str, weights: Json, activations: Json | None, ignore: Sequence[str]) -> Json:
     """Without the keys that older releases of vLLM refuse."""
 

@@ -18,7 +18,7 @@ from clef_fp8.checkpoint.tensors import Tensor, leaf, mismatch_reason
 from clef_fp8.families.family import Family
 from clef_fp8.formats.base import ByteFormat
 from clef_fp8.kernels.blocks import Codec, storing_scales_as
-from clef_fp8.kernels.floats import ROUND_THROUGH
+from clef_fp8.kernels.floats import ROUND_THROUGH, minmax_scales
 from clef_fp8.kernels.recipe import RECIPE_CODEC
 from clef_fp8.kernels.scalars import E4M3_MAX, from_e4m3, narrow, scalar, to_e4m3, widen
 
@@ -151,6 +151,10 @@ class Fp8Tensor(ByteFormat):
         yield TENSOR_SCALES_IGNORED
 
 
-class Fp8Dynamic(ByteFormat):
+class Fp8Preset(ByteFormat):
     def codec(self, dtype: str) -> Codec:
         return llmcompressor_codec(dtype)
+
+    def scale_inputs(self, weight: Tensor, absmax: float) -> tuple[Tensor, Array]:
+        scale = minmax_scales(weight.dtype, float(E4M3_MAX), np.array([absmax], f32))
+        return Tensor(f"{weight.module}.input_scale", weight.dtype, (1,)), scale

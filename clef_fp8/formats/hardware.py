@@ -11,6 +11,7 @@ from clef_fp8.base.warnings import (
     MXFP8_HARDWARE,
     NOT_IN_SGLANG,
     NVFP4_HARDWARE,
+    NVFP4_INPUTS_HARDWARE,
     ODD_GROUP_SIZE,
     TRANSFORMERS,
     VERSIONS,
@@ -54,5 +55,7 @@ def list_hardware_limits(scheme: Scheme, *, has_experts: bool) -> Iterator[CopyW
         yield EXPERTS_NEED_AMX
     if warning in (W4A16_HARDWARE, W8A16_HARDWARE) and weights.block[1] not in GROUP_SIZES:
         yield ODD_GROUP_SIZE.about(group=weights.block[1])
+    if warning is NVFP4_HARDWARE and scheme.activations:
+        yield NVFP4_INPUTS_HARDWARE
     if warning is MXFP8_HARDWARE and not scheme.activations:
         yield NOT_IN_SGLANG

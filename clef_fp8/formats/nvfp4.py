@@ -1,5 +1,6 @@
 """NVFP4: E2M1 values, an E4M3 scale for each 16 columns, and one global scale for all the layers that engines fuse."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -12,12 +13,14 @@ from numpy import float32 as f32, int32 as i32, uint64 as u64
 from clef_fp8.base.errors import DamagedError
 from clef_fp8.base.options import Options
 from clef_fp8.base.threads import Array
+from clef_fp8.checkpoint.calibration import Inputs
 from clef_fp8.checkpoint.quantization import NVFP4
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.formats.base import Format
 from clef_fp8.formats.stored import Declared, StoredWeight, as_weight, find_scale, fits
 from clef_fp8.kernels.decoding import ScaledDecoder
 from clef_fp8.kernels.elements import E2M1, E2M1_MAX, rounder_for_e2m1, to_e2m1
+from clef_fp8.kernels.feedback import FeedbackQuantizer, Grid
 from clef_fp8.kernels.floats import FLOAT_DECODERS, ROUND_THROUGH, round_to
 from clef_fp8.kernels.groups import GroupQuantizer, Scales, Strip
 from clef_fp8.kernels.jobs import ABSURD_ERROR, Decoder, Job, MatrixKernel
@@ -122,6 +125,22 @@ def search_scales(strip: Strip) -> Scales:
     return scales_of(best, global_scale)
 
 
+def list_scales(strip: Strip) -> Scales:
+    global_scale = choose_global_scale(strip, SEARCH_TOP)
+    usual = absmax_scales(strip._replace(absmaxes=strip.absmaxes.reshape(-1)), global_scale).reshape(
+        strip.absmaxes.shape
+    )
+    candidates = np.add.outer(np.array(CANDIDATES, np.int16), usual).clip(1, LARGEST_SCALE)
+    return scales_of(candidates.astype(np.uint8), global_scale)
+
+
+@scalar
+def nearest_e2m1(value: f32) -> f32:
+    magnitude = min(abs(value), E2M1_MAX)
+    rounder = rounder_for_e2m1(magnitude)
+    return f32(math.copysign(f32(magnitude + rounder) - rounder, value))
+
+
 @scalar
 def encode_nvfp4(weight: f32, scale: f32) -> np.uint8:
     return to_e2m1(weight / scale + f32(0))  # a zero point of 0 turns −0 into +0
@@ -155,6 +174,13 @@ class Nvfp4(Format):
 
     def kernel(self, decoder: Decoder, dtype: str) -> MatrixKernel:
         return GroupQuantizer(E2M1, GROUP, search_scales if self.search_scales else choose_scales, encode_nvfp4)
+
+    def calibrated_kernel(self, inputs: Inputs) -> MatrixKernel:
+        return FeedbackQuantizer(Grid(E2M1, nearest_e2m1, encode_nvfp4), GROUP, list_scales, inputs)
+
+    def scale_inputs(self, weight: Tensor, absmax: float) -> tuple[Tensor, Array]:
+        scale = np.array([min(float(E4M3_MAX * E2M1_MAX) / absmax, 1e38)], f32)
+        return Tensor(f"{weight.module}.input_global_scale", "F32", (1,)), scale
 
     @staticmethod
     def read(declared: Declared, qvalues: Tensor) -> StoredWeight | None:

@@ -11,15 +11,20 @@ from numpy import float32 as f32
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.options import Options
 from clef_fp8.base.threads import Array
+from clef_fp8.checkpoint.calibration import Inputs
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.formats.base import Format
 from clef_fp8.formats.stored import Declared, StoredWeight, as_weight, find_scale, find_zero_points, fits
 from clef_fp8.kernels.decoding import ReadScales, ScaledDecoder, read_scales
 from clef_fp8.kernels.elements import Element, integer_encoder
+from clef_fp8.kernels.feedback import FeedbackQuantizer, Grid
 from clef_fp8.kernels.floats import FLOAT_DECODERS, minmax_scales
 from clef_fp8.kernels.groups import GroupQuantizer, Scales, Strip
 from clef_fp8.kernels.jobs import Decoder, Job, MatrixKernel
 from clef_fp8.kernels.scalars import scalar, widen
+
+# The candidates for a calibrated scale, as multiples of the usual one. In 8 bits, clipping never pays.
+FACTORS = {4: (1, 0.94, 1.06, 0.88, 0.82, 0.76, 0.7), 8: (1, 1.008, 1.016, 1.024, 1.032)}
 
 
 @cache
@@ -36,6 +41,20 @@ def offset_integer(bits: int) -> Element:
 def choose_scales(bits: int, strip: Strip) -> Scales:
     stored = minmax_scales(strip.weight.dtype, (2**bits - 1) / 2, strip.absmaxes)
     return Scales(stored, widen(stored), [np.array(strip.weight.shape, np.int64)])
+
+
+def list_scales(bits: int, strip: Strip) -> Scales:
+    return choose_scales(bits, strip._replace(absmaxes=np.multiply.outer(np.array(FACTORS[bits], f32), strip.absmaxes)))
+
+
+@cache
+def integer_grid(bits: int) -> Grid:
+    lowest, highest, rounder = f32(-(2 ** (bits - 1))), f32(2 ** (bits - 1) - 1), f32(1.5 * 2**23)
+
+    def nearest(value: f32) -> f32:
+        return f32(min(max(value, lowest), highest) + rounder) - rounder
+
+    return Grid(offset_integer(bits), scalar(nearest), integer_encoder("F32", bits, 2 ** (bits - 1)))
 
 
 @cache
@@ -73,6 +92,10 @@ class PackedInt(Format):
         bits, group = self.weights.bits, self.weights.block[1]
         encode = integer_encoder(dtype, bits, 2 ** (bits - 1))
         return GroupQuantizer(offset_integer(bits), group, partial(choose_scales, bits), encode)
+
+    def calibrated_kernel(self, inputs: Inputs) -> MatrixKernel:
+        bits = self.weights.bits
+        return FeedbackQuantizer(integer_grid(bits), self.weights.block[1], partial(list_scales, bits), inputs)
 
     @staticmethod
     def read(declared: Declared, qvalues: Tensor) -> StoredWeight | None:

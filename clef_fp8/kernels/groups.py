@@ -109,6 +109,14 @@ def compile_encoding(load: Load, encode: Encode, element: Element, group: int) -
     return loop(encode_groups)
 
 
+def list_parts(job: Job, first_row: int, packed: Array, scales: Scales) -> list[Part]:
+    by_row = zip(job.outputs, (packed, scales.stored), strict=False)
+    parts = [Part(tensor, first_row * tensor.size // job.source.shape[0], part) for tensor, part in by_row]
+    if first_row == 0:
+        parts += [Part(tensor, 0, part) for tensor, part in zip(job.outputs[2:], scales.constants, strict=True)]
+    return parts
+
+
 @dataclass(frozen=True)
 class GroupQuantizer:
     """From unquantized weights. The outputs are the packed values, the scales, and then any constants."""
@@ -127,7 +135,7 @@ class GroupQuantizer:
     def convert(
         self, job: Job, sides: Sequence[Array], first_row: int, earlier: None, data: Array, space: Workspace
     ) -> Converted:
-        weight, rows = job.source, job.source.shape[0]
+        weight = job.source
         with compiling:
             encode = compile_encoding(FLOAT_DECODERS[weight.dtype].load, self.encode, self.element, self.group)
         values = data.view(STORAGE[weight.dtype])
@@ -142,8 +150,4 @@ class GroupQuantizer:
         encode(values, scales.values, packed, f32(unit), np.empty(tile, f32), sums)
         squared_error, squared_norm = sums.sum(axis=1, dtype=np.float64) / unit**2
 
-        by_row = zip(job.outputs, (packed, scales.stored), strict=False)
-        parts = [Part(tensor, first_row * tensor.size // rows, part) for tensor, part in by_row]
-        if first_row == 0:
-            parts += [Part(tensor, 0, part) for tensor, part in zip(job.outputs[2:], scales.constants, strict=True)]
-        return Converted(parts, float(squared_error), float(squared_norm))
+        return Converted(list_parts(job, first_row, packed, scales), float(squared_error), float(squared_norm))

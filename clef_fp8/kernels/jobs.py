@@ -106,3 +106,21 @@ class MatrixKernel(Kernel, Protocol):
         self, job: Job, sides: Sequence[Array], first_row: int, earlier: None, data: Array, space: Workspace
     ) -> Converted:
         """Given all of a matrix's rows at once, this converts all of it."""
+
+
+@dataclass(frozen=True, eq=False)
+class WithConstant:
+    """The job has one more output, which the kernel knows nothing of."""
+
+    kernel: MatrixKernel
+    constant: Array
+
+    def steps(self, job: Job, sides: Sequence[Array], store: Store, strip_rows: int | None) -> Iterator[Step]:
+        yield Step(0, lambda data, space: Converted([Part(job.outputs[-1], 0, self.constant)]))
+        yield from self.kernel.steps(job._replace(outputs=job.outputs[:-1]), sides, store, strip_rows)
+
+    def convert(
+        self, job: Job, sides: Sequence[Array], first_row: int, earlier: None, data: Array, space: Workspace
+    ) -> Converted:
+        converted = self.kernel.convert(job._replace(outputs=job.outputs[:-1]), sides, first_row, None, data, space)
+        return converted._replace(parts=[*converted.parts, Part(job.outputs[-1], 0, self.constant)])

@@ -68,9 +68,13 @@ def mirror_shards(jobs: Sequence[Job]) -> dict[str, list[Tensor]]:
     return shards
 
 
+def as_bytes(text: str | bytes) -> bytes:
+    return text if isinstance(text, bytes) else text.encode(errors="backslashreplace")
+
+
 def make_plan(source: Source, conversion: Conversion) -> Plan:
     outputs = list(dict.fromkeys(tensor for job in conversion.jobs for tensor in job.outputs))  # jobs may share one
-    texts = {name: text.encode(errors="backslashreplace") for name, text in conversion.texts.items()}
+    texts = {name: as_bytes(text) for name, text in conversion.texts.items()}
     sizes, placed = {}, dict[str, Tensor]()
     keeps_shards, limit = conversion.options.get("keep_shards"), conversion.options["max_shard_size"]
     for file, tensors in (mirror_shards(conversion.jobs) if keeps_shards else fill_shards(outputs, limit)).items():

@@ -1,8 +1,10 @@
 """All that decides a copy besides its source and options. An old run keeps its own."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from clef_fp8.base.jsonfile import Json
+from clef_fp8.checkpoint.calibration import Calibration, parse_calibration
 from clef_fp8.checkpoint.inventory import FILE_RULES
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.store import Store
@@ -20,6 +22,9 @@ class Rules:
 
     def recipe_modules(self, config: Json) -> ModuleRules:
         return modules_in_edition_2(config)
+
+    def read_calibration(self, path: str) -> Calibration:
+        return parse_calibration(Path(path).read_bytes(), path)
 
     def decide(self, converter: Converter) -> Decisions:
         return converter.todays_decisions

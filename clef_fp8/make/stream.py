@@ -214,6 +214,8 @@ def stream_source(
         results[result.name] = result
         if changed_files({result.name: result.hashes}, source.origin.expected):
             return
+        if plan.conversion.calibrated_on.get(result.name, result.hashes.sha256) != result.hashes.sha256:
+            raise ConversionError(f"The calibration file is of another model: {store}/{result.name} has another hash.")
         if failure and not result.used and not store.is_remote(result.name):
             raise failure  # there is nothing else to blame
         if failure:

@@ -5,17 +5,32 @@ Hooks on modules would miss experts, which are slices of one parameter.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 
 from clef_fp8.base.errors import ConversionError
 
-Product: TypeAlias = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # of an input and a weight
 # The place of the input among the arguments. The weight comes next.
 PRODUCTS = {"linear": 0, "matmul": 0, "__matmul__": 0, "bmm": 0, "mm": 0, "addmm": 1}
 VIEWS = {"view", "reshape", "transpose", "t", "to", "float", "type", "contiguous"}
 METADATA = {"shape", "dtype", "device", "ndim", "size", "dim", "is_floating_point", "requires_grad"}
+
+
+class Product(NamedTuple):
+    """One of those calls, but for its input and its weight."""
+
+    function: Any
+    before: Sequence[Any]
+    after: Sequence[Any]
+    options: dict[str, Any]
+
+    def __call__(self, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return self.function(*self.before, inputs, weight, *self.after, **self.options)
+
+    def by_row(self, weight: torch.Tensor) -> torch.Tensor:
+        """As [outputs, inputs]."""
+        return weight if self.function.__name__ == "linear" else weight.mT
 
 
 def note_expert(index: Any, reached: set[int]) -> None:
@@ -77,9 +92,5 @@ class WeightHook:
                 f"{name} is used in {function.__name__}, whose input cannot be rounded or scored here. "
                 "Try --weights-only, without --suggest."
             )
-        before, (inputs, hook), after = args[:place], args[place : place + 2], args[place + 2 :]
-
-        def product(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-            return function(*before, inputs, weight, *after, **kwargs or {})
-
-        return hook.multiply(product, inputs, *hook.versions)
+        inputs, hook = args[place : place + 2]
+        return hook.multiply(Product(function, args[:place], args[place + 2 :], kwargs or {}), inputs, *hook.versions)

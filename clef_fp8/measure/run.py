@@ -1,7 +1,7 @@
 """The outline of a comparison: open both models, choose the eval set, run them, and judge."""
 
 import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,7 @@ from clef_fp8.measure.metrics import CaseMetrics, break_down, pooled, summarize
 from clef_fp8.measure.model import Model, open_model
 from clef_fp8.measure.streamed import StreamedModel
 from clef_fp8.measure.suggest import advise, describe_advice, with_unquantized
-from clef_fp8.measure.text import built_in_documents, cut_passages, read_documents
+from clef_fp8.measure.text import Document, Passage, built_in_documents, cut_passages, read_documents
 from clef_fp8.measure.weights import ModelFiles, open_files
 from clef_fp8.serve.release import HEAD_WEIGHTS
 
@@ -58,20 +58,24 @@ def count_outputs(model: Model) -> int:
     return int(model.config.get_text_config().vocab_size)
 
 
+def cut_text(documents: Iterable[Document], tokenizer: Any, budget: int, context: int, model: Model) -> list[Passage]:
+    longest = getattr(model.config.get_text_config(), "max_position_embeddings", None) or DEFAULT_CONTEXT
+    if context > max(longest, DEFAULT_CONTEXT):
+        raise ConversionError(f"--context is more than the {longest:,} positions of {model.files.name}.")
+    if not (passages := cut_passages(documents, tokenizer, budget, min(context, longest))):
+        raise ConversionError("There is no passage of two tokens or more to run on.")
+    if max(max(passage.tokens) for passage in passages) >= count_outputs(model):
+        raise ConversionError(f"The tokenizer of {model.files.name} gives tokens that its model does not have.")
+    return passages
+
+
 def language_eval_set(args: argparse.Namespace, original: Model, tokenizer: Any, warnings: list[str]) -> EvalSet:
     refuse_flags(args, CLEF_FLAGS, "goes with a Clef release. For a language model, see --text")
-    longest = getattr(original.config.get_text_config(), "max_position_embeddings", None) or DEFAULT_CONTEXT
-    if args.context and args.context > max(longest, DEFAULT_CONTEXT):
-        raise ConversionError(f"--context is more than the {longest:,} positions of {original.files.name}.")
-    budget, context = args.tokens or DEFAULT_TOKENS, min(args.context or DEFAULT_CONTEXT, longest)
+    budget = args.tokens or DEFAULT_TOKENS
     own = (document for path in args.text for document in read_documents(path, budget))
     documents = own if args.text else built_in_documents(has_template=bool(tokenizer.chat_template))
-    passages = cut_passages(documents, tokenizer, budget, context)
+    passages = cut_text(documents, tokenizer, budget, args.context or DEFAULT_CONTEXT, original)
     count = sum(len(passage.tokens) for passage in passages)
-    if not passages:
-        raise ConversionError("There is no passage of two tokens or more to compare on.")
-    if max(max(passage.tokens) for passage in passages) >= count_outputs(original):
-        raise ConversionError(f"The tokenizer of {original.files.name} gives tokens that its model does not have.")
     if args.tokens and count < budget - 1:
         warnings.append(f"The text has only {count:,} tokens, without repeats, of the {budget:,} asked for.")
     if args.text and not args.tokens and count >= budget - 1:

@@ -1,7 +1,9 @@
 """Running a model with one layer in memory. transformers' own forward pass does the work, on a whole batch."""
 
 import contextlib
+import ctypes
 import math
+import platform
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -10,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 from torch.nn import Module
+from torch.utils.checkpoint import checkpoint
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.log import Advance, progress
@@ -146,6 +149,27 @@ class StreamedModel:
                 del backbone.forward
 
         return output[0], predict
+
+
+def trim_heap() -> None:
+    """The graph's small nodes lie among each layer's freed tensors, and glibc would not give those back unasked."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+class BackwardModel(StreamedModel):
+    """For a backward pass, which reads each layer again."""
+
+    def call(self, forward: Callable[..., Any], names: Sequence[str], size: int, /, *args: Any, **kwargs: Any) -> Any:
+        if "past_key_values" in kwargs:  # some models make a cache unasked, and a second run would add to it
+            kwargs["past_key_values"] = None
+        run = partial(super().call, forward, names, size, *args, **kwargs)
+
+        def run_after_trimming() -> Any:
+            trim_heap()
+            return run()
+
+        return checkpoint(run_after_trimming, use_reentrant=False)
 
 
 @contextlib.contextmanager

@@ -5,18 +5,15 @@ One backward pass gives the gradient g of that log-probability at every layer's 
 its output at a token by d, the layer's share of the KL is about the sum over tokens of (g · d)² / 2.
 """
 
-import ctypes
 import math
-import platform
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
@@ -27,7 +24,7 @@ from clef_fp8.measure.eval_set import EvalSet
 from clef_fp8.measure.hooks import Product, WeightHook
 from clef_fp8.measure.metrics import CaseMetrics, interval, pooled
 from clef_fp8.measure.model import Model
-from clef_fp8.measure.streamed import StreamedModel, holds_experts
+from clef_fp8.measure.streamed import BackwardModel, holds_experts
 
 CHOOSING_TOKENS = 2048  # at most, and about a third of the cases
 EVERY = 3
@@ -48,14 +45,8 @@ class Advice(NamedTuple):
     size: int  # the values of all the Linears
 
 
-def trim_heap() -> None:
-    """The graph's small nodes lie among each layer's freed tensors, and glibc would not give those back unasked."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-class Scorer(StreamedModel):
-    """The original, with the copy's version beside each weight that differs. The backward pass reads layers again."""
+class Scorer(BackwardModel):
+    """The original, with the copy's version beside each weight that differs."""
 
     def __init__(self, original: Model, copy: Model, scored: set[str], device: torch.device) -> None:
         self.copy = copy
@@ -80,17 +71,6 @@ class Scorer(StreamedModel):
         amount = output.new_zeros(*output.shape[:-1], 1, requires_grad=True)
         amount.register_hook(add_score)
         return output + amount * change
-
-    def call(self, forward: Callable[..., Any], names: Sequence[str], size: int, /, *args: Any, **kwargs: Any) -> Any:
-        if "past_key_values" in kwargs:  # some models make a cache unasked, and a second run would add to it
-            kwargs["past_key_values"] = None
-        run = partial(super().call, forward, names, size, *args, **kwargs)
-
-        def run_after_trimming() -> Any:
-            trim_heap()
-            return run()
-
-        return checkpoint(run_after_trimming, use_reentrant=False)
 
 
 def list_linears(copy: Model) -> Iterator[tuple[str, str]]:

@@ -34,8 +34,8 @@ class Passage(NamedTuple):
     tokens: tuple[int, ...]
 
 
-def built_in_documents(*, has_template: bool) -> Iterator[Document]:
-    table = tomllib.loads(resources.files(__package__).joinpath("passages.toml").read_text(encoding="utf-8"))
+def built_in_documents(package: str = __package__, *, has_template: bool) -> Iterator[Document]:
+    table = tomllib.loads(resources.files(package).joinpath("passages.toml").read_text(encoding="utf-8"))
     for name, entry in table.items():
         turns = [(("user", "assistant")[number % 2], turn) for number, turn in enumerate(entry.get("turns", ()))]
         if turns and has_template:

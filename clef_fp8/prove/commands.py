@@ -81,13 +81,13 @@ def read_own_manifest(copy: Store) -> Manifest:
     return parse_manifest(Checkpoint(copy).read_object(MANIFEST), path)
 
 
-def repeating(request: Request, manifest: Manifest) -> Request:
+def repeating(request: Request, manifest: Manifest, copy: Store | None = None) -> Request:
     """With the options and the rules of the manifest's run."""
     if manifest.script not in request.program.schemes:
         raise ConversionError(f"This manifest was made by {manifest.script:.100}. Give it the same arguments.")
     options, backend = manifest.options(), request.backend or manifest.document.get("engine")
     options = replace(options, scheme=options.scheme or request.program.schemes[manifest.script])
-    return replace(request, options=options, backend=backend, manifest=manifest, rules=rules_of(manifest))
+    return replace(request, options=options, backend=backend, manifest=manifest, rules=rules_of(manifest, copy))
 
 
 def note_unchecked(source: Source) -> Iterable[str]:
@@ -139,7 +139,7 @@ def verify_copy(request: Request, location: str | Path, manifest_path: Path | No
             findings.notes.append("It was made under older rules. --src also finds all that is now known against it.")
         return conclude(findings, copy, f"the hashes in {manifest.path}", faults)
 
-    request = repeating(request, manifest)
+    request = repeating(request, manifest, copy)
     plan, threads = request.plan(distrust=True), request.tuning.threads
     fetch_if_room(request, plan.source.store, plan.source.stats, {})
     if isinstance(copy, HubModel):
@@ -150,7 +150,7 @@ def verify_copy(request: Request, location: str | Path, manifest_path: Path | No
     findings, results = prove_copy(plan, copy, manifest, request.tuning)
     fresh = Manifest(manifest.path, make_manifest(plan, STREAM_BACKEND, results, manifest.files))
     findings.notes += [*note_differences(manifest, fresh, FINDINGS), *note_unchecked(plan.source)]
-    told = plan.conversion.texts[QUANTIZATION_MD] if QUANTIZATION_MD in findings.files else ""
+    told = plan.texts[QUANTIZATION_MD].decode() if QUANTIZATION_MD in findings.files else ""
     for warning in (*plan.conversion.advice, *plan.conversion.limits):
         if str(warning) not in told:
             log.warning("%s", warning)

@@ -5,16 +5,19 @@ ones of edition 2 agree on. It only chooses: a config value, a file or a tensor 
 """
 
 import contextlib
+import hashlib
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from clef_fp8.base.errors import ConversionError, MismatchError
 from clef_fp8.base.log import printable, some_of
+from clef_fp8.checkpoint.calibration import CALIBRATION, Calibration, parse_calibration
 from clef_fp8.checkpoint.headers import Checkpoint
 from clef_fp8.checkpoint.inventory import FILE_RULES, MORE_LAYERS, NO_HASH, SECOND_SET, FileRules
 from clef_fp8.checkpoint.manifest import Manifest
 from clef_fp8.checkpoint.quantization import FP8
+from clef_fp8.checkpoint.store import Folder, Store, read_range
 from clef_fp8.checkpoint.tensors import with_wildcards
 from clef_fp8.families.family import Stacks
 from clef_fp8.make.decide.conversion import Decisions
@@ -25,6 +28,7 @@ from clef_fp8.make.rules import Rules
 from clef_fp8.prove.audit.targets import list_modules, match_loosely, match_names, within_layers
 
 FILE_KEYS = ("shards", "copied")
+LAYER = re.compile(r"[\w.]*\.\d+\.[\w.]+", re.ASCII)
 SIMPLE_NAME = re.compile(r"re:(\w+(?:\.\w+)*)\$|(\w+(?:\.\w+)*)", re.ASCII)
 
 
@@ -45,12 +49,23 @@ class RecordedFiles(FileRules):
 
 
 class RecordedRules(Rules):
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Manifest, copy: Store | None) -> None:
         self.path, self.record = manifest.path, manifest.document.get("decisions", {})
         lists = [self.record.get(key, []) for key in ("ignore", "shards")]
         if not (isinstance(self.record.get("schemes"), dict) and all(map(is_list_of_texts, lists))):
             raise ConversionError(f"{self.path} is not a manifest: its `decisions` are missing or malformed.")
         self.files = RecordedFiles("", "", "", manifest.inputs, lists[1])
+        self.copy = copy or Folder(manifest.path.parent)
+
+    def read_calibration(self, path: str) -> Calibration:
+        """A manifest gives the file's hash, and never a path to read."""
+        where = f"{self.copy}/{CALIBRATION}"
+        if self.copy.fault(CALIBRATION):
+            raise ConversionError(f"There is no {where}. Put the copy's calibration file there.")
+        data = read_range(self.copy, CALIBRATION, 0, self.copy.stat(CALIBRATION).size).tobytes()
+        if hashlib.sha256(data).hexdigest() != path:
+            raise MismatchError(f"{where} is not the calibration file that {self.path} names.")
+        return parse_calibration(data, where)
 
     def decide(self, converter: Converter) -> Decisions:
         reasons: Mapping[str, str] = {}
@@ -67,7 +82,8 @@ class RecordedRules(Rules):
         chosen = {name: recorded.get(name, recorded.get(with_wildcards(name))) for name in names}
         schemes = {name: str(scheme) for name, scheme in chosen.items() if scheme}
         skipped = {name: reasons.get(name, "the manifest says so") for name in names if name not in schemes}
-        self.refuse("give no tensor the scheme", {converter.format.name} - set(schemes.values()))
+        if converter.offered.keys().isdisjoint(schemes.values()):
+            self.refuse("give no tensor the scheme", converter.offered)
         today_forbids, frozen_forbids = (set(converter.find_forbidden(schemes, family)) for family in families)
         self.refuse("give a scheme that cannot be had to", today_forbids & frozen_forbids)
 
@@ -79,11 +95,28 @@ class RecordedRules(Rules):
         # For the rest it chooses one of the two. If it has neither, `check_record` says so.
         of_frozen = {key: vars(frozen)[key] for key, value in frozen.record().items() if self.record.get(key) == value}
         unset = {key: value for key, value in vars(frozen).items() if not value and key not in self.record}
-        decisions = replace(today, **of_frozen | unset | {"ignore": ignore})
+        aliases = self.follow_aliases(today, frozen)
+        decisions = replace(today, **of_frozen | unset | {"ignore": ignore, "aliases": aliases})
         fused = self.record.get("fused")
         if today.fused != frozen.fused and isinstance(fused, list) and all(map(is_list_of_texts, fused)):
             return replace(decisions, fused=fused)
         return decisions
+
+    def follow_aliases(self, today: Decisions, frozen: Decisions) -> Mapping[str, Sequence[str]]:
+        """As with the ignore list, a name that neither table gives must be one that can reach no other layer."""
+        aliases, schemes = self.record.get("aliases", {}), today.schemes
+        if not (isinstance(aliases, dict) and all(map(is_list_of_texts, aliases.values()))):
+            raise ConversionError(f"{self.path} is not a manifest: its `decisions` are missing or malformed.")
+        self.refuse("give names to the unused scheme", aliases.keys() - schemes.values())
+        for scheme in {*aliases, *today.aliases}:
+            found, now, then = (set(each.get(scheme, ())) for each in (aliases, today.aliases, frozen.aliases))
+            self.refuse(f"leave out of the targets of {scheme}", (now & then) - found)
+            names = [name for name in (*schemes, *today.skipped) if schemes.get(name) != scheme]
+            names += [name for other in today.aliases.keys() - {scheme} for name in today.aliases[other]]
+            others = {within_layers(name.removesuffix(".weight")) for name in (*names, *today.ignore)}
+            unsafe = (name for name in found - now - then if within_layers(name) in others or not LAYER.fullmatch(name))
+            self.refuse(f"add to the targets of {scheme} what may cover other layers:", unsafe)
+        return aliases
 
     def refuse(self, fault: str, names: Iterable[str]) -> None:
         if listed := some_of([printable(name) for name in sorted(names)]):
@@ -108,9 +141,9 @@ def find_harmful(entries: Iterable[str], converter: Converter, decisions: Decisi
         yield from names
 
 
-def rules_of(manifest: Manifest) -> Rules:
+def rules_of(manifest: Manifest, copy: Store | None) -> Rules:
     if manifest.rules == Rules.edition:
-        return RecordedRules(manifest)
+        return RecordedRules(manifest, copy)
     if manifest.rules not in EDITIONS:
         raise ConversionError(f"This version knows the rules 1 to {Rules.edition}, not {manifest.rules}. Update it.")
     return EDITIONS[manifest.rules]

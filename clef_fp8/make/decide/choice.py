@@ -15,6 +15,7 @@ from clef_fp8.formats.compressed_tensors import RECIPE_SCHEME
 from clef_fp8.formats.hardware import GROUP_SIZES
 from clef_fp8.formats.table import SCHEMES, require_known, respell
 from clef_fp8.make.decide.advice import MUCH, NARROWEST_BLOCK, share_of
+from clef_fp8.make.decide.calibrated import CalibratedQuantizer, require_use_for_calibration
 from clef_fp8.make.decide.cast import Caster
 from clef_fp8.make.decide.conversion import Conversion
 from clef_fp8.make.decide.converter import Converter
@@ -29,16 +30,20 @@ BY_BLOCK, BY_ROW = "fp8-block", "fp8-channel"
 
 def decide_any(source: Source, options: Options, rules: Rules) -> Conversion:
     options = replace(options, scheme=RECIPE_SCHEME if options.scheme == RECIPE_ALIAS else respell(options.scheme))
+    options = replace(options, upgrade_to=respell(options.upgrade_to))
     require_known(options)
-    if options.scheme == RECIPE_SCHEME:
+    if options.scheme == RECIPE_SCHEME and not options.calibration:
         return decide_recipe(source, options, rules)
-    converter, choice = choose_converter(source, options)
+    converter, choice = choose_converter(source, options, rules)
     conversion = converter.build(rules.decide(converter), rules.edition)
-    return replace(conversion, choice=choice, texts={QUANTIZATION_MD: rules.describe_copy(converter, conversion)})
+    texts = {**conversion.texts, QUANTIZATION_MD: rules.describe_copy(converter, conversion)}
+    return replace(conversion, choice=" ".join(filter(None, (choice, conversion.choice))) or None, texts=texts)
 
 
-def choose_converter(source: Source, options: Options) -> tuple[Converter, str | None]:
+def choose_converter(source: Source, options: Options, rules: Rules) -> tuple[Converter, str | None]:
     quantization = find_quantization(source)
+    if options.calibration:
+        require_use_for_calibration(options, is_quantized=bool(quantization))
     if options.include and (quantization or options.scheme == "bf16"):
         raise ConversionError("--include goes only with quantizing an unquantized source.")
     if quantization:
@@ -46,6 +51,8 @@ def choose_converter(source: Source, options: Options) -> tuple[Converter, str |
     if names := [name for name, tensor in source.tensors.items() if tensor.dtype.startswith("F8")]:
         raise ConversionError(f"{names[0]} is FP8, but config.json has no quantization_config to read it by.")
     options, choice = choose_options(source, options, family_of(source.config))
+    if options.calibration:
+        return CalibratedQuantizer(source, options, rules.read_calibration(options.calibration)), choice
     return (Caster if options.scheme == "bf16" else Quantizer)(source, options), choice
 
 

@@ -25,6 +25,7 @@ class Decisions:
     restack: bool = False  # single experts are written as stacks
     dropped: Sequence[str] = ()  # the source's calibrated scales
     more_config: Mapping[str, str] = field(default_factory=dict)
+    aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)  # in a mix, engines' names of a scheme's modules
 
     def record(self) -> Json:
         """A `*` stands for each number in a name, and a whole name is an exception to that."""
@@ -52,7 +53,8 @@ class Conversion:
     recipe: Json  # targets, scheme and ignore, in llm-compressor's terms
     largest_error: float = ABSURD_ERROR  # beyond this, a weight's values do not suit the format
     dequantizes_to_bf16: bool = False  # in transformers, whatever the model's dtype
-    texts: Mapping[str, str] = field(default_factory=dict)  # more files
+    texts: Mapping[str, str | bytes] = field(default_factory=dict)  # more files
+    calibrated_on: Mapping[str, str] = field(default_factory=dict)  # the SHA-256 that each shard must have
     lookahead: Callable[..., Any] | None = None  # `Lookahead`, for jobs that need other tensors than their source
     limits: Sequence[CopyWarning] = ()  # who refuses or misreads the copy
     parallelism: str | None = None

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from clef_fp8.base.errors import ConversionError
-from clef_fp8.base.jsonfile import list_changed_keys
+from clef_fp8.base.jsonfile import Json, list_changed_keys
 from clef_fp8.base.options import DEFAULT_BLOCK, Options
 from clef_fp8.base.warnings import (
     ODD_EXPERT_BLOCKS,
@@ -17,7 +17,9 @@ from clef_fp8.base.warnings import (
     OTHER_SCHEMES,
     REFUSED_TODAY,
     STACKS_ONLY,
+    TRANSFORMERS,
     UNLISTED,
+    VERSIONS,
     CopyWarning,
 )
 from clef_fp8.checkpoint.files import CONVERTER_SCRIPT
@@ -45,6 +47,7 @@ class Converter(ABC):
         self.format = SCHEMES[str(options.scheme)].with_options(options)
         group_size = self.format.weights.block[1] if "group_size" in self.format.takes else None
         self.options = replace(options, format=self.format.method, group_size=group_size)
+        self.offered = {self.format.name: self.format}  # what a quantized weight may get
 
     def list_tensors(self, stacks: Stacks | None) -> Sequence[Tensor]:
         """What there is to decide on: each tensor under the name and shape that it has when unquantized."""
@@ -68,10 +71,11 @@ class Converter(ABC):
         stacks = family.stacks if any(map(is_expert_stack, self.list_tensors(None))) else None
         if not self.format.method:
             return Decisions(schemes, skipped, stacks=stacks)
-        unquantized = [tensor for tensor in self.list_tensors(stacks) if schemes.get(tensor.name) != self.format.name]
+        unquantized = [tensor for tensor in self.list_tensors(stacks) if schemes.get(tensor.name) not in self.offered]
         linears = family.list_linears(unquantized) | family.list_tied_heads(tensors)
         names = family.with_engine_names(linears, [tensor for tensor in unquantized if tensor.name in skipped])
-        scale_dtype = choose_scale_dtype(tensors.values(), family) if self.format.adapts_scale_dtype else None
+        adapts = any(format.adapts_scale_dtype for format in self.offered.values())
+        scale_dtype = choose_scale_dtype(tensors.values(), family) if adapts else None
         ignore = family.in_module_order(names)
         return Decisions(schemes, skipped, ignore, scale_dtype, stacks=stacks, more_config=family.more_config)
 
@@ -84,19 +88,28 @@ class Converter(ABC):
 
     def formats(self, decisions: Decisions) -> dict[str, Format]:
         """By the names that decisions give them."""
-        format = replace(self.format, scale_dtype=decisions.scale_dtype or "F32")
-        return {"bf16": SCHEMES["bf16"], format.name: format}
+        formats = {
+            name: replace(each, scale_dtype=decisions.scale_dtype or "F32") for name, each in self.offered.items()
+        }
+        return {"bf16": SCHEMES["bf16"]} | formats
 
     def list_weights(self, decisions: Decisions) -> list[Tensor]:
-        """Those that get the scheme that the user named."""
+        """Those that get a scheme that the user named."""
         tensors = self.list_tensors(decisions.stacks)
-        return [tensor for tensor in tensors if decisions.schemes.get(tensor.name) == self.format.name]
+        return [tensor for tensor in tensors if decisions.schemes.get(tensor.name) in self.offered]
+
+    def list_formats(self, decisions: Decisions) -> list[Format]:
+        used = set(decisions.schemes.values())
+        return [format for name, format in self.offered.items() if name in used]
+
+    def write_config(self, decisions: Decisions) -> Json:
+        return self.format.config(decisions.ignore)
 
     def build(self, decisions: Decisions, edition: int) -> Conversion:
         jobs, skipped = self.list_jobs(decisions)
         config = without_quantization(self.source.config)
         if self.format.method:
-            config |= {**decisions.more_config, "quantization_config": self.format.config(decisions.ignore)}
+            config |= {**decisions.more_config, "quantization_config": self.write_config(decisions)}
         return Conversion(
             script=CONVERTER_SCRIPT,
             options=self.options.record("scheme", "format", "scale_fmt"),
@@ -111,30 +124,33 @@ class Converter(ABC):
             largest_error=self.format.largest_error,
             dequantizes_to_bf16=self.format.weights.type == "float" and self.format.strategy.endswith("group"),
             lookahead=Lookahead,
-            limits=list(self.list_limits(decisions, jobs)),
+            limits=list({str(limit): limit for limit in self.list_limits(decisions, jobs)}.values()),
             departures=list(self.list_departures(decisions)),
         )
 
     def list_limits(self, decisions: Decisions, jobs: Sequence[Job]) -> Iterator[CopyWarning]:
         """By today's tables, whichever decided."""
-        format, family, weights = self.format, self.family, self.list_weights(decisions)
+        family, weights = self.family, self.list_weights(decisions)
         experts = [job for job in jobs if ".experts." in job.outputs[0].name and len(job.outputs[0].shape) == 2]
-        has_quantized_experts = any(job.converts for job in experts)
-        if format.method == COMPRESSED:
-            dropping = list_dropping_experts(format, family)
-            yield from list_compressed_limits(weights, format.weights.block, family, dropping)
-        elif experts and family.reads_only_stacks:
-            yield STACKS_ONLY
-        yield from format.list_limits(weights)
-        yield from list_hardware_limits(format, has_experts=has_quantized_experts)
-        if format.name.isupper():
-            yield OLD_READERS
+        has_quantized_experts, used = any(job.converts for job in experts), self.list_formats(decisions)
+        for format in used:
+            own = [weight for weight in weights if decisions.schemes[weight.name] == format.name]
+            if format.method == COMPRESSED:
+                # transformers reads all experts by one group, whichever is theirs.
+                dropping = list_dropping_experts(format, family) if len(used) == 1 else VERSIONS[TRANSFORMERS]
+                yield from list_compressed_limits(own, format.weights.block, family, dropping)
+            elif experts and family.reads_only_stacks:
+                yield STACKS_ONLY
+            yield from format.list_limits(own)
+            yield from list_hardware_limits(format, has_experts=has_quantized_experts)
+            if format.name.isupper():
+                yield OLD_READERS
         if self.options.block != DEFAULT_BLOCK and has_quantized_experts:
             yield ODD_EXPERT_BLOCKS
         has_skipped_experts = any(is_of_experts(job.outputs[0]) for job in jobs if not job.converts)
         has = {None: True, "quantized experts": has_quantized_experts, "skipped experts": has_skipped_experts}
-        for limit in family.limits if format.method else ():
-            if limit.applies(self.options) and has[limit.needs]:
+        for limit in family.limits if self.format.method else ():
+            if has[limit.needs] and any(limit.applies(replace(self.options, scheme=each.name)) for each in used):
                 yield limit.warning
 
     def list_departures(self, decisions: Decisions) -> Iterator[CopyWarning]:

@@ -12,10 +12,11 @@ from clef_fp8.checkpoint.patterns import find_modules
 from clef_fp8.checkpoint.quantization import COMPRESSED
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf, mismatch_reason
 from clef_fp8.families.family import Family, Stacks
+from clef_fp8.formats.base import Format
 from clef_fp8.formats.nvfp4 import LLMCOMPRESSOR_FUSES, list_fused_layers
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.kernels.groups import measure_absmax
-from clef_fp8.kernels.jobs import Job, Statistic, copy_tensor
+from clef_fp8.kernels.jobs import Job, MatrixKernel, Statistic, copy_tensor
 from clef_fp8.make.decide.advice import advise_on_skipped, describe_parallelism, warn_of_little_saving
 from clef_fp8.make.decide.conversion import Conversion, Decisions
 from clef_fp8.make.decide.converter import Converter, find_ignored
@@ -84,7 +85,7 @@ class Quantizer(Converter):
 
     def find_forbidden(self, schemes: Mapping[str, str], family: Family) -> Iterable[str]:
         tensors = self.list_tensors(family.stacks)
-        ignored = {tensor.module for tensor in tensors if schemes.get(tensor.name) != self.format.name}
+        ignored = {tensor.module for tensor in tensors if schemes.get(tensor.name) not in self.offered}
         modules = {tensor.module for tensor in tensors}
         return list_skipped(tensors, ignored, family, partial(self.why_skip, family, modules)).keys() & schemes.keys()
 
@@ -101,14 +102,17 @@ class Quantizer(Converter):
         shared = {leaf(weight.module) for layer in layers if len(layer) > 1 for weight in layer}
         return replace(decisions, fused=sorted(filter(None, (sorted(shared.intersection(each)) for each in groups))))
 
+    def make_job(self, weight: Tensor, format: Format, kernel: MatrixKernel) -> Job:
+        return Job(weight, format.outputs(weight), kernel)
+
     def list_jobs(self, decisions: Decisions) -> tuple[list[Job], dict[str, str]]:
         formats, weights, skipped = self.formats(decisions), self.list_weights(decisions), dict(decisions.skipped)
         kernel_for = cache(lambda scheme, dtype: formats[scheme].kernel(FLOAT_DECODERS[dtype], dtype))
-        layers = list_fused_layers(decisions.fused, weights) if self.format.has_global_scale else {}
-        jobs = {}
+        sharing = [weight for weight in weights if formats[decisions.schemes[weight.name]].has_global_scale]
+        layers, jobs = list_fused_layers(decisions.fused, sharing), {}
         for weight in weights:
             scheme = decisions.schemes[weight.name]
-            jobs[weight.name] = Job(weight, formats[scheme].outputs(weight), kernel_for(scheme, weight.dtype))
+            jobs[weight.name] = self.make_job(weight, formats[scheme], kernel_for(scheme, weight.dtype))
         for name, layer in layers.items():
             jobs[name] = jobs[name]._replace(statistic=Statistic(layer, measure_absmax))
         jobs |= {name: copy_tensor(self.source.tensors[name]) for name in skipped if name in self.source.tensors}

@@ -26,7 +26,9 @@ from clef_fp8.prove.audit.tensors.values import Outcome, UnquantizedPair
 from clef_fp8.prove.check import Findings
 
 # For people, or for the Hub's own pages.
-FOR_PEOPLE = re.compile(rf"(?i){NOT_SOUGHT}(recipe\.yaml|.*\.(md|png|jpe?g|gif|svg|webp|pdf)|\.[^/]+/.*\.ya?ml)")
+FOR_PEOPLE = re.compile(
+    rf"(?i){NOT_SOUGHT}(recipe\.yaml|quantization\.calibration|.*\.(md|png|jpe?g|gif|svg|webp|pdf)|\.[^/]+/.*\.ya?ml)"
+)
 OF_TRAINING = re.compile(r"trainer_state\.json|training_args\.bin|(all|train|eval)_results\.json")
 
 

@@ -1,0 +1,122 @@
+"""The calibration file: safetensors, under another suffix so that no engine loads it. docs/calibration.md has the format."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import safetensors.numpy
+
+from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.jsonfile import Json
+from clef_fp8.base.log import printable
+from clef_fp8.base.threads import Array
+
+CALIBRATION, CALIBRATION_VERSION = "quantization.calibration", 1  # its name in a copy
+RANK = 8  # directions of each input. More gained nothing.
+EXPERT = re.compile(r"(?P<layer>.*)\.experts\.(?P<number>\d+)\.((?P<down>down_proj|w2|output_linear)|\w+)")
+
+
+class Sensitivity(NamedTuple):
+    """The mean KL that a layer adds, for an error of unit variance in the unit that each field names."""
+
+    group_absmax: float  # of its weights, after error feedback
+    row_absmax: float
+    own_value: float
+    # And the KL that it adds when its input is rounded so.
+    int8_inputs: float
+    fp8_inputs: float
+    nvfp4_inputs: float
+
+
+class Inputs(NamedTuple):
+    """H, the mean of x xᵀ over a Linear's inputs, as its diagonal and the leading part of the rest."""
+
+    rms: Array  # [columns]
+    directions: Array  # [columns, RANK]: the eigenvectors of the correlations, each times the root of its eigenvalue
+
+
+def name_keys(module: str) -> tuple[str, str]:
+    """Of its `Inputs`, and of the rest. A layer's experts share all but the inputs of their down projections."""
+    if not (expert := EXPERT.fullmatch(module)):
+        return module, module
+    layer = f"{expert['layer']}.experts"
+    return (f"{layer}.{expert['number']}.down", f"{layer}.down") if expert["down"] else (f"{layer}.gate_up",) * 2
+
+
+@dataclass(frozen=True)
+class Calibration:
+    data: bytes
+    about: Json
+    tensors: Mapping[str, Array]
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.data).hexdigest()
+
+    def inputs(self, module: str) -> Inputs | None:
+        key = name_keys(module)[0]
+        return (
+            Inputs(self.tensors[f"{key}.rms"], self.tensors[f"{key}.directions"])
+            if f"{key}.rms" in self.tensors
+            else None
+        )
+
+    def absmax(self, module: str) -> float | None:
+        found = self.tensors.get(f"{name_keys(module)[1]}.absmax")
+        return None if found is None else float(found[0])
+
+    def sensitivity(self, key: str) -> Sensitivity:
+        found = self.tensors.get(f"{key}.sensitivity", np.zeros(len(Sensitivity._fields)))
+        return Sensitivity(*found.tolist())
+
+
+def hash_tensors(tensors: Mapping[str, Array]) -> bytes:
+    hasher = hashlib.sha256()
+    for name in sorted(tensors):
+        hasher.update(name.encode() + tensors[name].tobytes())
+    return hasher.digest()
+
+
+def encode_calibration(about: Json, tensors: Mapping[str, Array]) -> bytes:
+    text = json.dumps({"format_version": CALIBRATION_VERSION, **about}).encode()
+    content = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    content["about"] = np.frombuffer(text, np.uint8)
+    return bytes(safetensors.numpy.save(content | {"sha256": np.frombuffer(hash_tensors(content), np.uint8)}))
+
+
+def is_sound(name: str, tensors: Mapping[str, Array]) -> bool:
+    (key, _, kind), tensor = name.rpartition("."), tensors[name]
+    columns = tensors.get(f"{key}.rms", tensor).shape[:1]
+    shapes = {
+        "rms": columns,
+        "directions": (*columns, RANK),
+        "absmax": (1,),
+        "sensitivity": (len(Sensitivity._fields),),
+    }
+    if tensor.shape != shapes.get(kind) or tensor.dtype != (np.float16 if kind == "directions" else np.float32):
+        return False
+    if kind == "directions":
+        return bool((abs(tensor) <= 1).all())
+    is_usable = kind == "sensitivity" or (tensor.any() and (kind == "absmax" or f"{key}.directions" in tensors))
+    return bool(is_usable and np.isfinite(tensor).all() and (tensor >= 0).all())
+
+
+def parse_calibration(data: bytes, where: object) -> Calibration:
+    try:
+        tensors = safetensors.numpy.load(data)
+        stated, found = tensors.pop("sha256").tobytes(), hash_tensors(tensors)
+        about = json.loads(tensors.pop("about").tobytes())
+        version, _ = about["format_version"], dict(about["shards"])
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
+        raise ConversionError(f"{where} is no calibration file, or is cut off. calibrate-model makes one.") from None
+    if stated != found:
+        raise ConversionError(f"{where} is damaged: its content does not have its own hash. Fetch or make it again.")
+    if version != CALIBRATION_VERSION:
+        raise ConversionError(f"{where} has format version {version!r:.20}; we read {CALIBRATION_VERSION}. Update.")
+    if wrong := [name for name in sorted(tensors) if not is_sound(name, tensors)]:
+        raise ConversionError(f"In {where}, {printable(wrong[0])} holds NaN, or values or a shape that it cannot have.")
+    return Calibration(data, about, tensors)
