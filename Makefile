@@ -52,7 +52,7 @@ benchmark: dev  ## needs 35 GB of disk
 	$(DEV)/python -m tools.benchmark $(ARGS)
 
 quality: dev
-	$(DEV)/python -m tools.quality
+	$(DEV)/python -m tools.quality $(ARGS)
 
 portability: core
 	$(CORE)/python -m tools.portability $(ARGS)

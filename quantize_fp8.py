@@ -4,29 +4,29 @@
 Contents, by line. The data goes: store -> origin -> decide -> plan -> stream -> read back -> publish.
 
 The recipe, 331 lines:
-  1889  kernels/scalars               rounding to E4M3
-  2033  kernels/blocks                the loops over a block
-  2160  kernels/recipe                each block's scale, and each value
-  2461  make/decide/selection         which weights are skipped
-  2854  make/decide/recipe            the tensors, config.json and recipe.yaml
+  1890  kernels/scalars               rounding to E4M3
+  2034  kernels/blocks                the loops over a block
+  2161  kernels/recipe                each block's scale, and each value
+  2462  make/decide/selection         which weights are skipped
+  2855  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   104  base/errors                     1596  checkpoint/inventory            3372  make/workdir
-   139  base/threads                    1703  checkpoint/quantization         3556  make/run
-   252  base/log                        1753  checkpoint/source               3637  make/results
-   322  base/jsonfile                   1942  kernels/jobs                    3687  make/commands
-   383  checkpoint/files                2178  base/warnings                   3832  make/editions/quantization_md
-   415  checkpoint/tensors              2253  checkpoint/patterns             3932  make/editions/rules
-   552  checkpoint/store                2302  families/modules                3978  prove/results
-   686  checkpoint/clef                 2418  formats/compressed_tensors      3997  prove/check
-   719  checkpoint/hashes               2507  make/editions/tables            4161  prove/record
-   856  base/disk                       2604  make/decide/advice              4202  prove/resume
-   884  checkpoint/hub                  2663  make/decide/conversion          4234  prove/commands
-  1080  base/options                    2721  make/readme                     4364  prove/reference
-  1169  checkpoint/manifest             2836  make/rules                      4454  cli/arguments
-  1303  checkpoint/origin               2951  make/plan                       4548  cli/display
-  1503  checkpoint/card                 3037  make/stream                     4634  cli/run
-  1530  checkpoint/headers              3265  make/output                     4741  cli/quantize_fp8
+   104  base/errors                     1596  checkpoint/inventory            3373  make/workdir
+   139  base/threads                    1704  checkpoint/quantization         3557  make/run
+   252  base/log                        1754  checkpoint/source               3638  make/results
+   322  base/jsonfile                   1943  kernels/jobs                    3688  make/commands
+   383  checkpoint/files                2179  base/warnings                   3833  make/editions/quantization_md
+   415  checkpoint/tensors              2254  checkpoint/patterns             3933  make/editions/rules
+   552  checkpoint/store                2303  families/modules                3979  prove/results
+   686  checkpoint/clef                 2419  formats/compressed_tensors      3998  prove/check
+   719  checkpoint/hashes               2508  make/editions/tables            4162  prove/record
+   856  base/disk                       2605  make/decide/advice              4203  prove/resume
+   884  checkpoint/hub                  2664  make/decide/conversion          4235  prove/commands
+  1080  base/options                    2722  make/readme                     4365  prove/reference
+  1169  checkpoint/manifest             2837  make/rules                      4455  cli/arguments
+  1303  checkpoint/origin               2952  make/plan                       4549  cli/display
+  1503  checkpoint/card                 3038  make/stream                     4635  cli/run
+  1530  checkpoint/headers              3266  make/output                     4742  cli/quantize_fp8
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -1647,8 +1647,9 @@ class FileRules:
 
 FILE_RULES = FileRules(
     left_behind=r"""(?P<hidden> (.*/)? \..* | .*/ | (.*/)? __pycache__/.* )
-    | (?P<describes_the_source> README\.md | MANIFEST\.json | QUANTIZATION\.md | recipe\.yaml | quantization\.calibration
-        | (hf_quant|quantize|quantization)_config\.json | quantize_fp8\.py | convert_weights\.py | parity\.py )
+    | (?P<describes_the_source> README\.md | MANIFEST\.json | QUANTIZATION\.md | recipe\.yaml
+        | (hf_quant|quantize|quantization)_config\.json | quantize_fp8\.py | convert_weights\.py | parity\.py
+        | quantization\.calibration )
     | (?P<a_second_set_of_weights> consolidated[^/]*\.(safetensors|pth)(\.index\.json)? | params\.json
         | model\.(fp16|bf16|fp32) [^/]* \.(safetensors|json) | model\.safetensors\.index\.[^/]+\.json )
     | (?P<weights_in_another_format> (onnx|openvino|original|coreml|metal|mlx|gguf|tflite|nemo) / .*

@@ -1,4 +1,4 @@
-"""The calibration file: safetensors, under another suffix so that no engine loads it. docs/calibration.md has the format."""
+"""The calibration file of docs/calibration.md: safetensors, under another suffix so that no engine loads it."""
 
 import hashlib
 import json
@@ -16,7 +16,9 @@ from clef_fp8.base.log import printable
 from clef_fp8.base.threads import Array
 
 CALIBRATION, CALIBRATION_VERSION = "quantization.calibration", 1  # its name in a copy
-RANK = 8  # directions of each input. More gained nothing.
+RANK = (
+    32  # directions of an input, at most. In W4A16, SmolLM2-135M has a KL of 0.20 with 8, 0.18 with 16, 0.17 with 32.
+)
 EXPERT = re.compile(r"(?P<layer>.*)\.experts\.(?P<number>\d+)\.((?P<down>down_proj|w2|output_linear)|\w+)")
 
 
@@ -36,7 +38,7 @@ class Inputs(NamedTuple):
     """H, the mean of x xᵀ over a Linear's inputs, as its diagonal and the leading part of the rest."""
 
     rms: Array  # [columns]
-    directions: Array  # [columns, RANK]: the eigenvectors of the correlations, each times the root of its eigenvalue
+    directions: Array  # [columns, rank], in 127ths: eigenvectors of the correlations, times their eigenvalues' roots
 
 
 def name_keys(module: str) -> tuple[str, str]:
@@ -90,19 +92,14 @@ def encode_calibration(about: Json, tensors: Mapping[str, Array]) -> bytes:
 
 def is_sound(name: str, tensors: Mapping[str, Array]) -> bool:
     (key, _, kind), tensor = name.rpartition("."), tensors[name]
-    columns = tensors.get(f"{key}.rms", tensor).shape[:1]
-    shapes = {
-        "rms": columns,
-        "directions": (*columns, RANK),
-        "absmax": (1,),
-        "sensitivity": (len(Sensitivity._fields),),
-    }
-    if tensor.shape != shapes.get(kind) or tensor.dtype != (np.float16 if kind == "directions" else np.float32):
-        return False
     if kind == "directions":
-        return bool((abs(tensor) <= 1).all())
-    is_usable = kind == "sensitivity" or (tensor.any() and (kind == "absmax" or f"{key}.directions" in tensors))
-    return bool(is_usable and np.isfinite(tensor).all() and (tensor >= 0).all())
+        return tensor.dtype == np.int8 and tensor.ndim == 2 and tensor.shape[1] <= RANK
+    lengths = {"rms": tensors.get(f"{key}.directions", np.empty(())).shape[:1], "absmax": (1,)}
+    lengths["sensitivity"] = (len(Sensitivity._fields),)
+    is_vector = tensor.ndim == 1 and tensor.shape == lengths.get(kind) and tensor.dtype == np.float32
+    return bool(
+        is_vector and np.isfinite(tensor).all() and (tensor >= 0).all() and (tensor.any() or kind == "sensitivity")
+    )
 
 
 def parse_calibration(data: bytes, where: object) -> Calibration:

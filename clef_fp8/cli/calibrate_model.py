@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     inputs = f"{summary.calibrated:,} of {summary.calibrated + len(summary.unreached):,} inputs of Linears"
     flags = ["--src", args.original, "--dst", "COPY", "--scheme", "W4A16", "--calibration", str(summary.path)]
     print_lines(
-        f"Done: {summary.path} ({format_size(summary.size)}) has statistics of {inputs}, from {summary.tokens:,} tokens",
+        f"Done: {summary.path} ({format_size(summary.size)}) describes {inputs}, from {summary.tokens:,} tokens",
         f"Next: convert-weights {shlex.join(flags)}",
     )
     return 0

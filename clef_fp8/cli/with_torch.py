@@ -29,7 +29,7 @@ def explain(error: Exception) -> str:
     if isinstance(error, ImportError):
         return f"A library could not be loaded ({str(error).strip():.300}). {INSTALL}"
     if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("out of memory", "allocate memory")):
-        return "There is not enough memory for one layer in F32 and its activations. compare-models takes a smaller --batch."
+        return "One layer in F32 and its activations need more memory. compare-models takes a smaller --batch."
     if os.environ.get("CLEF_TRACEBACK"):
         raise error
     return f"Unforeseen {type(error).__name__}: {error}. CLEF_TRACEBACK=1 shows where."

@@ -5,7 +5,6 @@ vector's lanes are rows, so no sum is reordered, and every CPU and every cut int
 """
 
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -21,16 +20,13 @@ from clef_fp8.kernels.elements import Element
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.kernels.groups import Scales, Strip, find_absmax, list_parts
 from clef_fp8.kernels.jobs import MAX_STRIP_VALUES, STRIP_VALUES, Converted, Job, Step
-from clef_fp8.kernels.scalars import STORAGE, Encode, Load, compiling, loop
+from clef_fp8.kernels.scalars import STORAGE, Encode, Load, compiling, loop, scalar
 
-LANES = 64
-ERRORS, NORMS, UNITS = (LANES * (RANK + number) for number in range(3))  # places in the work of `feed_back`
-DAMPING = float(os.environ.get("DAMP", 0.01))
-LARGEST_CORRECTION = {
-    4: float(os.environ.get("CORR", 1 / 4)),
-    8: 1 / 64,
-}  # of the group's absmax, by the bits, whatever the file says
-BY = os.environ.get("BY", "residual")
+LANES, AT_ONCE = 128, 4  # rows of a tile; directions that one pass over them takes
+# Places in the work of `feed_back`, which has each of these for each lane. The last is the first of RANK.
+LAST_ERRORS, CORRECTIONS, ERRORS, NORMS, UNITS, SUMS = range(0, 6 * LANES, LANES)
+DAMPING = 0.01
+LARGEST_CORRECTION = {4: 1 / 4, 8: 1 / 64}  # by the bits, as a share of the group's absmax, whatever the file says
 
 
 class Feedback(NamedTuple):
@@ -40,31 +36,33 @@ class Feedback(NamedTuple):
     loadings: Array  # U
     gains: Array  # a column's correction is its gains times the sum of loadings × error over the columns before it
     residual: Array  # what an error in each column still costs, once the later ones have made up for it
-    importance: Array
 
 
 @loop
 def find_gains(order: Array, loadings: Array, diagonal: Array, gains: Array, residual: Array, left: Array) -> None:
     """From the last column back. `left`, at first the identity, is what the later columns cannot make up for."""
-    for place in range(len(order) - 1, -1, -1):
-        column = order[place]
-        total = diagonal[column]
-        for row in range(RANK):
-            for other in range(RANK):
-                gains[column, row] += left[row, other] * loadings[column, other]
-            total += gains[column, row] * loadings[column, row]
-        for row in range(RANK):
-            for other in range(RANK):
-                left[row, other] -= gains[column, row] * gains[column, other] / total
-        for row in range(RANK):
-            gains[column, row] /= total
+    rank = u64(len(left))
+    for column in order[::-1]:
+        total, gain, loading = diagonal[column], gains[column], loadings[column]
+        for row in range(rank):
+            for other in range(rank):
+                gain[other] += loading[row] * left[row, other]
+        for row in range(rank):
+            total += gain[row] * loading[row]
+        for row in range(rank):
+            share = gain[row] / total
+            for other in range(rank):
+                left[row, other] -= share * gain[other]
+        for row in range(rank):
+            gain[row] /= total
         residual[column] = total
 
 
 def split_hessian(inputs: Inputs) -> tuple[Array, Array]:
     """D and U."""
-    rms, directions = inputs.rms.astype(np.float64) / inputs.rms.max(), inputs.directions.astype(np.float64)
-    unexplained = 1 - sum(direction * direction for direction in directions.T)
+    rms = inputs.rms.astype(np.float64) / inputs.rms.max()
+    directions = np.pad(inputs.directions, ((0, 0), (0, -inputs.directions.shape[1] % AT_ONCE))) / 127
+    unexplained = 1 - np.square(inputs.directions, dtype=np.int32).sum(1) / 127**2
     squares = rms * rms
     diagonal = squares * np.maximum(unexplained, DAMPING) + DAMPING * max(np.median(squares), 1e-20)
     return diagonal, rms[:, None] * directions
@@ -73,9 +71,14 @@ def split_hessian(inputs: Inputs) -> tuple[Array, Array]:
 def prepare_feedback(inputs: Inputs) -> Feedback:
     (diagonal, loadings), order = split_hessian(inputs), np.argsort(-inputs.rms, kind="stable")
     gains, residual = np.zeros_like(loadings), np.empty_like(diagonal)
-    find_gains(order, loadings, diagonal, gains, residual, np.eye(RANK))
-    importance = {"residual": residual, "rms": (inputs.rms / inputs.rms.max()) ** 2, "diag": diagonal}[BY]
-    return Feedback(order, loadings.astype(f32), gains.astype(f32), residual.astype(f32), importance.astype(f32))
+    find_gains(order, loadings, diagonal, gains, residual, np.eye(loadings.shape[1]))
+    return Feedback(order, loadings.astype(f32), gains.astype(f32), residual.astype(f32))
+
+
+@scalar
+def take_four(matrix: Array, row: int, first: int) -> tuple[f32, ...]:
+    """As a tuple, they stay in registers."""
+    return matrix[row, first], matrix[row, first + u64(1)], matrix[row, first + u64(2)], matrix[row, first + u64(3)]
 
 
 class Grid(NamedTuple):
@@ -131,25 +134,33 @@ def compile_feedback(load: Load, grid: Grid) -> FeedbackLoops:
     def feed_back(
         tile: Array, order: Array, loadings: Array, gains: Array, scales: Array, limits: Array, work: Array
     ) -> None:
-        """In place, each weight becomes a value of the grid. `work` has each row's sums, and then its unit."""
-        group, lanes = len(tile) // len(scales), u64(tile.shape[1])
-        for column in order:
-            weights, scale, limit = tile[column], scales[column // group], limits[column // group]
-            gain, loading = gains[column], loadings[column]
+        """In place, each weight becomes a value of the grid. `work` starts at zero, but for its units."""
+        group, lanes, last = len(tile) // len(scales), u64(tile.shape[1]), u64(0)
+        for place in range(len(order)):
+            column = u64(order[place])
+            # One pass adds the last column's error to the sums, and finds this column's correction.
+            for first in range(0, gains.shape[1], AT_ONCE):
+                loading, gain = take_four(loadings, last, u64(first)), take_four(gains, column, u64(first))
+                sums = work[SUMS + first * LANES :]
+                for lane in range(u64(LANES)):  # a constant, so that LLVM sees that nothing overlaps
+                    error, correction = work[u64(LAST_ERRORS) + lane], work[u64(CORRECTIONS) + lane]
+                    for direction in range(AT_ONCE):
+                        total = sums[u64(direction * LANES) + lane] + loading[direction] * error
+                        sums[u64(direction * LANES) + lane] = total
+                        correction += gain[direction] * total
+                    work[u64(CORRECTIONS) + lane] = correction
+            number, last = column // u64(group), column
             for lane in range(lanes):
-                correction = f32(0)
-                for direction in range(RANK):
-                    correction += gain[direction] * work[u64(direction * LANES) + lane]
-                correction = correction if correction < limit[lane] else limit[lane]  # and so a NaN does not pass
-                correction = correction if correction > -limit[lane] else -limit[lane]
-                weight, unit = weights[lane], work[u64(UNITS) + lane]
-                rounded = nearest((weight - correction) / scale[lane])
-                error = rounded * scale[lane] - weight
-                for direction in range(RANK):
-                    work[u64(direction * LANES) + lane] += loading[direction] * error
+                weight, scale, limit = tile[column, lane], scales[number, lane], limits[number, lane]
+                correction, unit = work[u64(CORRECTIONS) + lane], work[u64(UNITS) + lane]
+                correction = correction if correction < limit else limit  # and so a NaN does not pass
+                correction = correction if correction > -limit else -limit
+                rounded = nearest((weight - correction) / scale)
+                error = rounded * scale - weight
+                work[u64(LAST_ERRORS) + lane], work[u64(CORRECTIONS) + lane] = error, 0
                 work[u64(ERRORS) + lane] += (error * unit) * (error * unit)
                 work[u64(NORMS) + lane] += (weight * unit) * (weight * unit)
-                weights[lane] = rounded
+                tile[column, lane] = rounded
 
     def pack(tile: Array, packed: Array, pieces: Array) -> None:
         lanes = u64(tile.shape[1])
@@ -193,13 +204,13 @@ class FeedbackQuantizer:
         packed = space.buffer("packed", strip.size * bits // 8).reshape(len(strip), -1)
         stored, sums = [], []
         for first, count in chunks(len(strip), LANES):
-            values, work = strip[first : first + count], np.zeros(UNITS + LANES, f32)
+            values, work = strip[first : first + count], np.zeros(SUMS + RANK * LANES, f32)
             absmaxes = find_absmax(weight, values.reshape(-1), self.group, space).reshape(count, -1).T.copy()
             candidates = self.list_scales(Strip(weight, values, absmaxes, sides))
             tile = space.buffer("tile", 4 * values.size).view(f32).reshape(-1, count)
             loops.transpose(values, tile)
             chosen = np.zeros((1, *absmaxes.shape), np.int32)
-            loops.search(tile, feedback.importance, candidates.values, chosen[0], np.empty((3, count), f32))
+            loops.search(tile, feedback.residual, candidates.values, chosen[0], np.empty((3, count), f32))
             scales, as_stored = (np.take_along_axis(each, chosen, 0)[0] for each in candidates[1::-1])
             stored.append(as_stored.T)
 

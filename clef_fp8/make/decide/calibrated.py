@@ -27,7 +27,7 @@ from clef_fp8.make.decide.quantize import Quantizer
 
 WITH_FEEDBACK = "W4A16", "W8A16", "NVFP4A16", "NVFP4"
 EIGHT_BITS = "W8A16", "W8A8", "int8", "FP8_DYNAMIC", "fp8-channel"
-DEFAULT_UPGRADES = {"W4A16": "W8A8", "NVFP4A16": "W8A16", "NVFP4": "FP8_DYNAMIC"}
+DEFAULT_UPGRADES = {"W4A16": "W8A16", "NVFP4A16": "W8A16", "NVFP4": "FP8_DYNAMIC"}
 WHERE_MIXES_RUN = {
     (
         "W4A16",

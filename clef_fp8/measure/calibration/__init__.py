@@ -1,1 +1,1 @@
-"""calibrate-model: one run of the original, for the statistics that the converter rounds by. `run.py` is the outline."""
+"""calibrate-model: one run of the original, for the statistics that the converter rounds by. Start at `run.py`."""

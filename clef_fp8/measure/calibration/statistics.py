@@ -4,7 +4,6 @@ The gradient g is that of the log-probability of answers that the original itsel
 """
 
 import math
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -24,8 +23,8 @@ from clef_fp8.measure.rounding import Rounding
 from clef_fp8.measure.streamed import BackwardModel, holds_experts
 from clef_fp8.measure.suggest import list_linears
 
-ALPHA = float(os.environ.get("ALPHA", 0.5))
-SKETCH_RANK = 3 * RANK
+SKETCH_RANK = 2 * RANK
+TOKENS_A_DIRECTION = 64
 FEWEST_TOKENS = 16  # of an input that gets statistics
 PRIOR_TOKENS = 32  # the statistics of few tokens are drawn towards those of white noise, as if this many showed that
 GROUP = 64
@@ -50,14 +49,13 @@ class InputSums:
 
     def find_directions(self, rank: int) -> torch.Tensor:
         rows = torch.cat(self.sketch) / self.squares.sqrt().clamp(min=1e-30)
-        _, sizes, directions = torch.svd_lowrank(rows, min(SKETCH_RANK + RANK, *rows.shape))
+        _, sizes, directions = torch.svd_lowrank(rows, min(SKETCH_RANK + RANK // 2, *rows.shape))
         return (directions * sizes).T[:rank]
 
     def finish(self) -> Inputs:
         share, squares = self.tokens / (self.tokens + PRIOR_TOKENS), self.squares / self.weight
-        found, directions = self.find_directions(RANK).T.cpu().numpy(), np.zeros((len(squares), RANK), np.float16)
-        trust = share if self.tokens < 50 * PRIOR_TOKENS else 1
-        directions[:, : found.shape[1]] = (found * math.sqrt(trust)).clip(-1, 1)
+        found = self.find_directions(min(RANK, self.tokens // TOKENS_A_DIRECTION)).T * math.sqrt(share)
+        directions = (127 * found).round().clamp(-127, 127).to(torch.int8).cpu().numpy()
         return Inputs((share * squares + (1 - share) * squares.median()).sqrt().cpu().numpy(), directions)
 
 
@@ -154,7 +152,8 @@ class Recorder(BackwardModel):
 
     def observe_output(self, module: str, gradients: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor) -> None:
         keys = name_keys(module)
-        self.inputs[keys[0]].add(inputs, gradients.square().sum(1) ** ALPHA * gradients.any(1))
+        # Weighting a token by its gradient's norm lowered the KL by a tenth. Its square did no better.
+        self.inputs[keys[0]].add(inputs, gradients.norm(dim=1))
         self.weights[keys].add(weight, gradients)
 
     def list_tensors(self, predictions: int) -> Iterator[tuple[str, Array]]:
