@@ -8,25 +8,25 @@ The recipe, 331 lines:
   2034  kernels/blocks                the loops over a block
   2161  kernels/recipe                each block's scale, and each value
   2462  make/decide/selection         which weights are skipped
-  2855  make/decide/recipe            the tensors, config.json and recipe.yaml
+  2860  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   104  base/errors                     1596  checkpoint/inventory            3373  make/workdir
-   139  base/threads                    1704  checkpoint/quantization         3557  make/run
-   252  base/log                        1754  checkpoint/source               3638  make/results
-   322  base/jsonfile                   1943  kernels/jobs                    3688  make/commands
-   383  checkpoint/files                2179  base/warnings                   3833  make/editions/quantization_md
-   415  checkpoint/tensors              2254  checkpoint/patterns             3933  make/editions/rules
-   552  checkpoint/store                2303  families/modules                3979  prove/results
-   686  checkpoint/clef                 2419  formats/compressed_tensors      3998  prove/check
-   719  checkpoint/hashes               2508  make/editions/tables            4162  prove/record
-   856  base/disk                       2605  make/decide/advice              4203  prove/resume
-   884  checkpoint/hub                  2664  make/decide/conversion          4235  prove/commands
-  1080  base/options                    2722  make/readme                     4365  prove/reference
-  1169  checkpoint/manifest             2837  make/rules                      4455  cli/arguments
-  1303  checkpoint/origin               2952  make/plan                       4549  cli/display
-  1503  checkpoint/card                 3038  make/stream                     4635  cli/run
-  1530  checkpoint/headers              3266  make/output                     4742  cli/quantize_fp8
+   104  base/errors                     1596  checkpoint/inventory            3378  make/workdir
+   139  base/threads                    1704  checkpoint/quantization         3562  make/run
+   252  base/log                        1754  checkpoint/source               3643  make/results
+   322  base/jsonfile                   1943  kernels/jobs                    3693  make/commands
+   383  checkpoint/files                2179  base/warnings                   3838  make/editions/quantization_md
+   415  checkpoint/tensors              2254  checkpoint/patterns             3938  make/editions/rules
+   552  checkpoint/store                2303  families/modules                3984  prove/results
+   686  checkpoint/clef                 2419  formats/compressed_tensors      4003  prove/check
+   719  checkpoint/hashes               2508  make/editions/tables            4167  prove/record
+   856  base/disk                       2605  make/decide/advice              4208  prove/resume
+   884  checkpoint/hub                  2664  make/decide/conversion          4240  prove/commands
+  1080  base/options                    2722  make/readme                     4370  prove/reference
+  1169  checkpoint/manifest             2842  make/rules                      4460  cli/arguments
+  1303  checkpoint/origin               2957  make/plan                       4554  cli/display
+  1503  checkpoint/card                 3043  make/stream                     4640  cli/run
+  1530  checkpoint/headers              3271  make/output                     4747  cli/quantize_fp8
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -2417,7 +2417,7 @@ def list_gpus(modules: ModuleRules, weights: Sequence[Tensor], block: Sequence[i
 
 
 # ──── formats/compressed_tensors.py ──── The config that llm-compressor writes and vLLM reads.
-RECIPE_SCHEME = "FP8_BLOCK"
+RECIPE_SCHEME, MIXED_FORMAT = "FP8_BLOCK", "mixed-precision"
 REFERENCE_VERSIONS = {
     "llmcompressor": "0.13.0", "compressed_tensors": "0.18.0", "transformers": "5.12.1", "torch": "2.10.0"
 }  # fmt: skip
@@ -2722,7 +2722,7 @@ class Conversion:
 # ──── make/readme.py ──── QUANTIZATION.md and the model card: advice, on whose words no proof depends.
 OPENING = """# Changes to the original model
 
-This is a modified copy, made with `{script}` of clef-fp8 and no calibration data.
+This is a modified copy, made with `{script}` of clef-fp8 and {data}.
 
 - {converted:,} weights {summary}.
 - The other {skipped:,} tensors are the original's, bit for bit.
@@ -2770,14 +2770,17 @@ def describe_loading(source: Source, conversion: Conversion, name: str) -> str:
     if (failing := list_failing(conversion, TRANSFORMERS)) == list(VERSIONS[TRANSFORMERS]):
         return NOT_LOADING
     config, library, loader = DEQUANTIZE.get(str(conversion.method)), "transformers", name_loader(source)
+    if conversion.config.get("quantization_config", {}).get("format") == MIXED_FORMAT:
+        config = None  # told to dequantize, transformers 5.27 reads it all by its first scheme
     call, note = f"model = {loader}.from_pretrained", SAVES_NO_MEMORY if config else ""
     options = {"quantization_config": config} if config else {}
     if conversion.dequantizes_to_bf16:  # or the other weights would have another dtype
         options["dtype"] = '"bfloat16"'
     arguments = "".join(f", {key}={value}" for key, value in options.items())
     imports, more = {config.partition("(")[0]} if config else set(), []
-    if config and CLEF_CODE in source.copied:
+    if conversion.method and CLEF_CODE in source.copied:
         library, loader, note = "joint_schema_model", "load_release_model", note + CLEF_NEEDS_IT
+        more = [] if config else ["model.language_model.hf_quantizer.compressor.decompress_model(model.language_model)"]
         call = f"model, processor = {loader}"
     elif "modules.json" in source.copied:
         library, loader, call = "sentence_transformers", "SentenceTransformer", "model = SentenceTransformer"
@@ -2791,7 +2794,9 @@ def describe_loading(source: Source, conversion: Conversion, name: str) -> str:
 
 
 def write_quantization_md(source: Source, conversion: Conversion, name: str = ".") -> str:
-    script, counts = conversion.script, {"converted": len(conversion.converting), "skipped": len(conversion.skipped)}
+    script = conversion.script
+    counts: Json = {"converted": len(conversion.converting), "skipped": len(conversion.skipped)}
+    counts |= {"data": "the calibration file beside it" if conversion.calibrated_on else "no calibration data"}
     command = script.removesuffix(".py").replace("_", "-")
     sizes = sum(each.size for each in source.tensors.values()), count_output(conversion.jobs)
     text = OPENING.format(

@@ -21,6 +21,9 @@ The copy:
                         or a preset: W4A16, W8A16, W8A8, NVFP4A16, MXFP4[A16], MXFP8[A16], FP8_DYNAMIC, FP8_BLOCK
   --group-size N        for W4A16 and W8A16 (128)
   --search-scales       for NVFP4A16: choose each scale by least error
+  --calibration FILE    from calibrate-model; for W4A16, W8A16 and NVFP4A16, and needed by the schemes NVFP4 and FP8
+  --max-size SIZE       with that: give layers 8 bits or 16 until the weights take this much
+  --upgrade-to SCHEME   the 8-bit scheme for those; on an MI210, W8A8
   --ignore PATTERN...   also leave these modules unquantized: whole names, or re:EXPRESSION; repeatable
   --engine ENGINE       stream (the default) or llmcompressor; for --scheme fp8
   --expect WHAT         check the source against org/name@revision or a MANIFEST.json
@@ -144,7 +147,7 @@ parse_options() {
     esac
     shift
   done
-  local schemes='fp8(-block|-channel|-tensor)?|int8|W[48]A16|W8A8|NVFP4A16|MXFP[48](A16)?|FP8_(DYNAMIC|BLOCK)'
+  local schemes='fp8(-block|-channel|-tensor)?|int8|W[48]A16|W8A8|NVFP4(A16)?|MXFP[48](A16)?|FP8(_DYNAMIC|_BLOCK)?'
   [[ $scheme =~ ^($schemes)$ ]] || die "--scheme must be one in --help, not $scheme."
   [[ $scheme != fp8 || ${#shaping[@]} == 0 ]] || die "${shaping[0]} does not go with --scheme fp8. See --help."
   [[ $engine =~ ^(stream|llmcompressor)?$ ]] || die "--engine must be stream or llmcompressor, not $engine."
@@ -162,7 +165,8 @@ set_option() {
     --src) if [[ -e $2 ]]; then src=$(absolute "$2"); else src=$2; fi ;;
     --expect) source_check=("--expect=$2") ;;
     --ignore) ignore+=("$2") ;;
-    --group-size) shaping+=("$1" "$2") ;;
+    --group-size | --max-size | --upgrade-to) shaping+=("$1" "$2") ;;
+    --calibration) shaping+=("$1" "$(absolute "$2")") ;;
     --max-change | --min-agreement) limits+=("$1=$2") ;;
     --python) python=$2 ;;
     --server-python) server_python=$2 && settings+=("$1=$2") ;;

@@ -3,12 +3,14 @@
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from clef_fp8.base.errors import ConversionError, explaining_system_errors
 from clef_fp8.base.options import DEFAULT_SHARD_BYTES, Options, Tuning
 from clef_fp8.make.results import Copy, Preview
+from clef_fp8.measure.results import CalibrationSummary, Comparison
 from clef_fp8.prove.results import Verdict
 
 if TYPE_CHECKING:
@@ -35,6 +37,9 @@ def convert(
     no_cache: bool = False,
     resume: bool = False,
     threads: int | None = None,
+    calibration: Location | None = None,
+    max_size: int | None = None,
+    upgrade_to: str | None = None,
 ) -> Copy:
     """Make a copy of `src` in the new or empty folder `dst`, prove it, and write its MANIFEST.json.
 
@@ -45,6 +50,7 @@ def convert(
     options = Options(
         block_size, ignore, max_shard_size, scheme, format, scale_fmt, keep_shards, include, group_size, search_scales
     )
+    options = replace(options, calibration=as_text(calibration), max_size=max_size, upgrade_to=upgrade_to)
     with explaining_system_errors():
         request = make_request(src, dst, expect, options, threads, no_cache, resume)
         return make_or_prove(request, as_path(dst), log_preview)[0]
@@ -65,6 +71,9 @@ def plan(
     search_scales: bool = False,
     keep_shards: bool = False,
     expect: Location | None = None,
+    calibration: Location | None = None,
+    max_size: int | None = None,
+    upgrade_to: str | None = None,
 ) -> Preview:
     """What `convert` would do, from the headers alone. It writes nothing, and downloads no weights."""
     from clef_fp8.make.commands import preview_request
@@ -72,6 +81,7 @@ def plan(
     options = Options(
         block_size, ignore, max_shard_size, scheme, format, scale_fmt, keep_shards, include, group_size, search_scales
     )
+    options = replace(options, calibration=as_text(calibration), max_size=max_size, upgrade_to=upgrade_to)
     with explaining_system_errors():
         preview = preview_request(make_request(src, dst, expect, options))
     log_preview(preview)
@@ -120,6 +130,53 @@ def reproduce(
     with explaining_system_errors():
         request = make_request(src, dst, expect, Options(), threads, no_cache)
         return reproduce_run(request, as_path(manifest), log_preview)
+
+
+def calibrate(
+    original: Location,
+    out: Location,
+    *,
+    text: Sequence[Location] = (),
+    requests: Sequence[Location] = (),
+    tokens: int | None = None,
+    device: str | None = None,
+    trust_remote_code: bool = False,
+) -> CalibrationSummary:
+    """Write the file that `convert` takes as `calibration`. The arguments are calibrate-model's. It needs torch."""
+    from clef_fp8.cli.calibrate_model import calibrate_by, make_parser
+    from clef_fp8.cli.with_torch import call_with
+
+    flags = {"out": out, "text": text, "requests": requests, "tokens": tokens, "device": device}
+    return call_with(calibrate_by, make_parser(), [original], flags | {"trust_remote_code": trust_remote_code})
+
+
+def compare(
+    original: Location,
+    copy: Location,
+    *,
+    max_kl: float | None = None,
+    min_agreement: float | None = None,
+    accept_unmeasured: bool = False,
+    text: Sequence[Location] = (),
+    requests: Sequence[Location] = (),
+    tokens: int | None = None,
+    device: str | None = None,
+    trust_remote_code: bool = False,
+) -> Comparison:
+    """Measure how far the copy's answers move. The arguments are compare-models'. It needs torch."""
+    from clef_fp8.cli.compare_arguments import make_parser
+    from clef_fp8.cli.compare_models import compare_by
+    from clef_fp8.cli.with_torch import call_with
+
+    flags = {"max_kl": max_kl, "min_agreement": min_agreement, "accept_unmeasured": accept_unmeasured, "text": text}
+    flags |= {"requests": requests, "tokens": tokens, "device": device, "trust_remote_code": trust_remote_code}
+    found, _ = call_with(compare_by, make_parser(), [original, copy], flags | {"no_noise": True})
+    lists = found.get("unmeasured", []), found.get("warnings", [found.get("error")])
+    return Comparison(found["verdict"], found["kl_mean"], found["same_top_token"], *lists, found)
+
+
+def as_text(location: Location | None) -> str | None:
+    return os.fspath(location) if isinstance(location, os.PathLike) else location
 
 
 def as_path(location: Location) -> Path:

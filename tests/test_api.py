@@ -78,4 +78,5 @@ def test_importing_the_package_is_light_and_exports_only_the_api():
     program = "import sys, clef_fp8; print(*clef_fp8.__all__, *{'numba', 'numpy', 'torch'} & sys.modules.keys())"
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split()
     functions, results = ["convert", "plan", "reproduce", "verify"], ["Audit", "Copy", "Preview", "Verdict"]
+    functions, results = [*functions, "calibrate", "compare"], [*results, "CalibrationSummary", "Comparison"]
     assert sorted(printed) == sorted([*functions, *results, "ConversionError", "MismatchError"])

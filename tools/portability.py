@@ -61,10 +61,15 @@ def write_sources(folder: Path) -> None:
         make_standin.write_checkpoint(folder / dtype.lower(), {}, tensors, 1_500_000, make_values=awkward_values)
 
 
+def list_manifests() -> list[Path]:
+    """Those of one calibration file lie beside it."""
+    return sorted([*MANIFESTS.glob("*.json"), *MANIFESTS.glob("calibrated-*/*.json")])
+
+
 def reproduce_all(sources: Path, work: Path, threads: int) -> list[str]:
     """The manifests whose files or error figures come out otherwise."""
     differing = []
-    for path in sorted(MANIFESTS.glob("*.json")):
+    for path in list_manifests():
         source, copy = sources / path.name.partition(".")[0], work / path.stem
         with contextlib.redirect_stdout(io.StringIO()):
             status = convert_weights.main(
@@ -76,7 +81,7 @@ def reproduce_all(sources: Path, work: Path, threads: int) -> list[str]:
 
 
 def report_this_process(sources: Path, work: Path, threads: int) -> int:
-    differing, count = reproduce_all(sources, work, threads), len(list(MANIFESTS.glob("*.json")))
+    differing, count = reproduce_all(sources, work, threads), len(list_manifests())
     target = numba.config.CPU_NAME or llvmlite.binding.get_host_cpu_name()
     versions = f"Python {platform.python_version()}, numpy {np.__version__}, numba {numba.__version__}"
     verdict = f"DIFFERENT: {', '.join(differing)}" if differing else f"{count} of {count} the same"

@@ -86,7 +86,8 @@ def check_plan(plan_file: Path, source: str, copy: Path) -> str:
 
 def check_card(plan_file: Path, host_file: Path, scheme: str) -> str:
     plan = json.loads(plan_file.read_bytes())
-    return "\n".join(check_host(read_host(host_file), scheme, plan["source_config"], plan["source_bytes"]))
+    host, upgrade = read_host(host_file), plan["options"].get("upgrade_to")
+    return "\n".join(check_host(host, scheme, plan["source_config"], plan["source_bytes"], upgrade))
 
 
 def confirm_server(url: str, folder: Path, hashes: dict[str, str]) -> str:

@@ -11,7 +11,9 @@ AMPERE, BLACKWELL = 80, 100  # NVIDIA's compute capabilities
 INT8_SCHEMES, MXFP4_SCHEMES = ("int8", "W8A8"), ("MXFP4", "MXFP4A16")
 
 
-def check_host(host: Host, scheme: str, config: dict[str, Any], weight_bytes: int) -> list[str]:
+def check_host(
+    host: Host, scheme: str, config: dict[str, Any], weight_bytes: int, upgrade: str | None = None
+) -> list[str]:
     """Raise if the run would fail. Otherwise return what the operator should know before it goes on."""
     notes = [f"The {host.backend} backend will answer, on {host.card.name if host.card else 'the CPU'}."]
     if host.backend == "transformers":
@@ -24,7 +26,7 @@ def check_host(host: Host, scheme: str, config: dict[str, Any], weight_bytes: in
         if not host.card and host.device != "cpu":
             notes.append("Warning: this torch sees no GPU. An AMD card needs torch's ROCm build.")
     elif host.card:
-        notes += check_kernels(host.card, scheme)
+        notes += [note for each in filter(None, (scheme, upgrade)) for note in check_kernels(host.card, each)]
     if host.card:
         notes += check_memory(host, host.card, needed_bytes(config, weight_bytes), weight_bytes)
     return notes
@@ -35,9 +37,9 @@ def check_kernels(card: Card, scheme: str) -> list[str]:
     if card.architecture.startswith("sm_"):
         return check_nvidia(card, int(card.architecture.removeprefix("sm_")), scheme)
     is_mi210 = card.architecture == MI210
-    if scheme in ("NVFP4A16", *MXFP4_SCHEMES):
+    if scheme in ("NVFP4", "NVFP4A16", *MXFP4_SCHEMES):
         raise ChainError(f"vLLM 0.22 has no {scheme} kernel for {card.name}. Use --scheme W4A16.")
-    if scheme in ("fp8-channel", "fp8-tensor", "FP8_DYNAMIC") and is_mi210:
+    if scheme in ("fp8-channel", "fp8-tensor", "FP8_DYNAMIC", "FP8") and is_mi210:
         raise ChainError(f"{scheme} needs FP8 matrix units, which {card.name} lacks. Use --scheme int8 or fp8.")
     if scheme in ("MXFP8", "MXFP8A16"):
         return [f"Warning: vLLM only emulates {scheme} on {card.name}."]

@@ -2,13 +2,15 @@
 
 import argparse
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
+from typing import TypeVar
 
 import parity
 from clef_fp8.base.errors import ConversionError, describe_os_error
 from clef_fp8.base.log import log
 
+Result = TypeVar("Result")
 NEEDED = ("torch", "transformers", "accelerate")
 INSTALL = "Install the extra, in a clone of the project: pip install '.[quality]'"
 
@@ -22,7 +24,7 @@ def require_torch(command: str) -> None:
 
 
 def explain(error: Exception) -> str:
-    if isinstance(error, ConversionError | parity.ParityError):
+    if isinstance(error, ConversionError | parity.ParityError | argparse.ArgumentError):
         return str(error)
     if isinstance(error, OSError):
         return describe_os_error(error)
@@ -33,6 +35,29 @@ def explain(error: Exception) -> str:
     if os.environ.get("CLEF_TRACEBACK"):
         raise error
     return f"Unforeseen {type(error).__name__}: {error}. CLEF_TRACEBACK=1 shows where."
+
+
+def call_with(
+    run: Callable[[argparse.Namespace], Result],
+    parser: argparse.ArgumentParser,
+    operands: Sequence[str | os.PathLike[str]],
+    flags: Mapping[str, object],
+) -> Result:
+    """For the API, whose arguments the command's own parser checks."""
+    words = []
+    for name, value in flags.items():
+        flag = f"--{name.replace('_', '-')}"
+        if isinstance(value, bool):
+            words += [flag] if value else []
+        elif value is not None:
+            words += [f"{flag}={each}" for each in (value if isinstance(value, list | tuple) else [value])]
+    parser.exit_on_error = False
+    try:
+        return run(parser.parse_args([*words, "--", *map(os.fspath, operands)]))
+    except ConversionError:
+        raise
+    except Exception as error:
+        raise ConversionError(explain(error)) from error
 
 
 def run_explaining(run: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:

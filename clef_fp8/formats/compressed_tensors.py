@@ -11,7 +11,7 @@ from clef_fp8.checkpoint.quantization import COMPRESSED, QuantizationArgs
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack
 from clef_fp8.families.modules import ModuleRules
 
-RECIPE_SCHEME = "FP8_BLOCK"
+RECIPE_SCHEME, MIXED_FORMAT = "FP8_BLOCK", "mixed-precision"
 REFERENCE_VERSIONS = {
     "llmcompressor": "0.13.0", "compressed_tensors": "0.18.0", "transformers": "5.12.1", "torch": "2.10.0"
 }  # fmt: skip
@@ -43,7 +43,7 @@ def oneshot_config(layout: str, group: Json, ignore: Sequence[str]) -> Json:
 
 def mixed_config(groups: Sequence[Json], ignore: Sequence[str]) -> Json:
     """Each group has its own `format` and `targets`."""
-    config = oneshot_config("mixed-precision", {}, ignore)
+    config = oneshot_config(MIXED_FORMAT, {}, ignore)
     return config | {"config_groups": {f"group_{number}": group for number, group in enumerate(groups)}}
 
 

@@ -11,12 +11,13 @@ from clef_fp8.base.warnings import TRANSFORMERS, VERSIONS, VLLM
 from clef_fp8.checkpoint.clef import CLEF_CODE
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
 from clef_fp8.checkpoint.source import Source
+from clef_fp8.formats.compressed_tensors import MIXED_FORMAT
 from clef_fp8.kernels.jobs import count_output
 from clef_fp8.make.decide.conversion import Conversion
 
 OPENING = """# Changes to the original model
 
-This is a modified copy, made with `{script}` of clef-fp8 and no calibration data.
+This is a modified copy, made with `{script}` of clef-fp8 and {data}.
 
 - {converted:,} weights {summary}.
 - The other {skipped:,} tensors are the original's, bit for bit.
@@ -64,14 +65,17 @@ def describe_loading(source: Source, conversion: Conversion, name: str) -> str:
     if (failing := list_failing(conversion, TRANSFORMERS)) == list(VERSIONS[TRANSFORMERS]):
         return NOT_LOADING
     config, library, loader = DEQUANTIZE.get(str(conversion.method)), "transformers", name_loader(source)
+    if conversion.config.get("quantization_config", {}).get("format") == MIXED_FORMAT:
+        config = None  # told to dequantize, transformers 5.27 reads it all by its first scheme
     call, note = f"model = {loader}.from_pretrained", SAVES_NO_MEMORY if config else ""
     options = {"quantization_config": config} if config else {}
     if conversion.dequantizes_to_bf16:  # or the other weights would have another dtype
         options["dtype"] = '"bfloat16"'
     arguments = "".join(f", {key}={value}" for key, value in options.items())
     imports, more = {config.partition("(")[0]} if config else set(), []
-    if config and CLEF_CODE in source.copied:
+    if conversion.method and CLEF_CODE in source.copied:
         library, loader, note = "joint_schema_model", "load_release_model", note + CLEF_NEEDS_IT
+        more = [] if config else ["model.language_model.hf_quantizer.compressor.decompress_model(model.language_model)"]
         call = f"model, processor = {loader}"
     elif "modules.json" in source.copied:
         library, loader, call = "sentence_transformers", "SentenceTransformer", "model = SentenceTransformer"
@@ -85,7 +89,9 @@ def describe_loading(source: Source, conversion: Conversion, name: str) -> str:
 
 
 def write_quantization_md(source: Source, conversion: Conversion, name: str = ".") -> str:
-    script, counts = conversion.script, {"converted": len(conversion.converting), "skipped": len(conversion.skipped)}
+    script = conversion.script
+    counts: Json = {"converted": len(conversion.converting), "skipped": len(conversion.skipped)}
+    counts |= {"data": "the calibration file beside it" if conversion.calibrated_on else "no calibration data"}
     command = script.removesuffix(".py").replace("_", "-")
     sizes = sum(each.size for each in source.tensors.values()), count_output(conversion.jobs)
     text = OPENING.format(

@@ -23,7 +23,7 @@ from clef_fp8.measure.streamed import StreamedModel, showing_progress
 from clef_fp8.serve.backends import describe_serving
 from clef_fp8.serve.limits import MAX_TOKENS, BadRequest, decode_images, parse_request
 from clef_fp8.serve.model import Clef
-from clef_fp8.serve.release import LM_HEAD, NEEDED_FILES, Release, hash_weights, name_scheme, read_head_code
+from clef_fp8.serve.release import LM_HEAD, NEEDED_FILES, Release, hash_weights, name_schemes, read_head_code
 
 MODEL_NAME = "clef-flash"
 Batch = dict[str, Any]  # from the release's `collate_records`
@@ -51,7 +51,7 @@ class ClefHead:
             raise ConversionError(f"{files.name} is not a whole Clef release: it lacks {', '.join(missing)}.")
         if LM_HEAD not in source.tensors or model.weights[LM_HEAD].quantized:
             raise ConversionError(f"{files.name} has no unquantized {LM_HEAD}, whose rows Clef's head reads.")
-        scheme = name_scheme(source.config) or "quantized"
+        scheme = name_schemes(source.config) or "quantized"
         self.release = Release(files.folder, source.config, scheme, dict(source.tensors), {})
         self.backend = PrecomputedBackend(self.release)
         code = read_head_code(self.release, trust_remote_code=model.trust_remote_code, doing="comparing")

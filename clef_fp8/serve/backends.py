@@ -64,6 +64,8 @@ class TransformersBackend:
         for fault in ("missing", "unexpected"):
             if names := sorted(report[f"{fault}_keys"]):
                 raise ServeError(f"transformers found {len(names)} {fault} tensors in {release.folder}: {names[0]}.")
+        if "+" in release.scheme:
+            model.hf_quantizer.compressor.decompress_model(model)
         self.model = model.model
 
     def hidden_states(self, batch: dict[str, Any], images: list[Image]) -> torch.Tensor:
@@ -74,7 +76,8 @@ class TransformersBackend:
 
 def choose_expansion(release: Release) -> dict[str, Any]:
     """The `from_pretrained` arguments that expand quantized weights to BF16 while loading."""
-    if not (scheme := release.quantization):
+    # While loading, transformers 5.27 would read all of a mix by its first scheme.
+    if not (scheme := release.quantization) or "+" in release.scheme:
         return {}
     if scheme.strategy == "block":
         check_whole_blocks(release, *scheme.weights.block)

@@ -3,6 +3,7 @@
 import contextlib
 import fnmatch
 import hashlib
+import re
 import sys
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,7 @@ HEAD_WEIGHTS, HEAD_CONFIG, HEAD_CODE = "joint_head.safetensors", "joint_head_con
 LM_HEAD, TOKENIZER = "lm_head.weight", "tokenizer.json"
 NEEDED_FILES = (CONFIG, HEAD_WEIGHTS, HEAD_CONFIG, HEAD_CODE, TOKENIZER, "processor_config.json")
 
+MODULE = re.compile(r"\w+(\.\w+)+")
 FLOAT_DTYPES = {"BF16", "F16", "F32"}
 # The sizes in text_config from which the server works out its memory.
 TEXT_SIZES = (
@@ -48,7 +50,8 @@ class Release:
 
     @property
     def quantization(self) -> Scheme | None:
-        return read_scheme(self.config)
+        """Of a mix, the first."""
+        return next(iter(read_schemes(self.config).values()), None)
 
     @property
     def quantized_weights(self) -> dict[str, Tensor]:
@@ -87,7 +90,7 @@ def read_release(folder: Path) -> Release:
             raise ServeError(f"{folder / name} is {fault}.")
     backbone = read_checkpoint(store, names).tensors
     head = {tensor.name: tensor for tensor in store.header(HEAD_WEIGHTS).tensors}
-    release = Release(folder, config, name_scheme(config), backbone, head)
+    release = Release(folder, config, name_schemes(config), backbone, head)
     check_tensors(release)
     check_no_other_weights(release)
     return release
@@ -108,37 +111,54 @@ def check_config(config: Json, where: str) -> None:
             raise ServeError(f"{where} has no valid text_config.{key}, which every Clef release has.")
     if "transformers_weights" in config:
         raise ServeError(f"{where} sets transformers_weights, which would load other weights than the index names.")
-    if not name_scheme(config):
+    if not name_schemes(config):
         raise ServeError(f"The quantization_config of {where} is not one of the schemes that our converters write.")
 
 
-def read_scheme(config: Json) -> Scheme | None:
-    """None unless the config has one, at its top level and in one of the formats that we write."""
+def read_schemes(config: Json) -> dict[str, Scheme]:
+    """By their targets. Empty unless the config has some, at its top level and in a way that we write them."""
     quantization = QuantizationConfig(config.get("quantization_config"))
     with contextlib.suppress(ConversionError):
         groups = quantization.list_groups()
         if quantization.method == "fp8" or (quantization.method == COMPRESSED and len(groups) == 1):
-            return groups[0][1] if groups[0][1].weights.symmetric else None
-    return None
+            return {"Linear": groups[0][1]}
+        by_name = {target: scheme for targets, scheme in groups for target in targets}
+        is_ours = len(by_name) == sum(len(targets) for targets, _ in groups) and all(map(MODULE.fullmatch, by_name))
+        return by_name if quantization.method == COMPRESSED and is_ours else {}
+    return {}
 
 
-def name_scheme(config: Json) -> str:
-    """Empty for one that the server does not know. To an engine, FP8_DYNAMIC is fp8-channel, and so on."""
-    if not (scheme := read_scheme(config)):
-        return "bf16" if config.get("quantization_config") is None else ""
+def name_schemes(config: Json) -> str:
+    """Empty if the server does not know one of them."""
+    if config.get("quantization_config") is None:
+        return "bf16"
+    names = [name_scheme(scheme) for scheme in dict.fromkeys(read_schemes(config).values())]
+    return "+".join(names) if all(names) else ""
+
+
+def name_scheme(scheme: Scheme) -> str:
+    """To an engine, FP8_DYNAMIC is fp8-channel, and so on."""
+    if not scheme.weights.symmetric:
+        return ""
     weights, suffix = scheme.weights, "" if scheme.activations else "A16"
     match weights.type, weights.bits, scheme.strategy, suffix:
+        case "float", 8, "tensor", "" if scheme.method == COMPRESSED and is_static(scheme):
+            return "FP8"
         case "float", 8, "block" | "channel" | "tensor", _:
             return f"fp8-{scheme.strategy}"
         case "float", bits, "group", _ if weights.block == (1, 32):
             return f"MXFP{bits}{suffix}"
-        case "float", 4, "tensor_group", "A16":
-            return "NVFP4A16"
+        case "float", 4, "tensor_group", _:
+            return f"NVFP4{suffix}"
         case "int", 8, _, "":
             return "int8"
         case "int", bits, _, "A16":
             return f"W{bits}A16"
     return ""
+
+
+def is_static(scheme: Scheme) -> bool:
+    return scheme.activations is not None and scheme.activations.scaling in ("static", "nvfp4")
 
 
 def storage_of(scheme: Scheme) -> tuple[str, str, tuple[str, ...]]:
@@ -158,17 +178,21 @@ def check_tensors(release: Release) -> None:
         raise ServeError(f"{says}, but {len(quantized)} weights are quantized.")
     if LM_HEAD not in release.backbone or LM_HEAD in quantized:
         raise ServeError(f"{release.folder} has no unquantized {LM_HEAD}, whose rows Clef's head reads.")
-    expected = set()
-    if scheme := release.quantization:
+    expected, schemes = set(), read_schemes(release.config)
+    for name, qvalues in quantized.items():
+        module = name.removesuffix(".weight")
+        if not (scheme := schemes.get(module, schemes.get("Linear"))):
+            raise ServeError(f"{says}, but none of its groups targets {module}.")
         dtype, packed, others = storage_of(scheme)
-        for name, qvalues in quantized.items():
-            if (qvalues.name, qvalues.dtype) != (name + packed, dtype):
-                raise ServeError(f"{says}, which does not store {qvalues.name} as {qvalues.dtype}.")
-            for suffix in others:
-                if name + suffix not in release.backbone and f"{name}{suffix}_inv" not in release.backbone:
-                    lack = f"{qvalues.name} in {release.folder} has no {suffix[1:]}"
-                    raise ServeError(f"{lack}. Convert the source again.")
-            expected |= {name + suffix for suffix in (packed, *others)}
+        if (qvalues.name, qvalues.dtype) != (name + packed, dtype):
+            raise ServeError(f"{says}, which does not store {qvalues.name} as {qvalues.dtype}.")
+        needed = [f"weight{suffix}" for suffix in others]
+        needed += ["input_global_scale" if packed else "input_scale"] if is_static(scheme) else []
+        for part in needed:
+            if f"{module}.{part}" not in release.backbone and f"{module}.{part}_inv" not in release.backbone:
+                lack = f"{qvalues.name} in {release.folder} has no {part.removeprefix('weight_')}"
+                raise ServeError(f"{lack}. Convert the source again.")
+        expected |= {name + suffix for suffix in (packed, *others)}
     for tensor in [*release.backbone.values(), *release.head.values()]:
         if tensor.dtype not in FLOAT_DTYPES and tensor.name not in expected:
             where = release.folder / tensor.file

@@ -47,7 +47,7 @@ def assert_refused_before_any_work(host, run, cause):
         ("--platform: invalid choice", ["--platform", "tpu"]),
         ("--runtime: invalid choice", ["--runtime", "slurm"]),
         ("--scheme must be", ["--scheme", "int4"]),
-        ("--scheme must be", ["--scheme", "NVFP4"]),
+        ("Give --calibration", ["--scheme", "NVFP4"]),
         ("--search-scales does not go with --scheme fp8", ["--search-scales"]),
         ("makes FP8 only", ["--scheme", "int8", "--engine", "llmcompressor"]),
         ("takes no --src", ["--demo"]),
@@ -162,10 +162,12 @@ def test_a_full_or_absent_card_is_refused(host, platform, fault, cause):
     assert (run.status, run.servers, list(host.folder.glob("*-weights"))) == (2, [], [])
 
 
-def notes_on(scheme="fp8", architecture="sm_90", free_gib=60, backend="vllm", device=None, sizes_own_memory=False):
+def notes_on(
+    scheme="fp8", architecture="sm_90", free_gib=60, backend="vllm", device=None, sizes_own_memory=False, upgrade=None
+):
     card = Card("the card", architecture, free_gib * GIB, 64 * GIB) if architecture else None
     return "\n".join(
-        check_host(Host([], backend, device, card, sizes_own_memory), scheme, CLEF_FLASH, CLEF_FLASH_BYTES)
+        check_host(Host([], backend, device, card, sizes_own_memory), scheme, CLEF_FLASH, CLEF_FLASH_BYTES, upgrade)
     )
 
 
@@ -188,6 +190,11 @@ def notes_on(scheme="fp8", architecture="sm_90", free_gib=60, backend="vllm", de
 def test_what_would_fail_on_the_card_is_refused(cause, case):
     with pytest.raises(ChainError, match=cause):
         notes_on(**case)
+
+
+def test_both_schemes_of_a_mix_are_held_against_the_card():
+    with pytest.raises(ChainError, match="no INT8 kernel"):
+        notes_on(architecture="sm_100", scheme="W4A16", upgrade="W8A8")
 
 
 @pytest.mark.parametrize(

@@ -209,7 +209,7 @@ def test_the_search_picks_the_best_of_its_nine_scales_whatever_the_threads(awkwa
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--scheme NVFP4", "needs calibration data for the scales of its activations. Make it with llm-compressor"),
+        ("--scheme NVFP4", "needs the scales of its activations. Give --calibration"),
         ("--scheme FP8", "or choose FP8_DYNAMIC"),
         ("--scheme W4A16_ASYM", "llm-compressor has more presets"),
         ("--scheme w4a17", "There is no scheme 'w4a17'"),

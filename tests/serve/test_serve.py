@@ -4,9 +4,11 @@ import hashlib
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -156,6 +158,9 @@ def test_a_cut_off_image_is_a_bad_request(server):
         ("MXFP4A16", "MXFP4A16", 0.12),
         ("MXFP8", "MXFP8", 0.03),
         ("MXFP8A16", "MXFP8A16", 0.03),
+        ("FP8", "FP8", 0.03),
+        ("NVFP4", "NVFP4", 0.13),
+        ("mix", "W4A16+int8", 0.15),
     ],
 )
 def test_a_copy_holds_the_weights_and_answers(miniature, copy_of, systemone, kind, scheme, weight_error):
@@ -166,7 +171,7 @@ def test_a_copy_holds_the_weights_and_answers(miniature, copy_of, systemone, kin
     original = {name: value for path in miniature.glob("model-*") for name, value in load_file(path).items()}
     loaded = backend.model.state_dict(prefix="model.")
     errors = [relative_error(loaded[name], original[name]) for name in release.quantized_weights]
-    assert len(errors) == 25
+    assert len(errors) == 25 or kind == "mix"
     assert 0 < min(errors) <= max(errors) < weight_error
 
     clef = Clef(release, (miniature / HEAD_CODE).read_bytes(), backend, CPU)
@@ -174,6 +179,16 @@ def test_a_copy_holds_the_weights_and_answers(miniature, copy_of, systemone, kin
     expected = probabilities(systemone(TEXT_REQUEST))
     assert answered != expected
     assert answered == pytest.approx(expected, abs=max(weight_error, 0.03))
+
+
+def test_a_mix_answers_by_the_lines_of_its_card(copy_of, systemone, monkeypatch):
+    copy, names = copy_of("mix"), {}
+    code = clef_release.import_head_code((copy / HEAD_CODE).read_bytes(), copy / HEAD_CODE)
+    monkeypatch.setattr(code, "load_release_model", partial(code.load_release_model, device="cpu"))
+    monkeypatch.chdir(copy.parent)
+    exec(re.search(r"```python\n(.*?)```", (copy / "README.md").read_text(), re.DOTALL)[1], names)
+    answered = probabilities(code.systemone(names["model"], names["processor"], TEXT_REQUEST))
+    assert answered == pytest.approx(probabilities(systemone(TEXT_REQUEST)), abs=0.15)
 
 
 def test_lm_head_is_read_by_the_row_into_a_bounded_cache(miniature):

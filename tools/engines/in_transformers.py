@@ -101,9 +101,8 @@ def try_copies(folder: Path) -> Json:
         try:
             model = load_copy(folder, copy)
             limit = json.loads((copy / "MANIFEST.json").read_bytes())["relative_error_max"]
-            faults = list(find_faults(model, original, limit))
-            if answers and not faults and not answer(model).isfinite().all():
-                faults = ["Its answer is not finite."]
+            is_finite = not answers or answer(model).isfinite().all()  # first, as that dequantizes a mix
+            faults = list(find_faults(model, original, limit)) or ([] if is_finite else ["Its answer is not finite."])
         except Exception as error:
             faults = [describe_error(error)]
         cells[copy.name] = {"faults": faults}

@@ -188,6 +188,7 @@ def list_names(module: str, config: Json, family: Family, method: str | None, la
         in_transformers = (experts or matrices) | for_transformers(experts or matrices)
     asked = matrices | fused if method == COMPRESSED else matrices | fused | experts
     every = {module} | matrices | fused | experts
+    every |= {f"{each}.0.{name}_proj" for each in experts for name in ("gate", "up", "down")}  # as vLLM asks
     others = every | family.in_transformers(every) | for_vllm(every)
     return Names(in_transformers, for_vllm(asked), for_vllm(for_transformers(asked)), others, for_vllm(fused))
 

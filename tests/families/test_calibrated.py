@@ -1,0 +1,67 @@
+"""Calibrated, static and mixed copies in the engines."""
+
+import pytest
+from calibrations import make_up, write_calibration
+from checkpoints import manifest_of, quantization_config
+from families.sweep import NEWEST_TRANSFORMERS, TRANSFORMERS, VLLM, Sweep, needs_vllm, run
+
+import convert_weights
+from clef_fp8 import plan, verify
+from clef_fp8.base.options import Options
+from clef_fp8.checkpoint.origin import SourceRequest, decide_origin
+from clef_fp8.checkpoint.source import open_source
+from clef_fp8.make.decide.quantize import Quantizer
+from tools.engines.in_transformers import try_copies
+
+FAMILIES = "Llama 3", "Qwen3.5, Clef", "Gemma 3", "Mixtral", "Qwen3-VL-MoE", "Granite 4"
+SCHEMES = "W4A16", "NVFP4", "FP8", "W4A16 W8A16", "W4A16 int8", "NVFP4 FP8_DYNAMIC"
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    return Sweep(tmp_path_factory.mktemp("calibrated"))
+
+
+@pytest.fixture(scope="module")
+def copies(sweep):
+    outcomes = {}
+    for family in FAMILIES:
+        source = sweep.source(family)
+        converter = Quantizer(open_source(*decide_origin(SourceRequest(source), None), 1), Options(scheme="int8"))
+        widths = {weight.module: weight.shape[1] for weight in converter.list_weights(converter.todays_decisions)}
+        statistics = make_up(widths, rank=1)  # mild, as the engines' checks allow only the usual error
+        statistics |= {name: each // 8 for name, each in statistics.items() if name.endswith("directions")}
+        statistics |= {name: each**0 for name, each in statistics.items() if name.endswith("rms")}
+        file = write_calibration(source.with_name("calibration"), source, statistics)
+        size = (plan(source, scheme="W4A16").output_bytes + plan(source, scheme="int8").output_bytes) // 2
+        for label in SCHEMES:
+            scheme, *upgrade = label.split()
+            flags = ["--scheme", scheme, "--calibration", str(file)]
+            flags += ["--max-size", str(size), "--upgrade-to", *upgrade] if upgrade else []
+            outcomes[family, label] = run(convert_weights.main, source, sweep.place(family, label), *flags)
+            assert len(quantization_config(outcomes[family, label].folder)["config_groups"]) == len(label.split())
+    return outcomes
+
+
+@needs_vllm
+@pytest.mark.parametrize(("engine", "pattern"), [("vllm", VLLM), ("transformers", NEWEST_TRANSFORMERS)])
+def test_the_newest_engines_load_every_weight(sweep, copies, engine, pattern):
+    report = sweep.try_in(engine)
+    faults = {cell: report[each.folder]["faults"] for cell, each in copies.items() if not each.warns_of(pattern)}
+    assert len(faults) >= 4 * len(SCHEMES)
+    assert {cell: found[0] for cell, found in faults.items() if found} == {}
+
+
+@pytest.mark.parametrize("family", FAMILIES[:3])
+def test_so_does_the_oldest_transformers(sweep, copies, family):
+    assert not any(copies[family, label].warns_of(TRANSFORMERS) for label in SCHEMES)
+    cells = try_copies(sweep.source(family).parent)["cells"]
+    assert {name: cell["faults"][:1] for name, cell in cells.items() if cell["faults"]} == {}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_mix_is_proven_and_the_audit_finds_its_config_true(sweep, copies, family):
+    source, copy = sweep.source(family), copies[family, "W4A16 int8"].folder
+    assert ("aliases" in manifest_of(copy)["decisions"]) == (family != "Llama 3")
+    assert verify(copy, src=source).summary.endswith("gives")
+    assert "config.json" not in verify(copy, src=source, allow_faithful=True).differences
