@@ -3,30 +3,31 @@
 
 Contents, by line. The data goes: store -> origin -> decide -> plan -> stream -> read back -> publish.
 
-The recipe, 331 lines:
-  1890  kernels/scalars               rounding to E4M3
-  2034  kernels/blocks                the loops over a block
-  2161  kernels/recipe                each block's scale, and each value
-  2462  make/decide/selection         which weights are skipped
-  2860  make/decide/recipe            the tensors, config.json and recipe.yaml
+The recipe, 324 lines:
+  2011  kernels/scalars               rounding to E4M3
+  2159  kernels/blocks                the loops over a block
+  2275  kernels/recipe                each block's scale, and each value
+  2576  make/decide/selection         which weights are skipped
+  2974  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   104  base/errors                     1596  checkpoint/inventory            3378  make/workdir
-   139  base/threads                    1704  checkpoint/quantization         3562  make/run
-   252  base/log                        1754  checkpoint/source               3643  make/results
-   322  base/jsonfile                   1943  kernels/jobs                    3693  make/commands
-   383  checkpoint/files                2179  base/warnings                   3838  make/editions/quantization_md
-   415  checkpoint/tensors              2254  checkpoint/patterns             3938  make/editions/rules
-   552  checkpoint/store                2303  families/modules                3984  prove/results
-   686  checkpoint/clef                 2419  formats/compressed_tensors      4003  prove/check
-   719  checkpoint/hashes               2508  make/editions/tables            4167  prove/record
-   856  base/disk                       2605  make/decide/advice              4208  prove/resume
-   884  checkpoint/hub                  2664  make/decide/conversion          4240  prove/commands
-  1080  base/options                    2722  make/readme                     4370  prove/reference
-  1169  checkpoint/manifest             2842  make/rules                      4460  cli/arguments
-  1303  checkpoint/origin               2957  make/plan                       4554  cli/display
-  1503  checkpoint/card                 3043  make/stream                     4640  cli/run
-  1530  checkpoint/headers              3271  make/output                     4747  cli/quantize_fp8
+   106  base/errors                     1678  checkpoint/inventory            3463  make/workdir
+   141  base/threads                    1786  checkpoint/quantization         3647  make/run
+   254  base/log                        1836  checkpoint/source               3728  make/results
+   324  base/jsonfile                   1972  kernels/caching                 3778  make/commands
+   385  checkpoint/files                2068  kernels/jobs                    3923  make/editions/quantization_md
+   417  checkpoint/tensors              2293  base/warnings                   4023  make/editions/rules
+   554  checkpoint/store                2368  checkpoint/patterns             4069  prove/results
+   688  checkpoint/clef                 2417  families/modules                4088  prove/check
+   721  checkpoint/hashes               2533  formats/compressed_tensors      4253  prove/record
+   858  base/disk                       2622  make/editions/tables            4294  prove/resume
+   886  checkpoint/hub/cursors          2719  make/decide/advice              4326  prove/commands
+   950  checkpoint/hub/model            2778  make/decide/conversion          4456  prove/reference
+  1162  base/options                    2836  make/readme                     4546  cli/arguments
+  1251  checkpoint/manifest             2956  make/rules                      4640  cli/display
+  1385  checkpoint/origin               3071  make/plan                       4726  cli/run
+  1585  checkpoint/card                 3157  make/stream                     4830  cli/quantize_fp8
+  1612  checkpoint/headers              3356  make/output
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -35,11 +36,10 @@ The rest. Each part needs only those before it; make/commands and prove/commands
 # requires-python = ">=3.11"
 # dependencies = [
 #     "filelock>=3.12",
-#     "huggingface-hub>=0.34",
+#     "huggingface-hub>=1.3",
 #     "numba>=0.60",
 #     "numpy>=1.26",
 #     "pyyaml>=6.0.1",
-#     "requests>=2.31",
 #     "safetensors>=0.6",
 #     "tqdm>=4.66",
 #     "xxhash>=3.4",
@@ -59,6 +59,7 @@ import json
 import logging
 import math
 import os
+import pickle
 import queue
 import re
 import shlex
@@ -72,7 +73,7 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -89,6 +90,7 @@ try:
     import safetensors
     import xxhash
     import yaml
+    from numba.core import caching, compiler, runtime, serialize
     from numpy import float32 as f32, int32 as i32, uint32 as u32, uint64 as u64
     from numpy.typing import NDArray
     from tqdm import tqdm
@@ -881,12 +883,75 @@ def require_room(needs: Mapping[Path, int]) -> None:
         raise ConversionError(f"{shortage}. Make room, or move the copy with --dst or the download with HF_HUB_CACHE.")
 
 
-# ──── checkpoint/hub.py ──── A model on the Hub as a store. Its client is slow to import, so that is put off.
+# ──── checkpoint/hub/cursors.py ────
+# Many small reads from a few long ones. Each cursor reads on to its file's end, and keeps what it last read.
+BEHIND, AHEAD = 4 << 20, 8 << 20  # how far from its position a cursor serves a read
+MAX_CURSORS = 32  # a copy's values, scales and global scales each need one, in each file that is being read
+
+
+class Cursor:
+    def __init__(self, store: Store, name: str, position: int) -> None:
+        self.name, self.position, self.recent = name, position, bytearray()
+        self.lock, self.connection = threading.Lock(), ExitStack()
+        self.reader = self.connection.enter_context(store.open(name, position, store.stat(name).size - position))
+
+    def distance(self, name: str, offset: int) -> float:
+        is_near = name == self.name and -min(len(self.recent), BEHIND) <= offset - self.position <= AHEAD
+        return abs(offset - self.position) if is_near else np.inf
+
+    def fill(self, offset: int, buffer: Array) -> None:
+        for _, size in chunks(offset + buffer.size - self.position):
+            self.recent += self.reader.fill(np.empty(size, np.uint8)).data
+            self.position += size
+        buffer[:] = np.frombuffer(self.recent, np.uint8, buffer.size, len(self.recent) - (self.position - offset))
+        del self.recent[:-BEHIND]
+
+    def close(self) -> None:
+        with self.lock, self.connection:
+            self.name = ""  # so nothing is near it
+
+
+@dataclass
+class Cursors:
+    store: Store
+    cursors: list[Cursor] = field(default_factory=list)  # the last was used last
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def fill(self, name: str, offset: int, buffer: Array) -> None:
+        while True:
+            with self.lock:
+                cursor = min(self.cursors, key=lambda each: each.distance(name, offset), default=None)
+                if not cursor or cursor.distance(name, offset) == np.inf:
+                    cursor = Cursor(self.store, name, offset)
+                self.cursors = [*(each for each in self.cursors if each is not cursor), cursor]
+                if len(self.cursors) > MAX_CURSORS:
+                    self.cursors.pop(0).close()
+            with cursor.lock:
+                if cursor.distance(name, offset) < np.inf:  # or another thread has moved it meanwhile
+                    return cursor.fill(offset, buffer)
+
+    def close(self) -> None:
+        for cursor in self.cursors:
+            cursor.close()
+
+
+@dataclass
+class CursorReader:
+    cursors: Cursors
+    name: str
+    offset: int
+
+    def fill(self, buffer: Array) -> Array:
+        self.cursors.fill(self.name, self.offset, buffer)
+        self.offset += buffer.size
+        return buffer
+
+
+# ──── checkpoint/hub/model.py ──── A model on the Hub as a store. Its client is slow to import, so that is put off.
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 COMMIT_HASH = re.compile("[0-9a-f]{40}")
 LOG_IN = "A private or gated model needs `hf auth login`, or HF_TOKEN."
-RETRY_PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)  # in seconds
-MAX_RETRY_AFTER = 300
+RETRIES, FIRST_PAUSE = 6, 0.5  # in seconds, and then doubled
 Answer = TypeVar("Answer")
 
 
@@ -894,9 +959,10 @@ class HubError(ConversionError):
     """The Hub did not supply something."""
 
 
-def ask_hub(what: str, request: Callable[[], Answer], *, retries_without_answer: int = len(RETRY_PAUSES)) -> Answer:
-    """Make a request, and again while the Hub is busy or the connection fails."""
+def ask_hub(what: str, request: Callable[[], Answer], *, retries: int = RETRIES, if_busy: int = RETRIES) -> Answer:
+    """Make a request, and again while the connection fails or the Hub is busy."""
     from huggingface_hub import constants
+    from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
     if constants.HF_HUB_OFFLINE:
         raise HubError(f"{what} is not here, and HF_HUB_OFFLINE forbids asking the Hugging Face Hub for it.")
@@ -905,21 +971,18 @@ def ask_hub(what: str, request: Callable[[], Answer], *, retries_without_answer:
             return request()
         except Exception as error:  # the client raises its HTTP library's errors, and which library varies
             response: Any = getattr(error, "response", None)
-            cause = " ".join(str(error).split())[:300] or type(error).__name__
-            if response is None:
-                retries = 0 if getattr(error, "errno", None) else retries_without_answer  # an errno is the disk's
-            else:
-                retries = len(RETRY_PAUSES) if response.status_code in (408, 429) or response.status_code >= 500 else 0
-            if attempt >= retries:
-                raise HubError(
-                    f"{what} is not here as a folder or file, and the Hugging Face Hub did not supply it ({cause}). "
-                    f"Check the name and the network. {LOG_IN}"
-                ) from None
-            pause = RETRY_PAUSES[attempt]
-            asked = "" if response is None else response.headers.get("Retry-After", "")
-            if asked.isdecimal():
-                pause = max(pause, min(int(asked), MAX_RETRY_AFTER))
-            log.info("%s: %s; trying again in %g s", what, cause, pause)
+            cause, pause = " ".join(str(error).split())[:300] or type(error).__name__, FIRST_PAUSE * 2**attempt
+            allowed = 0 if getattr(error, "errno", None) else retries  # an errno is the disk's
+            advice = f"Check the name and the network. {LOG_IN}"
+            if response is not None:
+                allowed = if_busy if response.status_code in (408, 429) or response.status_code >= 500 else 0
+                limit = parse_ratelimit_headers(response.headers)
+                if response.status_code == 429:
+                    cause, advice = "its limit on requests is reached", "Try later. With HF_TOKEN the limit is higher."
+                    pause += limit.reset_in_seconds if limit else 0
+            if attempt >= allowed:
+                raise HubError(f"{what} is not here, and the Hub did not supply it ({cause}). {advice}") from None
+            log.warning("The Hub did not supply %s (%s); trying again in %g s.", what, cause, pause)
             time.sleep(pause)
     raise AssertionError
 
@@ -930,23 +993,26 @@ class RemoteReader:
     def __init__(self, model: "HubModel", name: str, offset: int, size: int) -> None:
         self.model, self.name = model, name
         self.offset, self.end = offset, offset + size
-        self.is_partial = size < model.stat(name).size
-        self.blocks: Iterator[bytes] | None = None
+        self.blocks: Generator[bytes, None, None] | None = None
         self.block = memoryview(b"")
 
-    def download_rest(self) -> Iterator[bytes]:
-        import requests
-        from huggingface_hub import constants, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+    def download_rest(self) -> Generator[bytes, None, None]:
+        from huggingface_hub import constants, hf_hub_url, utils
 
         url = hf_hub_url(self.model.repo, self.name, revision=self.model.revision)
-        headers = build_hf_headers() | {"Accept-Encoding": "identity"}
-        if self.is_partial or self.offset:
-            headers["Range"] = f"bytes={self.offset}-{self.end - 1}"
-        with requests.get(url, headers=headers, stream=True, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
-            response.raise_for_status()
-            unwanted = 0 if response.status_code == 206 else self.offset  # a server may ignore Range
-            for block in response.iter_content(1 << 17):
+        span, size = f"{self.offset}-{self.end - 1}", self.model.stat(self.name).size
+        headers = utils.build_hf_headers() | {"Accept-Encoding": "identity"}
+        headers |= {"Range": f"bytes={span}"} if self.end - self.offset < size else {}
+        # The client waits for a Hub that is busy. After a broken connection it would start afresh, so that is ours.
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with utils.http_stream_backoff("GET", url, headers=headers, timeout=timeout, retry_on_exceptions=()) as reply:
+            utils.hf_raise_for_status(reply)
+            key, due, unwanted = "Content-Range", f"bytes {span}/{size}", 0
+            if reply.status_code != 206:  # a server may ignore Range
+                key, due, unwanted = "Content-Length", str(size), self.offset
+            if reply.headers.get(key, str(size)) != due:
+                raise ConnectionError(f"the reply's {key} is {reply.headers.get(key)!r:.80}, not {due}")
+            for block in reply.iter_bytes():
                 if len(block) > unwanted:
                     yield block[unwanted:]
                 unwanted = max(0, unwanted - len(block))
@@ -962,13 +1028,18 @@ class RemoteReader:
         filled = 0
         while filled < buffer.size:
             if not self.block:
-                self.block = memoryview(ask_hub(f"{self.model}/{self.name}", self.next_block))
+                self.block = memoryview(ask_hub(f"{self.model}/{self.name}", self.next_block, if_busy=0))
             count = min(len(self.block), buffer.size - filled)
             buffer[filled : filled + count] = np.frombuffer(self.block[:count], np.uint8)
             self.block = self.block[count:]
             self.offset += count
             filled += count
         return buffer
+
+    def close(self) -> None:
+        """Left to the garbage collector, this could run inside the lock of the client's pool, and deadlock."""
+        if self.blocks:
+            self.blocks.close()
 
 
 @dataclass(frozen=True)
@@ -979,6 +1050,7 @@ class HubModel:
     revision: str
     expected: Expected  # every file, as the Hub lists it
     spoiled: set[str] = field(default_factory=set)  # files whose cached bytes are wrong
+    cursors: Cursors | None = None  # see `for_walking`
 
     def __str__(self) -> str:
         return f"{self.repo}@{self.revision}"
@@ -1027,8 +1099,11 @@ class HubModel:
         if snapshot := self.cached(name):
             with snapshot.open(name, offset, size, once=once) as reader:
                 yield reader
+        elif self.cursors:
+            yield CursorReader(self.cursors, name, offset)
         else:
-            yield RemoteReader(self, name, offset, size)
+            with contextlib.closing(RemoteReader(self, name, offset, size)) as reader:
+                yield reader
 
     def download(self, name: str) -> None:
         """Into the Hub cache, in place of whatever is there."""
@@ -1043,6 +1118,13 @@ class HubModel:
             request = partial(hf_hub_download, self.repo, name, revision=self.revision, force_download=again)
             ask_hub(f"{self}/{name}", request)
         self.spoiled.discard(name)
+
+
+@contextlib.contextmanager
+def for_walking(store: Store) -> Iterator[Store]:
+    """For many small reads that mostly move forward. The Hub limits requests, so they share a few long ones."""
+    with contextlib.closing(Cursors(store)) as cursors:
+        yield replace(store, cursors=cursors) if isinstance(store, HubModel) else store
 
 
 def hub_cache() -> Path:
@@ -1071,7 +1153,7 @@ def list_hub_model(name: str) -> HubModel:
         found = {each.path: ExpectedHash(each.size, (each.lfs.sha256 if each.lfs else each.blob_id,)) for each in files}
         return HubModel(repo, commit, found)
 
-    model = ask_hub(name, list_files, retries_without_answer=1)
+    model = ask_hub(name, list_files, retries=1)
     if any("*" in expected_hash.digests[0] for expected_hash in model.expected.values()):
         raise HubError(f"{repo} is gated, and the Hub hides its hashes from you. Ask for access, and log in. {LOG_IN}")
     return model
@@ -1887,6 +1969,45 @@ def find_quantization(source: Source) -> QuantizationConfig | None:
     return None
 
 
+# ──── kernels/caching.py ────
+# Compiled kernels on disk. numba's own cache goes by file times, cannot tell closures apart, and trusts its files.
+SOURCE_HASH = describe_code(QUANTIZER_SCRIPT)["script_sha256"]  # the manifest's, so what runs is what that names
+
+
+def name_uniquely(function: Callable[..., Any]) -> None:
+    """By what it closes over. Machine code is linked by name, so two of one name could stand in for each other."""
+    cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    names = [f"{each.__module__}.{each.__qualname__}" if callable(each) else repr(each) for each in cells]
+    function.__qualname__ += "_" + hashlib.sha256(repr(names).encode()).hexdigest()[:16]
+
+
+class KernelCache(caching.NullCache):
+    """Whatever is wrong with it costs only the time to compile."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.name = f"{function.__module__}.{function.__qualname__}"
+
+    def locate(self, signature: object, codegen: Any) -> Path:
+        key = SOURCE_HASH, self.name, str(signature), codegen.magic_tuple(), numba.__version__, sys.version
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        return home / "clef-fp8" / "kernels" / hashlib.sha256(repr(key).encode()).hexdigest()
+
+    def load_overload(self, signature: object, context: Any) -> Any:
+        with contextlib.suppress(Exception):
+            path = self.locate(signature, context.codegen())
+            data = path.read_bytes()
+            if hashlib.sha256(path.name.encode() + data[32:]).digest() == data[:32]:
+                runtime.rtsys.initialize(context)
+                return compiler.CompileResult._rebuild(context, *pickle.loads(data[32:]))
+        return None
+
+    def save_overload(self, signature: object, compiled: Any) -> None:
+        with contextlib.suppress(Exception):
+            path, data = self.locate(signature, compiled.codegen), serialize.dumps(compiled._reduce())
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            path.write_bytes(hashlib.sha256(path.name.encode() + data).digest() + data)  # a torn write fails the hash
+
+
 # ──── kernels/scalars.py ──── Kernels: functions of one value, and the loops that run them over a strip of rows.
 # They have no branches and stay within 32 bits so that LLVM vectorizes them. They use only IEEE operations, with no
 # fast-math, so that every CPU gives the same bits.
@@ -1900,11 +2021,15 @@ compiling = threading.Lock()  # or two threads would each compile the same loops
 
 
 def scalar(function: Function) -> Function:
+    name_uniquely(function)
     return cast(Function, numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True))
 
 
 def loop(function: Function) -> Function:
-    return cast(Function, numba.njit(function, error_model="numpy", nogil=True, no_cfunc_wrapper=True))
+    name_uniquely(function)
+    compiled = numba.njit(function, error_model="numpy", nogil=True, no_cfunc_wrapper=True)
+    compiled._cache = KernelCache(function)
+    return cast(Function, compiled)
 
 
 @scalar
@@ -1990,7 +2115,7 @@ class Job(NamedTuple):
 
 class Kernel(Protocol):
     def steps(self, job: Job, sides: Sequence[Array], store: Store, strip_rows: int | None) -> Iterator[Step]:
-        """`sides` holds the bytes of the job's side inputs, and then its statistic for each of that one's tensors."""
+        """`sides` holds the bytes of the job's side inputs, and then its statistic for each tensor, in any order."""
 
 
 class Decoder(Hashable, Protocol):
@@ -2042,15 +2167,9 @@ class Codec(NamedTuple):
     decode: Load
 
 
-class Loops(NamedTuple):
-    find_absmax: Callable[..., None]
-    encode: Callable[..., None]
-    measure: Callable[..., None]
-
-
 @cache
-def compile_loops(load: Load, encode: Encode, decode: Load) -> Loops:
-    """The three passes over a strip [rows, columns] that is cut into blocks of height × width.
+def compile_loops(load: Load, encode: Encode, decode: Load) -> tuple[Callable[..., None], Callable[..., None]]:
+    """The two passes over a strip [rows, columns] that is cut into blocks of height × width.
 
     Columns count in u64: with a signed index numba allows for negative ones, and the loop is not vectorized.
     """
@@ -2064,26 +2183,22 @@ def compile_loops(load: Load, encode: Encode, decode: Load) -> Loops:
                     absmax = max(absmax, i32(f32(load(strip[row, column])).view(i32) & 0x7FFFFFFF))
                 absmaxes[row // height, block] = absmax
 
-    def encode_strip(strip: Array, height: int, width: int, scales: Array, qvalues: Array) -> None:
+    def encode_strip(
+        strip: Array, height: int, width: int, scales: Array, qvalues: Array, unit: f32, errors: Array, norms: Array
+    ) -> None:
+        # One sum a column needs no reordering to be vectorized, so the figures too are the same on every CPU.
         for row in range(strip.shape[0]):
             for block in range(scales.shape[1]):
                 scale = scales[row // height, block]
                 for column in range(u64(block * width), u64(min(block * width + width, strip.shape[1]))):
-                    qvalues[row, column] = encode(load(strip[row, column]), scale)
-
-    def measure(strip: Array, height: int, width: int, scales: Array, qvalues: Array, unit: f32, sums: Array) -> None:
-        # One sum a column needs no reordering to be vectorized, so the figures too are the same on every CPU.
-        errors, norms = sums[0], sums[1]
-        for row in range(strip.shape[0]):
-            for block in range(scales.shape[1]):
-                scale = scales[row // height, block] * unit
-                for column in range(u64(block * width), u64(min(block * width + width, strip.shape[1]))):
-                    original = load(strip[row, column]) * unit
-                    error = decode(qvalues[row, column]) * scale - original
+                    weight = load(strip[row, column])
+                    qvalues[row, column] = encode(weight, scale)
+                    original = weight * unit
+                    error = decode(qvalues[row, column]) * (scale * unit) - original
                     errors[column] += error * error
                     norms[column] += original * original
 
-    return Loops(loop(find_absmax), loop(encode_strip), loop(measure))
+    return loop(find_absmax), loop(encode_strip)
 
 
 class FirstPass(NamedTuple):
@@ -2122,13 +2237,14 @@ class BlockQuantizer:
             for (first, size), seen in zip(strips, checksums, strict=True):
                 yield Step(size, partial(self.convert, job, sides, first, FirstPass(seen, absmaxes)))
 
-    def loops(self) -> Loops:
+    def loops(self) -> tuple[Callable[..., None], Callable[..., None]]:
         with compiling:
             return compile_loops(self.decoder.load, self.codec.encode, self.codec.decode)
 
     def find_absmax(self, job: Job, strip: Array) -> Array:
         absmaxes = np.zeros(count_blocks(strip.shape, self.block), i32)
-        self.loops().find_absmax(strip, *self.block, absmaxes)
+        find_absmax, _ = self.loops()
+        find_absmax(strip, *self.block, absmaxes)
         if absmaxes.max() >= 0x7F800000:
             raise DamagedError(f"{job.source.name} in {job.source.file} holds NaN or infinity; the source is broken.")
         return absmaxes.view(f32)
@@ -2139,21 +2255,19 @@ class BlockQuantizer:
         if earlier and earlier.checksum != checksum(data):
             raise changed_meanwhile(job.source.file)
         strip = self.decoder.rows(job, sides, first_row, data, space)
-        loops, storage = self.loops(), np.dtype(STORAGE[self.codec.dtype])
+        (_, encode), storage = self.loops(), np.dtype(STORAGE[self.codec.dtype])
         absmaxes = earlier.absmaxes if earlier else self.find_absmax(job, strip)
         stored_scales = self.codec.choose_scales(absmaxes)
         scales = widen(stored_scales)
         qvalues = space.buffer("quantized", strip.size * storage.itemsize).view(storage).reshape(strip.shape)
-        loops.encode(strip, *self.block, scales, qvalues)
+        # In units of the strip's largest value, squares neither overflow nor vanish.
+        unit = 2.0 ** -min(max(math.frexp(absmaxes.max())[1], -126), 126)
+        sums = np.zeros((2, strip.shape[1]), f32)
+        encode(strip, *self.block, scales, qvalues, f32(unit), *sums)
         parts = [Part(job.outputs[0], first_row * qvalues.strides[0], qvalues)]
         block_row, row_in_block = divmod(first_row, self.block[0])
         if row_in_block == 0:
             parts += [Part(tensor, block_row * stored_scales[0].nbytes, stored_scales) for tensor in job.outputs[1:]]
-
-        # In units of the strip's largest value, squares neither overflow nor vanish.
-        unit = 2.0 ** -min(max(math.frexp(absmaxes.max())[1], -126), 126)
-        sums = np.zeros((2, strip.shape[1]), f32)
-        loops.measure(strip, *self.block, scales, qvalues, f32(unit), sums)
         squared_error, squared_norm = sums.sum(axis=1, dtype=np.float64) / unit**2
         return Converted(parts, float(squared_error), float(squared_norm))
 
@@ -3067,7 +3181,6 @@ class FileResult(NamedTuple):
 
 Sink: TypeAlias = Callable[[Part], Piece | None]
 Done: TypeAlias = Callable[[FileResult, ConversionError | None], None]
-kernels_compiled = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -3080,9 +3193,9 @@ class StreamContext:
     done: Done
     advance: Advance
     once: bool  # the source need not stay in the page cache
+    ahead: Store  # the source, for what is read out of turn
     spaces: Workspaces = field(default_factory=Workspaces)
     measured: dict[Statistic, tuple[float, int]] = field(default_factory=dict)
-    compiling: threading.Lock = field(default_factory=threading.Lock)  # taken by the first step, and never released
 
 
 class FileStream:
@@ -3091,16 +3204,11 @@ class FileStream:
         self.jobs, self.watched = jobs, set(watched)
         self.used: dict[str, int] = {}
         lookahead = context.plan.conversion.lookahead
-        self.gather = lookahead(self.source.store, context.measured, self.used).gather if lookahead else None
+        self.gather = lookahead(context.ahead, context.measured, self.used).gather if lookahead else None
         self.pieces: list[Piece] = []
         self.sums: dict[str, list[tuple[float, float]]] = {}
         self.passed: dict[str, int] = {}
         self.failure: ConversionError | None = None
-        # The kernels take seconds to compile. Meanwhile the hash goes on, and the steps are put off: each reads its
-        # bytes again later, from the page cache, and compares their checksum.
-        self.may_put_off = context.tuning.threads > 1 and not context.once and not self.source.store.is_remote(name)
-        self.put_off: deque[Task] = deque()
-        self.put_off_count, self.caught_up = 0, threading.Semaphore(0)
 
     def stream(self) -> Stream:
         context, size = self.context, self.source.stats[self.name].size
@@ -3112,9 +3220,6 @@ class FileStream:
             except (DamagedError, MismatchError) as error:
                 self.fail(error)
             yield from reader.pass_to(size)
-        while self.put_off:
-            yield self.put_off.popleft()
-        yield from wait_for(self.caught_up, self.put_off_count)
         hashes = yield from reader.finish()
 
         errors = {}
@@ -3148,30 +3253,11 @@ class FileStream:
         steps = copying_steps(job)
         if job.kernel:
             sides = (yield from self.gather(job)) if self.gather else ()
-            steps = job.kernel.steps(job, sides, self.source.store, self.context.tuning.strip_rows)
+            steps = job.kernel.steps(job, sides, self.context.ahead, self.context.tuning.strip_rows)
         for step in steps:
-            if job.kernel and self.may_put_off and not kernels_compiled.is_set():
-                offset, seen = reader.position, xxhash.xxh3_64()
-                yield from reader.read(step.size, None, [*watchers, seen])
-                self.put_off.append(partial(self.catch_up, job, step, offset, seen.intdigest()))
-                self.put_off_count += 1
-                if job.converts and self.context.compiling.acquire(blocking=False):
-                    yield self.put_off.pop()
-                continue
             yield from reader.read(step.size, partial(self.run_step, job, step), watchers)
-            if self.put_off and kernels_compiled.is_set():
-                yield self.put_off.popleft()
         if watchers:
             self.passed[job.source.name] = watchers[0].intdigest()
-
-    def catch_up(self, job: Job, step: Step, offset: int, seen: int) -> None:
-        space = self.context.spaces.take()
-        data = read_range(self.source.store, self.name, offset, step.size, space.buffer("read", step.size))
-        if checksum(data) != seen:
-            self.fail(changed_meanwhile(self.name))
-        self.run_step(job, step, data, space)
-        self.context.spaces.give_back(space)
-        self.caught_up.release()
 
     def run_step(self, job: Job, step: Step, data: Array, space: Workspace) -> None:
         if self.failure:
@@ -3185,7 +3271,6 @@ class FileStream:
                 self.pieces.append(piece)
         if job.converts:
             self.sums.setdefault(job.source.name, []).append((converted.squared_error, converted.squared_norm))
-            kernels_compiled.set()
 
 
 def stream_files(plan: Plan, names: Collection[str], tuning: Tuning, sink: Sink, done: Done) -> None:
@@ -3201,8 +3286,8 @@ def stream_files(plan: Plan, names: Collection[str], tuning: Tuning, sink: Sink,
     elif crowded and threads > 1:  # at any moment, about one waits for the disk
         threads += 1
     sizes = {name: source.stats[name].size for name in sorted(names)}
-    with progress("Converting", sum(sizes.values())) as advance:
-        context = StreamContext(plan, tuning, sink, done, advance, crowded)
+    with progress("Converting", sum(sizes.values())) as advance, for_walking(source.store) as ahead:
+        context = StreamContext(plan, tuning, sink, done, advance, crowded, ahead)
         streams = [(sizes[name], FileStream(context, name, jobs[name], watched[name]).stream()) for name in sizes]
         run_streams(streams, threads)
 
@@ -4122,12 +4207,13 @@ def check_against_plan(
         stored = part.tensor if part.tensor.file in copied else located.get(part.tensor.name)
         if not stored:
             return
-        if np.array_equal(read_range(copy, stored.file, stored.offset + part.start, part.data.size), part.data):
+        if np.array_equal(read_range(walked, stored.file, stored.offset + part.start, part.data.size), part.data):
             unequal.discard((stored, part.start))  # it may have come from a source file that was then fetched again
         else:
             unequal.add((stored, part.start))
 
-    results = stream_source(plan, tuning, compare)
+    with for_walking(copy) as walked:
+        results = stream_source(plan, tuning, compare)
     for tensor, _ in unequal:
         findings.differences[tensor.name] = "other values"
         findings.files[tensor.file] = "differs"
@@ -4698,9 +4784,6 @@ def as_a_command(*, quiet: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
-        # While one thread compiles, the one that hashes would wait 5 ms for each of its turns.
-        stack.callback(sys.setswitchinterval, sys.getswitchinterval())
-        sys.setswitchinterval(0.0002)
         console = Console()
         stack.callback(log.removeHandler, console)
         stack.callback(log.setLevel, log.level)

@@ -1,6 +1,8 @@
 import os
 import shutil
 import signal
+import time
+from types import SimpleNamespace
 
 import huggingface_hub.constants
 import pytest
@@ -56,7 +58,8 @@ def hub(tmp_path, monkeypatch):
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
-        monkeypatch.setattr("clef_fp8.checkpoint.hub.RETRY_PAUSES", (0,) * 6)
+        for module in ("clef_fp8.checkpoint.hub.model", "huggingface_hub.utils._http"):
+            monkeypatch.setattr(f"{module}.time", SimpleNamespace(sleep=server.pass_time, time=time.time))
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.5)
         yield server
 

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 from checkpoints import git_blob_hash, sha256
 
 COMMIT = "c0ffee" * 6 + "abcd"
+LIMIT = 3000  # requests for files in five minutes, as on the real Hub
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -24,7 +25,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.command != "GET":
             return
         if fault == "corrupt":
-            body = body[:-1] + bytes([body[-1] ^ 1])
+            body = bytes(body[:-1]) + bytes([body[-1] ^ 1])
         with contextlib.suppress(ConnectionError):
             self.wfile.write(body[: len(body) * 2 // 3] if fault in ("cut", "stall") else body)
         if fault == "stall":
@@ -44,6 +45,10 @@ class Handler(BaseHTTPRequestHandler):
             if self.command == "GET"
             else None
         )
+        if action == "resolve" and not self.server.admit():
+            return self.reply(429, b"{}", RateLimit='"resolvers";r=0;t=290')
+        if fault == 429:
+            return self.reply(429, b"{}", RateLimit='"api";r=0;t=200')
         if isinstance(fault, int):
             return self.reply(fault, b"{}", Retry_After=0)
         if revision not in (None, "main", commit):
@@ -53,9 +58,10 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps(entries).encode())
         if action != "resolve":
             return self.reply(200, json.dumps({"id": repo, "sha": commit}).encode())
-        data = (folder / name).read_bytes()
+        data = memoryview((folder / name).read_bytes())
         if wanted and not self.server.ignores_range:
             start, end = int(wanted[1]), int(wanted[2] or len(data) - 1)
+            start, end = (start - 1, end - 1) if fault == "shift" and start else (start, end)
             return self.reply(206, data[start : end + 1], fault, Content_Range=f"bytes {start}-{end}/{len(data)}")
         if self.command == "GET":
             self.server.downloads.add(name)
@@ -81,8 +87,18 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.downloads, self.tokens = {}, set(), set()
         self.ignores_range, self.closing = False, threading.Event()
-        # From a file's name or "tree", and a range's start: a status, "cut", "stall", "corrupt", "mask" or None.
+        # From a file's name or "tree", and an offset: a status, "cut", "stall", "corrupt", "shift", "mask" or None.
         self.fault = lambda name, start: None
+        self.requests, self.allowed, self.pauses = 0, LIMIT, []
+
+    def admit(self):
+        self.requests, self.allowed = self.requests + 1, self.allowed - 1
+        return self.allowed >= 0
+
+    def pass_time(self, seconds):
+        """In place of a client's sleep."""
+        self.pauses.append(seconds)
+        self.allowed = LIMIT if seconds >= 290 else self.allowed
 
     def publish(self, repo, folder, commit=COMMIT):
         self.repos[repo] = folder, commit

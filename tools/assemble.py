@@ -29,7 +29,7 @@ RECIPE = {
     "make.decide.recipe": "the tensors, config.json and recipe.yaml",
 }
 SCRIPT = ROOT / "quantize_fp8.py"
-DEPENDENCIES = ("filelock", "huggingface-hub", "numba", "numpy", "pyyaml", "requests", "safetensors", "tqdm", "xxhash")
+DEPENDENCIES = ("filelock", "huggingface-hub", "numba", "numpy", "pyyaml", "safetensors", "tqdm", "xxhash")
 WIDTH = 120
 
 HEAD = '''\

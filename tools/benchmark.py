@@ -1,6 +1,6 @@
 """Time and peak memory, side by side with the floor and with other converters. It needs Linux.
 
-python -m tools.benchmark [recipe] [real] [hub] [schemes] [presets] [scaling] [--work FOLDER] [--slime FILE]
+python -m tools.benchmark [recipe] [real] [hub] [schemes] [presets] [start] [scaling] [--work FOLDER] [--slime FILE]
 """
 
 # Only the standard library is imported: a child's peak memory starts from its parent's.
@@ -44,6 +44,8 @@ PRESETS = (
     "NVFP4A16 --search-scales",
     "MXFP4",
     "MXFP8",
+    "W4A16 --calibration",
+    "NVFP4A16 --calibration",
 )
 WRITE_MINIMAX = """
 import pathlib, sys, tools.make_standin as maker
@@ -212,8 +214,8 @@ def describe_cpu() -> str:
     return f"{name[1] if name else 'an unnamed CPU'}, {'with' if has_sha else 'without'} SHA instructions"
 
 
-def print_scheme(bench: Bench, label: str, flags: str, source: Path) -> None:
-    command = ["convert_weights.py", "--max-shard-size", "2GB", "--scheme", *flags.split()]
+def print_scheme(bench: Bench, label: str, flags: Sequence[str], source: Path) -> None:
+    command = ["convert_weights.py", "--max-shard-size", "2GB", "--scheme", *flags]
     ours, floor, *_ = bench.against_floor(command, source).values()
     ratio = f"{median_seconds(ours) / median_seconds(floor):.2f}×"
     print_row(label, format_seconds(ours), format_seconds(floor), ratio, format_memory(ours))
@@ -227,13 +229,16 @@ def bench_schemes(bench: Bench, size: str) -> None:
     from_bf16 += ["fp8-channel", "fp8-tensor", "int8"]
     print_heading("Scheme", "Time", "The floor", "Ratio", "Peak resident")
     for flags, source in [*((flags, bf16) for flags in from_bf16), ("int8", fp8), ("bf16", fp8)]:
-        print_scheme(bench, f"`{flags}`" + (" from FP8" if source == fp8 else ""), flags, source)
+        print_scheme(bench, f"`{flags}`" + (" from FP8" if source == fp8 else ""), flags.split(), source)
 
 
 def bench_presets(bench: Bench, source: Path, presets: Sequence[str]) -> None:
     print_heading("Preset", "Time", "The floor", "Ratio", "Peak resident")
-    for flags in presets:
-        print_scheme(bench, f"`{flags}`", flags, source)
+    calibration = bench.work / "calibration"
+    prepare("-m", "tools.standin_calibration", source, calibration)
+    for preset in presets:
+        flags = [f"{word}={calibration}" if word == "--calibration" else word for word in preset.split()]
+        print_scheme(bench, f"`{preset}`", flags, source)
 
 
 def bench_nvfp4_peer(bench: Bench, source: Path) -> None:
@@ -241,6 +246,19 @@ def bench_nvfp4_peer(bench: Bench, source: Path) -> None:
     peer = bench.measure(["-c", MODEL_FREE_PTQ, source, bench.output, "NVFP4A16"], source)
     results = {"`convert-weights`": ours, FLOOR: floor, "`model_free_ptq`": [peer]}
     print_comparison("SmolLM2-1.7B to NVFP4A16", results, "`convert-weights`")
+
+
+def bench_start(bench: Bench) -> None:
+    source = bench.work / "source"
+    prepare("-m", "tools.make_standin", source, "--size", "tiny")
+    print_heading("A tiny model", "First run", "Later runs", *(["The baseline"] if bench.baseline else []))
+    for number, scheme in enumerate(("FP8_BLOCK", "NVFP4A16 --search-scales")):
+        command = ["convert_weights.py", "--scheme", *scheme.split()]
+        whole = [*command, "--src", source, "--dst", bench.output]
+        first = bench.measure(whole, source, XDG_CACHE_HOME=str(bench.work / f"empty-{number}"))
+        prepare(*command, "--src", source, "--dst", bench.work / f"copy-{number}")
+        ours, _, *baseline = bench.against_floor(command, source).values()
+        print_row(f"`{scheme}`", *map(format_seconds, ([first], ours, *baseline)))
 
 
 def bench_scaling(bench: Bench) -> None:
@@ -264,7 +282,7 @@ def bench_scaling(bench: Bench) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    suites = ("recipe", "real", "hub", "schemes", "presets", "scaling")
+    suites = ("recipe", "real", "hub", "schemes", "presets", "start", "scaling")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(suites)} (all)")
     parser.add_argument("--work", type=Path, default=ROOT / "build", help="where the stand-ins are made and deleted")
@@ -307,6 +325,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 bench_presets(bench, source, args.presets)
                 if not args.no_peers:
                     bench_nvfp4_peer(bench, fetch_real_model())
+            elif suite == "start":
+                bench_start(bench)
             else:
                 bench_scaling(bench)
 

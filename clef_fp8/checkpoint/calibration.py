@@ -16,9 +16,8 @@ from clef_fp8.base.log import printable
 from clef_fp8.base.threads import Array
 
 CALIBRATION, CALIBRATION_VERSION = "quantization.calibration", 1  # its name in a copy
-RANK = (
-    32  # directions of an input, at most. In W4A16, SmolLM2-135M has a KL of 0.20 with 8, 0.18 with 16, 0.17 with 32.
-)
+# Directions of an input, at most. In W4A16, SmolLM2-135M has a KL of 0.20 with 8, 0.18 with 16, and 0.17 with 32.
+RANK = 32
 EXPERT = re.compile(r"(?P<layer>.*)\.experts\.(?P<number>\d+)\.((?P<down>down_proj|w2|output_linear)|\w+)")
 
 
@@ -61,11 +60,9 @@ class Calibration:
 
     def inputs(self, module: str) -> Inputs | None:
         key = name_keys(module)[0]
-        return (
-            Inputs(self.tensors[f"{key}.rms"], self.tensors[f"{key}.directions"])
-            if f"{key}.rms" in self.tensors
-            else None
-        )
+        if f"{key}.rms" not in self.tensors:
+            return None
+        return Inputs(self.tensors[f"{key}.rms"], self.tensors[f"{key}.directions"])
 
     def absmax(self, module: str) -> float | None:
         found = self.tensors.get(f"{name_keys(module)[1]}.absmax")

@@ -17,7 +17,7 @@ from clef_fp8.checkpoint.clef import (
 )
 from clef_fp8.checkpoint.files import CONFIG, READ_BY_LOADERS
 from clef_fp8.checkpoint.hashes import SHA256_DIGITS, Expected, ExpectedHash, hash_files
-from clef_fp8.checkpoint.hub import COMMIT_HASH, HUB_NAME, HubError, HubModel, hub_snapshot, list_hub_model
+from clef_fp8.checkpoint.hub.model import COMMIT_HASH, HUB_NAME, HubError, HubModel, hub_snapshot, list_hub_model
 from clef_fp8.checkpoint.manifest import Manifest, read_manifest
 from clef_fp8.checkpoint.store import Folder, Store, local_path
 

@@ -13,7 +13,7 @@ from clef_fp8.checkpoint.clef import CLEF_FLASH_EXTRAS
 from clef_fp8.checkpoint.files import CARD, CONFIG, INDEX
 from clef_fp8.checkpoint.hashes import Expected, ExpectedHash, changed_files, checksum, hash_files
 from clef_fp8.checkpoint.headers import Checkpoint, explain_absence, read_checkpoint
-from clef_fp8.checkpoint.hub import HubModel, hub_cache, hub_snapshot
+from clef_fp8.checkpoint.hub.model import HubModel, hub_cache, hub_snapshot
 from clef_fp8.checkpoint.inventory import (
     FILE_RULES,
     NO_HASH,

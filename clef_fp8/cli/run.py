@@ -86,9 +86,6 @@ def as_a_command(*, quiet: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
-        # While one thread compiles, the one that hashes would wait 5 ms for each of its turns.
-        stack.callback(sys.setswitchinterval, sys.getswitchinterval())
-        sys.setswitchinterval(0.0002)
         console = Console()
         stack.callback(log.removeHandler, console)
         stack.callback(log.setLevel, log.level)

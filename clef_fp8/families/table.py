@@ -140,5 +140,5 @@ def family_of(config: Json) -> Family:
     for name, each in rows.items():
         limits += list_failures(each)
         if engines := list_untried(each):
-            limits.append(Limit(UNTRIED.about(family=name, engines=" or ".join(engines)), lambda options: True))
+            limits.append(Limit(UNTRIED.about(family=name or "of this model", engines=" or ".join(engines)), lambda options: True))
     return family.extended(limits=tuple(limits))

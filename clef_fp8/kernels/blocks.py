@@ -27,15 +27,9 @@ class Codec(NamedTuple):
     decode: Load
 
 
-class Loops(NamedTuple):
-    find_absmax: Callable[..., None]
-    encode: Callable[..., None]
-    measure: Callable[..., None]
-
-
 @cache
-def compile_loops(load: Load, encode: Encode, decode: Load) -> Loops:
-    """The three passes over a strip [rows, columns] that is cut into blocks of height × width.
+def compile_loops(load: Load, encode: Encode, decode: Load) -> tuple[Callable[..., None], Callable[..., None]]:
+    """The two passes over a strip [rows, columns] that is cut into blocks of height × width.
 
     Columns count in u64: with a signed index numba allows for negative ones, and the loop is not vectorized.
     """
@@ -49,26 +43,22 @@ def compile_loops(load: Load, encode: Encode, decode: Load) -> Loops:
                     absmax = max(absmax, i32(f32(load(strip[row, column])).view(i32) & 0x7FFFFFFF))
                 absmaxes[row // height, block] = absmax
 
-    def encode_strip(strip: Array, height: int, width: int, scales: Array, qvalues: Array) -> None:
+    def encode_strip(
+        strip: Array, height: int, width: int, scales: Array, qvalues: Array, unit: f32, errors: Array, norms: Array
+    ) -> None:
+        # One sum a column needs no reordering to be vectorized, so the figures too are the same on every CPU.
         for row in range(strip.shape[0]):
             for block in range(scales.shape[1]):
                 scale = scales[row // height, block]
                 for column in range(u64(block * width), u64(min(block * width + width, strip.shape[1]))):
-                    qvalues[row, column] = encode(load(strip[row, column]), scale)
-
-    def measure(strip: Array, height: int, width: int, scales: Array, qvalues: Array, unit: f32, sums: Array) -> None:
-        # One sum a column needs no reordering to be vectorized, so the figures too are the same on every CPU.
-        errors, norms = sums[0], sums[1]
-        for row in range(strip.shape[0]):
-            for block in range(scales.shape[1]):
-                scale = scales[row // height, block] * unit
-                for column in range(u64(block * width), u64(min(block * width + width, strip.shape[1]))):
-                    original = load(strip[row, column]) * unit
-                    error = decode(qvalues[row, column]) * scale - original
+                    weight = load(strip[row, column])
+                    qvalues[row, column] = encode(weight, scale)
+                    original = weight * unit
+                    error = decode(qvalues[row, column]) * (scale * unit) - original
                     errors[column] += error * error
                     norms[column] += original * original
 
-    return Loops(loop(find_absmax), loop(encode_strip), loop(measure))
+    return loop(find_absmax), loop(encode_strip)
 
 
 class FirstPass(NamedTuple):
@@ -107,13 +97,14 @@ class BlockQuantizer:
             for (first, size), seen in zip(strips, checksums, strict=True):
                 yield Step(size, partial(self.convert, job, sides, first, FirstPass(seen, absmaxes)))
 
-    def loops(self) -> Loops:
+    def loops(self) -> tuple[Callable[..., None], Callable[..., None]]:
         with compiling:
             return compile_loops(self.decoder.load, self.codec.encode, self.codec.decode)
 
     def find_absmax(self, job: Job, strip: Array) -> Array:
         absmaxes = np.zeros(count_blocks(strip.shape, self.block), i32)
-        self.loops().find_absmax(strip, *self.block, absmaxes)
+        find_absmax, _ = self.loops()
+        find_absmax(strip, *self.block, absmaxes)
         if absmaxes.max() >= 0x7F800000:
             raise DamagedError(f"{job.source.name} in {job.source.file} holds NaN or infinity; the source is broken.")
         return absmaxes.view(f32)
@@ -124,21 +115,19 @@ class BlockQuantizer:
         if earlier and earlier.checksum != checksum(data):
             raise changed_meanwhile(job.source.file)
         strip = self.decoder.rows(job, sides, first_row, data, space)
-        loops, storage = self.loops(), np.dtype(STORAGE[self.codec.dtype])
+        (_, encode), storage = self.loops(), np.dtype(STORAGE[self.codec.dtype])
         absmaxes = earlier.absmaxes if earlier else self.find_absmax(job, strip)
         stored_scales = self.codec.choose_scales(absmaxes)
         scales = widen(stored_scales)
         qvalues = space.buffer("quantized", strip.size * storage.itemsize).view(storage).reshape(strip.shape)
-        loops.encode(strip, *self.block, scales, qvalues)
+        # In units of the strip's largest value, squares neither overflow nor vanish.
+        unit = 2.0 ** -min(max(math.frexp(absmaxes.max())[1], -126), 126)
+        sums = np.zeros((2, strip.shape[1]), f32)
+        encode(strip, *self.block, scales, qvalues, f32(unit), *sums)
         parts = [Part(job.outputs[0], first_row * qvalues.strides[0], qvalues)]
         block_row, row_in_block = divmod(first_row, self.block[0])
         if row_in_block == 0:
             parts += [Part(tensor, block_row * stored_scales[0].nbytes, stored_scales) for tensor in job.outputs[1:]]
-
-        # In units of the strip's largest value, squares neither overflow nor vanish.
-        unit = 2.0 ** -min(max(math.frexp(absmaxes.max())[1], -126), 126)
-        sums = np.zeros((2, strip.shape[1]), f32)
-        loops.measure(strip, *self.block, scales, qvalues, f32(unit), sums)
         squared_error, squared_norm = sums.sum(axis=1, dtype=np.float64) / unit**2
         return Converted(parts, float(squared_error), float(squared_norm))
 

@@ -59,7 +59,7 @@ class Job(NamedTuple):
 
 class Kernel(Protocol):
     def steps(self, job: Job, sides: Sequence[Array], store: Store, strip_rows: int | None) -> Iterator[Step]:
-        """`sides` holds the bytes of the job's side inputs, and then its statistic for each of that one's tensors."""
+        """`sides` holds the bytes of the job's side inputs, and then its statistic for each tensor, in any order."""
 
 
 class Decoder(Hashable, Protocol):

@@ -13,6 +13,7 @@ import numpy as np
 from numpy import float32 as f32, int32 as i32, uint32 as u32
 
 from clef_fp8.base.threads import Array
+from clef_fp8.kernels.caching import KernelCache, name_uniquely
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Load: TypeAlias = Callable[[Any], f32]  # from a stored value, quantized or not, to F32
@@ -24,11 +25,15 @@ compiling = threading.Lock()  # or two threads would each compile the same loops
 
 
 def scalar(function: Function) -> Function:
+    name_uniquely(function)
     return cast(Function, numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True))
 
 
 def loop(function: Function) -> Function:
-    return cast(Function, numba.njit(function, error_model="numpy", nogil=True, no_cfunc_wrapper=True))
+    name_uniquely(function)
+    compiled = numba.njit(function, error_model="numpy", nogil=True, no_cfunc_wrapper=True)
+    compiled._cache = KernelCache(function)
+    return cast(Function, compiled)
 
 
 @scalar

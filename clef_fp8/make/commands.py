@@ -13,7 +13,7 @@ from clef_fp8.base.log import log
 from clef_fp8.base.options import Options, Tuning
 from clef_fp8.base.warnings import CAUTION
 from clef_fp8.checkpoint.files import MANIFEST
-from clef_fp8.checkpoint.hub import HubModel, hub_cache, hub_snapshot
+from clef_fp8.checkpoint.hub.model import HubModel, hub_cache, hub_snapshot
 from clef_fp8.checkpoint.manifest import Manifest
 from clef_fp8.checkpoint.origin import SourceRequest, decide_origin
 from clef_fp8.checkpoint.source import Source, check_hashes, count_download, fetch_files, open_source

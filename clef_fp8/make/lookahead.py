@@ -10,7 +10,7 @@ import xxhash
 from clef_fp8.base.errors import changed_meanwhile
 from clef_fp8.base.threads import Array, Task, Workspace, no_task
 from clef_fp8.checkpoint.hashes import checksum
-from clef_fp8.checkpoint.store import CHUNK_BYTES, Store, chunks, read_range
+from clef_fp8.checkpoint.store import Store, chunks, read_range
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.kernels.jobs import Job, Statistic
 
@@ -22,15 +22,14 @@ class Lookahead:
     store: Store
     measured: dict[Statistic, tuple[float, int]]  # for one tensor, with its checksum; shared by all files
     used: dict[str, int] = field(default_factory=dict)
-    window: tuple[str, int, Array] | None = None  # a file, an offset, and the bytes from there
 
     def gather(self, job: Job) -> Generator[Task, None, Sequence[Array]]:
         """What the job's kernel gets as `sides`."""
         sides = []
         for tensor in job.side_inputs:
-            sides.append(self.read(tensor))
+            sides.append(read_range(self.store, tensor.file, tensor.offset, tensor.size))
             self.note_use(tensor, checksum(sides[-1]))
-        for tensor in job.statistic.tensors:
+        for tensor in sorted(job.statistic.tensors, key=lambda tensor: tensor.offset):
             key = job.statistic._replace(tensors=(tensor,))
             if key not in self.measured:
                 self.measured[key] = yield from self.measure(job.statistic, tensor)
@@ -42,18 +41,6 @@ class Lookahead:
     def note_use(self, tensor: Tensor, seen: int) -> None:
         if self.used.setdefault(tensor.name, seen) != seen:
             raise changed_meanwhile(tensor.file)
-
-    def read(self, tensor: Tensor) -> Array:
-        """Scales lie together, so over the network one request brings many."""
-        if self.window:
-            file, offset, data = self.window
-            if file == tensor.file and offset <= tensor.offset <= offset + data.size - tensor.size:
-                return data[tensor.offset - offset :][: tensor.size].copy()
-        if not self.store.is_remote(tensor.file):
-            return read_range(self.store, tensor.file, tensor.offset, tensor.size)
-        size = min(max(tensor.size, CHUNK_BYTES // 2), self.store.stat(tensor.file).size - tensor.offset)
-        self.window = tensor.file, tensor.offset, read_range(self.store, tensor.file, tensor.offset, size)
-        return self.read(tensor)
 
     def measure(self, statistic: Statistic, tensor: Tensor) -> Generator[Task, None, tuple[float, int]]:
         largest, watcher, space = -math.inf, xxhash.xxh3_64(), Workspace()

@@ -2,8 +2,7 @@
 
 import math
 import os
-import threading
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,10 +14,11 @@ import xxhash
 from clef_fp8.base.errors import ConversionError, DamagedError, MismatchError, changed_meanwhile
 from clef_fp8.base.log import Advance, log, progress, some_of
 from clef_fp8.base.options import Tuning
-from clef_fp8.base.threads import Array, Stream, Task, Workspace, Workspaces, run_streams, wait_for
-from clef_fp8.checkpoint.hashes import Hasher, Hashes, HashingReader, changed_files, checksum
+from clef_fp8.base.threads import Array, Stream, Workspace, Workspaces, run_streams
+from clef_fp8.checkpoint.hashes import Hasher, Hashes, HashingReader, changed_files
+from clef_fp8.checkpoint.hub.model import for_walking
 from clef_fp8.checkpoint.origin import refuse_source
-from clef_fp8.checkpoint.store import read_range
+from clef_fp8.checkpoint.store import Store
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.kernels.jobs import Job, Part, Statistic, Step, copying_steps
 from clef_fp8.make.plan import Plan
@@ -49,7 +49,6 @@ class FileResult(NamedTuple):
 
 Sink: TypeAlias = Callable[[Part], Piece | None]
 Done: TypeAlias = Callable[[FileResult, ConversionError | None], None]
-kernels_compiled = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -62,9 +61,9 @@ class StreamContext:
     done: Done
     advance: Advance
     once: bool  # the source need not stay in the page cache
+    ahead: Store  # the source, for what is read out of turn
     spaces: Workspaces = field(default_factory=Workspaces)
     measured: dict[Statistic, tuple[float, int]] = field(default_factory=dict)
-    compiling: threading.Lock = field(default_factory=threading.Lock)  # taken by the first step, and never released
 
 
 class FileStream:
@@ -73,16 +72,11 @@ class FileStream:
         self.jobs, self.watched = jobs, set(watched)
         self.used: dict[str, int] = {}
         lookahead = context.plan.conversion.lookahead
-        self.gather = lookahead(self.source.store, context.measured, self.used).gather if lookahead else None
+        self.gather = lookahead(context.ahead, context.measured, self.used).gather if lookahead else None
         self.pieces: list[Piece] = []
         self.sums: dict[str, list[tuple[float, float]]] = {}
         self.passed: dict[str, int] = {}
         self.failure: ConversionError | None = None
-        # The kernels take seconds to compile. Meanwhile the hash goes on, and the steps are put off: each reads its
-        # bytes again later, from the page cache, and compares their checksum.
-        self.may_put_off = context.tuning.threads > 1 and not context.once and not self.source.store.is_remote(name)
-        self.put_off: deque[Task] = deque()
-        self.put_off_count, self.caught_up = 0, threading.Semaphore(0)
 
     def stream(self) -> Stream:
         context, size = self.context, self.source.stats[self.name].size
@@ -94,9 +88,6 @@ class FileStream:
             except (DamagedError, MismatchError) as error:
                 self.fail(error)
             yield from reader.pass_to(size)
-        while self.put_off:
-            yield self.put_off.popleft()
-        yield from wait_for(self.caught_up, self.put_off_count)
         hashes = yield from reader.finish()
 
         errors = {}
@@ -130,30 +121,11 @@ class FileStream:
         steps = copying_steps(job)
         if job.kernel:
             sides = (yield from self.gather(job)) if self.gather else ()
-            steps = job.kernel.steps(job, sides, self.source.store, self.context.tuning.strip_rows)
+            steps = job.kernel.steps(job, sides, self.context.ahead, self.context.tuning.strip_rows)
         for step in steps:
-            if job.kernel and self.may_put_off and not kernels_compiled.is_set():
-                offset, seen = reader.position, xxhash.xxh3_64()
-                yield from reader.read(step.size, None, [*watchers, seen])
-                self.put_off.append(partial(self.catch_up, job, step, offset, seen.intdigest()))
-                self.put_off_count += 1
-                if job.converts and self.context.compiling.acquire(blocking=False):
-                    yield self.put_off.pop()
-                continue
             yield from reader.read(step.size, partial(self.run_step, job, step), watchers)
-            if self.put_off and kernels_compiled.is_set():
-                yield self.put_off.popleft()
         if watchers:
             self.passed[job.source.name] = watchers[0].intdigest()
-
-    def catch_up(self, job: Job, step: Step, offset: int, seen: int) -> None:
-        space = self.context.spaces.take()
-        data = read_range(self.source.store, self.name, offset, step.size, space.buffer("read", step.size))
-        if checksum(data) != seen:
-            self.fail(changed_meanwhile(self.name))
-        self.run_step(job, step, data, space)
-        self.context.spaces.give_back(space)
-        self.caught_up.release()
 
     def run_step(self, job: Job, step: Step, data: Array, space: Workspace) -> None:
         if self.failure:
@@ -167,7 +139,6 @@ class FileStream:
                 self.pieces.append(piece)
         if job.converts:
             self.sums.setdefault(job.source.name, []).append((converted.squared_error, converted.squared_norm))
-            kernels_compiled.set()
 
 
 def stream_files(plan: Plan, names: Collection[str], tuning: Tuning, sink: Sink, done: Done) -> None:
@@ -183,8 +154,8 @@ def stream_files(plan: Plan, names: Collection[str], tuning: Tuning, sink: Sink,
     elif crowded and threads > 1:  # at any moment, about one waits for the disk
         threads += 1
     sizes = {name: source.stats[name].size for name in sorted(names)}
-    with progress("Converting", sum(sizes.values())) as advance:
-        context = StreamContext(plan, tuning, sink, done, advance, crowded)
+    with progress("Converting", sum(sizes.values())) as advance, for_walking(source.store) as ahead:
+        context = StreamContext(plan, tuning, sink, done, advance, crowded, ahead)
         streams = [(sizes[name], FileStream(context, name, jobs[name], watched[name]).stream()) for name in sizes]
         run_streams(streams, threads)
 

@@ -11,7 +11,7 @@ import torch
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.threads import Array, Workspace
-from clef_fp8.checkpoint.hub import HUB_NAME
+from clef_fp8.checkpoint.hub.model import HUB_NAME
 from clef_fp8.checkpoint.origin import SourceRequest, decide_origin
 from clef_fp8.checkpoint.quantization import QuantizationConfig
 from clef_fp8.checkpoint.source import Source, fetch_files, find_quantization, open_source

@@ -13,7 +13,7 @@ from clef_fp8.base.options import Tuning
 from clef_fp8.checkpoint.files import CONFIG, MANIFEST, QUANTIZATION_MD, SCRIPTS, list_unexcused
 from clef_fp8.checkpoint.hashes import SHA256_DIGITS, changed_files, hash_files
 from clef_fp8.checkpoint.headers import Checkpoint
-from clef_fp8.checkpoint.hub import HubModel
+from clef_fp8.checkpoint.hub.model import HubModel, for_walking
 from clef_fp8.checkpoint.manifest import Manifest, hash_own_scripts
 from clef_fp8.checkpoint.store import Store, read_range
 from clef_fp8.checkpoint.tensors import Tensor, natural_key
@@ -145,12 +145,13 @@ def check_against_plan(
         stored = part.tensor if part.tensor.file in copied else located.get(part.tensor.name)
         if not stored:
             return
-        if np.array_equal(read_range(copy, stored.file, stored.offset + part.start, part.data.size), part.data):
+        if np.array_equal(read_range(walked, stored.file, stored.offset + part.start, part.data.size), part.data):
             unequal.discard((stored, part.start))  # it may have come from a source file that was then fetched again
         else:
             unequal.add((stored, part.start))
 
-    results = stream_source(plan, tuning, compare)
+    with for_walking(copy) as walked:
+        results = stream_source(plan, tuning, compare)
     for tensor, _ in unequal:
         findings.differences[tensor.name] = "other values"
         findings.files[tensor.file] = "differs"

@@ -11,7 +11,7 @@ from clef_fp8.base.log import log, some_of
 from clef_fp8.base.warnings import OTHER_FILES, CopyWarning
 from clef_fp8.checkpoint.files import MANIFEST, QUANTIZATION_MD
 from clef_fp8.checkpoint.headers import Checkpoint
-from clef_fp8.checkpoint.hub import HUB_NAME, HubModel, list_hub_model
+from clef_fp8.checkpoint.hub.model import HUB_NAME, HubModel, list_hub_model
 from clef_fp8.checkpoint.inventory import FILE_RULES, NO_HASH, NOT_OF_RECIPE, SECOND_SET, choose_inputs
 from clef_fp8.checkpoint.manifest import FINDINGS, Manifest, note_differences, parse_manifest, read_manifest
 from clef_fp8.checkpoint.origin import Origin, Trust, refuse_false_name

@@ -1,5 +1,7 @@
 """Straight from a Hub that cuts, stalls, corrupts, throttles and ignores Range; its cache; and published copies."""
 
+import logging
+import os
 import shutil
 import threading
 from collections import Counter
@@ -11,6 +13,8 @@ from hub_server import COMMIT
 
 from clef_fp8.base import disk
 from clef_fp8.checkpoint.clef import CLEF_FLASH, CLEF_FLASH_REVISION
+from clef_fp8.checkpoint.tensors import Tensor
+from tools.make_standin import write_checkpoint
 
 SHARD = "part-1.safetensors"
 
@@ -111,8 +115,54 @@ def test_a_busy_hub_is_asked_again(run, hub, right, tmp_path, name, status):
         return status if left[asked] >= 0 else None
 
     hub.fault = busy
-    run("--no-cache").expect(0, err="trying again")
+    run("--no-cache").expect(0)
+    assert len(hub.pauses) == 3 and (min(hub.pauses) >= 200) == (status == 429)
     assert manifest_of(tmp_path / "copy")["files"] == right
+
+
+def test_the_limit_is_waited_out_with_a_line_that_says_why(run, hub, right, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
+    hub.allowed = 7
+    run("--no-cache").expect(0)
+    assert min(hub.pauses) >= 290 and "Rate limited. Waiting 291" in caplog.text
+    assert manifest_of(tmp_path / "copy")["files"] == right
+    hub.fault = lambda name, start: 429
+    run("--dry-run", "--resume").expect(2, err="its limit on requests is reached")
+
+
+@pytest.mark.parametrize("flags", [(), ("--allow-faithful",)])
+def test_a_reply_with_another_range_is_no_verdict(converter, hub, published, tmp_path, flags):
+    hub.publish("org/copy", convert(published, tmp_path / "copy", "--scheme", "W8A8"))
+    hub.fault = lambda name, start: "shift"
+    converter("--verify", "org/copy", "--src", "org/model", "--no-cache", *flags).expect(2, err="Content-Range")
+
+
+def test_the_clients_session_is_used_and_netrc_does_not_replace_the_token(run, hub, tmp_path, monkeypatch):
+    (tmp_path / "netrc").write_text("default login someone password else")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    session, seen = huggingface_hub.get_session(), []
+    monkeypatch.setitem(session.event_hooks, "request", [*session.event_hooks["request"], seen.append])
+    run("--no-cache").expect(0)
+    assert hub.tokens == {"Bearer hf_secret"}
+    assert sum("/resolve/" in str(request.url) for request in seen) == hub.requests > 4
+
+
+@pytest.mark.parametrize("scheme", ["NVFP4A16", "fp8-tensor", "int8"])
+def test_requests_grow_with_the_files_and_not_with_the_weights(converter, hub, tmp_path, scheme):
+    experts = 834 if os.environ.get("CLEF_PRESETS") == "all" else 20  # the first gives 20,000 weights
+    names = (f"model.layers.{n // experts}.mlp.experts.{n % experts}" for n in range(8 * experts))
+    tensors = [Tensor(f"{name}.{x}_proj.weight", "BF16", (32, 128)) for name in names for x in ("gate", "up", "down")]
+    size = sum(tensor.size for tensor in tensors)
+    write_checkpoint(tmp_path / "source", {"model_type": "qwen3_moe"}, tensors, size // 4)
+    hub.publish("org/model", tmp_path / "source")
+    copy = convert("org/model", tmp_path / "copy", "--scheme", scheme, "--no-cache", "--max-shard-size", size // 8)
+    hub.publish("org/copy", copy)
+    for flags in ((), ("--allow-faithful",)):
+        converter("--verify", "org/copy", "--src", "org/model", "--no-cache", *flags).expect(0)
+    hub.publish("org/copy", convert("org/copy", tmp_path / "back", "--scheme", "bf16", "--no-cache"))
+    print(f"{len(tensors):,} weights: {hub.requests} requests")
+    assert hub.requests < (1000 if experts > 20 else 250)
 
 
 def test_a_hub_that_ignores_range_gives_the_right_bytes(run, hub, right, tmp_path):

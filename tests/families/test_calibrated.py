@@ -1,7 +1,6 @@
 """Calibrated, static and mixed copies in the engines."""
 
 import pytest
-from calibrations import make_up, write_calibration
 from checkpoints import manifest_of, quantization_config
 from families.sweep import NEWEST_TRANSFORMERS, TRANSFORMERS, VLLM, Sweep, needs_vllm, run
 
@@ -12,6 +11,7 @@ from clef_fp8.checkpoint.origin import SourceRequest, decide_origin
 from clef_fp8.checkpoint.source import open_source
 from clef_fp8.make.decide.quantize import Quantizer
 from tools.engines.in_transformers import try_copies
+from tools.standin_calibration import make_up, write_calibration
 
 FAMILIES = "Llama 3", "Qwen3.5, Clef", "Gemma 3", "Mixtral", "Qwen3-VL-MoE", "Granite 4"
 SCHEMES = "W4A16", "NVFP4", "FP8", "W4A16 W8A16", "W4A16 int8", "NVFP4 FP8_DYNAMIC"

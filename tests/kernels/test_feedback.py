@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from calibrations import make_up, write_calibration
 from checkpoints import bell, convert, hashes_of, load, save
 from presets import decompress
+
+from tools.standin_calibration import make_up, write_calibration
 
 MODULE = "model.layers.0.mlp.down_proj"
 NAME, ROWS, COLUMNS = f"{MODULE}.weight", 200, 128

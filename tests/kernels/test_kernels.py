@@ -1,8 +1,10 @@
 """The kernels against torch, value by value."""
 
 import math
+import re
 
 import formulas
+import llvmlite.binding
 import numba
 import numpy as np
 import pytest
@@ -31,8 +33,9 @@ def encode(codec, load, weights, scales):
     """Row n of the result is all the weights under scale n."""
     strip = np.tile(weights.view(torch.int16).numpy().view(np.uint16), (len(scales), 1))
     codes = np.empty(strip.shape, np.uint8)
-    loops = compile_loops(load, codec.encode, codec.decode)
-    loops.encode(strip, 1, strip.shape[1], scales.float().numpy().reshape(-1, 1), codes)
+    _, encode_strip = compile_loops(load, codec.encode, codec.decode)
+    sums = np.zeros((2, strip.shape[1]), np.float32)
+    encode_strip(strip, 1, strip.shape[1], scales.float().numpy().reshape(-1, 1), codes, np.float32(1), *sums)
     return torch.from_numpy(codes).view(formulas.FP8)
 
 
@@ -85,13 +88,15 @@ def test_the_error_figure_is_right_at_any_magnitude(magnitude):
     assert math.sqrt(converted.squared_error / converted.squared_norm) == pytest.approx(float(expected), rel=1e-5)
 
 
-def test_the_loops_are_vector_code():
+def test_the_loops_use_wide_vectors(tmp_path, monkeypatch):
     if numba.config.CPU_NAME or numba.config.DISABLE_JIT:
         pytest.skip("numba is not compiling for this CPU")
-    loops = compile_loops.__wrapped__(from_bf16, encode_recipe, from_e4m3)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # cached code cannot be inspected
+    loops = find_absmax, encode_strip = compile_loops.__wrapped__(from_bf16, encode_recipe, from_e4m3)
     strip, scales, codes = np.zeros((1, 8), np.uint16), np.ones((1, 1), np.float32), np.zeros((1, 8), np.uint8)
-    loops.find_absmax(strip, 1, 8, np.zeros((1, 1), np.int32))
-    loops.encode(strip, 1, 8, scales, codes)
-    loops.measure(strip, 1, 8, scales, codes, np.float32(1), np.zeros((2, 8), np.float32))
+    find_absmax(strip, 1, 8, np.zeros((1, 1), np.int32))
+    encode_strip(strip, 1, 8, scales, codes, np.float32(1), *np.zeros((2, 8), np.float32))
     for loop in loops:
         assert "vector.body" in loop.inspect_llvm(loop.signatures[0])
+        if llvmlite.binding.get_host_cpu_features().get("avx2"):
+            assert re.search("%[yz]mm", loop.inspect_asm(loop.signatures[0]))

@@ -7,7 +7,6 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from calibrations import list_widths, make_up, write_calibration
 from checkpoints import (
     convert,
     edit_json,
@@ -24,6 +23,7 @@ from checkpoints import (
 
 import clef_fp8
 from clef_fp8.make.decide.budget import Choice, spend
+from tools.standin_calibration import list_widths, make_up, write_calibration
 
 FILE, DOWN = "quantization.calibration", "model.layers.0.mlp.down_proj"
 W4A16 = "--scheme", "W4A16"

@@ -1,7 +1,7 @@
 """Finding the copy and its original, and making sure that what is read is what they are."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from clef_fp8.checkpoint.clef import CLEF_FLASH_EXTRAS
 from clef_fp8.checkpoint.files import CARD, INDEX, LONE_SHARD
 from clef_fp8.checkpoint.hashes import ExpectedHash
 from clef_fp8.checkpoint.headers import Checkpoint
-from clef_fp8.checkpoint.hub import HUB_NAME, HubModel
+from clef_fp8.checkpoint.hub.model import HUB_NAME, HubModel, for_walking
 from clef_fp8.checkpoint.origin import Origin, Trust, decide_origin
 from clef_fp8.checkpoint.source import Source, check_hashes, open_source
 from clef_fp8.checkpoint.store import Store, read_range
@@ -76,6 +76,11 @@ class Side:
         tensors = self.source.tensors.values()
         listed = self.weight_map or {tensor.name for tensor in tensors if tensor.file == LONE_SHARD}
         return {tensor.name.rpartition(".")[0] for tensor in tensors if tensor.name not in listed}
+
+    @contextlib.contextmanager
+    def for_walking(self) -> Iterator["Side"]:
+        with for_walking(self.source.store) as store:
+            yield replace(self, source=replace(self.source, store=store))
 
     def require_unchanged(self) -> None:
         if stat_files(store := self.source.store) != self.stats:

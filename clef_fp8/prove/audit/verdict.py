@@ -9,13 +9,15 @@ from clef_fp8.base.log import log
 from clef_fp8.base.options import is_count
 from clef_fp8.base.warnings import GLOBAL_SCALE_UNSHARED, NAMES_UNKNOWN, NOT_KNOWN_LINEARS, CopyWarning
 from clef_fp8.checkpoint.files import CARD, CONFIG, MANIFEST
-from clef_fp8.checkpoint.hub import HubModel
+from clef_fp8.checkpoint.hub.model import HubModel
 from clef_fp8.checkpoint.quantization import COMPRESSED
+from clef_fp8.checkpoint.source import count_download
 from clef_fp8.checkpoint.store import Store
 from clef_fp8.checkpoint.tensors import natural_key
 from clef_fp8.families.family import Family
 from clef_fp8.families.table import family_of
 from clef_fp8.make.commands import Request
+from clef_fp8.make.stream import REMOTE_FILES_AT_ONCE
 from clef_fp8.prove.audit.declarations import check_declarations
 from clef_fp8.prove.audit.description import Description
 from clef_fp8.prove.audit.files.comparison import FileComparison
@@ -111,7 +113,16 @@ def audit_copy(request: Request, store: Store, *, allow_faithful: bool, sample_s
     read_layout(copy.source, original.source)  # it may refuse, and had better do so before the download
     original = fetch_and_check(original, original.others & copy.others, request, sampling=sampling)
     copy = fetch_and_check(copy, copy.others, request, sampling=sampling)
+    if sampling:
+        return audit_sides(request, original, copy, allow_faithful=allow_faithful, sample_size=sample_size)
+    with original.for_walking() as original, copy.for_walking() as copy:
+        return audit_sides(request, original, copy, allow_faithful=allow_faithful, sample_size=None)
 
+
+def audit_sides(
+    request: Request, original: Side, copy: Side, *, allow_faithful: bool, sample_size: int | None
+) -> Audit:
+    sampling = sample_size is not None
     family, layout = family_of(original.source.config), read_layout(copy.source, original.source)
     files = FileComparison(original, copy)
     description, faults = check_declarations(copy, family, layout)
@@ -123,9 +134,10 @@ def audit_copy(request: Request, store: Store, *, allow_faithful: bool, sample_s
 
     pairs, threads = [*pairing.pairs, *files.queued], request.tuning.threads
     drawn, sample = draw_sample(pairs, sample_size) if sample_size else (None, None)
-    if sampling and any(isinstance(side.source.store, HubModel) for side in (original, copy)):
-        threads = max(threads, CONNECTIONS)
-    outcomes = compare_pairs(pairs, drawn, threads)
+    is_remote = any(count_download(side.source.store, side.source.stats) for side in (original, copy))
+    if is_remote:
+        threads = max(threads, CONNECTIONS) if sampling else REMOTE_FILES_AT_ONCE
+    outcomes = compare_pairs(pairs, drawn, threads, by_file=is_remote and not sampling)
     if not sampling:
         pairing.differences.update(find_unusable(copy.source.store, [layout.unquantized[name] for name in unchecked]))
     original.require_unchanged()

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from clef_fp8.base.errors import DamagedError
 from clef_fp8.base.log import some_of
 from clef_fp8.checkpoint.files import CONFIG, HARMLESS, INDEX, LONE_SHARD, NOT_SOUGHT, SCRIPTS
-from clef_fp8.checkpoint.hub import HubModel
+from clef_fp8.checkpoint.hub.model import HubModel
 from clef_fp8.checkpoint.inventory import SECOND_SET, TOO_LARGE, UNREAD
 from clef_fp8.checkpoint.manifest import hash_own_scripts
 from clef_fp8.checkpoint.quantization import MODELOPT, MODELOPT_CONFIG, without_quantization

@@ -4,14 +4,15 @@ import bisect
 import itertools
 import math
 import random
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from clef_fp8.base.log import progress
 from clef_fp8.base.threads import Stream, Workspaces, run_streams
+from clef_fp8.checkpoint.hub.model import for_walking
 from clef_fp8.checkpoint.store import Store
 from clef_fp8.checkpoint.tensors import Tensor
-from clef_fp8.make.lookahead import Lookahead
-from clef_fp8.prove.audit.tensors.spans import as_f32
+from clef_fp8.prove.audit.tensors.spans import as_f32, read_whole
 from clef_fp8.prove.audit.tensors.values import Outcome, Pair, QuantizedPair
 from clef_fp8.prove.results import Sample
 
@@ -44,8 +45,10 @@ def find_detected_share(size: int, total: int) -> float:
     return 1
 
 
-def compare_pairs(pairs: Sequence[Pair], drawn: Mapping[int, Sequence[int]] | None, threads: int) -> dict[int, Outcome]:
-    """The outcomes, by the number of the pair."""
+def compare_pairs(
+    pairs: Sequence[Pair], drawn: Mapping[int, Sequence[int]] | None, threads: int, *, by_file: bool = False
+) -> dict[int, Outcome]:
+    """The outcomes, by the number of the pair. `by_file` walks each file in order, as the Hub must be read."""
     outcomes: dict[int, Outcome] = {}
     spaces = Workspaces()
 
@@ -61,16 +64,22 @@ def compare_pairs(pairs: Sequence[Pair], drawn: Mapping[int, Sequence[int]] | No
         spaces.give_back(space)
         advance(count_bytes(number))
 
-    numbers = range(len(pairs)) if drawn is None else drawn
+    def walk(batch: Sequence[int]) -> Stream:
+        for number in batch:
+            yield from stream(number)
+
+    numbers, batches = range(len(pairs)) if drawn is None else drawn, defaultdict(list)
+    for number in sorted(numbers, key=lambda number: pairs[number].original.offset):
+        batches[pairs[number].original.file if by_file else number].append(number)
     with progress("Comparing", sum(map(count_bytes, numbers))) as advance:
-        run_streams([(count_bytes(number), stream(number)) for number in numbers], threads)
+        run_streams([(sum(map(count_bytes, batch)), walk(batch)) for batch in batches.values()], threads)
     return outcomes
 
 
 def find_unusable(store: Store, scales: Sequence[Tensor]) -> Iterator[tuple[str, str]]:
     """No calibration gives an activation's scale that is not a positive number."""
-    reader = Lookahead(store, {})
-    for tensor in sorted(scales, key=lambda tensor: (tensor.file, tensor.offset)):
-        value = float(as_f32(tensor.dtype, reader.read(tensor))[0])
-        if not 0 < value < math.inf:
-            yield tensor.name, f"is {value:g}, which is no usable scale"
+    with for_walking(store) as walked:
+        for tensor in sorted(scales, key=lambda tensor: (tensor.file, tensor.offset)):
+            value = float(as_f32(tensor.dtype, read_whole(walked, tensor))[0])
+            if not 0 < value < math.inf:
+                yield tensor.name, f"is {value:g}, which is no usable scale"

@@ -5,8 +5,8 @@ import itertools
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,14 +19,14 @@ from clef_fp8.base.jsonfile import MAX_JSON_BYTES
 from clef_fp8.base.log import format_size, log, shows_bars
 from clef_fp8.base.threads import Array
 from clef_fp8.checkpoint.hashes import Expected, ExpectedHash
-from clef_fp8.checkpoint.store import FileStat, Folder, Reader, read_range
+from clef_fp8.checkpoint.hub.cursors import CursorReader, Cursors
+from clef_fp8.checkpoint.store import FileStat, Folder, Reader, Store, read_range
 from clef_fp8.checkpoint.tensors import Header, parse_header
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 COMMIT_HASH = re.compile("[0-9a-f]{40}")
 LOG_IN = "A private or gated model needs `hf auth login`, or HF_TOKEN."
-RETRY_PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)  # in seconds
-MAX_RETRY_AFTER = 300
+RETRIES, FIRST_PAUSE = 6, 0.5  # in seconds, and then doubled
 Answer = TypeVar("Answer")
 
 
@@ -34,9 +34,10 @@ class HubError(ConversionError):
     """The Hub did not supply something."""
 
 
-def ask_hub(what: str, request: Callable[[], Answer], *, retries_without_answer: int = len(RETRY_PAUSES)) -> Answer:
-    """Make a request, and again while the Hub is busy or the connection fails."""
+def ask_hub(what: str, request: Callable[[], Answer], *, retries: int = RETRIES, if_busy: int = RETRIES) -> Answer:
+    """Make a request, and again while the connection fails or the Hub is busy."""
     from huggingface_hub import constants
+    from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
     if constants.HF_HUB_OFFLINE:
         raise HubError(f"{what} is not here, and HF_HUB_OFFLINE forbids asking the Hugging Face Hub for it.")
@@ -45,21 +46,18 @@ def ask_hub(what: str, request: Callable[[], Answer], *, retries_without_answer:
             return request()
         except Exception as error:  # the client raises its HTTP library's errors, and which library varies
             response: Any = getattr(error, "response", None)
-            cause = " ".join(str(error).split())[:300] or type(error).__name__
-            if response is None:
-                retries = 0 if getattr(error, "errno", None) else retries_without_answer  # an errno is the disk's
-            else:
-                retries = len(RETRY_PAUSES) if response.status_code in (408, 429) or response.status_code >= 500 else 0
-            if attempt >= retries:
-                raise HubError(
-                    f"{what} is not here as a folder or file, and the Hugging Face Hub did not supply it ({cause}). "
-                    f"Check the name and the network. {LOG_IN}"
-                ) from None
-            pause = RETRY_PAUSES[attempt]
-            asked = "" if response is None else response.headers.get("Retry-After", "")
-            if asked.isdecimal():
-                pause = max(pause, min(int(asked), MAX_RETRY_AFTER))
-            log.info("%s: %s; trying again in %g s", what, cause, pause)
+            cause, pause = " ".join(str(error).split())[:300] or type(error).__name__, FIRST_PAUSE * 2**attempt
+            allowed = 0 if getattr(error, "errno", None) else retries  # an errno is the disk's
+            advice = f"Check the name and the network. {LOG_IN}"
+            if response is not None:
+                allowed = if_busy if response.status_code in (408, 429) or response.status_code >= 500 else 0
+                limit = parse_ratelimit_headers(response.headers)
+                if response.status_code == 429:
+                    cause, advice = "its limit on requests is reached", "Try later. With HF_TOKEN the limit is higher."
+                    pause += limit.reset_in_seconds if limit else 0
+            if attempt >= allowed:
+                raise HubError(f"{what} is not here, and the Hub did not supply it ({cause}). {advice}") from None
+            log.warning("The Hub did not supply %s (%s); trying again in %g s.", what, cause, pause)
             time.sleep(pause)
     raise AssertionError
 
@@ -70,23 +68,26 @@ class RemoteReader:
     def __init__(self, model: "HubModel", name: str, offset: int, size: int) -> None:
         self.model, self.name = model, name
         self.offset, self.end = offset, offset + size
-        self.is_partial = size < model.stat(name).size
-        self.blocks: Iterator[bytes] | None = None
+        self.blocks: Generator[bytes, None, None] | None = None
         self.block = memoryview(b"")
 
-    def download_rest(self) -> Iterator[bytes]:
-        import requests
-        from huggingface_hub import constants, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+    def download_rest(self) -> Generator[bytes, None, None]:
+        from huggingface_hub import constants, hf_hub_url, utils
 
         url = hf_hub_url(self.model.repo, self.name, revision=self.model.revision)
-        headers = build_hf_headers() | {"Accept-Encoding": "identity"}
-        if self.is_partial or self.offset:
-            headers["Range"] = f"bytes={self.offset}-{self.end - 1}"
-        with requests.get(url, headers=headers, stream=True, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
-            response.raise_for_status()
-            unwanted = 0 if response.status_code == 206 else self.offset  # a server may ignore Range
-            for block in response.iter_content(1 << 17):
+        span, size = f"{self.offset}-{self.end - 1}", self.model.stat(self.name).size
+        headers = utils.build_hf_headers() | {"Accept-Encoding": "identity"}
+        headers |= {"Range": f"bytes={span}"} if self.end - self.offset < size else {}
+        # The client waits for a Hub that is busy. After a broken connection it would start afresh, so that is ours.
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with utils.http_stream_backoff("GET", url, headers=headers, timeout=timeout, retry_on_exceptions=()) as reply:
+            utils.hf_raise_for_status(reply)
+            key, due, unwanted = "Content-Range", f"bytes {span}/{size}", 0
+            if reply.status_code != 206:  # a server may ignore Range
+                key, due, unwanted = "Content-Length", str(size), self.offset
+            if reply.headers.get(key, str(size)) != due:
+                raise ConnectionError(f"the reply's {key} is {reply.headers.get(key)!r:.80}, not {due}")
+            for block in reply.iter_bytes():
                 if len(block) > unwanted:
                     yield block[unwanted:]
                 unwanted = max(0, unwanted - len(block))
@@ -102,13 +103,18 @@ class RemoteReader:
         filled = 0
         while filled < buffer.size:
             if not self.block:
-                self.block = memoryview(ask_hub(f"{self.model}/{self.name}", self.next_block))
+                self.block = memoryview(ask_hub(f"{self.model}/{self.name}", self.next_block, if_busy=0))
             count = min(len(self.block), buffer.size - filled)
             buffer[filled : filled + count] = np.frombuffer(self.block[:count], np.uint8)
             self.block = self.block[count:]
             self.offset += count
             filled += count
         return buffer
+
+    def close(self) -> None:
+        """Left to the garbage collector, this could run inside the lock of the client's pool, and deadlock."""
+        if self.blocks:
+            self.blocks.close()
 
 
 @dataclass(frozen=True)
@@ -119,6 +125,7 @@ class HubModel:
     revision: str
     expected: Expected  # every file, as the Hub lists it
     spoiled: set[str] = field(default_factory=set)  # files whose cached bytes are wrong
+    cursors: Cursors | None = None  # see `for_walking`
 
     def __str__(self) -> str:
         return f"{self.repo}@{self.revision}"
@@ -167,8 +174,11 @@ class HubModel:
         if snapshot := self.cached(name):
             with snapshot.open(name, offset, size, once=once) as reader:
                 yield reader
+        elif self.cursors:
+            yield CursorReader(self.cursors, name, offset)
         else:
-            yield RemoteReader(self, name, offset, size)
+            with contextlib.closing(RemoteReader(self, name, offset, size)) as reader:
+                yield reader
 
     def download(self, name: str) -> None:
         """Into the Hub cache, in place of whatever is there."""
@@ -183,6 +193,13 @@ class HubModel:
             request = partial(hf_hub_download, self.repo, name, revision=self.revision, force_download=again)
             ask_hub(f"{self}/{name}", request)
         self.spoiled.discard(name)
+
+
+@contextlib.contextmanager
+def for_walking(store: Store) -> Iterator[Store]:
+    """For many small reads that mostly move forward. The Hub limits requests, so they share a few long ones."""
+    with contextlib.closing(Cursors(store)) as cursors:
+        yield replace(store, cursors=cursors) if isinstance(store, HubModel) else store
 
 
 def hub_cache() -> Path:
@@ -211,7 +228,7 @@ def list_hub_model(name: str) -> HubModel:
         found = {each.path: ExpectedHash(each.size, (each.lfs.sha256 if each.lfs else each.blob_id,)) for each in files}
         return HubModel(repo, commit, found)
 
-    model = ask_hub(name, list_files, retries_without_answer=1)
+    model = ask_hub(name, list_files, retries=1)
     if any("*" in expected_hash.digests[0] for expected_hash in model.expected.values()):
         raise HubError(f"{repo} is gated, and the Hub hides its hashes from you. Ask for access, and log in. {LOG_IN}")
     return model

@@ -1,0 +1,1 @@
+"""Reading a model from the Hugging Face Hub, within its limit on requests."""
