@@ -3028,7 +3028,7 @@ def decide_recipe(source: Source, options: Options, rules: Rules) -> Conversion:
     norms = {tensor.module for tensor in tensors if tensor.name.endswith(".linear_attn.norm.weight")}
     ignore = modules.in_module_order(linears | norms | {module.removesuffix(".norm") for module in norms})
     jobs = [copy_tensor(tensor) if tensor.name in skipped else quantize(tensor) for tensor in tensors]
-    untried = UNTRIED.about(family=source.config.get("model_type"), engines="any engine with this recipe")
+    untried = UNTRIED.about(family=source.config.get("model_type", "of this model"), engines="any engine in FP8_BLOCK")
     limits = [*list_compressed_limits(weights, block, modules, VERSIONS[TRANSFORMERS])]
     limits += find_row(RECIPE_LIMITS, source.config, [untried])
     conversion = Conversion(

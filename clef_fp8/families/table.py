@@ -134,11 +134,11 @@ def family_of(config: Json) -> Family:
     by_hand = {key: value for key, value in find_row(FAMILIES, text_config, {}).items() if "_names" not in key}
     family = family.extended(**by_hand).extended(**find_row(FAMILIES, config, {}))
 
-    limits, rows = list(family.limits), {str(config.get("model_type")): row}
+    limits, rows = list(family.limits), {str(config.get("model_type", "of this model")): row}
     if text_config.get("model_type") not in (None, *row.get("text_types", ())):  # the miniature had another
         rows[str(text_config["model_type"])] = text_row
     for name, each in rows.items():
         limits += list_failures(each)
         if engines := list_untried(each):
-            limits.append(Limit(UNTRIED.about(family=name or "of this model", engines=" or ".join(engines)), lambda options: True))
+            limits.append(Limit(UNTRIED.about(family=name, engines=" or ".join(engines)), lambda options: True))
     return family.extended(limits=tuple(limits))

@@ -68,8 +68,8 @@ def widen_scales(qvalues: Array) -> Array:
 def absmax_scales(strip: Strip, global_scale: f32) -> Array:
     with compiling:
         encode_scales = compile_absmax_scales(ROUND_THROUGH[strip.weight.dtype])
-    qvalues = np.empty(len(strip.absmaxes), np.uint8)
-    encode_scales(strip.absmaxes, global_scale, qvalues)
+    qvalues = np.empty(strip.absmaxes.shape, np.uint8)
+    encode_scales(strip.absmaxes.reshape(-1), global_scale, qvalues.reshape(-1))
     return qvalues
 
 
@@ -86,30 +86,35 @@ def choose_scales(strip: Strip) -> Scales:
 
 @cache
 def compile_search(load: Load) -> Callable[..., None]:
-    def search(values: Array, global_scale: f32, usual: Array, best: Array, tile: Array, least: Array) -> None:
+    def search(values: Array, global_scale: f32, usual: Array, best: Array, tile: Array, work: Array) -> None:
         # A tile has a column for each group. So a vector holds several groups, each of which adds its errors in
         # one fixed order, and every CPU chooses alike.
+        scales, totals, least, chosen = work[0], work[1], work[2], work[3]
         for start in range(0, len(usual), TILE):
             first, count = u64(start), u64(min(TILE, len(usual) - start))
             for group in range(count):
-                least[group] = np.inf
+                least[group], chosen[group] = np.inf, from_e4m3(max(usual[first + group], 1))
                 for member in range(u64(GROUP)):
                     value = load(values[(first + u64(group)) * u64(GROUP) + member])
                     tile[member * u64(TILE) + group] = abs(value) * global_scale
             for step in CANDIDATES:
                 for group in range(count):
-                    qvalue = min(max(i32(usual[first + group] + step), i32(1)), i32(LARGEST_SCALE))
-                    scale, total = from_e4m3(qvalue), f32(0)
-                    inverse = f32(1) / scale
+                    scales[group] = from_e4m3(min(max(i32(usual[first + group] + step), i32(1)), i32(LARGEST_SCALE)))
+                for group in range(count):
+                    inverse, total = f32(1) / scales[group], f32(0)
                     for member in range(u64(GROUP)):
                         wanted = tile[member * u64(TILE) + group] * inverse
-                        clamped = min(wanted, E2M1_MAX)
+                        clamped = wanted if wanted < E2M1_MAX else E2M1_MAX
                         rounder = rounder_for_e2m1(clamped)
                         error = clamped + rounder - rounder - wanted
                         total += error * error
-                    total *= scale * scale
-                    best[first + group] = qvalue if total < least[group] else best[first + group]
-                    least[group] = min(total, least[group])
+                    totals[group] = total * (scales[group] * scales[group])
+                for group in range(count):
+                    is_better = totals[group] < least[group]
+                    chosen[group] = scales[group] if is_better else chosen[group]
+                    least[group] = totals[group] if is_better else least[group]
+            for group in range(count):
+                best[first + group] = to_e4m3(chosen[group])
 
     return loop(search)
 
@@ -118,18 +123,16 @@ def search_scales(strip: Strip) -> Scales:
     """For each group, the candidate of least squared error."""
     global_scale = choose_global_scale(strip, SEARCH_TOP)
     usual = absmax_scales(strip, global_scale)
-    best = np.maximum(usual, 1)
+    best = np.empty_like(usual)
     with compiling:
         search = compile_search(FLOAT_DECODERS[strip.weight.dtype].load)
-    search(strip.values, global_scale, usual, best, np.empty(GROUP * TILE, f32), np.empty(TILE, f32))
+    search(strip.values, global_scale, usual, best, np.empty(GROUP * TILE, f32), np.empty((4, TILE), f32))
     return scales_of(best, global_scale)
 
 
 def list_scales(strip: Strip) -> Scales:
     global_scale = choose_global_scale(strip, SEARCH_TOP)
-    usual = absmax_scales(strip._replace(absmaxes=strip.absmaxes.reshape(-1)), global_scale).reshape(
-        strip.absmaxes.shape
-    )
+    usual = absmax_scales(strip, global_scale)
     candidates = np.add.outer(np.array(CANDIDATES, np.int16), usual).clip(1, LARGEST_SCALE)
     return scales_of(candidates.astype(np.uint8), global_scale)
 
