@@ -3,31 +3,31 @@
 
 Contents, by line. The data goes: store -> origin -> decide -> plan -> stream -> read back -> publish.
 
-The recipe, 324 lines:
+The recipe, 325 lines:
   2011  kernels/scalars               rounding to E4M3
   2159  kernels/blocks                the loops over a block
-  2275  kernels/recipe                each block's scale, and each value
-  2576  make/decide/selection         which weights are skipped
-  2974  make/decide/recipe            the tensors, config.json and recipe.yaml
+  2276  kernels/recipe                each block's scale, and each value
+  2577  make/decide/selection         which weights are skipped
+  2975  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   106  base/errors                     1678  checkpoint/inventory            3463  make/workdir
-   141  base/threads                    1786  checkpoint/quantization         3647  make/run
-   254  base/log                        1836  checkpoint/source               3728  make/results
-   324  base/jsonfile                   1972  kernels/caching                 3778  make/commands
-   385  checkpoint/files                2068  kernels/jobs                    3923  make/editions/quantization_md
-   417  checkpoint/tensors              2293  base/warnings                   4023  make/editions/rules
-   554  checkpoint/store                2368  checkpoint/patterns             4069  prove/results
-   688  checkpoint/clef                 2417  families/modules                4088  prove/check
-   721  checkpoint/hashes               2533  formats/compressed_tensors      4253  prove/record
-   858  base/disk                       2622  make/editions/tables            4294  prove/resume
-   886  checkpoint/hub/cursors          2719  make/decide/advice              4326  prove/commands
-   950  checkpoint/hub/model            2778  make/decide/conversion          4456  prove/reference
-  1162  base/options                    2836  make/readme                     4546  cli/arguments
-  1251  checkpoint/manifest             2956  make/rules                      4640  cli/display
-  1385  checkpoint/origin               3071  make/plan                       4726  cli/run
-  1585  checkpoint/card                 3157  make/stream                     4830  cli/quantize_fp8
-  1612  checkpoint/headers              3356  make/output
+   106  base/errors                     1678  checkpoint/inventory            3464  make/workdir
+   141  base/threads                    1786  checkpoint/quantization         3648  make/run
+   254  base/log                        1836  checkpoint/source               3729  make/results
+   324  base/jsonfile                   1972  kernels/caching                 3779  make/commands
+   385  checkpoint/files                2068  kernels/jobs                    3924  make/editions/quantization_md
+   417  checkpoint/tensors              2294  base/warnings                   4024  make/editions/rules
+   554  checkpoint/store                2369  checkpoint/patterns             4070  prove/results
+   688  checkpoint/clef                 2418  families/modules                4089  prove/check
+   721  checkpoint/hashes               2534  formats/compressed_tensors      4254  prove/record
+   858  base/disk                       2623  make/editions/tables            4295  prove/resume
+   886  checkpoint/hub/cursors          2720  make/decide/advice              4327  prove/commands
+   950  checkpoint/hub/model            2779  make/decide/conversion          4457  prove/reference
+  1162  base/options                    2837  make/readme                     4547  cli/arguments
+  1251  checkpoint/manifest             2957  make/rules                      4641  cli/display
+  1385  checkpoint/origin               3072  make/plan                       4727  cli/run
+  1585  checkpoint/card                 3158  make/stream                     4831  cli/quantize_fp8
+  1612  checkpoint/headers              3357  make/output
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -2186,14 +2186,15 @@ def compile_loops(load: Load, encode: Encode, decode: Load) -> tuple[Callable[..
     def encode_strip(
         strip: Array, height: int, width: int, scales: Array, qvalues: Array, unit: f32, errors: Array, norms: Array
     ) -> None:
-        # One sum a column needs no reordering to be vectorized, so the figures too are the same on every CPU.
+        # A piece of a row is measured while it is in the first cache. In one loop with that, AVX2 is 15% slower.
         for row in range(strip.shape[0]):
             for block in range(scales.shape[1]):
-                scale = scales[row // height, block]
-                for column in range(u64(block * width), u64(min(block * width + width, strip.shape[1]))):
-                    weight = load(strip[row, column])
-                    qvalues[row, column] = encode(weight, scale)
-                    original = weight * unit
+                scale, end = scales[row // height, block], min(block * width + width, strip.shape[1])
+                for column in range(u64(block * width), u64(end)):
+                    qvalues[row, column] = encode(load(strip[row, column]), scale)
+                # One sum a column needs no reordering to be vectorized, so the figures too are the same on every CPU.
+                for column in range(u64(block * width), u64(end)):
+                    original = load(strip[row, column]) * unit
                     error = decode(qvalues[row, column]) * (scale * unit) - original
                     errors[column] += error * error
                     norms[column] += original * original

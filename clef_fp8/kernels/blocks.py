@@ -46,14 +46,15 @@ def compile_loops(load: Load, encode: Encode, decode: Load) -> tuple[Callable[..
     def encode_strip(
         strip: Array, height: int, width: int, scales: Array, qvalues: Array, unit: f32, errors: Array, norms: Array
     ) -> None:
-        # One sum a column needs no reordering to be vectorized, so the figures too are the same on every CPU.
+        # A piece of a row is measured while it is in the first cache. In one loop with that, AVX2 is 15% slower.
         for row in range(strip.shape[0]):
             for block in range(scales.shape[1]):
-                scale = scales[row // height, block]
-                for column in range(u64(block * width), u64(min(block * width + width, strip.shape[1]))):
-                    weight = load(strip[row, column])
-                    qvalues[row, column] = encode(weight, scale)
-                    original = weight * unit
+                scale, end = scales[row // height, block], min(block * width + width, strip.shape[1])
+                for column in range(u64(block * width), u64(end)):
+                    qvalues[row, column] = encode(load(strip[row, column]), scale)
+                # One sum a column needs no reordering to be vectorized, so the figures too are the same on every CPU.
+                for column in range(u64(block * width), u64(end)):
+                    original = load(strip[row, column]) * unit
                     error = decode(qvalues[row, column]) * (scale * unit) - original
                     errors[column] += error * error
                     norms[column] += original * original
