@@ -11,7 +11,7 @@ from checkpoints import ROOT, bell, edit_package, llama_tensors, load, relative_
 
 import clef_fp8
 import parity
-from clef_fp8.cli import compare_models, convert_weights, quantize_fp8
+from clef_fp8.cli import calibrate_model, compare_models, convert_weights, quantize_fp8
 from clef_fp8.serve import cli as serve_clef
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -67,6 +67,7 @@ COMMANDS = {
     "convert-weights": partial(flags_of_main, convert_weights.main),
     "quantize-fp8": partial(flags_of_main, quantize_fp8.main),
     "compare-models": partial(flags_of_main, compare_models.main),
+    "calibrate-model": partial(flags_of_main, calibrate_model.main),
     "serve-clef": partial(flags_of_main, serve_clef.main),
     "run_all.sh": flags_of_run_all,
     **{f"clef-parity {name}": partial(flags_of, parser) for name, parser in SUBCOMMANDS.items()},
