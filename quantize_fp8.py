@@ -7,27 +7,27 @@ The recipe, 325 lines:
   2011  kernels/scalars               rounding to E4M3
   2159  kernels/blocks                the loops over a block
   2276  kernels/recipe                each block's scale, and each value
-  2577  make/decide/selection         which weights are skipped
-  2975  make/decide/recipe            the tensors, config.json and recipe.yaml
+  2582  make/decide/selection         which weights are skipped
+  2980  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   106  base/errors                     1678  checkpoint/inventory            3464  make/workdir
-   141  base/threads                    1786  checkpoint/quantization         3648  make/run
-   254  base/log                        1836  checkpoint/source               3729  make/results
-   324  base/jsonfile                   1972  kernels/caching                 3779  make/commands
-   385  checkpoint/files                2068  kernels/jobs                    3924  make/editions/quantization_md
-   417  checkpoint/tensors              2294  base/warnings                   4024  make/editions/rules
-   554  checkpoint/store                2369  checkpoint/patterns             4070  prove/results
-   688  checkpoint/clef                 2418  families/modules                4089  prove/check
-   721  checkpoint/hashes               2534  formats/compressed_tensors      4254  prove/record
-   858  base/disk                       2623  make/editions/tables            4295  prove/resume
-   886  checkpoint/hub/cursors          2720  make/decide/advice              4327  prove/commands
-   950  checkpoint/hub/model            2779  make/decide/conversion          4457  prove/reference
-  1162  base/options                    2837  make/readme                     4547  cli/arguments
-  1251  checkpoint/manifest             2957  make/rules                      4641  cli/display
-  1385  checkpoint/origin               3072  make/plan                       4727  cli/run
-  1585  checkpoint/card                 3158  make/stream                     4831  cli/quantize_fp8
-  1612  checkpoint/headers              3357  make/output
+   106  base/errors                     1678  checkpoint/inventory            3469  make/workdir
+   141  base/threads                    1786  checkpoint/quantization         3653  make/run
+   254  base/log                        1836  checkpoint/source               3734  make/results
+   324  base/jsonfile                   1972  kernels/caching                 3784  make/commands
+   385  checkpoint/files                2068  kernels/jobs                    3929  make/editions/quantization_md
+   417  checkpoint/tensors              2294  base/warnings                   4029  make/editions/rules
+   554  checkpoint/store                2374  checkpoint/patterns             4075  prove/results
+   688  checkpoint/clef                 2423  families/modules                4094  prove/check
+   721  checkpoint/hashes               2539  formats/compressed_tensors      4259  prove/record
+   858  base/disk                       2628  make/editions/tables            4300  prove/resume
+   886  checkpoint/hub/cursors          2725  make/decide/advice              4332  prove/commands
+   950  checkpoint/hub/model            2784  make/decide/conversion          4464  prove/reference
+  1162  base/options                    2842  make/readme                     4554  cli/arguments
+  1251  checkpoint/manifest             2962  make/rules                      4648  cli/display
+  1385  checkpoint/origin               3077  make/plan                       4734  cli/run
+  1585  checkpoint/card                 3163  make/stream                     4838  cli/quantize_fp8
+  1612  checkpoint/headers              3362  make/output
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -2362,6 +2362,11 @@ MUCH_UNKNOWN = CopyWarning(
     "unknown-linears",
     "{share:.0%} of the layers' bytes stay unquantized, as they are not known to be Linears. {remedy}",
 )
+CALIBRATION_UNPROVEN = CopyWarning(
+    "calibration-unproven",
+    "Nothing proves that the copy's calibration file came from the original. It steers the rounding, and sets any "
+    "static activation scales. Unless you made it, run compare-models.",
+)
 UNLISTED = CopyWarning("unlisted", "An engine may take skipped layers as quantized: the ignore list lacks {modules}.")
 OTHER_FILES = CopyWarning("other-files", "This version would decide otherwise whether to copy {modules}.")
 
@@ -4393,8 +4398,10 @@ def note_unchecked(source: Source) -> Iterable[str]:
         yield f"The source has files that the manifest does not name, and the copy lacks: {some_of(unhashed)}"
 
 
-def list_departures(plan: Plan) -> Iterator[CopyWarning]:
-    """How the manifest's run differs from what this version would make of the same source and options."""
+def list_caveats(plan: Plan) -> Iterator[CopyWarning]:
+    """What the manifest's run has that this version would not derive from the same source and options."""
+    if plan.conversion.calibrated_on:
+        yield CALIBRATION_UNPROVEN
     yield from plan.conversion.departures
     source = plan.source
     left = choose_inputs(source.store, Origin(Trust.UNVERIFIED), FILE_RULES)[1]
@@ -4410,7 +4417,7 @@ def reproduce_run(request: Request, path: Path, announce: Callable[[Preview], No
     with contextlib.ExitStack() as stack:
         destination = request.destination or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="clef-fp8-")))
         copy, repeated, plan = make_or_prove(request, destination, announce)
-        faults = [*request.rules.list_faults(Folder(destination)), *list_departures(plan)]
+        faults = [*request.rules.list_faults(Folder(destination)), *list_caveats(plan)]
     findings = compare_manifests(manifest, Manifest(destination, repeated))
     check_record(plan, manifest, findings)
     findings.notes += note_unchecked(plan.source)
@@ -4451,7 +4458,7 @@ def verify_copy(request: Request, location: str | Path, manifest_path: Path | No
         if str(warning) not in told:
             log.warning("%s", warning)
     reference = f"{manifest.path}, and what {plan.source.origin.name or plan.source.store} gives"
-    return conclude(findings, copy, reference, [*faults, *list_departures(plan)], plan.warnings)
+    return conclude(findings, copy, reference, [*faults, *list_caveats(plan)], plan.warnings)
 
 
 # ──── prove/reference.py ──── The original route: llm-compressor makes the files, which are then proven as ours.

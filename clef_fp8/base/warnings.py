@@ -48,6 +48,9 @@ TENSOR_SCALES_IGNORED = fails_in_transformers(
 STACKS_ONLY = fails_in_transformers(
     "stacks-only", "reads these experts only in stacks, and loads random ones, with no error. Use vLLM."
 )
+STACK_SCALES_DROPPED = fails_in_transformers(
+    "stack-scales", "may drop the scales of stacked experts when it dequantizes, as on a CPU, with no error."
+)
 SHARED_WEIGHTS = fails_in_transformers(
     "shared-weights", "may take skipped layers that share their weights as quantized (read, not run)."
 )
@@ -87,7 +90,9 @@ FP8_HARDWARE = on_hardware(
     "runs. Its CPU build refuses this; that of 0.32 runs it."
 )
 INT8_HARDWARE = on_hardware(f"{TURING}, and has no INT8 kernel from Blackwell on.")
-W4A16_HARDWARE = on_hardware(f"{TURING}. On a CPU with Intel AMX, 0.36 rounds the activations to 8 bits.")
+W4A16_HARDWARE = on_hardware(
+    f"{TURING}. On an x86 CPU it needs AVX-512, and with Intel AMX, 0.36 rounds the activations to 8 bits."
+)
 W8A16_HARDWARE = on_hardware(
     f"{TURING}, and refuses this on a CPU. On an AMD MI210, 0.22 runs it only in F16, or with Conch; 0.35 runs it."
 )
@@ -142,6 +147,11 @@ MUCH_UNKNOWN = CopyWarning(
 
 UNREACHED = CopyWarning(
     "unreached", "The calibration text hardly reached {count:,} weights, which are rounded to nearest: {modules}."
+)
+CALIBRATION_UNPROVEN = CopyWarning(
+    "calibration-unproven",
+    "Nothing proves that the copy's calibration file came from the original. It steers the rounding, and sets any "
+    "static activation scales. Unless you made it, run compare-models.",
 )
 MIXED = CopyWarning("mixed", "This mix runs only where both {first} and {second} do{where}.")
 

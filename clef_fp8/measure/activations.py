@@ -1,11 +1,13 @@
 """How a quantization_config says that each quantized weight's input is rounded."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from clef_fp8.base.errors import ConversionError, DamagedError
 from clef_fp8.base.options import is_count
+from clef_fp8.checkpoint.calibration import EXPERT, name_keys
 from clef_fp8.checkpoint.quantization import TENSOR, WHOLE, QuantizationArgs, QuantizationConfig
 from clef_fp8.families.family import Family
 from clef_fp8.formats.targeting import assign_schemes
@@ -47,3 +49,25 @@ def calibrate(rounding: Rounding, module: str, read_number: Callable[[str], floa
     if not (scale and 0 < scale < math.inf):
         raise DamagedError(f"By the config {module} has a calibrated input scale, but none that is usable is stored.")
     return replace(rounding, calibrated=scale, zero_point=read_number(module + ZERO_POINT) or 0.0)
+
+
+def share_scales(roundings: Mapping[str, Rounding], family: Family) -> dict[str, Rounding]:
+    """Where the calibrated scales of a fused layer differ, each engine and kernel picks its own way among them.
+
+    So the worst of each is taken: the steps of the widest, and the range of the narrowest. A layer's experts may all
+    get one scale, or each its own.
+    """
+    keys = {name: name_keys(name if EXPERT.fullmatch(name) else family.fused_group(name)) for name in roundings}
+    scales, ranges = defaultdict(list), defaultdict(list)
+    for module, (same_input, same_layer) in keys.items():
+        expert = EXPERT.fullmatch(module)
+        scales[same_layer].append(roundings[module].calibrated)
+        ranges[same_input, expert and expert["number"]].append(roundings[module].largest_input)
+    shared = dict(roundings)
+    widest = {layer: max(found) for layer, found in scales.items() if min(found) < max(found)}
+    for module, (same_input, same_layer) in keys.items():
+        if same_layer in widest:
+            number = expert["number"] if (expert := EXPERT.fullmatch(module)) else None
+            limits = {int(number or 0): min(ranges[same_input, number])}
+            shared[module] = replace(roundings[module], calibrated=widest[same_layer], limits=limits)
+    return shared

@@ -14,9 +14,9 @@ BEYOND_ROUNDING = 0.5  # a relative error that no format that we read reaches
 NEGLIGIBLE = 1e-5  # the rows of unused tokens may be too small for a format to hold
 
 
-def compare_around_weights(original: ModelFiles, copy: ModelFiles) -> tuple[list[str], str | None]:
-    """By the checks of --verify. Also returns the version of transformers, if that had to judge."""
-    files, tensors = check_around_weights(original.source.store, copy.source.store)
+def compare_around_weights(original: ModelFiles, copy: ModelFiles) -> tuple[list[str], list[str], str | None]:
+    """By the checks of --verify. Also returns their warnings, and the version of transformers, if that had to judge."""
+    files, tensors, warnings = check_around_weights(original.source.store, copy.source.store)
     differences = [
         f"The copy {'lacks' if files.findings.files[name] == 'missing' else 'differs in'} {name}: {how}."
         for name, how in files.findings.differences.items()
@@ -26,7 +26,7 @@ def compare_around_weights(original: ModelFiles, copy: ModelFiles) -> tuple[list
         differences.append(f"The copy is not just quantized. It differs in {listed}.")
     for part in copy.quantization.list_other_parts() if copy.quantization else ():
         differences.append(f"The copy also quantizes {part}, which is not simulated here.")
-    return differences, files.judged_by
+    return differences, warnings, files.judged_by
 
 
 def same_values(first: Weight, second: Weight) -> bool:

@@ -1,7 +1,8 @@
 """Rounding a Linear's input, with the arithmetic of compressed-tensors."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -26,6 +27,20 @@ class Rounding:
     args: QuantizationArgs
     calibrated: float = 1.0  # the static scale, or what NVFP4's scales are multiples of
     zero_point: float = 0.0  # of a static scale
+    limits: Mapping[int, float] = field(default_factory=dict)  # where each expert's input is clipped first; else at 0
+
+    @property
+    def largest_input(self) -> float:
+        """That a calibrated scale can hold."""
+        largest = 2.0 ** (self.args.bits - 1) if self.args.type == "int" else LARGEST_FLOAT[self.args.bits]
+        return self.calibrated * largest * (LARGEST_FLOAT[8] if self.args.scaling == "nvfp4" else 1)
+
+    def spread_limits(self, weight: torch.Tensor) -> torch.Tensor:
+        """In the shape of a weight or a stack, so that it can be sliced as that is."""
+        if weight.ndim == 2:
+            return weight.new_tensor(min(self.limits.values())).expand_as(weight)
+        limits = [self.limits.get(expert, math.inf) for expert in range(len(weight))]
+        return weight.new_tensor(limits).view(-1, 1, 1).expand_as(weight)
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         columns = inputs.shape[-1]
@@ -67,5 +82,7 @@ class Rounding:
 
 
 def widest(roundings: Sequence[Rounding | None]) -> Rounding | None:
-    """Engines round once for all the members of a fused layer, by the largest of their calibrated scales."""
-    return max(filter(None, roundings), key=lambda rounding: rounding.calibrated, default=None)
+    """For weights that transformers joins or stacks."""
+    found = [rounding for rounding in roundings if rounding]
+    limits = {expert: limit for rounding in found for expert, limit in rounding.limits.items()}
+    return replace(max(found, key=lambda rounding: rounding.calibrated), limits=limits) if found else None

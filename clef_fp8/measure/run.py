@@ -146,9 +146,8 @@ def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[CaseMetrics]
     original, copy = load(open_files(args.original)), load(open_files(args.copy))
     if count_outputs(original) != count_outputs(copy):
         raise ConversionError(f"{args.copy} has another size of vocabulary than {args.original}, so it is no copy.")
-    warnings: list[str] = []
     tokenizer = load_tokenizer(original.files, trust)
-    unmeasured, judged_by = compare_around_weights(original.files, copy.files)
+    unmeasured, warnings, judged_by = compare_around_weights(original.files, copy.files)
     is_clef = (original.files.folder / HEAD_WEIGHTS).exists()
     clef = clef_eval_set(args, original, copy, device) if is_clef else None
     eval_set: EvalSet = clef or language_eval_set(args, original, tokenizer, warnings)

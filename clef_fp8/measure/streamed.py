@@ -47,7 +47,11 @@ def holds_experts(name: str, weight: Weight) -> bool:
     return is_expert_stack(Tensor(name, "F32", weight.shape)) and "bias" not in name
 
 
-def multiply_rounded(rounding: Rounding, product: Product, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+def multiply_rounded(
+    rounding: Rounding, product: Product, inputs: Any, weight: Any, limits: Any = None
+) -> torch.Tensor:
+    if limits is not None:
+        inputs = inputs.clamp(-limits[..., :1, :1], limits[..., :1, :1])
     return product(rounding(inputs), weight)
 
 
@@ -109,7 +113,8 @@ class StreamedModel:
     def load(self, name: str) -> Any:
         weight, values = self.model.weights[name], self.read(name, self.model.weights)
         if rounding := weight.rounding:
-            return WeightHook(name, [values], partial(multiply_rounded, rounding), self.reached[name])
+            versions = [values, rounding.spread_limits(values)] if rounding.limits else [values]
+            return WeightHook(name, versions, partial(multiply_rounded, rounding), self.reached[name])
         return ExpertHook(values, self.reached[name]) if holds_experts(name, weight) else values
 
     def call(self, forward: Callable[..., Any], names: Sequence[str], size: int, /, *args: Any, **kwargs: Any) -> Any:

@@ -24,7 +24,14 @@ from clef_fp8.formats.stored import StoredWeight
 from clef_fp8.kernels.jobs import Job
 from clef_fp8.kernels.stacks import Stacker
 from clef_fp8.make.decide.stacking import restack
-from clef_fp8.measure.activations import GLOBAL_SCALE, SCALE_ENDINGS, ZERO_POINT, calibrate, read_roundings
+from clef_fp8.measure.activations import (
+    GLOBAL_SCALE,
+    SCALE_ENDINGS,
+    ZERO_POINT,
+    calibrate,
+    read_roundings,
+    share_scales,
+)
 from clef_fp8.measure.rounding import Rounding, widest
 
 DTYPES = {
@@ -103,16 +110,16 @@ def list_weights(files: ModelFiles, *, weights_only: bool) -> dict[str, Weight]:
     if not quantized:
         refuse_unread(list(tensors.values()), tensors)
     modules = [stored.weight.module for stored in quantized.values()]
-    roundings = read_roundings(quantization, modules, files.family) if quantization and not weights_only else {}
+    declared = read_roundings(quantization, modules, files.family) if quantization and not weights_only else {}
+    calibrated = {module: calibrate(each, module, files.read_number) for module, each in declared.items() if each}
+    roundings = share_scales(calibrated, files.family)
 
     weights, used = {}, set(quantized)
     for stored in quantized.values():
         name, module, shape = stored.weight.name, stored.weight.module, stored.weight.shape
         if stored.transposes:
             shape = (shape[0], shape[2], shape[1])
-        if rounding := roundings.get(module):
-            rounding = calibrate(rounding, module, files.read_number)
-        weights[name] = Weight(shape, partial(files.decode, stored), (name,), True, rounding)
+        weights[name] = Weight(shape, partial(files.decode, stored), (name,), True, roundings.get(module))
         used.update(side.name for side in stored.side_inputs)
         used.update(module + ending for ending in (*SCALE_ENDINGS, GLOBAL_SCALE, ZERO_POINT))
     for name in tensors.keys() - used:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.log import log, some_of
-from clef_fp8.base.warnings import OTHER_FILES, CopyWarning
+from clef_fp8.base.warnings import CALIBRATION_UNPROVEN, OTHER_FILES, CopyWarning
 from clef_fp8.checkpoint.files import MANIFEST, QUANTIZATION_MD
 from clef_fp8.checkpoint.headers import Checkpoint
 from clef_fp8.checkpoint.hub.model import HUB_NAME, HubModel, list_hub_model
@@ -97,8 +97,10 @@ def note_unchecked(source: Source) -> Iterable[str]:
         yield f"The source has files that the manifest does not name, and the copy lacks: {some_of(unhashed)}"
 
 
-def list_departures(plan: Plan) -> Iterator[CopyWarning]:
-    """How the manifest's run differs from what this version would make of the same source and options."""
+def list_caveats(plan: Plan) -> Iterator[CopyWarning]:
+    """What the manifest's run has that this version would not derive from the same source and options."""
+    if plan.conversion.calibrated_on:
+        yield CALIBRATION_UNPROVEN
     yield from plan.conversion.departures
     source = plan.source
     left = choose_inputs(source.store, Origin(Trust.UNVERIFIED), FILE_RULES)[1]
@@ -114,7 +116,7 @@ def reproduce_run(request: Request, path: Path, announce: Callable[[Preview], No
     with contextlib.ExitStack() as stack:
         destination = request.destination or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="clef-fp8-")))
         copy, repeated, plan = make_or_prove(request, destination, announce)
-        faults = [*request.rules.list_faults(Folder(destination)), *list_departures(plan)]
+        faults = [*request.rules.list_faults(Folder(destination)), *list_caveats(plan)]
     findings = compare_manifests(manifest, Manifest(destination, repeated))
     check_record(plan, manifest, findings)
     findings.notes += note_unchecked(plan.source)
@@ -155,4 +157,4 @@ def verify_copy(request: Request, location: str | Path, manifest_path: Path | No
         if str(warning) not in told:
             log.warning("%s", warning)
     reference = f"{manifest.path}, and what {plan.source.origin.name or plan.source.store} gives"
-    return conclude(findings, copy, reference, [*faults, *list_departures(plan)], plan.warnings)
+    return conclude(findings, copy, reference, [*faults, *list_caveats(plan)], plan.warnings)

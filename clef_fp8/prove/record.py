@@ -18,7 +18,7 @@ from clef_fp8.checkpoint.inventory import FILE_RULES, MORE_LAYERS, NO_HASH, SECO
 from clef_fp8.checkpoint.manifest import Manifest
 from clef_fp8.checkpoint.quantization import FP8
 from clef_fp8.checkpoint.store import Folder, Store, read_range
-from clef_fp8.checkpoint.tensors import with_wildcards
+from clef_fp8.checkpoint.tensors import leaf, with_wildcards
 from clef_fp8.families.family import Stacks
 from clef_fp8.make.decide.conversion import Decisions
 from clef_fp8.make.decide.converter import Converter
@@ -29,7 +29,7 @@ from clef_fp8.prove.audit.targets import list_modules, match_loosely, match_name
 
 FILE_KEYS = ("shards", "copied")
 LAYER = re.compile(r"[\w.]*\.\d+\.[\w.]+", re.ASCII)
-SIMPLE_NAME = re.compile(r"re:(\w+(?:\.\w+)*)\$|(\w+(?:\.\w+)*)", re.ASCII)
+PLAIN_NAME = re.compile(r"\w+(\.\w+)*", re.ASCII)  # an expression could match under names that are not known here
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,10 @@ class RecordedRules(Rules):
             names = [name for name in (*schemes, *today.skipped) if schemes.get(name) != scheme]
             names += [name for other in today.aliases.keys() - {scheme} for name in today.aliases[other]]
             others = {within_layers(name.removesuffix(".weight")) for name in (*names, *today.ignore)}
-            unsafe = (name for name in found - now - then if within_layers(name) in others or not LAYER.fullmatch(name))
+            # A parent's name, or a fused layer's, would reach its members.
+            members = {leaf(name.removesuffix(".weight")) for name in schemes if schemes[name] == scheme}
+            safe = {name for name in found if LAYER.fullmatch(name) and leaf(name) in members}
+            unsafe = (name for name in found - now - then if name not in safe or within_layers(name) in others)
             self.refuse(f"add to the targets of {scheme} what may cover other layers:", unsafe)
         return aliases
 
@@ -127,17 +130,15 @@ def is_list_of_texts(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(member, str) for member in value)
 
 
-def find_harmful(entries: Iterable[str], converter: Converter, decisions: Decisions) -> Iterator[str]:
+def find_harmful(entries: Collection[str], converter: Converter, decisions: Decisions) -> Iterator[str]:
     """Of names that neither table lists, as the audit judges an ignore list. Another version's table may have."""
     method, family, weights = converter.format.method, converter.family, converter.list_weights(decisions)
     modules = list_modules(converter.source, family, method, weights, ())
     layers = {within_layers(family.fused_group(weight.module)) for weight in weights}
-    matches = {entry: SIMPLE_NAME.fullmatch(entry) for entry in entries}
-    names = {entry: match[1] or match[2] for entry, match in matches.items() if match and method}
-    yield from matches.keys() - names.keys()
-    yield from (entry for entry, name in names.items() if within_layers(family.fused_group(name)) in layers)
-    listed = list(names.values())
-    if list(modules.wrongly_ignored(listed, modules.find(listed, match_loosely if method == FP8 else match_names))):
+    names = [entry for entry in entries if method and PLAIN_NAME.fullmatch(entry)]
+    yield from set(entries).difference(names)
+    yield from (name for name in names if within_layers(family.fused_group(name)) in layers)
+    if list(modules.wrongly_ignored(names, modules.find(names, match_loosely if method == FP8 else match_names))):
         yield from names
 
 

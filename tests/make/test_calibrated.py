@@ -52,8 +52,9 @@ def test_a_copy_holds_all_that_a_proof_needs(converter, run, source, file, tmp_p
     assert manifest_of(copy)["options"]["calibration"] == manifest_of(copy)["files"][FILE] == sha256(file)
     run(*flags, "--resume").expect(0, out="was finished already")
     file.unlink()
-    assert "warning: This version" not in converter("--verify", copy, "--src", source).expect(0).err
-    converter("--reproduce", copy, "--src", source).expect(0)
+    for command in ("--verify", "--reproduce"):
+        result = converter(command, copy, "--src", source).expect(0, "Nothing proves that", out="but see the warnings")
+        assert "warning: This version" not in result.err
     assert FILE not in hashes_of(convert(copy, tmp_path / "back", "--scheme", "bf16"))
 
 
@@ -85,6 +86,8 @@ def test_another_calibration_in_the_copy_fails_a_proof(converter, run, source, t
         (lambda record: record["schemes"].update({"model.layers.0.self_attn.q_proj.weight": "MXFP4"}), "cannot be had"),
         (lambda record: record.update(aliases={"W8A16": ["re:.*"]}), "may cover other layers"),
         (lambda record: record.update(aliases={"W8A16": ["Linear"]}), "may cover other layers"),
+        (lambda record: record.update(aliases={"W8A16": ["model.layers.0.self_attn"]}), "may cover other layers"),
+        (lambda record: record.update(aliases={"W8A16": ["model.layers.0.mlp.gate_up_proj"]}), "may cover other"),
         (lambda record: record.update(aliases={"W8A16": [f"x.{DOWN}"], "W4A16": [f"x.{DOWN}"]}), "may cover other"),
     ],
 )

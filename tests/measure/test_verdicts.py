@@ -10,7 +10,10 @@ import torch
 import transformers
 from checkpoints import ROOT
 from compare_support import edit_json, with_tensors
+from prove.audit.copies import edit_quantization, edit_tensors
 from safetensors.torch import load_file
+
+import clef_fp8
 
 LAX = ("--tokens", 260, "--no-noise", "--max-kl", 10)
 DOWN = "model.layers.1.mlp.down_proj"
@@ -356,3 +359,27 @@ def test_without_torch_it_has_help_and_says_what_to_install():
     assert done.returncode == 2
     assert "needs torch" in done.stderr
     assert "[quality]" in done.stderr
+
+
+def test_a_dtype_of_the_activations_scales_that_is_not_simulated_bars_a_pass(compare, original, copy):
+    edit_quantization(copy, lambda _, group: group["input_activations"].update(scale_dtype="torch.int8"))
+    status, result, _ = compare(original, copy, *LAX)
+    assert (status, "input_activations" in result["unmeasured"][0]) == (1, True)
+
+
+@pytest.mark.parametrize(("scheme", "scale"), [("FP8", "input_scale"), ("NVFP4", "input_global_scale")])
+@pytest.mark.parametrize("module", ["self_attn.q_proj", "experts.1.down_proj"])
+@pytest.mark.parametrize("factor", [1e-7, 1e7])
+def test_one_static_scale_of_a_fused_layer_is_measured(compare, miniature, tmp_path, scheme, scale, module, factor):
+    """vLLM may use it for all of the layer, or for its own expert alone."""
+    original = miniature("Qwen3-MoE")
+    file = clef_fp8.calibrate(original, tmp_path / "calibration", tokens=300).path
+    copy = clef_fp8.convert(original, tmp_path / "copy", scheme=scheme, calibration=file).path
+    honest = compare(original, copy, *LAX)[1]["kl_mean"]
+    edit_tensors(copy, lambda tensors: [tensors[name].mul_(factor) for name in tensors if f"{module}.{scale}" in name])
+    assert compare(original, copy, *LAX)[1]["kl_mean"] > 1.5 * honest
+
+
+def test_experts_that_transformers_would_misread_are_warned_of(compare, miniature):
+    result = compare(miniature("Qwen3-VL-MoE"), miniature("Qwen3-VL-MoE", "fp8-block"), *LAX)[1]
+    assert any("only in stacks" in warning for warning in result["warnings"])

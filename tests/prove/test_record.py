@@ -74,6 +74,8 @@ def test_a_copy_outlives_a_row_that_is_taken_away(converter, source, tmp_path, w
         ({"more_config": {"rope_theta": "1"}}, "config.json: not what the source gives"),
         ({"vllm_names": {"side_proj": "up_proj"}}, "may cover quantized layers"),
         ({"vllm_names": {".*side_proj": "re:.*"}}, "may cover quantized layers"),
+        ({"vllm_names": {".*side_proj": "re:model.layers.0.mlp.down.proj$"}}, "may cover quantized layers"),
+        ({"vllm_names": {".*side_proj": "re:Line.r$"}}, "may cover quantized layers"),
         ({"vllm_names": {".*side_proj": "Linear"}}, "may cover quantized layers"),
         ({"fused": (), "skipped": {"q_proj": "alone"}}, "cannot be had to model.layers.0.self_attn.k_proj"),
     ],

@@ -32,7 +32,7 @@ from clef_fp8.formats.targeting import ANY_LINEAR
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.prove.audit.files.json_diff import ABSENT
 from clef_fp8.prove.audit.layout import Layout, QuantizedWeight
-from clef_fp8.prove.audit.targets import Modules, match_globs, match_loosely, match_names, match_whole
+from clef_fp8.prove.audit.targets import CLASS_NAME, Modules, match_globs, match_loosely, match_names, match_whole
 from clef_fp8.prove.audit.validation import list_refusals
 
 UNREAD_ARGS = ("observer", "observer_kwargs", "zp_dtype")  # when a symmetric layer runs
@@ -225,6 +225,8 @@ class Description:
             if is_of_attention == (group.get("weights") is not None):
                 how = "drops" if is_of_attention else "refuses"
                 yield printable(f"vLLM {how} its group {name}, which has {'' if is_of_attention else 'no '}weights")
+            elif is_of_attention and not CLASS_NAME.fullmatch(group["targets"][0]):
+                yield printable(f"its group {name} has no weights, and its target may match more than attention")
             elif is_of_attention:
                 yield from self.take_cache(group.get("input_activations") or {}, "attention", "qkv")
             else:
@@ -294,5 +296,8 @@ class Description:
             if activations and not unexpected(with_defaults(activations), allowed, *UNREAD_ARGS):
                 self.take_activations(qweight, scale)
                 return
-        if not (activations and self.any_activations):
+        # These dtypes change how an engine rounds, and are not simulated.
+        allowed = {"scale_dtype": common["scale_dtype"], "zp_dtype": [None, "torch.int8"]}
+        simulated = "type", "num_bits", "symmetric", "strategy", "dynamic", "group_size", "observer", "observer_kwargs"
+        if not (activations and self.any_activations) or unexpected(activations, allowed, *simulated):
             yield "its input_activations are none that go with the weights of"

@@ -1,7 +1,7 @@
 """The outline: from a copy and its original to one verdict."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from clef_fp8.base.errors import ConversionError, MismatchError
@@ -20,10 +20,11 @@ from clef_fp8.make.commands import Request
 from clef_fp8.make.stream import REMOTE_FILES_AT_ONCE
 from clef_fp8.prove.audit.declarations import check_declarations
 from clef_fp8.prove.audit.description import Description
+from clef_fp8.prove.audit.experts import list_expert_limits
 from clef_fp8.prove.audit.files.comparison import FileComparison
 from clef_fp8.prove.audit.layout import Layout, read_beside, read_layout, see_as_unquantized
 from clef_fp8.prove.audit.sides import CONNECTIONS, Side, fetch_and_check, open_copy_side, open_original_side
-from clef_fp8.prove.audit.tally import Tally, count_outcomes, summarize
+from clef_fp8.prove.audit.tally import count_outcomes, summarize
 from clef_fp8.prove.audit.tensors.comparing import compare_pairs, draw_sample, find_unusable
 from clef_fp8.prove.audit.tensors.pairing import Pairing, pair_tensors
 from clef_fp8.prove.audit.tensors.spans import read_whole
@@ -57,10 +58,11 @@ def verify_any(
         ) from None
 
 
-def list_caveats(description: Description, tally: Tally, family: Family) -> Iterator[CopyWarning]:
+def list_caveats(description: Description, unshared: Sequence[str], family: Family) -> Iterator[CopyWarning]:
     """What the verdict on the copy's origin does not say, and whoever serves it must know."""
-    if tally.unshared:
-        yield GLOBAL_SCALE_UNSHARED.about(tally.unshared)
+    if unshared:
+        yield GLOBAL_SCALE_UNSHARED.about(unshared)
+    yield from list_expert_limits(description.layout, family)
     if description.layout.method == COMPRESSED and family.renamed_otherwise:
         yield NAMES_UNKNOWN
     if description.modules.unknown:
@@ -76,8 +78,8 @@ def list_notes(request: Request, copy: Side, layout: Layout) -> Iterator[str]:
         yield f"{MANIFEST} was not read."
 
 
-def check_around_weights(original_store: Store, copy_store: Store) -> tuple[FileComparison, dict[str, str]]:
-    """For a caller that measures what quantizing did: the audit of all else. Returns the files, and tensors' faults."""
+def check_around_weights(original_store: Store, copy_store: Store) -> tuple[FileComparison, dict[str, str], list[str]]:
+    """For a caller that measures what quantizing did: the audit of all else. Files, tensors' faults, and warnings."""
     original, copy = (open_copy_side(store, threads=1, sampling=False) for store in (original_store, copy_store))
     family, files = family_of(original.source.config), FileComparison(original, copy)
     files.compare()
@@ -87,8 +89,9 @@ def check_around_weights(original_store: Store, copy_store: Store) -> tuple[File
         pairing = pair_tensors(copy.source, family, layout, description.activation_scales)
     except ConversionError as error:
         files.fail(CONFIG, [str(error).removesuffix(".")])
-        pairing, faults = Pairing(), {}
+        pairing, faults, warnings = Pairing(), {}, []
     else:
+        warnings = list(map(str, list_caveats(description, (), family)))
         for name, found in misdeclared.items() if layout.method else ():
             files.fail(name, found)
         dequantized = layout.decoded.keys() & layout.unquantized.keys()
@@ -101,7 +104,7 @@ def check_around_weights(original_store: Store, copy_store: Store) -> tuple[File
     pairs = [pair for pair in pairing.pairs if not isinstance(pair, QuantizedPair)]
     outcomes = compare_pairs([*pairs, *files.queued], None, threads=1)
     files.take_outcomes([outcomes[len(pairs) + number] for number in range(len(files.queued))], sampling=False)
-    return files, faults | count_outcomes(Pairing(list(pairs)), outcomes).differences
+    return files, faults | count_outcomes(Pairing(list(pairs)), outcomes).differences, warnings
 
 
 def audit_copy(request: Request, store: Store, *, allow_faithful: bool, sample_size: int | None) -> Audit:
@@ -146,7 +149,7 @@ def audit_sides(
     files.take_outcomes([outcomes.get(number) for number in range(len(pairing.pairs), len(pairs))], sampling=sampling)
     tally, findings = count_outcomes(pairing, outcomes), files.findings
     grade = tally.grade(len(findings.differences))
-    caveats = list_caveats(description, tally, family)
+    caveats = list_caveats(description, tally.unshared, family)
     warnings = [] if grade == "DIFFERENT" else list(map(str, caveats))
     summary = summarize(copy.name, original.name, tally, len(findings.differences), sample)
     if grade != "DIFFERENT":

@@ -168,12 +168,12 @@ def is_refused(config):
 
 
 def list_changed(config):
-    """Each config that has one odd value, in a group that no module gets or at the top."""
+    """Each config that has one odd value, in its second group or at the top."""
     paths = [(key,) for key in ("format", "ignore", "kv_cache_scheme", "global_compression_ratio")]
-    group = config["config_groups"]["unused"]
-    paths += [("config_groups", "unused", key) for key in (*group, "more") if key != "targets"]
+    group = config["config_groups"]["second"]
+    paths += [("config_groups", "second", key) for key in (*group, "more") if key != "targets"]
     for side in ("weights", "input_activations"):
-        paths += [("config_groups", "unused", side, key) for key in (*group[side], "more")]
+        paths += [("config_groups", "second", side, key) for key in (*group[side], "more")]
     for (*parents, key), value in itertools.product(paths, ODD_VALUES):
         place = changed = copying.deepcopy(config)
         for parent in parents:
@@ -218,6 +218,7 @@ def test_stacks_of_fp8_experts_as_the_copy_and_as_the_original(tmp_path, model_t
     copy = save(tmp_path / "copy", stack_up(stacks, formulas.fp8_block), config | {"quantization_config": blocks})
     verdict = verify(copy, src=original)
     assert (verdict.grade, verdict.tensors["exact"]) == ("EXACT", 6), verdict.differences
+    assert "scales of stacked experts" in verdict.warnings[0]
     int8 = ours(copy, tmp_path / "int8", "int8")
     verdict = verify(int8, src=copy)
     assert (verdict.grade, verdict.tensors["exact"]) == ("EXACT", 9), verdict.differences

@@ -7,7 +7,9 @@ import pytest
 import transformers
 from checkpoints import edit_json
 from compare_support import make_model
+from families.miniatures import FAMILIES
 from prove.audit.copies import assert_different, edit_file, edit_quantization, edit_tensors, model_free, ours
+from safetensors.torch import save_file
 
 from clef_fp8 import verify
 
@@ -21,6 +23,12 @@ def add_int8_group(target):
     return edit
 
 
+def add_attention_group(quantization, _):
+    inputs = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+    group = {"targets": ["re:.*down_proj$|Attention"], "weights": None, "input_activations": inputs}
+    quantization["config_groups"]["attention"] = group
+
+
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
@@ -31,6 +39,7 @@ def add_int8_group(target):
         (lambda _, group: group["targets"].append("re:.*self_attn$"), "it targets model.layers.0.self_attn,"),
         (lambda _, group: group["targets"].append("re:.*norm$"), "layernorm, which is unquantized"),
         (lambda _, group: group.update(targets=["re:.*_proj$|Attention"]), "vLLM drops its group"),
+        (add_attention_group, "its target may match more than attention"),
     ],
 )
 def test_in_the_quantization_config(original, own, edit, words):
@@ -105,3 +114,35 @@ def test_a_file_whose_name_a_loader_searches_for(converter, original, tmp_path, 
     (copy / name).parent.mkdir(exist_ok=True)
     (copy / name).touch()
     converter("--verify", copy, "--src", original, *(() if has_manifest else ["--allow-faithful"])).expect(1, out=name)
+
+
+@pytest.mark.parametrize("name", ["sub/consolidated.safetensors", "model-00002-of-00002.safetensors"])
+def test_an_empty_shard_passes_only_under_a_shards_name(original, own, name):
+    copy = own("FP8_DYNAMIC")
+    (copy / name).parent.mkdir(exist_ok=True)
+    save_file({}, copy / name)
+    assert verify(copy, src=original).ok == name.startswith("model-")
+
+
+@pytest.mark.parametrize("family", ["Qwen3-VL-MoE", "Qwen3.5-MoE", "Qwen3-MoE", "Llama 4"])
+@pytest.mark.parametrize("scheme", ["fp8-block", "W4A16"])
+def test_experts_that_transformers_misreads_are_warned_of(tmp_path, family, scheme):
+    source = make_model(family, tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", scheme)
+    verdict = verify(copy, src=source)
+    assert verdict.ok
+    is_warned = any(warning.startswith("transformers 5.12") for warning in verdict.warnings)
+    auto = getattr(transformers, FAMILIES[family].auto)
+    assert is_warned == bool(auto.from_pretrained(copy, output_loading_info=True)[1]["missing_keys"])
+
+
+def test_a_stack_may_not_stay_whole_beside_one_that_was_split(tmp_path):
+    source = make_model("Qwen3.5-MoE", tmp_path / "source")
+
+    def split(tensors):
+        for name in [name for name in tensors if name.endswith("experts.down_proj")]:
+            layer = name.removesuffix(".down_proj")
+            tensors |= {f"{layer}.{n}.down_proj.weight": each.clone() for n, each in enumerate(tensors.pop(name))}
+
+    copy = edit_tensors(ours(source, tmp_path / "copy", "fp8-block", ignore=["re:.*experts.*"]), split)
+    assert "left a stack" in str(verify(copy, src=source).differences)

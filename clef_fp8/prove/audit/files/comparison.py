@@ -30,6 +30,7 @@ FOR_PEOPLE = re.compile(
     rf"(?i){NOT_SOUGHT}(recipe\.yaml|quantization\.calibration|.*\.(md|png|jpe?g|gif|svg|webp|pdf)|\.[^/]+/.*\.ya?ml)"
 )
 OF_TRAINING = re.compile(r"trainer_state\.json|training_args\.bin|(all|train|eval)_results\.json")
+NUMBERED_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 
 
 def is_utf8(side: Side, name: str) -> bool:
@@ -177,7 +178,7 @@ class FileComparison:
                 return [f"it does not repeat what {CONFIG} says"] if self.copy.read_object(name) != repeated else []
             if name.endswith(".json") and name in self.original.others:
                 return list(map(str, list_changes(self.original.read_object(name), self.copy.read_object(name))))
-            is_new_shard = name.endswith(".safetensors") and name not in self.original.others
+            is_new_shard = NUMBERED_SHARD.fullmatch(name) and name not in self.original.others
             if is_new_shard and not self.copy.source.store.header(name).tensors:
                 return []
         if name.endswith(".py"):

@@ -14,6 +14,7 @@ from clef_fp8.formats.reading import list_experts, one_expert
 from clef_fp8.formats.stored import StoredWeight
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.make.decide.stacking import Split, split_stack
+from clef_fp8.prove.audit.experts import find_stacks_left
 from clef_fp8.prove.audit.files.judge import ties_head
 from clef_fp8.prove.audit.layout import Layout, QuantizedWeight, describe
 from clef_fp8.prove.audit.targets import HEADS, is_embedding
@@ -87,6 +88,7 @@ def is_computed(name: str, original: Source) -> bool:
 def pair_tensors(copy: Source, family: Family, layout: Layout, activation_scales: Collection[str]) -> Pairing:
     unpaired, source = unstack(layout, copy, family)
     pairing, weights = Pairing(differences=dict(layout.unread)), {}
+    pairing.differences |= dict.fromkeys(find_stacks_left(layout), "left a stack, though other experts were split")
     unpaired = {name: tensor for name, tensor in unpaired.items() if name not in layout.unread}
     for name, qweight in layout.quantized.items():
         if not (weight := unpaired.pop(name, None)):

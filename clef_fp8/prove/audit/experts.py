@@ -1,0 +1,43 @@
+"""Experts with the right values, stored in a way that an engine misreads."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from clef_fp8.base.warnings import EXPERT_SCALES_DROPPED, STACK_SCALES_DROPPED, STACKS_ONLY, CopyWarning
+from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, ROW, Scheme
+from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack
+from clef_fp8.families.family import Family
+from clef_fp8.formats.hardware import list_dropping_experts
+from clef_fp8.make.decide.converter import is_of_experts
+from clef_fp8.prove.audit.layout import Layout
+
+
+def list_experts_of(layout: Layout) -> list[Tensor]:
+    quantized = (qweight.weight for qweight in layout.quantized.values())
+    return list(filter(is_of_experts, (*quantized, *layout.unquantized.values())))
+
+
+def find_stacks_left(layout: Layout) -> list[str]:
+    """Those that are whole, where the copy has split others. vLLM reads all experts as it read the first."""
+    experts = list_experts_of(layout)
+    stacks = [tensor.name for tensor in experts if is_expert_stack(tensor)]
+    has_split = any(not is_expert_stack(each) and each.name not in layout.original.tensors for each in experts)
+    return stacks if has_split else []
+
+
+def list_expert_limits(layout: Layout, family: Family) -> Iterator[CopyWarning]:
+    """As for our own copies."""
+    experts = list_experts_of(layout)
+    singles = [tensor for tensor in experts if not is_expert_stack(tensor)]
+    quantized = [layout.quantized[tensor.name] for tensor in experts if tensor.name in layout.quantized]
+    if layout.method == COMPRESSED and quantized:
+        args, *others = {qweight.args for qweight in layout.quantized.values()}
+        scheme = Scheme(COMPRESSED, "channel" if args.block == ROW else "group", args)
+        if others or not args.symmetric:
+            yield EXPERT_SCALES_DROPPED
+        elif versions := list_dropping_experts(scheme, family):
+            yield replace(EXPERT_SCALES_DROPPED, versions=versions)
+    elif singles and family.reads_only_stacks:
+        yield STACKS_ONLY
+    if layout.method == FP8 and any(is_expert_stack(qweight.weight) for qweight in quantized):
+        yield STACK_SCALES_DROPPED
