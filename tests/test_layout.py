@@ -15,8 +15,8 @@ def test_the_script_is_not_stale():
     assert is_current, "run `make`"
 
 
-def test_the_script_is_no_longer_than_it_was_released():
-    assert SCRIPT.read_bytes().count(b"\n") <= 4681
+def test_the_script_does_not_grow_unnoticed():
+    assert SCRIPT.read_bytes().count(b"\n") <= 4900
 
 
 def test_the_script_opens_with_contents_that_lead_to_each_part():

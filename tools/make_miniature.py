@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from tokenizers import Tokenizer, pre_tokenizers, trainers  # type: ignore[import-untyped]
+from tokenizers import Tokenizer, pre_tokenizers, trainers
 from transformers import Qwen3_5Tokenizer
 
 import parity

@@ -53,7 +53,7 @@ def call_with(
             words += [f"{flag}={each}" for each in (value if isinstance(value, list | tuple) else [value])]
     parser.exit_on_error = False
     try:
-        return run(parser.parse_args([*words, "--", *map(os.fspath, operands)]))
+        return run(parser.parse_args([*words, "--", *(os.fspath(each) for each in operands)]))
     except ConversionError:
         raise
     except Exception as error:

@@ -76,7 +76,7 @@ def prepare_feedback(inputs: Inputs) -> Feedback:
 
 
 @scalar
-def take_four(matrix: Array, row: int, first: int) -> tuple[f32, ...]:
+def take_four(matrix: Array, row: u64, first: u64) -> tuple[f32, ...]:
     """As a tuple, they stay in registers."""
     return matrix[row, first], matrix[row, first + u64(1)], matrix[row, first + u64(2)], matrix[row, first + u64(3)]
 

@@ -95,8 +95,8 @@ class RecordedRules(Rules):
         # For the rest it chooses one of the two. If it has neither, `check_record` says so.
         of_frozen = {key: vars(frozen)[key] for key, value in frozen.record().items() if self.record.get(key) == value}
         unset = {key: value for key, value in vars(frozen).items() if not value and key not in self.record}
-        aliases = self.follow_aliases(today, frozen)
-        decisions = replace(today, **of_frozen | unset | {"ignore": ignore, "aliases": aliases})
+        decisions = replace(today, **of_frozen | unset)
+        decisions = replace(decisions, ignore=ignore, aliases=self.follow_aliases(today, frozen))
         fused = self.record.get("fused")
         if today.fused != frozen.fused and isinstance(fused, list) and all(map(is_list_of_texts, fused)):
             return replace(decisions, fused=fused)

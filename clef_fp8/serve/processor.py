@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer  # type: ignore[import-untyped]
+from tokenizers import Tokenizer
 from transformers import AutoProcessor, TokenizersBackend
 
 from clef_fp8.serve.release import TOKENIZER, ServeError

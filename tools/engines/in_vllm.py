@@ -137,7 +137,7 @@ def ask_in_format(folder: Path, settings: Json, list_attribute: str, reader: str
     """For each layer: the stored modules that fill it, and the names under which an ignore list reaches it."""
     config_class = quantization.get_quantization_config(settings["quant_method"])
     choose, apply_mapper = config_class.get_quant_method, config_class.apply_vllm_mapper
-    tensors, asked = tag_matrices(read_tensors(folder / "original")), {}
+    tensors, asked = tag_matrices(read_tensors(folder / "original")), dict[str, Any]()
 
     def note_question(config: Any, layer: Any, prefix: str) -> Any:
         # As it is now: a tower may be built before the text model's class adds its fused layers and its mapper.

@@ -37,7 +37,7 @@ class HubError(ConversionError):
 def ask_hub(what: str, request: Callable[[], Answer], *, retries: int = RETRIES, if_busy: int = RETRIES) -> Answer:
     """Make a request, and again while the connection fails or the Hub is busy."""
     from huggingface_hub import constants
-    from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
+    from huggingface_hub.utils import parse_ratelimit_headers
 
     if constants.HF_HUB_OFFLINE:
         raise HubError(f"{what} is not here, and HF_HUB_OFFLINE forbids asking the Hugging Face Hub for it.")
@@ -187,9 +187,9 @@ class HubModel:
         log.info("Downloading %s (%s)", name, format_size(self.stat(name).size))
         again = (hub_snapshot(self.repo, self.revision).path / name).exists()
         with contextlib.ExitStack() as stack:
-            if not shows_bars() and not utils.are_progress_bars_disabled():  # type: ignore[attr-defined]
-                utils.disable_progress_bars()  # type: ignore[attr-defined]
-                stack.callback(utils.enable_progress_bars)  # type: ignore[attr-defined]
+            if not shows_bars() and not utils.are_progress_bars_disabled():
+                utils.disable_progress_bars()
+                stack.callback(utils.enable_progress_bars)
             request = partial(hf_hub_download, self.repo, name, revision=self.revision, force_download=again)
             ask_hub(f"{self}/{name}", request)
         self.spoiled.discard(name)

@@ -30,7 +30,7 @@ EIGHT_BITS = "W8A16", "W8A8", "int8", "FP8_DYNAMIC", "fp8-channel"
 # W8A8 would run in more places beside W4A16, but leaves SmolLM2-135M with much more KL.
 DEFAULT_UPGRADES = {"W4A16": "W8A16", "NVFP4A16": "W8A16", "NVFP4": "FP8_DYNAMIC"}
 BEFORE_BLACKWELL = ": on an AMD MI210, a CPU, and NVIDIA cards before Blackwell"
-WHERE_MIXES_RUN = {
+WHERE_MIXES_RUN: Mapping[tuple[str, ...], str] = {
     ("W4A16", "W8A8"): BEFORE_BLACKWELL,
     ("W4A16", "int8"): BEFORE_BLACKWELL,
     ("W4A16", "W8A16"): ": on NVIDIA cards. --upgrade-to W8A8 runs on an AMD MI210 and a CPU",

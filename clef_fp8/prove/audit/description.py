@@ -247,7 +247,7 @@ class Description:
         weights, chosen = {qweight.weight.module: qweight for qweight in self.layout.quantized.values()}, {}
         idle = {name: each for name, each in quantization["config_groups"].items() if each.get("weights") is not None}
         for module, *found in modules.choose(targets):
-            idle = {name: each for name, each in idle.items() if each is not groups.get(found[0])}
+            idle = {name: each for name, each in idle.items() if each is not groups.get(str(found[0]))}
             first, second = (groups[each] | {"targets": None} if each in groups else None for each in found)
             if not (first and second):
                 self.add(f"in {VLLM if first else TRANSFORMERS}, none of its groups targets", module)
