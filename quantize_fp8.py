@@ -12,21 +12,21 @@ The recipe, 325 lines:
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
    106  base/errors                     1678  checkpoint/inventory            3469  make/workdir
-   141  base/threads                    1786  checkpoint/quantization         3653  make/run
-   254  base/log                        1836  checkpoint/source               3734  make/results
-   324  base/jsonfile                   1972  kernels/caching                 3784  make/commands
-   385  checkpoint/files                2068  kernels/jobs                    3929  make/editions/quantization_md
-   417  checkpoint/tensors              2294  base/warnings                   4029  make/editions/rules
-   554  checkpoint/store                2374  checkpoint/patterns             4075  prove/results
-   688  checkpoint/clef                 2423  families/modules                4094  prove/check
-   721  checkpoint/hashes               2539  formats/compressed_tensors      4259  prove/record
-   858  base/disk                       2628  make/editions/tables            4300  prove/resume
-   886  checkpoint/hub/cursors          2725  make/decide/advice              4332  prove/commands
-   950  checkpoint/hub/model            2784  make/decide/conversion          4464  prove/reference
-  1162  base/options                    2842  make/readme                     4554  cli/arguments
-  1251  checkpoint/manifest             2962  make/rules                      4648  cli/display
-  1385  checkpoint/origin               3077  make/plan                       4734  cli/run
-  1585  checkpoint/card                 3163  make/stream                     4838  cli/quantize_fp8
+   141  base/threads                    1786  checkpoint/quantization         3654  make/run
+   254  base/log                        1836  checkpoint/source               3735  make/results
+   324  base/jsonfile                   1972  kernels/caching                 3785  make/commands
+   385  checkpoint/files                2068  kernels/jobs                    3930  make/editions/quantization_md
+   417  checkpoint/tensors              2294  base/warnings                   4030  make/editions/rules
+   554  checkpoint/store                2374  checkpoint/patterns             4076  prove/results
+   688  checkpoint/clef                 2423  families/modules                4095  prove/check
+   721  checkpoint/hashes               2539  formats/compressed_tensors      4260  prove/record
+   858  base/disk                       2628  make/editions/tables            4301  prove/resume
+   886  checkpoint/hub/cursors          2725  make/decide/advice              4333  prove/commands
+   950  checkpoint/hub/model            2784  make/decide/conversion          4465  prove/reference
+  1162  base/options                    2842  make/readme                     4555  cli/arguments
+  1251  checkpoint/manifest             2962  make/rules                      4649  cli/display
+  1385  checkpoint/origin               3077  make/plan                       4735  cli/run
+  1585  checkpoint/card                 3163  make/stream                     4839  cli/quantize_fp8
   1612  checkpoint/headers              3362  make/output
 """
 
@@ -2334,8 +2334,8 @@ REORDERED_ROWS = fails_in_vllm("reordered-rows", "refuses its q_proj and k_proj.
 QUANTIZED_MIXERS = fails_in_vllm("mixers", "cannot load these mixers quantized. The scheme fp8-block skips them.")
 NOT_AS_TEXT_MODEL = CopyWarning(
     "text-model",
-    "The ignore list is llm-compressor's. Loaded as a text model (AutoModelForCausalLM), this copy gets wrong "
-    "in_proj_a and in_proj_b, with no error. Load the whole model, or use the scheme fp8-block.",
+    "The config has only the whole model's names. Loaded as a text model (AutoModelForCausalLM), this copy gets wrong "
+    "weights, such as in_proj_a, with no error. Load the whole model, or use the scheme fp8-block.",
 )
 OLD_READERS = CopyWarning(
     "old-readers",
@@ -3623,7 +3623,8 @@ class WorkDir:
             ours.add(MANIFEST)
         if (self.destination / CARD).is_file() and (self.destination / CARD).read_bytes() == self.card:
             ours.add(CARD)
-        found = {name for name in Folder(self.destination).names() if not re.fullmatch(r".*/|lost\+found/.*", name)}
+        unpublished = re.compile(r".*/|(lost\+found|\.partial|\.parts)/.*")
+        found = {name for name in Folder(self.destination).names() if not unpublished.fullmatch(name)}
         if foreign := sorted(found - ours):
             raise ConversionError(f"Move {some_of(foreign)}, which the run did not write, out of {self.destination}.")
         return found

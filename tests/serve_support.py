@@ -1,7 +1,9 @@
 """What the server's tests share: requests, images, and a server in a process of its own."""
 
 import base64
+import contextlib
 import io
+import itertools
 import json
 import os
 import socket
@@ -65,9 +67,14 @@ def edit_json(path, edit):
     replace_file(path, document)
 
 
+# Below those that the system hands out, one of which another worker's connection could take meanwhile.
+PORTS = itertools.cycle(range(first := 10_000 + os.getpid() % 200 * 100, first + 100))
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    for port in PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def wait_until(condition):

@@ -66,17 +66,24 @@ def list_manifests() -> list[Path]:
     return sorted([*MANIFESTS.glob("*.json"), *MANIFESTS.glob("calibrated-*/*.json")])
 
 
+def read_figures(path: Path) -> list[object]:
+    manifest = read_json(path)
+    if "decisions" in manifest:  # from that format on, the advice is today's
+        del manifest["files"]["QUANTIZATION.md"]
+    return [manifest[key] for key in SAME_FIGURES]
+
+
 def reproduce_all(sources: Path, work: Path, threads: int) -> list[str]:
     """The manifests whose files or error figures come out otherwise."""
     differing = []
     for path in list_manifests():
-        source, copy = sources / path.name.partition(".")[0], work / path.stem
+        source, copy = sources / path.name.partition(".")[0], work / f"{path.parent.name}.{path.stem}"
         with contextlib.redirect_stdout(io.StringIO()):
             status = convert_weights.main(
                 ["--reproduce", str(path), "--src", str(source), "--dst", str(copy), "--threads", str(threads)]
             )
-        if status or any(read_json(copy / "MANIFEST.json")[key] != read_json(path)[key] for key in SAME_FIGURES):
-            differing.append(path.stem)
+        if status or read_figures(copy / "MANIFEST.json") != read_figures(path):
+            differing.append(copy.name)
     return differing
 
 

@@ -39,8 +39,8 @@ def run_gptq(name: str, copy: Path, tokens: int) -> None:
     from llmcompressor import oneshot
     from llmcompressor.modifiers.gptq import GPTQModifier
 
+    from clef_fp8.measure.running.weights import open_files
     from clef_fp8.measure.text import built_in_documents, cut_passages
-    from clef_fp8.measure.weights import open_files
 
     folder = open_files(name).folder
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

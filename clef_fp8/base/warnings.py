@@ -45,6 +45,9 @@ PARTIAL_BLOCKS = fails_in_transformers(
 TENSOR_SCALES_IGNORED = fails_in_transformers(
     "tensor-scales", "ignores these scales and loads wrong weights, with no error. Use vLLM or SGLang."
 )
+MODELOPT_IGNORED = fails_in_transformers(
+    "modelopt", "does not read ModelOpt's format, and may load wrong weights with no error. Use vLLM or SGLang."
+)
 STACKS_ONLY = fails_in_transformers(
     "stacks-only", "reads these experts only in stacks, and loads random ones, with no error. Use vLLM."
 )
@@ -70,8 +73,8 @@ REORDERED_ROWS = fails_in_vllm("reordered-rows", "refuses its q_proj and k_proj.
 QUANTIZED_MIXERS = fails_in_vllm("mixers", "cannot load these mixers quantized. The scheme fp8-block skips them.")
 NOT_AS_TEXT_MODEL = CopyWarning(
     "text-model",
-    "The ignore list is llm-compressor's. Loaded as a text model (AutoModelForCausalLM), this copy gets wrong "
-    "in_proj_a and in_proj_b, with no error. Load the whole model, or use the scheme fp8-block.",
+    "The config has only the whole model's names. Loaded as a text model (AutoModelForCausalLM), this copy gets wrong "
+    "weights, such as in_proj_a, with no error. Load the whole model, or use the scheme fp8-block.",
 )
 OLD_READERS = CopyWarning(
     "old-readers",
@@ -89,7 +92,9 @@ FP8_HARDWARE = on_hardware(
     f"{TURING}, and before Ada leaves the activations in 16 bits. 0.22 crashes on this on an AMD MI210, where int8 "
     "runs. Its CPU build refuses this; that of 0.32 runs it."
 )
-INT8_HARDWARE = on_hardware(f"{TURING}, and has no INT8 kernel from Blackwell on.")
+INT8_HARDWARE = on_hardware(
+    f"{TURING}, and has no INT8 kernel from Blackwell on. On a CPU with only AVX2, 0.32 adds error."
+)
 W4A16_HARDWARE = on_hardware(
     f"{TURING}. On an x86 CPU it needs AVX-512, and with Intel AMX, 0.36 rounds the activations to 8 bits."
 )

@@ -183,7 +183,8 @@ class WorkDir:
             ours.add(MANIFEST)
         if (self.destination / CARD).is_file() and (self.destination / CARD).read_bytes() == self.card:
             ours.add(CARD)
-        found = {name for name in Folder(self.destination).names() if not re.fullmatch(r".*/|lost\+found/.*", name)}
+        unpublished = re.compile(r".*/|(lost\+found|\.partial|\.parts)/.*")
+        found = {name for name in Folder(self.destination).names() if not unpublished.fullmatch(name)}
         if foreign := sorted(found - ours):
             raise ConversionError(f"Move {some_of(foreign)}, which the run did not write, out of {self.destination}.")
         return found

@@ -18,8 +18,8 @@ from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.measure.eval_set import ADVISED, ORIGINAL, fill_batches, not_finite, pad, sampled_nll
 from clef_fp8.measure.metrics import CaseMetrics
-from clef_fp8.measure.model import Model
-from clef_fp8.measure.streamed import StreamedModel, showing_progress
+from clef_fp8.measure.running.model import Model
+from clef_fp8.measure.running.streamed import StreamedModel, showing_progress
 from clef_fp8.serve.backends import describe_serving
 from clef_fp8.serve.limits import MAX_TOKENS, BadRequest, decode_images, parse_request
 from clef_fp8.serve.model import Clef

@@ -6,8 +6,8 @@ import torch
 
 from clef_fp8.base.log import some_of
 from clef_fp8.kernels.jobs import STRIP_VALUES
-from clef_fp8.measure.streamed import StreamedModel, holds_experts
-from clef_fp8.measure.weights import ModelFiles, Weight
+from clef_fp8.measure.running.streamed import StreamedModel, holds_experts
+from clef_fp8.measure.running.weights import ModelFiles, Weight
 from clef_fp8.prove.audit.verdict import check_around_weights
 
 BEYOND_ROUNDING = 0.5  # a relative error that no format that we read reaches

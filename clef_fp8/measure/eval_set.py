@@ -8,7 +8,7 @@ import torch
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.measure.errors import BrokenCopy
 from clef_fp8.measure.metrics import CaseMetrics
-from clef_fp8.measure.streamed import StreamedModel
+from clef_fp8.measure.running.streamed import StreamedModel
 
 ORIGINAL, COPY, NOISE, ADVISED = "original", "copy", "noise", "advised"
 

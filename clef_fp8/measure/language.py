@@ -9,7 +9,7 @@ import torch
 from clef_fp8.base.threads import Array
 from clef_fp8.measure.eval_set import ORIGINAL, fill_batches, not_finite, pad, sampled_nll
 from clef_fp8.measure.metrics import CaseMetrics
-from clef_fp8.measure.streamed import StreamedModel, showing_progress
+from clef_fp8.measure.running.streamed import StreamedModel, showing_progress
 from clef_fp8.measure.text import Passage
 from parity import NEAR_TIE
 

@@ -18,11 +18,11 @@ from clef_fp8.measure.errors import first_line
 from clef_fp8.measure.eval_set import ADVISED, COPY, NOISE, ORIGINAL, EvalSet
 from clef_fp8.measure.language import LanguageEvalSet
 from clef_fp8.measure.metrics import CaseMetrics, break_down, pooled, summarize
-from clef_fp8.measure.model import Model, open_model
-from clef_fp8.measure.streamed import StreamedModel
+from clef_fp8.measure.running.model import Model, open_model
+from clef_fp8.measure.running.streamed import StreamedModel
+from clef_fp8.measure.running.weights import ModelFiles, open_files
 from clef_fp8.measure.suggest import advise, describe_advice, with_unquantized
 from clef_fp8.measure.text import Document, Passage, built_in_documents, cut_passages, read_documents
-from clef_fp8.measure.weights import ModelFiles, open_files
 from clef_fp8.serve.release import HEAD_WEIGHTS
 
 TEXT_FLAGS = ("text", "tokens", "context")

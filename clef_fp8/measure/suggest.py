@@ -21,10 +21,10 @@ from clef_fp8.checkpoint.tensors import leaf
 from clef_fp8.families.table import CONV1D_NAMES
 from clef_fp8.measure.differences import same_values
 from clef_fp8.measure.eval_set import EvalSet
-from clef_fp8.measure.hooks import Product, WeightHook
 from clef_fp8.measure.metrics import CaseMetrics, interval, pooled
-from clef_fp8.measure.model import Model
-from clef_fp8.measure.streamed import BackwardModel, holds_experts
+from clef_fp8.measure.running.hooks import Product, WeightHook
+from clef_fp8.measure.running.model import Model
+from clef_fp8.measure.running.streamed import BackwardModel, holds_experts
 
 CHOOSING_TOKENS = 2048  # at most, and about a third of the cases
 EVERY = 3

@@ -25,7 +25,7 @@ from clef_fp8.make.decide.converter import Converter
 from clef_fp8.make.editions.rules import EDITIONS
 from clef_fp8.make.editions.tables import FILES_2
 from clef_fp8.make.rules import Rules
-from clef_fp8.prove.audit.targets import list_modules, match_loosely, match_names, within_layers
+from clef_fp8.prove.audit.targets import list_modules, match_in_either, match_names, within_layers
 
 FILE_KEYS = ("shards", "copied")
 LAYER = re.compile(r"[\w.]*\.\d+\.[\w.]+", re.ASCII)
@@ -138,7 +138,7 @@ def find_harmful(entries: Collection[str], converter: Converter, decisions: Deci
     names = [entry for entry in entries if method and PLAIN_NAME.fullmatch(entry)]
     yield from set(entries).difference(names)
     yield from (name for name in names if within_layers(family.fused_group(name)) in layers)
-    if list(modules.wrongly_ignored(names, modules.find(names, match_loosely if method == FP8 else match_names))):
+    if list(modules.wrongly_ignored(names, modules.find(names, match_in_either if method == FP8 else match_names))):
         yield from names
 
 

@@ -110,5 +110,5 @@ def test_a_manifest_reproduces_from_the_hub(cli, published, tmp_path):
 
 def test_a_source_that_is_nowhere_is_explained(cli, hub, tmp_path):
     result = cli("--src", "org/absent", "--dst", tmp_path / "copy")
-    result.expect(2, err="the Hugging Face Hub did not supply it")
+    result.expect(2, err="the Hub did not supply it")
     cli("--src", tmp_path / "absent", "--dst", tmp_path / "copy").expect(2, err="neither a folder nor a Hub model")

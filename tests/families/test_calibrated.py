@@ -63,5 +63,7 @@ def test_so_does_the_oldest_transformers(sweep, copies, family):
 def test_a_mix_is_proven_and_the_audit_finds_its_config_true(sweep, copies, family):
     source, copy = sweep.source(family), copies[family, "W4A16 int8"].folder
     assert ("aliases" in manifest_of(copy)["decisions"]) == (family != "Llama 3")
-    assert verify(copy, src=source).summary.endswith("gives")
+    verdict = verify(copy, src=source)
+    assert verdict.ok
+    assert not any("This version" in warning for warning in verdict.warnings)
     assert "config.json" not in verify(copy, src=source, allow_faithful=True).differences

@@ -1,6 +1,8 @@
 """The figures, against transformers and compressed-tensors."""
 
+import itertools
 import os
+import re
 
 import numpy as np
 import pytest
@@ -19,10 +21,11 @@ import clef_fp8
 from clef_fp8.checkpoint import quantization
 from clef_fp8.checkpoint.quantization import ROW, TENSOR, QuantizationConfig, read_activations
 from clef_fp8.families.table import ORDINARY
-from clef_fp8.measure import activations, metrics, streamed
-from clef_fp8.measure.model import open_model
-from clef_fp8.measure.rounding import Rounding
-from clef_fp8.measure.weights import open_files
+from clef_fp8.measure import metrics
+from clef_fp8.measure.running import activations, streamed
+from clef_fp8.measure.running.model import open_model
+from clef_fp8.measure.running.rounding import Rounding
+from clef_fp8.measure.running.weights import open_files
 
 QUICK = ("--context", 120, "--no-noise")
 SOME_FAMILIES = ["SmolLM2", "Mixtral", "Qwen3.5-MoE", "Llama 4", "Gemma 2", "DeepSeek-V4"]
@@ -75,9 +78,18 @@ def test_granites_experts_are_stacked_again_though_some_get_no_token(compare, mi
     assert {name.split(".")[2] for name in scales} == {"0"}
 
 
-def test_a_copy_that_transformers_misreads_is_read(compare, miniature, prose, tmp_path):
+def test_a_copy_that_transformers_misreads_is_read_as_vllm_reads_it(compare, miniature, prose, tmp_path):
+    def share_the_largest_scale(tensors):
+        for layer, members in itertools.product((0, 1), ("self_attn.[qkv]", "mlp.(gate|up)")):
+            names = [name for name in tensors if re.fullmatch(f"model.layers.{layer}.{members}_proj.weight", name)]
+            largest = max(tensors[f"{name}_scale"] for name in names)
+            for name in names:
+                tensors[name] = (tensors[name].float() * tensors[f"{name}_scale"] / largest).to(tensors[name].dtype)
+                tensors[f"{name}_scale"] = largest.clone()
+
     original, copy = miniature("Llama 3"), miniature("Llama 3", "fp8-tensor")
-    decoded = clef_fp8.convert(copy, tmp_path / "decoded", scheme="bf16").path  # which rounds once more
+    fused = with_tensors(copy, tmp_path / "fused", share_the_largest_scale)
+    decoded = clef_fp8.convert(fused, tmp_path / "decoded", scheme="bf16").path  # which rounds once more
     _, result, _ = compare(original, copy, "--text", prose, *QUICK, "--weights-only")
     assert_close(result, reference_figures("Llama 3", original, decoded, passages_of(original, 120)), 0.02)
 
@@ -208,7 +220,8 @@ def test_a_copy_that_llm_compressor_calibrated(compare, miniature, prose, tmp_pa
     model = transformers.AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
     tokenizer, passages = transformers.AutoTokenizer.from_pretrained(original), passages_of(original, 120)
     data = Dataset.from_dict({"input_ids": passages, "attention_mask": [[1] * len(each) for each in passages]})
-    recipe = QuantizationModifier(targets="Linear", scheme=preset, ignore=["lm_head"])
+    fused = ["re:.*(q|k|v|gate|up)_proj"] if preset == "FP8" else []  # which we quantize again, as vLLM does
+    recipe = QuantizationModifier(targets="Linear", scheme=preset, ignore=["lm_head", *fused])
     oneshot(model=model, processor=tokenizer, recipe=recipe, dataset=data, pipeline="basic", num_calibration_samples=3)
     with torch.no_grad():  # as it stands, it rounds both weights and activations
         after = torch.cat([model(torch.tensor([each])).logits[0].log_softmax(-1) for each in passages])

@@ -15,12 +15,12 @@ import clef_fp8
 from clef_fp8.base.options import DEFAULT_BATCH, DEFAULT_CONTEXT, DEFAULT_TOKENS
 from clef_fp8.measure.language import LanguageEvalSet
 from clef_fp8.measure.metrics import pooled
-from clef_fp8.measure.model import open_model
 from clef_fp8.measure.run import load_tokenizer
-from clef_fp8.measure.streamed import StreamedModel
+from clef_fp8.measure.running.model import open_model
+from clef_fp8.measure.running.streamed import StreamedModel
+from clef_fp8.measure.running.weights import open_files
 from clef_fp8.measure.suggest import advise, fill_budget, with_unquantized
 from clef_fp8.measure.text import built_in_documents, cut_passages
-from clef_fp8.measure.weights import open_files
 
 pytestmark = pytest.mark.skipif(not os.environ.get("CLEF_TEST_QUALITY"), reason="slow: make test-quality")
 SMALL = "HuggingFaceTB/SmolLM2-135M@93efa2f097d58c2a74874c7e644dbc9b0cee75a2"

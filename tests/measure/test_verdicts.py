@@ -361,8 +361,9 @@ def test_without_torch_it_has_help_and_says_what_to_install():
     assert "[quality]" in done.stderr
 
 
-def test_a_dtype_of_the_activations_scales_that_is_not_simulated_bars_a_pass(compare, original, copy):
-    edit_quantization(copy, lambda _, group: group["input_activations"].update(scale_dtype="torch.int8"))
+@pytest.mark.parametrize("change", [{"scale_dtype": "torch.int8"}, {"strategy": "group", "group_size": 1}])
+def test_activations_that_an_engine_rounds_otherwise_bar_a_pass(compare, original, copy, change):
+    edit_quantization(copy, lambda _, group: group["input_activations"].update(change))
     status, result, _ = compare(original, copy, *LAX)
     assert (status, "input_activations" in result["unmeasured"][0]) == (1, True)
 
@@ -383,3 +384,22 @@ def test_one_static_scale_of_a_fused_layer_is_measured(compare, miniature, tmp_p
 def test_experts_that_transformers_would_misread_are_warned_of(compare, miniature):
     result = compare(miniature("Qwen3-VL-MoE"), miniature("Qwen3-VL-MoE", "fp8-block"), *LAX)[1]
     assert any("only in stacks" in warning for warning in result["warnings"])
+
+
+def test_the_weight_scale_of_one_member_is_that_of_its_fused_layer(compare, miniature, original, tmp_path):
+    copy = shutil.copytree(miniature("Llama 3", "fp8-tensor"), tmp_path / "copy")
+
+    def rescale(tensors):
+        for name in [name for name in tensors if name.endswith("q_proj.weight")]:
+            tensors[name] = (tensors[name].float() / 2**19).to(tensors[name].dtype)
+            tensors[f"{name}_scale"] *= 2**19
+
+    assert compare(original, copy, *LAX[:3], "--max-kl", 0.01)[0] == 0
+    assert compare(original, edit_tensors(copy, rescale), *LAX[:3], "--max-kl", 0.01)[0] == 1
+
+
+@pytest.mark.parametrize("scale_fmt", [None, "ue8m0"])
+def test_scales_that_are_called_powers_of_two_must_be_so(compare, original, tmp_path, scale_fmt):
+    copy = clef_fp8.convert(original, tmp_path / "copy", scheme="fp8-block", scale_fmt=scale_fmt).path
+    edit_json(copy / "config.json", lambda config: config["quantization_config"].update(scale_fmt="ue8m0"))
+    assert compare(original, copy, *LAX)[0] == (0 if scale_fmt else 1)

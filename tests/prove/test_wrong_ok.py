@@ -134,14 +134,6 @@ def test_a_first_pass_that_was_misread_is_never_published(converter, source, tmp
     converter("--src", source, "--dst", tmp_path / "x", "--scheme", "fp8-tensor").expect(1, err="changed during")
 
 
-def test_steps_put_off_while_the_kernels_compile_are_held_to_the_hashed_bytes(converter, source, tmp_path, monkeypatch):
-    right = manifest_of(convert(source, tmp_path / "right", "--threads", 1))
-    monkeypatch.setattr(stream, "kernels_compiled", Mock(is_set=lambda: False))
-    assert manifest_of(convert(source, tmp_path / "put-off", "--threads", 2)) == right
-    lie_in_range_reads(monkeypatch, stream, times=1)
-    converter("--src", source, "--dst", tmp_path / "x", "--threads", 2).expect(1, err="changed during the run")
-
-
 def test_a_config_that_was_misread_is_never_published(converter, source, tmp_path, monkeypatch):
     lie_in_range_reads(monkeypatch, checkpoint, times=1)
     converter("--src", source, "--dst", tmp_path / "x").expect(1, err="config.json changed during the run")

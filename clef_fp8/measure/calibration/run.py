@@ -18,12 +18,12 @@ from clef_fp8.checkpoint.store import Folder
 from clef_fp8.measure.calibration.statistics import Recorder, name_experts
 from clef_fp8.measure.eval_set import EvalSet
 from clef_fp8.measure.language import SCORED_TOKENS, LanguageEvalSet
-from clef_fp8.measure.model import Model, open_model
 from clef_fp8.measure.results import CalibrationSummary
 from clef_fp8.measure.run import choose_device, cut_text, load_tokenizer, refuse_flags
-from clef_fp8.measure.streamed import holds_experts
+from clef_fp8.measure.running.model import Model, open_model
+from clef_fp8.measure.running.streamed import holds_experts
+from clef_fp8.measure.running.weights import ModelFiles, open_files
 from clef_fp8.measure.text import Document, built_in_documents, read_documents
-from clef_fp8.measure.weights import ModelFiles, open_files
 from clef_fp8.serve.release import HEAD_WEIGHTS
 
 FEWEST_TOKENS = 256

@@ -17,10 +17,10 @@ from clef_fp8.base.threads import Array
 from clef_fp8.checkpoint.calibration import RANK, Inputs, Sensitivity, name_keys
 from clef_fp8.checkpoint.quantization import FP8_ROWS, NVFP4, ROW, QuantizationArgs
 from clef_fp8.kernels.feedback import prepare_feedback
-from clef_fp8.measure.hooks import Product, WeightHook
-from clef_fp8.measure.model import Model
-from clef_fp8.measure.rounding import Rounding
-from clef_fp8.measure.streamed import BackwardModel, holds_experts
+from clef_fp8.measure.running.hooks import Product, WeightHook
+from clef_fp8.measure.running.model import Model
+from clef_fp8.measure.running.rounding import Rounding
+from clef_fp8.measure.running.streamed import BackwardModel, holds_experts
 from clef_fp8.measure.suggest import list_linears
 
 SKETCH_RANK = 2 * RANK

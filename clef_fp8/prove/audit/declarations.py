@@ -1,10 +1,11 @@
 """Every quantization config of a copy, held against its tensors. Proving and comparing both rely on this."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.checkpoint.files import CONFIG
-from clef_fp8.checkpoint.quantization import MODELOPT, MODELOPT_CONFIG
+from clef_fp8.checkpoint.quantization import COMPRESSED, MODELOPT, MODELOPT_CONFIG
 from clef_fp8.checkpoint.tensors import leaf
 from clef_fp8.families.family import Family
 from clef_fp8.prove.audit.description import Description
@@ -49,4 +50,8 @@ def check_declarations(
     faults = {CONFIG: list(list_config_faults(copy.source.config, description))}
     if layout.method == MODELOPT and MODELOPT_CONFIG in copy.others:
         faults[MODELOPT_CONFIG] = description.check(copy.read_object(MODELOPT_CONFIG))
+    if family.renamed_only_as_text and layout.method == COMPRESSED:
+        as_text = replace(family, renamed_only_as_text=False)
+        _, faults_as_text = check_declarations(copy, as_text, layout, any_activations=any_activations)
+        description.misleads_text_model = faults_as_text != faults
     return description, faults

@@ -32,7 +32,16 @@ from clef_fp8.formats.targeting import ANY_LINEAR
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.prove.audit.files.json_diff import ABSENT
 from clef_fp8.prove.audit.layout import Layout, QuantizedWeight
-from clef_fp8.prove.audit.targets import CLASS_NAME, Modules, match_globs, match_loosely, match_names, match_whole
+from clef_fp8.prove.audit.targets import (
+    CLASS_NAME,
+    Modules,
+    match_globs,
+    match_in_either,
+    match_in_vllm,
+    match_loosely,
+    match_names,
+    match_whole,
+)
 from clef_fp8.prove.audit.validation import list_refusals
 
 UNREAD_ARGS = ("observer", "observer_kwargs", "zp_dtype")  # when a symmetric layer runs
@@ -97,6 +106,7 @@ class Description:
     activation_scales: set[str] = field(default_factory=set)  # the tensors that the config calls for
     activations: set[str] = field(default_factory=set)  # what it says of them
     faults: dict[str, set[str]] = field(default_factory=dict)  # the modules that each concerns
+    misleads_text_model: bool = False  # it holds only if the whole model is loaded
 
     def check(self, quantization: Any) -> list[str]:
         """What is wrong with it."""
@@ -156,8 +166,8 @@ class Description:
         yield from unexpected(quantization, allowed, "weight_block_size", *keys)
         modules = self.modules
         for listed in [quantization[key] for key in keys if quantization.get(key) is not None] or [["lm_head"]]:
-            loosely, whole = modules.find(listed, match_loosely), modules.find(listed, match_whole)
-            yield from modules.wrongly_ignored(listed, loosely)
+            loosely, whole = modules.find(listed, match_loosely), modules.find(listed, match_in_vllm)
+            yield from modules.wrongly_ignored(listed, modules.find(listed, match_in_either))
             yield from modules.wrongly_targeted(TRANSFORMERS, modules.all, loosely.by_engine[TRANSFORMERS])
             yield from modules.wrongly_targeted(VLLM, modules.all, whole.by_engine[VLLM] | modules.unquantized_heads)
         yield from modules.fused_unlike(dict.fromkeys(modules.quantized, FP8))
@@ -180,6 +190,8 @@ class Description:
         allowed["group_size"] = [settings.get("group_size")] if layers is None else [None, NVFP4.block[1]]
         free = "quant_algo", "quantized_layers", "quant_method", "producer", "config_groups", "kv_cache_scheme"
         yield from unexpected(settings, allowed, *free, "exclude_modules", "ignore")
+        if "quantization" in quantization:  # vLLM reads beside it too
+            yield from unexpected(quantization, {}, "quantization", "quant_method", "producer")
         cache = {"type": "float", "num_bits": 8, "dynamic": False} if settings.get("kv_cache_quant_algo") else None
         yield from self.take_cache(settings.get("kv_cache_scheme") or cache)
         is_new_style = "ignore" in quantization and "quantization" not in quantization
@@ -296,8 +308,8 @@ class Description:
             if activations and not unexpected(with_defaults(activations), allowed, *UNREAD_ARGS):
                 self.take_activations(qweight, scale)
                 return
-        # These dtypes change how an engine rounds, and are not simulated.
-        allowed = {"scale_dtype": common["scale_dtype"], "zp_dtype": [None, "torch.int8"]}
-        simulated = "type", "num_bits", "symmetric", "strategy", "dynamic", "group_size", "observer", "observer_kwargs"
-        if not (activations and self.any_activations) or unexpected(activations, allowed, *simulated):
+        # Other dtypes are not simulated, and in vLLM a kernel has its own group size, whatever the config says.
+        allowed = {"scale_dtype": [None], "zp_dtype": [None, "torch.int8"], "strategy": ["token", "tensor"]}
+        simulated = "type", "num_bits", "symmetric", "dynamic", "group_size", "observer", "observer_kwargs"
+        if not (activations and self.any_activations) or unexpected(with_defaults(activations), allowed, *simulated):
             yield "its input_activations are none that go with the weights of"

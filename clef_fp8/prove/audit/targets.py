@@ -40,14 +40,24 @@ def match_names(patterns: Sequence[str], names: Collection[str]) -> set[str]:
 
 
 def match_whole(patterns: Sequence[str], names: Collection[str]) -> set[str]:
-    """As vLLM does in the fp8 format."""
     return set(patterns).intersection(names)
+
+
+def match_in_vllm(patterns: Sequence[str], names: Collection[str]) -> set[str]:
+    """In the fp8 format. The name of a layer's experts, or of shared ones, need only be a part of an entry."""
+    entries = "\n".join(each for each in patterns if "experts" in each)
+    layers = (name for name in names if "experts" in name and not re.search(r"experts\.\d", name))
+    return match_whole(patterns, names) | {name for name in layers if name in entries}
 
 
 def match_loosely(patterns: Sequence[str], names: Collection[str]) -> set[str]:
     """As transformers does in the fp8 format."""
     endings = [f"re:.*{re.escape(each)}$" for each in patterns]
     return match_names([*endings, *(f"re:{each}" for each in patterns)], names)
+
+
+def match_in_either(patterns: Sequence[str], names: Collection[str]) -> set[str]:
+    return match_loosely(patterns, names) | match_in_vllm(patterns, names)
 
 
 def match_globs(patterns: Sequence[str], names: Collection[str]) -> set[str]:
@@ -189,6 +199,7 @@ def list_names(module: str, config: Json, family: Family, method: str | None, la
     asked = matrices | fused if method == COMPRESSED else matrices | fused | experts
     every = {module} | matrices | fused | experts
     every |= {f"{each}.0.{name}_proj" for each in experts for name in ("gate", "up", "down")}  # as vLLM asks
+    every |= {name.replace(".block_sparse_moe.", ".mlp.") for name in every if is_expert}  # as `list_linears` has them
     others = every | family.in_transformers(every) | for_vllm(every)
     return Names(in_transformers, for_vllm(asked), for_vllm(for_transformers(asked)), others, for_vllm(fused))
 

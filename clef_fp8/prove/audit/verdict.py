@@ -7,7 +7,13 @@ from pathlib import Path
 from clef_fp8.base.errors import ConversionError, MismatchError
 from clef_fp8.base.log import log
 from clef_fp8.base.options import is_count
-from clef_fp8.base.warnings import GLOBAL_SCALE_UNSHARED, NAMES_UNKNOWN, NOT_KNOWN_LINEARS, CopyWarning
+from clef_fp8.base.warnings import (
+    GLOBAL_SCALE_UNSHARED,
+    NAMES_UNKNOWN,
+    NOT_AS_TEXT_MODEL,
+    NOT_KNOWN_LINEARS,
+    CopyWarning,
+)
 from clef_fp8.checkpoint.files import CARD, CONFIG, MANIFEST
 from clef_fp8.checkpoint.hub.model import HubModel
 from clef_fp8.checkpoint.quantization import COMPRESSED
@@ -20,15 +26,14 @@ from clef_fp8.make.commands import Request
 from clef_fp8.make.stream import REMOTE_FILES_AT_ONCE
 from clef_fp8.prove.audit.declarations import check_declarations
 from clef_fp8.prove.audit.description import Description
-from clef_fp8.prove.audit.experts import list_expert_limits
 from clef_fp8.prove.audit.files.comparison import FileComparison
 from clef_fp8.prove.audit.layout import Layout, read_beside, read_layout, see_as_unquantized
+from clef_fp8.prove.audit.misreading import list_misreadings
 from clef_fp8.prove.audit.sides import CONNECTIONS, Side, fetch_and_check, open_copy_side, open_original_side
 from clef_fp8.prove.audit.tally import count_outcomes, summarize
 from clef_fp8.prove.audit.tensors.comparing import compare_pairs, draw_sample, find_unusable
 from clef_fp8.prove.audit.tensors.pairing import Pairing, pair_tensors
-from clef_fp8.prove.audit.tensors.spans import read_whole
-from clef_fp8.prove.audit.tensors.values import UNSHARED, QuantizedPair
+from clef_fp8.prove.audit.tensors.values import QuantizedPair
 from clef_fp8.prove.commands import find_copy, verify_copy
 from clef_fp8.prove.results import Audit, Verdict
 
@@ -62,9 +67,11 @@ def list_caveats(description: Description, unshared: Sequence[str], family: Fami
     """What the verdict on the copy's origin does not say, and whoever serves it must know."""
     if unshared:
         yield GLOBAL_SCALE_UNSHARED.about(unshared)
-    yield from list_expert_limits(description.layout, family)
+    yield from list_misreadings(description.layout, family)
     if description.layout.method == COMPRESSED and family.renamed_otherwise:
         yield NAMES_UNKNOWN
+    if description.misleads_text_model:
+        yield NOT_AS_TEXT_MODEL
     if description.modules.unknown:
         yield NOT_KNOWN_LINEARS.about(description.modules.unknown)
 
@@ -99,8 +106,8 @@ def check_around_weights(original_store: Store, copy_store: Store) -> tuple[File
         scales = [layout.unquantized[name] for name in description.activation_scales]
         faults.update(find_unusable(copy_store, scales))
     for pair in pairing.pairs:
-        if isinstance(pair, QuantizedPair) and len({bytes(read_whole(copy_store, s)) for s in pair.global_scales}) > 1:
-            faults[pair.original.name] = UNSHARED
+        if isinstance(pair, QuantizedPair) and (fault := pair.find_misread_scales()):
+            faults[pair.original.name] = fault
     pairs = [pair for pair in pairing.pairs if not isinstance(pair, QuantizedPair)]
     outcomes = compare_pairs([*pairs, *files.queued], None, threads=1)
     files.take_outcomes([outcomes[len(pairs) + number] for number in range(len(files.queued))], sampling=False)

@@ -82,8 +82,8 @@ def test_expect_holds_a_folder_to_its_name(converter, copy, original, tmp_path):
 
 
 def test_a_copy_that_changes_meanwhile_gets_no_verdict(converter, copy, original, monkeypatch):
-    def compare_and_change(*arguments):
-        outcomes = comparing.compare_pairs(*arguments)
+    def compare_and_change(*arguments, **options):
+        outcomes = comparing.compare_pairs(*arguments, **options)
         flip_byte(copy / "model.safetensors")
         return outcomes
 

@@ -12,7 +12,7 @@ from presets import EXHAUSTIVE, oneshot as bare_oneshot
 from prove.audit.copies import assert_different, edit_tensors, gptq, model_free, move_code, oneshot, ours
 from prove.audit.spellings import spell_as_released
 
-from clef_fp8 import verify
+from clef_fp8 import plan, verify
 
 slow = pytest.mark.skipif(not EXHAUSTIVE, reason="CLEF_PRESETS is not `all`")
 WRITTEN = [name for name in FAMILIES if "gpt-oss" not in name]
@@ -23,7 +23,8 @@ BASE = "HuggingFaceTB/SmolLM2-135M"
 def test_our_copy_of_each_family_is_exact(tmp_path, family):
     source = save_miniature(FAMILIES[family], tmp_path / "source")
     verdict = verify(ours(source, tmp_path / "copy", "NVFP4A16"), src=source)
-    assert (verdict.grade, verdict.differences, verdict.warnings) == ("EXACT", {}, [])
+    assert (verdict.grade, verdict.differences) == ("EXACT", {})
+    assert set(verdict.warnings) <= set(plan(source, scheme="NVFP4A16").warnings)
 
 
 @pytest.mark.parametrize("family", FAMILIES if EXHAUSTIVE else ["Qwen3", "Qwen2.5-VL"])

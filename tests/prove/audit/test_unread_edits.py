@@ -146,3 +146,45 @@ def test_a_stack_may_not_stay_whole_beside_one_that_was_split(tmp_path):
 
     copy = edit_tensors(ours(source, tmp_path / "copy", "fp8-block", ignore=["re:.*experts.*"]), split)
     assert "left a stack" in str(verify(copy, src=source).differences)
+
+
+@pytest.mark.parametrize("entry", ["experts_bias", "experts.99.down_proj", "shared_experts.down_proj.bias"])
+def test_vllm_skips_experts_whose_name_is_a_part_of_an_entry(tmp_path, entry):
+    source = make_model("GLM-4.5", tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "fp8-block")
+    assert verify(copy, src=source).ok
+    entry = f"model.layers.1.mlp.{entry}"
+    edit_file(
+        copy / "config.json", lambda config: config["quantization_config"]["modules_to_not_convert"].append(entry)
+    )
+    assert_different(verify(copy, src=source), "config.json", "its ignore list covers quantized ones")
+
+
+def test_modelopts_config_has_nothing_beside_its_settings(original, tmp_path):
+    copy = ours(original, tmp_path / "copy", "fp8-channel")
+    settings = {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN", "exclude_modules": ["lm_head"]}
+    quantization = {"quant_method": "modelopt", "quantization": settings}
+    edit_json(copy / "config.json", quantization_config=quantization)
+    verdict = verify(copy, src=original)
+    assert (verdict.ok, "does not read ModelOpt's format" in verdict.warnings[0]) == (True, True)
+    edit_json(copy / "config.json", quantization_config=quantization | {"kv_cache_quant_algo": "FP8"})
+    assert_different(verify(copy, src=original), "config.json", "kv_cache_quant_algo")
+
+
+def test_scales_that_transformers_ignores_are_warned_of(original, tmp_path):
+    assert "ignores these scales" in verify(ours(original, tmp_path / "copy", "fp8-tensor"), src=original).warnings[0]
+
+
+def test_a_config_that_misleads_the_text_model_is_warned_of(tmp_path):
+    source = make_model("Qwen3.5, Clef", tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
+    assert verify(copy, src=source).warnings == []
+    edit_quantization(copy, lambda q, _: q.update(ignore=[x for x in q["ignore"] if not x.startswith("model.layers")]))
+    assert transformers.AutoModelForCausalLM.from_pretrained(copy, output_loading_info=True)[1]["missing_keys"]
+    assert "Loaded as a text model" in verify(copy, src=source).warnings[0]
+
+
+def test_llama_4s_single_experts_are_not_warned_of_where_they_load(tmp_path):
+    source = make_model("Llama 4", tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC", ignore=[r"re:.*\.experts.*"])
+    assert verify(copy, src=source).warnings == []

@@ -155,9 +155,21 @@ class QuantizedPair:
             return any(is_same(first=FirstPass(seen, np.full((1, 1), absmax, f32))) for absmax in absmaxes)
         return is_same()
 
+    def is_unshared(self) -> bool:
+        return len({read_whole(self.store, tensor).tobytes() for tensor in self.global_scales}) > 1
+
+    def find_misread_scales(self) -> str | None:
+        """For a caller that does not compare the values: why an engine would not use the scales as they are stored."""
+        if self.ue8m0:
+            scale = self.qweight.tensors[1]
+            scales = as_f32(scale.dtype, read_whole(self.store, scale)) if scale.dtype in FLOAT_DECODERS else None
+            if scales is not None and not faithful.is_power_of_two(scales).all():
+                return "engines round its scales, which the config calls powers of two"
+        return UNSHARED if self.is_unshared() else None
+
     def compare(self, strips: Sequence[Span], space: Workspace, *, sampling: bool) -> Comparison:
         possible = list_arithmetics(self.qweight.args, self.original, self.qweight.tensors, self.fused)
-        is_unshared = len({read_whole(self.store, tensor).tobytes() for tensor in self.global_scales}) > 1
+        is_unshared = self.is_unshared()
         if is_unshared and sampling:
             possible = [each for each in possible if each.spanned != self.fused]
         for rows in self.read(strips) if possible else ():

@@ -17,10 +17,10 @@ from torch.utils.checkpoint import checkpoint
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.log import Advance, progress
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack
-from clef_fp8.measure.hooks import ExpertHook, Product, WeightHook
-from clef_fp8.measure.model import Model, build_empty
-from clef_fp8.measure.rounding import Rounding
-from clef_fp8.measure.weights import Weight
+from clef_fp8.measure.running.hooks import ExpertHook, Product, WeightHook
+from clef_fp8.measure.running.model import Model, build_empty
+from clef_fp8.measure.running.rounding import Rounding
+from clef_fp8.measure.running.weights import Weight
 
 
 class HeadReached(Exception):

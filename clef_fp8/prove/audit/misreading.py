@@ -1,10 +1,18 @@
-"""Experts with the right values, stored in a way that an engine misreads."""
+"""Weights with the right values, stored in a way that an engine misreads."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from clef_fp8.base.warnings import EXPERT_SCALES_DROPPED, STACK_SCALES_DROPPED, STACKS_ONLY, CopyWarning
-from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, ROW, Scheme
+from clef_fp8.base.warnings import (
+    EXPERT_SCALES_DROPPED,
+    MODELOPT_IGNORED,
+    PARTIAL_BLOCKS,
+    STACK_SCALES_DROPPED,
+    STACKS_ONLY,
+    TENSOR_SCALES_IGNORED,
+    CopyWarning,
+)
+from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, MODELOPT, ROW, TENSOR, Scheme
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack
 from clef_fp8.families.family import Family
 from clef_fp8.formats.hardware import list_dropping_experts
@@ -26,7 +34,6 @@ def find_stacks_left(layout: Layout) -> list[str]:
 
 
 def list_expert_limits(layout: Layout, family: Family) -> Iterator[CopyWarning]:
-    """As for our own copies."""
     experts = list_experts_of(layout)
     singles = [tensor for tensor in experts if not is_expert_stack(tensor)]
     quantized = [layout.quantized[tensor.name] for tensor in experts if tensor.name in layout.quantized]
@@ -37,7 +44,20 @@ def list_expert_limits(layout: Layout, family: Family) -> Iterator[CopyWarning]:
             yield EXPERT_SCALES_DROPPED
         elif versions := list_dropping_experts(scheme, family):
             yield replace(EXPERT_SCALES_DROPPED, versions=versions)
-    elif singles and family.reads_only_stacks:
+    elif singles and family.reads_only_stacks and not (layout.method == COMPRESSED and family.unstacks_compressed):
         yield STACKS_ONLY
     if layout.method == FP8 and any(is_expert_stack(qweight.weight) for qweight in quantized):
         yield STACK_SCALES_DROPPED
+
+
+def list_misreadings(layout: Layout, family: Family) -> Iterator[CopyWarning]:
+    """What transformers loads wrongly with no error. Our own copies get the same warnings."""
+    if layout.method == MODELOPT:
+        yield MODELOPT_IGNORED
+        return
+    yield from list_expert_limits(layout, family)
+    blocks = {each.weight: each.args.block for each in layout.quantized.values() if layout.method == FP8}
+    if TENSOR in blocks.values():
+        yield TENSOR_SCALES_IGNORED
+    elif ragged := [weight.name for weight, block in blocks.items() if weight.shape[-2] % block[0]]:
+        yield PARTIAL_BLOCKS.about(ragged)

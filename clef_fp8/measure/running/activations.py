@@ -11,7 +11,7 @@ from clef_fp8.checkpoint.calibration import EXPERT, name_keys
 from clef_fp8.checkpoint.quantization import TENSOR, WHOLE, QuantizationArgs, QuantizationConfig
 from clef_fp8.families.family import Family
 from clef_fp8.formats.targeting import assign_schemes
-from clef_fp8.measure.rounding import Rounding
+from clef_fp8.measure.running.rounding import Rounding
 
 SCALE_ENDINGS = (".input_scale", ".activation_scale", "_input_scale", "_activation_scale")
 GLOBAL_SCALE, ZERO_POINT = ".input_global_scale", ".input_zero_point"
@@ -51,23 +51,27 @@ def calibrate(rounding: Rounding, module: str, read_number: Callable[[str], floa
     return replace(rounding, calibrated=scale, zero_point=read_number(module + ZERO_POINT) or 0.0)
 
 
+def name_matrix(module: str, family: Family) -> tuple[str, int]:
+    """The matrix of which this weight is a part in vLLM: its layer's, and the number of its expert, or 0."""
+    expert = EXPERT.fullmatch(module)
+    return (name_keys(module)[1], int(expert["number"])) if expert else (family.fused_group(module), 0)
+
+
 def share_scales(roundings: Mapping[str, Rounding], family: Family) -> dict[str, Rounding]:
     """Where the calibrated scales of a fused layer differ, each engine and kernel picks its own way among them.
 
     So the worst of each is taken: the steps of the widest, and the range of the narrowest. A layer's experts may all
     get one scale, or each its own.
     """
-    keys = {name: name_keys(name if EXPERT.fullmatch(name) else family.fused_group(name)) for name in roundings}
+    matrices = {module: name_matrix(module, family) for module in roundings}
     scales, ranges = defaultdict(list), defaultdict(list)
-    for module, (same_input, same_layer) in keys.items():
-        expert = EXPERT.fullmatch(module)
-        scales[same_layer].append(roundings[module].calibrated)
-        ranges[same_input, expert and expert["number"]].append(roundings[module].largest_input)
-    shared = dict(roundings)
+    for module, (layer, expert) in matrices.items():
+        scales[layer].append(roundings[module].calibrated)
+        ranges[layer, expert].append(roundings[module].largest_input)
     widest = {layer: max(found) for layer, found in scales.items() if min(found) < max(found)}
-    for module, (same_input, same_layer) in keys.items():
-        if same_layer in widest:
-            number = expert["number"] if (expert := EXPERT.fullmatch(module)) else None
-            limits = {int(number or 0): min(ranges[same_input, number])}
-            shared[module] = replace(roundings[module], calibrated=widest[same_layer], limits=limits)
+    shared = dict(roundings)
+    for module, (layer, expert) in matrices.items():
+        if layer in widest:
+            limits = {expert: min(ranges[layer, expert])}
+            shared[module] = replace(roundings[module], calibrated=widest[layer], limits=limits)
     return shared

@@ -16,7 +16,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from clef_fp8.base.errors import ConversionError, DamagedError
 from clef_fp8.base.log import some_of
 from clef_fp8.measure.errors import first_line
-from clef_fp8.measure.weights import ModelFiles, Weight, combine, list_weights
+from clef_fp8.measure.running.weights import ModelFiles, Weight, combine, list_weights
 from clef_fp8.prove.audit.tensors.pairing import COMPUTED
 
 

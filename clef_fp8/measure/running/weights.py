@@ -1,7 +1,7 @@
 """A model's folder as unquantized tensors, each read and decoded when it is asked for."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.threads import Array, Workspace
 from clef_fp8.checkpoint.hub.model import HUB_NAME
 from clef_fp8.checkpoint.origin import SourceRequest, decide_origin
-from clef_fp8.checkpoint.quantization import QuantizationConfig
+from clef_fp8.checkpoint.quantization import TENSOR, QuantizationConfig
 from clef_fp8.checkpoint.source import Source, fetch_files, find_quantization, open_source
 from clef_fp8.checkpoint.store import Folder, read_range
 from clef_fp8.checkpoint.tensors import Tensor
@@ -21,18 +21,21 @@ from clef_fp8.families.family import Family, Stacks
 from clef_fp8.families.table import family_of
 from clef_fp8.formats.reading import list_experts, read_quantized, refuse_unread
 from clef_fp8.formats.stored import StoredWeight
+from clef_fp8.kernels.decoding import ScaledDecoder
+from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.kernels.jobs import Job
 from clef_fp8.kernels.stacks import Stacker
 from clef_fp8.make.decide.stacking import restack
-from clef_fp8.measure.activations import (
+from clef_fp8.measure.running.activations import (
     GLOBAL_SCALE,
     SCALE_ENDINGS,
     ZERO_POINT,
     calibrate,
+    name_matrix,
     read_roundings,
     share_scales,
 )
-from clef_fp8.measure.rounding import Rounding, widest
+from clef_fp8.measure.running.rounding import Rounding, nearest_float, widest
 
 DTYPES = {
     "BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64, "BOOL": torch.bool,
@@ -94,6 +97,9 @@ class ModelFiles:
             expert.copy_(decode_matrix(qvalues, sides))
         return stack.mT if stored.transposes else stack
 
+    def decode_again(self, stored: StoredWeight, scale: float) -> torch.Tensor:
+        return nearest_float(self.decode(stored) / scale, 8) * scale
+
 
 def open_files(name: str) -> ModelFiles:
     """A model on the Hub is fetched into its cache."""
@@ -101,6 +107,16 @@ def open_files(name: str) -> ModelFiles:
         raise ConversionError(f"{name!r} is neither a folder nor a Hub model (org/name[@revision]).")
     source = open_source(*decide_origin(SourceRequest(name), None), threads=1)
     return ModelFiles(name, fetch_files(source.store, source.stats), source, find_quantization(source))
+
+
+def find_fused_scales(files: ModelFiles, weights: Iterable[StoredWeight]) -> dict[str, float]:
+    """With one FP8 scale for each weight, vLLM quantizes the members of a fused layer again, by the largest."""
+    layers: dict[tuple[str, int], dict[str, float]] = defaultdict(dict)
+    for kind, weight, decoder, sides, _ in weights:
+        has_one_scale = isinstance(decoder, ScaledDecoder) and decoder.block == TENSOR and len(weight.shape) == 2
+        if kind == "FP8" and has_one_scale and sides[0].dtype in FLOAT_DECODERS:
+            layers[name_matrix(weight.module, files.family)][weight.name] = files.read_number(sides[0].name) or 0
+    return {name: max(each.values()) for each in layers.values() for name in each if each[name] < max(each.values())}
 
 
 def list_weights(files: ModelFiles, *, weights_only: bool) -> dict[str, Weight]:
@@ -114,12 +130,14 @@ def list_weights(files: ModelFiles, *, weights_only: bool) -> dict[str, Weight]:
     calibrated = {module: calibrate(each, module, files.read_number) for module, each in declared.items() if each}
     roundings = share_scales(calibrated, files.family)
 
-    weights, used = {}, set(quantized)
+    weights, used, fused_scales = {}, set(quantized), find_fused_scales(files, quantized.values())
     for stored in quantized.values():
         name, module, shape = stored.weight.name, stored.weight.module, stored.weight.shape
         if stored.transposes:
             shape = (shape[0], shape[2], shape[1])
-        weights[name] = Weight(shape, partial(files.decode, stored), (name,), True, roundings.get(module))
+        scale = fused_scales.get(name)
+        read = partial(files.decode_again, stored, scale) if scale else partial(files.decode, stored)
+        weights[name] = Weight(shape, read, (name,), True, roundings.get(module))
         used.update(side.name for side in stored.side_inputs)
         used.update(module + ending for ending in (*SCALE_ENDINGS, GLOBAL_SCALE, ZERO_POINT))
     for name in tensors.keys() - used:
