@@ -24,7 +24,7 @@ import numba
 import numpy as np
 
 import convert_weights
-from clef_fp8.base.jsonfile import read_json
+from clef_fp8.base.jsonfile import Json, read_json
 from clef_fp8.base.threads import Array
 from clef_fp8.checkpoint.tensors import Tensor
 from tools import make_standin
@@ -66,11 +66,10 @@ def list_manifests() -> list[Path]:
     return sorted([*MANIFESTS.glob("*.json"), *MANIFESTS.glob("calibrated-*/*.json")])
 
 
-def read_figures(path: Path) -> list[object]:
-    manifest = read_json(path)
-    if "decisions" in manifest:  # from that format on, the advice is today's
+def has_same_figures(stored: Json, repeated: Json) -> bool:
+    for manifest in (stored, repeated) if "decisions" in stored else ():  # from that format on, the advice is today's
         del manifest["files"]["QUANTIZATION.md"]
-    return [manifest[key] for key in SAME_FIGURES]
+    return all(stored[key] == repeated[key] for key in SAME_FIGURES)
 
 
 def reproduce_all(sources: Path, work: Path, threads: int) -> list[str]:
@@ -82,7 +81,7 @@ def reproduce_all(sources: Path, work: Path, threads: int) -> list[str]:
             status = convert_weights.main(
                 ["--reproduce", str(path), "--src", str(source), "--dst", str(copy), "--threads", str(threads)]
             )
-        if status or read_figures(copy / "MANIFEST.json") != read_figures(path):
+        if status or not has_same_figures(read_json(path), read_json(copy / "MANIFEST.json")):
             differing.append(copy.name)
     return differing
 
