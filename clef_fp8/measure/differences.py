@@ -47,11 +47,14 @@ def compare_unused(original: StreamedModel, copy: StreamedModel) -> Iterator[str
 
 
 def compare_unreached(before: Mapping[str, Weight], copy: StreamedModel) -> Iterator[str]:
-    """Text reaches few rows of an embedding, and only some experts, which are slices of a stack or whole modules."""
+    """Text reaches few rows of an embedding, and only some experts, which are slices of a stack or whole modules.
+
+    And in F32 one weight may make up for another that is far off, where 16 bits would overflow.
+    """
     after = copy.model.weights
-    stacks = [name for name in after if holds_experts(name, after[name])]
     parts: dict[str, str | None] = dict.fromkeys(sorted(copy.loaded - copy.ran))
-    parts |= {name: "expert" for name in stacks if len(copy.reached[name]) < after[name].shape[0]}
+    parts |= dict.fromkeys(name for name in sorted(copy.loaded) if after[name].quantized)
+    parts |= {name: "expert" for name in after if holds_experts(name, after[name])}
     parts |= {f"{path}.weight": "row" for path in copy.embeddings}
     for name, part in parts.items():
         if name not in before or before[name].shape != after[name].shape:
@@ -60,7 +63,7 @@ def compare_unreached(before: Mapping[str, Weight], copy: StreamedModel) -> Iter
         far = find_far(*(each if part else each.reshape(1, -1) for each in values))
         if far is not None:
             which = f"{part} {far} of {name}" if part else name
-            yield f"The copy's {which} is far from the original's, and the text may not reach it."
+            yield f"The copy's {which} is far from the original's, and this run may not show what that does."
 
 
 def find_far(original: torch.Tensor, copy: torch.Tensor) -> int | None:

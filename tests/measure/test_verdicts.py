@@ -403,3 +403,12 @@ def test_scales_that_are_called_powers_of_two_must_be_so(compare, original, tmp_
     copy = clef_fp8.convert(original, tmp_path / "copy", scheme="fp8-block", scale_fmt=scale_fmt).path
     edit_json(copy / "config.json", lambda config: config["quantization_config"].update(scale_fmt="ue8m0"))
     assert compare(original, copy, *LAX)[0] == (0 if scale_fmt else 1)
+
+
+def test_scales_that_cancel_in_f32_bar_a_pass(compare, original, copy):
+    def rescale(tensors):
+        tensors["model.layers.0.mlp.up_proj.weight_scale"] *= 2**20
+        tensors["model.layers.0.mlp.down_proj.weight_scale"] /= 2**20
+
+    status, result, _ = compare(original, edit_tensors(copy, rescale), *LAX)
+    assert (status, result["kl_mean"] < 0.01, len(result["unmeasured"])) == (1, True, 2)

@@ -57,6 +57,7 @@ KEY_PROJECTIONS |= {"wqkv", "Wqkv"}
 # Any other key that we do not know may mean something even when it is empty.
 MAY_BE_EMPTY = {"sparsity_config", "transform_config", "modules_to_convert", "group_size", "block_structure"}
 MAY_BE_EMPTY |= {"actorder", "scale_dtype"}
+BEYOND_WILDCARDS = re.compile(r"[(\[{|]")
 MISDESCRIBED = "it does not describe the tensors of"
 
 
@@ -167,7 +168,11 @@ class Description:
         modules = self.modules
         for listed in [quantization[key] for key in keys if quantization.get(key) is not None] or [["lm_head"]]:
             loosely, whole = modules.find(listed, match_loosely), modules.find(listed, match_in_vllm)
-            yield from modules.wrongly_ignored(listed, modules.find(listed, match_in_either))
+            # transformers renames an entry as it would a module, and then takes it for an expression.
+            renamed = [*listed, *modules.family.in_transformers(listed)]
+            yield from modules.wrongly_ignored(listed, modules.find(renamed, match_in_either))
+            for entry in filter(BEYOND_WILDCARDS.search, listed):
+                yield printable(f"its ignore list has {entry:.80}, which may match otherwise once it is renamed")
             yield from modules.wrongly_targeted(TRANSFORMERS, modules.all, loosely.by_engine[TRANSFORMERS])
             yield from modules.wrongly_targeted(VLLM, modules.all, whole.by_engine[VLLM] | modules.unquantized_heads)
         yield from modules.fused_unlike(dict.fromkeys(modules.quantized, FP8))

@@ -50,14 +50,20 @@ def list_expert_limits(layout: Layout, family: Family) -> Iterator[CopyWarning]:
         yield STACK_SCALES_DROPPED
 
 
+def ends_in_partial_block(weight: Tensor, block: tuple[int, int]) -> bool:
+    """transformers takes the size of a block from the shape of the scales."""
+    return any(size > side and size % side for size, side in zip(weight.shape[-2:], block, strict=True))
+
+
 def list_misreadings(layout: Layout, family: Family) -> Iterator[CopyWarning]:
     """What transformers loads wrongly with no error. Our own copies get the same warnings."""
     if layout.method == MODELOPT:
         yield MODELOPT_IGNORED
         return
     yield from list_expert_limits(layout, family)
-    blocks = {each.weight: each.args.block for each in layout.quantized.values() if layout.method == FP8}
-    if TENSOR in blocks.values():
+    blocks = {qweight.weight: qweight.args.block for qweight in layout.quantized.values()}
+    if layout.method == FP8 and TENSOR in blocks.values():
         yield TENSOR_SCALES_IGNORED
-    elif ragged := [weight.name for weight, block in blocks.items() if weight.shape[-2] % block[0]]:
-        yield PARTIAL_BLOCKS.about(ragged)
+    if ragged := [weight.name for weight, block in blocks.items() if ends_in_partial_block(weight, block)]:
+        versions = PARTIAL_BLOCKS.versions if layout.method == FP8 else PARTIAL_BLOCKS.versions[:1]
+        yield replace(PARTIAL_BLOCKS, versions=versions).about(ragged)

@@ -62,6 +62,8 @@ def match_in_either(patterns: Sequence[str], names: Collection[str]) -> set[str]
 
 def match_globs(patterns: Sequence[str], names: Collection[str]) -> set[str]:
     """As vLLM does in ModelOpt's format, where an entry may also be any part of a name."""
+    stems = [each[:-1] for each in patterns if re.fullmatch(r".*[^.]\*", each, re.DOTALL)]
+    patterns = [*patterns, *stems]  # it reads x* as x too
     parts = [f"re:.*{re.escape(each)}" for each in patterns if "*" not in each]
     starred = ["re:" + ".*".join(map(re.escape, each.split("*"))) + "$" for each in patterns if "*" in each]
     others = [f"re:{fnmatch.translate(each)}" for each in patterns if "?" in each or "[" in each]

@@ -8,7 +8,15 @@ import transformers
 from checkpoints import edit_json
 from compare_support import make_model
 from families.miniatures import FAMILIES
-from prove.audit.copies import assert_different, edit_file, edit_quantization, edit_tensors, model_free, ours
+from prove.audit.copies import (
+    assert_different,
+    edit_file,
+    edit_quantization,
+    edit_tensors,
+    model_free,
+    ours,
+    tiny_llama,
+)
 from safetensors.torch import save_file
 
 from clef_fp8 import verify
@@ -167,6 +175,10 @@ def test_modelopts_config_has_nothing_beside_its_settings(original, tmp_path):
     edit_json(copy / "config.json", quantization_config=quantization)
     verdict = verify(copy, src=original)
     assert (verdict.ok, "does not read ModelOpt's format" in verdict.warnings[0]) == (True, True)
+    for entry in ("down_proj*", "layers.0*"):  # vLLM looks for these anywhere in a name
+        excluding = {"quantization": settings | {"exclude_modules": ["lm_head", entry]}}
+        edit_json(copy / "config.json", quantization_config=quantization | excluding)
+        assert_different(verify(copy, src=original), "config.json", "covers quantized ones")
     edit_json(copy / "config.json", quantization_config=quantization | {"kv_cache_quant_algo": "FP8"})
     assert_different(verify(copy, src=original), "config.json", "kv_cache_quant_algo")
 
@@ -188,3 +200,20 @@ def test_llama_4s_single_experts_are_not_warned_of_where_they_load(tmp_path):
     source = make_model("Llama 4", tmp_path / "source")
     copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC", ignore=[r"re:.*\.experts.*"])
     assert verify(copy, src=source).warnings == []
+
+
+def test_an_entry_that_matches_only_once_transformers_has_renamed_it(tmp_path):
+    source = make_model("Mixtral", tmp_path / "source")
+    copy, entry = ours(source, tmp_path / "copy", "fp8-block"), r"model.layers.0.block_sparse_moe.(?<=mlp\.)"
+    edit_file(
+        copy / "config.json", lambda config: config["quantization_config"]["modules_to_not_convert"].append(entry)
+    )
+    assert_different(verify(copy, src=source), "config.json", "once it is renamed")
+
+
+@pytest.mark.parametrize("width", [192, 256])
+def test_partial_blocks_are_warned_of(tmp_path, width):
+    source = tiny_llama(tmp_path / "source", intermediate_size=width)
+    verdict = verify(model_free(source, tmp_path / "copy", "FP8_BLOCK", ["lm_head", "re:.*(embed|down).*"]), src=source)
+    assert verdict.ok, verdict.differences
+    assert any("partial blocks" in warning for warning in verdict.warnings) == (width == 192)
