@@ -138,7 +138,9 @@ def find_harmful(entries: Collection[str], converter: Converter, decisions: Deci
     names = [entry for entry in entries if method and PLAIN_NAME.fullmatch(entry)]
     yield from set(entries).difference(names)
     yield from (name for name in names if within_layers(family.fused_group(name)) in layers)
-    if list(modules.wrongly_ignored(names, modules.find(names, match_in_either if method == FP8 else match_names))):
+    yield from modules.find_unknown(names) if method == FP8 else ()
+    listed = [*names, *family.in_transformers(names)] if method == FP8 else names
+    if list(modules.wrongly_ignored(names, modules.find(listed, match_in_either if method == FP8 else match_names))):
         yield from names
 
 

@@ -361,7 +361,9 @@ def test_without_torch_it_has_help_and_says_what_to_install():
     assert "[quality]" in done.stderr
 
 
-@pytest.mark.parametrize("change", [{"scale_dtype": "torch.int8"}, {"strategy": "group", "group_size": 1}])
+@pytest.mark.parametrize(
+    "change", [{"scale_dtype": "torch.int8"}, {"type": "float"}, {"strategy": "group", "group_size": 1}]
+)
 def test_activations_that_an_engine_rounds_otherwise_bar_a_pass(compare, original, copy, change):
     edit_quantization(copy, lambda _, group: group["input_activations"].update(change))
     status, result, _ = compare(original, copy, *LAX)

@@ -57,7 +57,6 @@ KEY_PROJECTIONS |= {"wqkv", "Wqkv"}
 # Any other key that we do not know may mean something even when it is empty.
 MAY_BE_EMPTY = {"sparsity_config", "transform_config", "modules_to_convert", "group_size", "block_structure"}
 MAY_BE_EMPTY |= {"actorder", "scale_dtype"}
-BEYOND_WILDCARDS = re.compile(r"[(\[{|]")
 MISDESCRIBED = "it does not describe the tensors of"
 
 
@@ -171,7 +170,7 @@ class Description:
             # transformers renames an entry as it would a module, and then takes it for an expression.
             renamed = [*listed, *modules.family.in_transformers(listed)]
             yield from modules.wrongly_ignored(listed, modules.find(renamed, match_in_either))
-            for entry in filter(BEYOND_WILDCARDS.search, listed):
+            for entry in modules.find_unknown(listed):
                 yield printable(f"its ignore list has {entry:.80}, which may match otherwise once it is renamed")
             yield from modules.wrongly_targeted(TRANSFORMERS, modules.all, loosely.by_engine[TRANSFORMERS])
             yield from modules.wrongly_targeted(VLLM, modules.all, whole.by_engine[VLLM] | modules.unquantized_heads)
@@ -313,8 +312,9 @@ class Description:
             if activations and not unexpected(with_defaults(activations), allowed, *UNREAD_ARGS):
                 self.take_activations(qweight, scale)
                 return
-        # Other dtypes are not simulated, and in vLLM a kernel has its own group size, whatever the config says.
+        # Other dtypes are not simulated, and in vLLM a kernel has its own type and groups, whatever the config says.
         allowed = {"scale_dtype": [None], "zp_dtype": [None, "torch.int8"], "strategy": ["token", "tensor"]}
-        simulated = "type", "num_bits", "symmetric", "dynamic", "group_size", "observer", "observer_kwargs"
+        allowed["type"] = [args.type]
+        simulated = "num_bits", "symmetric", "dynamic", "group_size", "observer", "observer_kwargs"
         if not (activations and self.any_activations) or unexpected(with_defaults(activations), allowed, *simulated):
             yield "its input_activations are none that go with the weights of"

@@ -30,6 +30,8 @@ HEADS = {"lm_head", "output_projection", "proj_out", "embed_out"}
 CLASSES_WITH_HEAD = ("CausalLM", "ConditionalGeneration", "LMHead")
 ROUTER = re.compile(r"(^|\.)(router|gate|shared_expert_gate)($|\.)")
 CLASS_NAME = re.compile(r"[A-Z]\w*")
+# Even where no Linear is renamed, experts may be, and an expression can turn on the name of any other module.
+OPEN_TO_RENAMING = re.compile(r"block_sparse_moe|[(\[{|]")
 
 Matcher: TypeAlias = Callable[[Sequence[str], Collection[str]], set[str]]
 
@@ -111,6 +113,7 @@ class Modules:
     unknown: Sequence[str]  # quantized, and not known to be Linears
     others: set[str]  # no Linears, though transformers would quantize them if they were targeted
     family: Family
+    tensors: Collection[str]
 
     @cached_property
     def all(self) -> dict[str, Names]:
@@ -161,6 +164,15 @@ class Modules:
             yield f"its ignore list covers quantized ones: {some_of(sorted(wrong), 3)}"
         if classes := [entry for entry in listed if CLASS_NAME.fullmatch(entry) and entry not in self.skipped]:
             yield f"its ignore list names the class {classes[0]}, which may cover quantized ones"
+
+    def find_unknown(self, listed: Sequence[str]) -> Iterator[str]:
+        """Entries of the fp8 format with a part that no name has. transformers' renaming could make any name of one."""
+        is_renamed = self.family.in_transformers(self.quantized) != self.quantized.keys()
+        known = {part for name in (*self.names, *self.tensors, "lm_head") for part in name.split(".")} | {""}
+        for entry in listed:
+            unknown = {part.strip("*") for part in entry.split(".") if not part.isdecimal()} - known
+            if unknown and (is_renamed or OPEN_TO_RENAMING.search(entry)):
+                yield entry
 
     def wrongly_targeted(self, engine: str, targeted: Iterable[str], ignored: set[str]) -> Iterator[str]:
         wrong = (self.skipped.keys() & targeted) - ignored
@@ -230,4 +242,6 @@ def list_modules(
     others = {tensor.module for tensor in skipped if tensor.is_weight and not is_expert_stack(tensor)} - linears
     others |= {match[0] for name in copy.tensors if (match := re.match(r".*(attn|attention)(?=\.)", name))}
     never_decoded, unknown = (sorted(name for name in qweight if is_decoded(name) is each) for each in (False, None))
-    return Modules(with_names(qweight), with_names(linears - qweight), never_decoded, unknown, others, family)
+    return Modules(
+        with_names(qweight), with_names(linears - qweight), never_decoded, unknown, others, family, copy.tensors
+    )

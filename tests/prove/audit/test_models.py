@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pytest
 import transformers
-from checkpoints import SMOLLM
+from checkpoints import SMOLLM, read
 from families.miniatures import FAMILIES, save_miniature
+from families.sweep import Sweep
 from huggingface_hub import snapshot_download
 from presets import EXHAUSTIVE, oneshot as bare_oneshot
 from prove.audit.copies import assert_different, edit_tensors, gptq, model_free, move_code, oneshot, ours
-from prove.audit.spellings import spell_as_released
+from prove.audit.spellings import SAVED_BY_5, spell_as_released
 
 from clef_fp8 import plan, verify
 
@@ -28,18 +29,26 @@ def test_our_copy_of_each_family_is_exact(tmp_path, family):
 
 
 @pytest.mark.parametrize("family", FAMILIES if EXHAUSTIVE else ["Qwen3", "Qwen2.5-VL"])
-def test_oneshots_copy_is_exact_unless_transformers_loads_it_with_tensors_missing(tmp_path, family):
+def test_oneshots_copy_is_exact_unless_an_engine_misreads_it(tmp_path, family):
     def as_released(tensors):  # transformers loads these in F32, and the releases hold them so
         tensors |= {name: tensors[name].float() for name in tensors if name.endswith("e_score_correction_bias")}
 
-    source = spell_as_released(save_miniature(FAMILIES[family], tmp_path / "source"), family)
+    sweep = Sweep(tmp_path)
+    source = edit_tensors(spell_as_released(sweep.source(family), family), as_released)
     auto = getattr(transformers, "AutoModel" if "Embedding" in family else FAMILIES[family].auto)
     ignore = ["lm_head", "proj_out", "re:.*(visual|vision|multi_modal|router).*", "re:.*gate$"]
-    copy = bare_oneshot(edit_tensors(source, as_released), tmp_path / "copy", "FP8_DYNAMIC", None, ignore, auto)
+    copy = bare_oneshot(source, sweep.place(family, "oneshot"), "FP8_DYNAMIC", None, ignore, auto)
     verdict = verify(copy, src=source)
-    assert verdict.judged_by
-    assert not re.search("in the original|cannot judge|cannot load", str(verdict.differences)), verdict.differences
-    assert verdict.ok or auto.from_pretrained(copy, output_loading_info=True)[1]["missing_keys"], verdict.differences
+    assert verdict.judged_by or family in SAVED_BY_5
+    if verdict.ok:
+        return
+    fault = verdict.differences.get("config.json", "")
+    if read(copy / "config.json")["architectures"] != read(source / "config.json")["architectures"]:
+        assert re.fullmatch(r"architectures is \S+ and in the original \S+", fault)
+        return
+    assert not re.search("in the original|cannot judge|cannot load", fault)
+    is_incomplete = auto.from_pretrained(copy, output_loading_info=True)[1]["missing_keys"]
+    assert is_incomplete or sweep.try_in("vllm")[copy]["faults"], verdict.differences
 
 
 @pytest.mark.parametrize("family", ["Qwen3.5-MoE", "Qwen3-VL-MoE"])

@@ -133,7 +133,7 @@ def test_no_edit_that_a_user_would_notice_is_exact(release, tmp_path, is_saved_a
     take_files(honest, copy)
     assert expected
     assert verify(copy, src=release).differences == {}
-    for edit in edits if EXHAUSTIVE else random.Random(0).sample(edits, 12):
+    for edit in edits if EXHAUSTIVE else random.Random(0).sample(edits, 20):
         take_files(honest, twin)
         apply(twin, *edit)
         take_files(twin, copy)

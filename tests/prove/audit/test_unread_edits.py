@@ -202,9 +202,10 @@ def test_llama_4s_single_experts_are_not_warned_of_where_they_load(tmp_path):
     assert verify(copy, src=source).warnings == []
 
 
-def test_an_entry_that_matches_only_once_transformers_has_renamed_it(tmp_path):
+@pytest.mark.parametrize("ending", [r".block_sparse_moe.(?<=mlp\.)", "_block_sparse_moe_experts", "/block_sparse_moe/"])
+def test_an_entry_that_matches_only_once_transformers_has_renamed_it(tmp_path, ending):
     source = make_model("Mixtral", tmp_path / "source")
-    copy, entry = ours(source, tmp_path / "copy", "fp8-block"), r"model.layers.0.block_sparse_moe.(?<=mlp\.)"
+    copy, entry = ours(source, tmp_path / "copy", "fp8-block"), f"model.layers.0{ending}"
     edit_file(
         copy / "config.json", lambda config: config["quantization_config"]["modules_to_not_convert"].append(entry)
     )
@@ -217,3 +218,10 @@ def test_partial_blocks_are_warned_of(tmp_path, width):
     verdict = verify(model_free(source, tmp_path / "copy", "FP8_BLOCK", ["lm_head", "re:.*(embed|down).*"]), src=source)
     assert verdict.ok, verdict.differences
     assert any("partial blocks" in warning for warning in verdict.warnings) == (width == 192)
+
+
+def test_a_key_may_not_be_left_to_its_default(original, own):
+    """For some types, vLLM's defaults are not transformers'."""
+    copy = own("W8A8")
+    edit_file(copy / "config.json", lambda config: config.pop("hidden_act"))
+    assert_different(verify(copy, src=original), "config.json", "with other defaults")

@@ -24,7 +24,7 @@ from clef_fp8.checkpoint.files import CONFIG
 from clef_fp8.checkpoint.quantization import without_quantization
 from clef_fp8.prove.audit.files import loading
 from clef_fp8.prove.audit.files.json_diff import ABSENT, Change, list_changes, spell
-from clef_fp8.prove.audit.files.loading import GENERATION, TEMPLATE, TOKENIZER, UNSET, Loaded, parse
+from clef_fp8.prove.audit.files.loading import AS_SAVED, GENERATION, TEMPLATE, TOKENIZER, UNSET, Loaded, parse
 
 Texts = Mapping[str, bytes]
 Fault = tuple[str, str]  # a file, and what is wrong with it
@@ -108,6 +108,13 @@ def may_differ(name: str, change: Change) -> bool:
     return name.endswith("config.json") and is_setting and key in MAY_DIFFER
 
 
+def is_left_to_default(change: Change, found: Loaded) -> bool:
+    """Of a key that no saving would drop. Only transformers 4 dropped the two that are named here."""
+    is_dropped = change.after is ABSENT and change.before is not None and not may_differ(CONFIG, change)
+    is_saved = look_up(found.repeated[AS_SAVED], change.path) is not ABSENT
+    return is_dropped and is_saved and change.path[-1] not in ("tie_word_embeddings", "is_encoder_decoder")
+
+
 @dataclass(frozen=True)
 class Judge:
     original: Texts
@@ -175,6 +182,8 @@ class Judge:
                 yield f"{next(list_changes(before, written))}, which {name_judge()} does not load"
             return
         for change in list_changes(before, written):
+            if name == CONFIG and is_left_to_default(change, found):
+                yield f"{change}; vLLM has config classes of its own, with other defaults"
             is_empty = change.after is ABSENT or (change.before is ABSENT and change.after in UNSET)
             if is_empty or may_differ(name, change) or spell(change.after) == spell(look_up(shown, change.path)):
                 continue

@@ -11,6 +11,7 @@ from clef_fp8.checkpoint.files import CONFIG
 GENERATION, TOKENIZER, SETTINGS = "generation_config.json", "tokenizer.json", "tokenizer_config.json"
 SPECIAL_TOKENS, ADDED_TOKENS, MERGES = "special_tokens_map.json", "added_tokens.json", "merges.txt"
 TEMPLATE, PROCESSOR_TEMPLATE = "chat_template.jinja", "chat_template.json"
+AS_SAVED = "the config as it would be saved"
 UNSET: tuple[object, ...] = None, [], {}
 
 
@@ -31,8 +32,8 @@ def as_json(value: Any) -> Any:
 def load_config(folder: Path) -> Loaded:
     from transformers import AutoConfig
 
-    config = as_json(AutoConfig.from_pretrained(folder, trust_remote_code=False))
-    return Loaded({CONFIG: config | {"_name_or_path": ""}}, {})
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    return Loaded({CONFIG: as_json(config) | {"_name_or_path": ""}}, {AS_SAVED: as_json(config.to_diff_dict())})
 
 
 def load_generation(folder: Path) -> Loaded:
