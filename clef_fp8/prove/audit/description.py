@@ -115,6 +115,8 @@ class Description:
         self.faults = {}
         for module in self.modules.never_decoded:
             self.add("engines decode only Linears, and would misread", module)
+        for qweight in filter(self.is_misordered, self.layout.quantized.values()):
+            self.add("vLLM reorders the rows, but not the blocks' scales or the zero points, of", qweight.weight.module)
         checks = {COMPRESSED: self.check_compressed, FP8: self.check_fp8, MODELOPT: self.check_modelopt}
         try:
             general = list(checks[str(self.layout.method)](quantization))
@@ -124,6 +126,15 @@ class Description:
 
     def add(self, fault: str, module: str) -> None:
         self.faults.setdefault(fault, set()).add(module)
+
+    def is_misordered(self, qweight: QuantizedWeight) -> bool:
+        """Rows move within a head of the text model. In the fp8 format the scales stay, which suits whole heads."""
+        module, args, config = qweight.weight.module, qweight.args, self.layout.original.config
+        if leaf(module) not in self.modules.family.reordered_rows or "vision" in module:
+            return False
+        head = config.get("text_config", config).get("head_dim")
+        has_whole_heads = self.layout.method == FP8 and head and args.block[0] % head == 0
+        return not (args.symmetric and (args.block[0] == 1 or args.block == TENSOR or has_whole_heads))
 
     def is_one_number(self, name: str) -> bool:
         tensor = self.layout.unquantized.get(name)
@@ -253,6 +264,8 @@ class Description:
         targeted = modules.all if ANY_LINEAR in groups else modules.find(targets, match_names).by_any_name
         yield from modules.wrongly_targeted(TRANSFORMERS, targeted, ignored.by_engine[TRANSFORMERS])
         yield from modules.wrongly_targeted(VLLM, targeted, ignored.by_engine[VLLM] | modules.unquantized_heads)
+        for head in modules.find_targeted_heads(targets, listed):
+            self.add("its ignore list may miss, in vLLM, the targeted but unquantized", head)
         if strays := [each for each in groups.keys() - modules.names - {ANY_LINEAR} if not each.startswith("re:")]:
             yield f"it targets {printable(min(strays))}, which is no Linear of the copy"
         if others := match_names(targets, modules.others) - match_names(listed, modules.others):

@@ -69,7 +69,7 @@ def match_globs(patterns: Sequence[str], names: Collection[str]) -> set[str]:
     parts = [f"re:.*{re.escape(each)}" for each in patterns if "*" not in each]
     starred = ["re:" + ".*".join(map(re.escape, each.split("*"))) + "$" for each in patterns if "*" in each]
     others = [f"re:{fnmatch.translate(each)}" for each in patterns if "?" in each or "[" in each]
-    return match_names([*parts, *starred, *others], names)
+    return match_names([*parts, *starred, *others], names) | match_in_vllm(patterns, names)
 
 
 def within_layers(module: str) -> str:
@@ -127,6 +127,13 @@ class Modules:
     def unquantized_heads(self) -> set[str]:
         """To vLLM a head is no Linear, so it need not be listed."""
         return {module for module in self.skipped if "lm_head" in module}
+
+    def find_targeted_heads(self, targets: Sequence[str], listed: Sequence[str]) -> Iterator[str]:
+        """Unquantized ones that a name or an expression reaches. vLLM moves many, and leaves lm_head untranslated."""
+        for module in self.unquantized_heads:
+            names = set().union(*self.skipped[module], {"language_model.lm_head"})
+            if match_names(targets, names) and names - match_names(listed, names):
+                yield module
 
     def find(self, listed: Sequence[str], match: Matcher) -> Found:
         require_patterns(listed, "In the quantization_config,")

@@ -20,6 +20,7 @@ from prove.audit.copies import (
 from safetensors.torch import save_file
 
 from clef_fp8 import verify
+from clef_fp8.formats.fp8 import Fp8Block
 
 
 def add_int8_group(target):
@@ -225,3 +226,42 @@ def test_a_key_may_not_be_left_to_its_default(original, own):
     copy = own("W8A8")
     edit_file(copy / "config.json", lambda config: config.pop("hidden_act"))
     assert_different(verify(copy, src=original), "config.json", "with other defaults")
+
+
+@pytest.mark.parametrize(
+    ("family", "target"), [("Qwen3.5, Clef", "re:.*lm_head"), ("Mistral Small 3", "language_model.lm_head")]
+)
+def test_a_targeted_head_must_be_ignored_under_vllms_name(tmp_path, family, target):
+    def edit(quantization, group):
+        group["targets"].append(target)
+        quantization["ignore"] = [name for name in quantization["ignore"] if "lm_head" not in name] + ["lm_head"]
+
+    source = make_model(family, tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
+    edit_quantization(copy, edit)
+    assert_different(verify(copy, src=source), "config.json", "targeted but unquantized")
+    edit_quantization(copy, lambda quantization, _: quantization["ignore"].append("re:.*lm_head"))
+    assert verify(copy, src=source).ok
+
+
+@pytest.mark.parametrize(("block", "is_ok"), [(64, False), (128, True)])
+def test_llama_4s_blocks_must_hold_whole_heads(tmp_path, monkeypatch, block, is_ok):
+    source = make_model("Llama 4", tmp_path / "source")
+    monkeypatch.setattr(Fp8Block, "find_mismatch", lambda *_: None)  # as another converter would
+    copy = ours(source, tmp_path / "copy", "fp8-block", block_size=(block, block))
+    assert ("vLLM reorders the rows" not in str(verify(copy, src=source).differences)) == is_ok
+
+
+@pytest.mark.parametrize("scheme", ["W4A16", "W4A16_ASYM"])
+def test_llama_4s_zero_points_stay_behind_in_vllm(tmp_path, scheme):
+    source = make_model("Llama 4", tmp_path / "source")
+    copy = model_free(source, tmp_path / "copy", scheme, [r"re:(?!language_model.*self_attn)"])
+    assert ("vLLM reorders the rows" in str(verify(copy, src=source).differences)) == ("ASYM" in scheme)
+
+
+@pytest.mark.parametrize("rope", ["linear", "dynamic"])
+def test_the_cache_counts_where_the_rope_depends_on_the_length(tmp_path, rope):
+    source = tiny_llama(tmp_path / "source", rope_parameters={"rope_type": rope, "factor": 2.0, "rope_theta": 1e4})
+    copy = ours(source, tmp_path / "copy", "W8A16")
+    edit_json(copy / "generation_config.json", use_cache=False)
+    assert verify(copy, src=source).ok == (rope == "linear")

@@ -143,7 +143,7 @@ class Judge:
                 (name if name in changed else blamed, str(change))
                 for name in wanted.state
                 for change in list_changes(wanted.state[name], found.state[name])
-                if not may_differ(name, change) and not self.fills_gap(name, change, wanted)
+                if self.changes_rope(change) or not (may_differ(name, change) or self.fills_gap(name, change, wanted))
             ]
             return faults or [(name, fault) for name in changed for fault in self.list_unloaded(name, found)]
         except Exception as error:
@@ -157,6 +157,11 @@ class Judge:
             return [str(each) for each in changes if each.path != ("transformers_version",)]
         except (ValueError, RecursionError):
             return ["not the original's"]
+
+    def changes_rope(self, change: Change) -> bool:
+        """Some ropes depend on the length, and cached keys keep the rope that they had."""
+        is_cache_switched = change.path[-1:] == ("use_cache",) and False in (change.before, change.after)
+        return is_cache_switched and bool(re.search(rb'"(longrope|su|dynamic)"', self.original[CONFIG]))
 
     def fills_gap(self, name: str, change: Change, wanted: Loaded) -> bool:
         """Saving writes out the dtype that a part was loaded in, and gives tokenizer and processor one template."""
