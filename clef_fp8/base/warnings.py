@@ -42,6 +42,11 @@ MODULES_RENAMED = fails_in_transformers(
 PARTIAL_BLOCKS = fails_in_transformers(
     "partial-blocks", "refuses or misreads partial blocks, as in {modules}. Use vLLM or SGLang."
 )
+KEPT_IN_F32 = CopyWarning(
+    "kept-in-f32",
+    "Unless it dequantizes while loading, transformers drops the scales of {modules}, with no error. Skip them, or use "
+    "compressed-tensors' format.",
+)
 TENSOR_SCALES_IGNORED = fails_in_transformers(
     "tensor-scales", "ignores these scales and loads wrong weights, with no error. Use vLLM or SGLang."
 )

@@ -1,6 +1,7 @@
 """FP8 (E4M3), with one scale for each block, each row or each weight."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Self
@@ -12,7 +13,7 @@ from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.options import Options
 from clef_fp8.base.threads import Array
-from clef_fp8.base.warnings import PARTIAL_BLOCKS, TENSOR_SCALES_IGNORED, CopyWarning
+from clef_fp8.base.warnings import KEPT_IN_F32, PARTIAL_BLOCKS, TENSOR_SCALES_IGNORED, CopyWarning
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, QuantizationArgs
 from clef_fp8.checkpoint.tensors import Tensor, leaf, mismatch_reason
 from clef_fp8.families.family import Family
@@ -86,6 +87,13 @@ def fp8_config(ignore: Sequence[str], **more: object) -> Json:
     return {**settings, **more, "modules_to_not_convert": ignore}
 
 
+def warn_of_kept_in_f32(weights: Iterable[Tensor]) -> Iterator[CopyWarning]:
+    """In the fp8 format, transformers adds each class's `_keep_in_fp32_modules` to the ignore list."""
+    kept = r"DenseReluDense\.wo$|^qformer\.|indexer\..*weights_proj$|message_gate\.down_proj$|\.compressor\."
+    if modules := [weight.module for weight in weights if re.search(kept, weight.module)]:
+        yield KEPT_IN_F32.about(modules)
+
+
 class Fp8Block(ByteFormat):
     takes = ("block_size", "format", "scale_fmt")
 
@@ -131,6 +139,8 @@ class Fp8Block(ByteFormat):
     def list_limits(self, weights: Sequence[Tensor]) -> Iterator[CopyWarning]:
         if ragged := [weight.name for weight in weights if weight.shape[0] % self.weights.block[0]]:
             yield PARTIAL_BLOCKS.about(ragged)
+        if self.method == FP8:
+            yield from warn_of_kept_in_f32(weights)
 
 
 class Fp8Channel(ByteFormat):

@@ -217,10 +217,11 @@ class Description:
         # transformers does not read this format.
         yield from modules.wrongly_targeted(VLLM, targeted, ignored.by_engine[VLLM])
 
-        chosen = {}
+        chosen, unused = {}, set(layers or ())
         for name, qweight in self.layout.quantized.items():
             module, scale = qweight.weight.module, qweight.tensors[1]
             keys = [modules.family.fused_group(module), module] if ".experts." in module else [module]
+            unused -= set(keys)
             layer = settings if layers is None else next(filter(None, map(layers.get, keys)), None)
             scheme = chosen[module] = read_modelopt_scheme(layer) if layer else None
             wanted = [name, f"{name}_scale", f"{name}_scale_2"][: 3 if qweight.args == NVFP4 else 2]
@@ -236,6 +237,8 @@ class Description:
             else:
                 self.activations.add("not quantized")
         yield from modules.fused_unlike(chosen)
+        if unused:  # vLLM also reads a fused layer's name, and any that begins with a module's
+            yield printable(f"its quantized_layers has {min(unused):.80}, which is no quantized module of the copy")
 
     def check_compressed(self, quantization: Json) -> Iterator[str]:
         allowed = {"quant_method": [COMPRESSED], "quantization_status": ["compressed"]}

@@ -15,6 +15,7 @@ from clef_fp8.base.warnings import (
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, MODELOPT, ROW, TENSOR, Scheme
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack
 from clef_fp8.families.family import Family
+from clef_fp8.formats.fp8 import warn_of_kept_in_f32
 from clef_fp8.formats.hardware import list_dropping_experts
 from clef_fp8.make.decide.converter import is_of_experts
 from clef_fp8.prove.audit.layout import Layout
@@ -64,6 +65,8 @@ def list_misreadings(layout: Layout, family: Family) -> Iterator[CopyWarning]:
     blocks = {qweight.weight: qweight.args.block for qweight in layout.quantized.values()}
     if layout.method == FP8 and TENSOR in blocks.values():
         yield TENSOR_SCALES_IGNORED
+    elif layout.method == FP8:
+        yield from warn_of_kept_in_f32(blocks)
     if ragged := [weight.name for weight, block in blocks.items() if ends_in_partial_block(weight, block)]:
         versions = PARTIAL_BLOCKS.versions if layout.method == FP8 else PARTIAL_BLOCKS.versions[:1]
         yield replace(PARTIAL_BLOCKS, versions=versions).about(ragged)

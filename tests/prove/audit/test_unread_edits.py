@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import transformers
-from checkpoints import edit_json
+from checkpoints import edit_json, load
 from compare_support import make_model
 from families.miniatures import FAMILIES
 from prove.audit.copies import (
@@ -18,8 +18,9 @@ from prove.audit.copies import (
     tiny_llama,
 )
 from safetensors.torch import save_file
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
-from clef_fp8 import verify
+from clef_fp8 import plan, verify
 from clef_fp8.formats.fp8 import Fp8Block
 
 
@@ -265,3 +266,34 @@ def test_the_cache_counts_where_the_rope_depends_on_the_length(tmp_path, rope):
     copy = ours(source, tmp_path / "copy", "W8A16")
     edit_json(copy / "generation_config.json", use_cache=False)
     assert verify(copy, src=source).ok == (rope == "linear")
+
+
+@pytest.mark.parametrize("value", [0, "", []])
+def test_use_cache_must_be_true_or_false(original, own, value):
+    copy = own("W8A8")
+    edit_json(copy / "generation_config.json", use_cache=value)
+    assert_different(verify(copy, src=original), "generation_config.json", "use_cache")
+
+
+@pytest.mark.parametrize("key", ["model.layers.0.mlp.down_proj.weight", "model.layers.0.self_attn.qkv_proj"])
+def test_modelopt_lists_only_quantized_modules(original, tmp_path, key):
+    copy = ours(original, tmp_path / "copy", "fp8-tensor", ignore=["lm_head", "model.layers.0.mlp.down_proj"])
+    modules = [name.removesuffix(".weight_scale") for name in load(copy) if name.endswith(".weight_scale")]
+    layers = {module: {"quant_algo": "W8A16_FP8"} for module in modules}
+    quantization = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    edit_json(copy / "config.json", quantization_config=quantization)
+    assert verify(copy, src=original).ok
+    layers[key] = {"quant_algo": "W8A16_FP8"}
+    edit_json(copy / "config.json", quantization_config=quantization)
+    assert_different(verify(copy, src=original), "config.json", "no quantized module")
+
+
+@pytest.mark.parametrize("ignore", [["lm_head"], ["lm_head", "re:.*wo$"]])
+def test_linears_that_transformers_keeps_in_f32_are_warned_of(tmp_path, monkeypatch, ignore):
+    source = make_model("T5", tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "fp8-block", ignore=ignore)
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)  # as on a GPU
+    dropped = transformers.AutoModelForSeq2SeqLM.from_pretrained(copy, output_loading_info=True)[1]["unexpected_keys"]
+    assert bool(dropped) == (len(ignore) == 1)
+    for result in (verify(copy, src=source), plan(source, scheme="fp8-block", ignore=ignore)):
+        assert any("drops the scales" in warning for warning in result.warnings) == bool(dropped)

@@ -105,7 +105,9 @@ def may_differ(name: str, change: Change) -> bool:
     """Inside a part's config, a path may name a model to fetch."""
     *parents, key = change.path or [""]
     is_setting = not parents or (parents[-1].endswith("_config") and "path" not in key)
-    return name.endswith("config.json") and is_setting and key in MAY_DIFFER
+    # transformers takes a use_cache of 0 for true in one place, and for false in another.
+    is_plain = key != "use_cache" or all(isinstance(each, bool | None) or each is ABSENT for each in change[1:])
+    return name.endswith("config.json") and is_setting and key in MAY_DIFFER and is_plain
 
 
 def is_left_to_default(change: Change, found: Loaded) -> bool:
@@ -127,7 +129,7 @@ class Judge:
             own = sorted(name for name in changed if re.fullmatch(pattern, name, re.VERBOSE))
             if own or not faults:  # each loader reads the others' files too
                 faults += self.compare(loader, own, min(own or changed))
-        return faults
+        return list(dict.fromkeys(faults))
 
     def compare(self, loader: Loader, changed: Sequence[str], blamed: str) -> list[Fault]:
         """Loaders raise any kind of error."""
