@@ -10,7 +10,7 @@ import torch
 import transformers
 from checkpoints import ROOT
 from compare_support import edit_json, with_tensors
-from prove.audit.copies import edit_quantization, edit_tensors
+from prove.audit.copies import edit_quantization, edit_tensors, ours
 from safetensors.torch import load_file
 
 import clef_fp8
@@ -414,3 +414,15 @@ def test_scales_that_cancel_in_f32_bar_a_pass(compare, original, copy):
 
     status, result, _ = compare(original, edit_tensors(copy, rescale), *LAX)
     assert (status, result["kl_mean"] < 0.01, len(result["unmeasured"])) == (1, True, 2)
+
+
+@pytest.mark.parametrize("smaller", [1, 2**14])
+def test_nvfp4_scales_that_marlin_would_zero_bar_a_pass(compare, original, tmp_path, smaller):
+    def shrink(tensors):
+        name = "model.layers.0.mlp.down_proj.weight"
+        tensors[f"{name}_scale"] = (tensors[f"{name}_scale"].float() / smaller).to(torch.float8_e4m3fn)
+        tensors[f"{name}_global_scale"] /= smaller
+
+    copy = edit_tensors(ours(original, tmp_path / "nvfp4", "NVFP4A16"), shrink)
+    status, result, _ = compare(original, copy, *LAX)
+    assert (status, "Marlin" in str(result)) == ((0, False) if smaller == 1 else (1, True))

@@ -49,7 +49,11 @@ def check_declarations(
     description = Description(layout, modules, any_activations)
     faults = {CONFIG: list(list_config_faults(copy.source.config, description))}
     if layout.method == MODELOPT and MODELOPT_CONFIG in copy.others:
+        first, description = description, Description(layout, modules, any_activations)
         faults[MODELOPT_CONFIG] = description.check(copy.read_object(MODELOPT_CONFIG))
+        said = [(each.activations, each.activation_scales) for each in (first, description)]
+        if first.activations and said[0] != said[1]:  # vLLM may read either
+            faults[MODELOPT_CONFIG].append(f"it quantizes activations or the KV cache otherwise than {CONFIG}")
     if family.renamed_only_as_text and layout.method == COMPRESSED:
         as_text = replace(family, renamed_only_as_text=False)
         _, faults_as_text = check_declarations(copy, as_text, layout, any_activations=any_activations)

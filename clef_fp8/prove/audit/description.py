@@ -57,6 +57,8 @@ KEY_PROJECTIONS |= {"wqkv", "Wqkv"}
 # Any other key that we do not know may mean something even when it is empty.
 MAY_BE_EMPTY = {"sparsity_config", "transform_config", "modules_to_convert", "group_size", "block_structure"}
 MAY_BE_EMPTY |= {"actorder", "scale_dtype"}
+# In a lookaround or a class of characters, a word that vLLM renames can change what else the expression matches.
+CHANGED_BY_RENAMING = re.compile(r"\(\?<?[=!]|\[[^\]]*(\.|\w{5})|\[\^?\]|\\\]")
 MISDESCRIBED = "it does not describe the tensors of"
 
 
@@ -267,6 +269,8 @@ class Description:
         targeted = modules.all if ANY_LINEAR in groups else modules.find(targets, match_names).by_any_name
         yield from modules.wrongly_targeted(TRANSFORMERS, targeted, ignored.by_engine[TRANSFORMERS])
         yield from modules.wrongly_targeted(VLLM, targeted, ignored.by_engine[VLLM] | modules.unquantized_heads)
+        for entry in filter(CHANGED_BY_RENAMING.search, (*targets, *listed)):
+            yield printable(f"its expression {entry:.80} may match otherwise once vLLM has renamed its words")
         for head in modules.find_targeted_heads(targets, listed):
             self.add("its ignore list may miss, in vLLM, the targeted but unquantized", head)
         if strays := [each for each in groups.keys() - modules.names - {ANY_LINEAR} if not each.startswith("re:")]:

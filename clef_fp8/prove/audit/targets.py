@@ -93,7 +93,7 @@ class Names(NamedTuple):
 
     in_transformers: set[str]
     in_vllm: set[str]
-    mapped: set[str]  # vLLM translates an entry that is just one of these, but never an expression
+    mapped: set[str]  # vLLM translates an entry that is just one of these, but 0.22 no expression
     others: set[str]  # which may reach it, though nothing can rely on that
     fused: set[str]  # vLLM's for the layer that it is part of, which come first
 
@@ -156,6 +156,10 @@ class Modules:
             first = choose_in_vllm(in_vllm, order)
             is_missed = first == ANY_LINEAR and "lm_head" in module
             yield module, choose_in_transformers(matching(names.in_transformers)), None if is_missed else first
+            # 0.36 renames the words in an expression, which may then match as it did another name of the module.
+            renamed = {target for kind in names for target in matching(kind) if target.startswith("re:")}
+            if renamed and not matching(names.fused) and (other := choose_in_vllm(in_vllm | renamed, order)) != first:
+                yield module, choose_in_transformers(matching(names.in_transformers)), other
 
     def fused_unlike(self, schemes: Mapping[str, object]) -> Iterator[str]:
         """`schemes` has those of the quantized modules."""

@@ -243,7 +243,7 @@ def test_where_llmcompressor_itself_does_not_share_one_the_verdict_warns(tmp_pat
     [
         (lambda t: t.pop("model.norm.weight"), "model.norm.weight", "dropped"),
         (lambda t: t.update({f"{DOWN}.bias": torch.ones(256)}), f"{DOWN}.bias", "added"),
-        (lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"] * 2}), "lm_head.weight", "added"),
+        (lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"] * 2}), "lm_head.weight", "other values"),
         (lambda t: t.update({"model.norm.weight": t["model.norm.weight"].float()}), "model.norm.weight", "recast"),
         (lambda t: t["model.embed_tokens.weight"][7].mul_(2), "model.embed_tokens.weight", "relative error 5."),
         (lambda t: t.update({f"{DOWN}.weight_zero_point": torch.ones(256, 1)}), f"{DOWN}.weight_zero_point", "added"),

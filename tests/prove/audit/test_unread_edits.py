@@ -1,9 +1,11 @@
 """Edits that look like nothing, and that an engine acts on."""
 
 import copy as copying
+import json
 import shutil
 
 import pytest
+import torch
 import transformers
 from checkpoints import edit_json, load
 from compare_support import make_model
@@ -297,3 +299,39 @@ def test_linears_that_transformers_keeps_in_f32_are_warned_of(tmp_path, monkeypa
     assert bool(dropped) == (len(ignore) == 1)
     for result in (verify(copy, src=source), plan(source, scheme="fp8-block", ignore=ignore)):
         assert any("drops the scales" in warning for warning in result.warnings) == bool(dropped)
+
+
+@pytest.mark.parametrize(
+    "target", [r"re:model\.language_model\.(?<=l\.model\.).*down_proj", r"re:.*o_proj[^.down_proj.]x", "re:(?!m)x"]
+)
+def test_an_expression_that_renaming_could_turn(original, own, target):
+    copy = own("FP8_DYNAMIC")
+    edit_quantization(copy, lambda _, group: group["targets"].append("re:.*[0-9].self_attn.[qkv]_proj"))
+    assert verify(copy, src=original).ok
+    edit_quantization(copy, lambda _, group: group["targets"].append(target))
+    assert_different(verify(copy, src=original), "config.json", "once vLLM has renamed")
+
+
+def test_modelopts_two_configs_must_agree(original, tmp_path):
+    copy = ours(original, tmp_path / "copy", "fp8-tensor")
+    modules = [name.removesuffix(".weight_scale") for name in load(copy) if name.endswith(".weight_scale")]
+
+    def config(algorithm):
+        layers = {module: {"quant_algo": algorithm} for module in modules}
+        settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+        return {"producer": {"name": "modelopt"}, "quantization": settings}
+
+    edit_tensors(copy, lambda tensors: tensors.update({f"{each}.input_scale": torch.tensor(1e-9) for each in modules}))
+    (copy / "hf_quant_config.json").write_text(json.dumps(config("FP8")))
+    edit_json(copy / "config.json", quantization_config=config("FP8") | {"quant_method": "modelopt"})
+    assert verify(copy, src=original).ok
+    edit_json(copy / "config.json", quantization_config=config("W8A16_FP8") | {"quant_method": "modelopt"})
+    assert_different(verify(copy, src=original), "hf_quant_config.json", "otherwise than config.json")
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_tied_head_may_be_stored_with_the_embeddings_bytes(tmp_path, factor):
+    source = tiny_llama(tmp_path / "source", tie_word_embeddings=True)
+    head = {"lm_head.weight": load(source)["model.embed_tokens.weight"] * factor}
+    copy = edit_tensors(ours(source, tmp_path / "copy", "FP8_DYNAMIC"), lambda tensors: tensors.update(head))
+    assert verify(copy, src=source).ok == (factor == 1)

@@ -80,6 +80,15 @@ def find_tied_embedding(head: Tensor, copy: Source, layout: Layout) -> Tensor | 
     return alike[0] if len(alike) == 1 and head.name not in layout.decoded else None
 
 
+def find_repeated_embedding(head: Tensor, copy: Source, layout: Layout) -> Tensor | None:
+    """The original's tensor that a head must equal, if only the copy stores one."""
+    embedding = find_tied_embedding(head, copy, layout) if head.module == "lm_head" else None
+    original = (
+        layout.original.tensors.get(embedding.name) if embedding and embedding.name not in layout.decoded else None
+    )
+    return original if original and describe(original) == describe(head) else None
+
+
 def is_computed(name: str, original: Source) -> bool:
     """A bias that has a weight beside it is no mask."""
     return bool(COMPUTED.search(name)) and f"{name.rpartition('.')[0]}.weight" not in original.tensors
@@ -118,6 +127,9 @@ def pair_tensors(copy: Source, family: Family, layout: Layout, activation_scales
         elif wanted:
             how = "recast" if wanted.shape == tensor.shape else "reshaped"
             pairing.differences[name] = f"{how}: {describe(tensor)}, and in the original {describe(wanted)}"
+        elif embedding := find_repeated_embedding(tensor, copy, layout):
+            pairing.pairs.append(UnquantizedPair(source, embedding._replace(name=name), copy.store, tensor))
+            pairing.notes.append(f"{name} is tied, yet stored. It was held against the original's {embedding.name}.")
         elif name not in activation_scales:
             pairing.differences[name] = "added"
 

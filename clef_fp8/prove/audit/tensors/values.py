@@ -10,7 +10,7 @@ from numpy import float32 as f32
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.threads import Array, Task, Workspace, no_task
 from clef_fp8.checkpoint.hashes import checksum
-from clef_fp8.checkpoint.quantization import TENSOR
+from clef_fp8.checkpoint.quantization import NVFP4, TENSOR
 from clef_fp8.checkpoint.store import Store, chunks
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.formats.nvfp4 import SEARCH_TOP
@@ -96,6 +96,12 @@ def values_near(dtype: str, value: float) -> list[float]:
     return [float(as_f32(dtype, bits + step)[0]) for step in (0, 1, -1, 2, -2, 3, -3)]
 
 
+def loses_blocks(scales: Array) -> bool:
+    """Of E4M3 bytes. A subnormal scale does little harm where most are 16 times the largest subnormal, or more."""
+    zeros, below_normal, below_quarter = (np.count_nonzero(scales < code) for code in (1, 8, 40))
+    return bool(below_normal > zeros and 2 * (below_quarter - zeros) > scales.size - zeros)
+
+
 @dataclass(frozen=True)
 class QuantizedPair:
     """Its strips count rows."""
@@ -165,6 +171,8 @@ class QuantizedPair:
             scales = as_f32(scale.dtype, read_whole(self.store, scale)) if scale.dtype in FLOAT_DECODERS else None
             if scales is not None and not faithful.is_power_of_two(scales).all():
                 return "engines round its scales, which the config calls powers of two"
+        if self.qweight.args == NVFP4 and loses_blocks(read_whole(self.store, self.qweight.tensors[1])):
+            return "vLLM's Marlin kernel zeroes its subnormal scales, which are not far below the others"
         return UNSHARED if self.is_unshared() else None
 
     def compare(self, strips: Sequence[Span], space: Workspace, *, sampling: bool) -> Comparison:
