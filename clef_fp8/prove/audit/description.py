@@ -214,7 +214,12 @@ class Description:
         is_new_style = "ignore" in quantization and "quantization" not in quantization
         listed = settings.get("ignore" if is_new_style else "exclude_modules") or []
         ignored = modules.find(listed, match_globs)
-        targeted = modules.all if layers is None else modules.find(list(layers), match_whole).by_any_name
+        targeted = set(modules.all) if layers is None else modules.find(list(layers), match_whole).by_any_name
+        # vLLM gives experts that have no entry the algorithm of any other module under their parent.
+        parents = {key[: dot.start()] for key in layers or () for dot in re.finditer(r"\.", key)}
+        targeted |= {
+            name for name in modules.skipped if ".experts" in name and name.partition(".experts")[0] in parents
+        }
         yield from modules.wrongly_ignored(listed, ignored)
         # transformers does not read this format.
         yield from modules.wrongly_targeted(VLLM, targeted, ignored.by_engine[VLLM])

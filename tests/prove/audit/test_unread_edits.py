@@ -262,16 +262,8 @@ def test_llama_4s_zero_points_stay_behind_in_vllm(tmp_path, scheme):
     assert ("vLLM reorders the rows" in str(verify(copy, src=source).differences)) == ("ASYM" in scheme)
 
 
-@pytest.mark.parametrize("rope", ["linear", "dynamic"])
-def test_the_cache_counts_where_the_rope_depends_on_the_length(tmp_path, rope):
-    source = tiny_llama(tmp_path / "source", rope_parameters={"rope_type": rope, "factor": 2.0, "rope_theta": 1e4})
-    copy = ours(source, tmp_path / "copy", "W8A16")
-    edit_json(copy / "generation_config.json", use_cache=False)
-    assert verify(copy, src=source).ok == (rope == "linear")
-
-
-@pytest.mark.parametrize("value", [0, "", []])
-def test_use_cache_must_be_true_or_false(original, own, value):
+@pytest.mark.parametrize("value", [False, 0, "", []])
+def test_the_cache_may_not_be_switched_off(original, own, value):
     copy = own("W8A8")
     edit_json(copy / "generation_config.json", use_cache=value)
     assert_different(verify(copy, src=original), "generation_config.json", "use_cache")
@@ -335,3 +327,31 @@ def test_a_tied_head_may_be_stored_with_the_embeddings_bytes(tmp_path, factor):
     head = {"lm_head.weight": load(source)["model.embed_tokens.weight"] * factor}
     copy = edit_tensors(ours(source, tmp_path / "copy", "FP8_DYNAMIC"), lambda tensors: tensors.update(head))
     assert verify(copy, src=source).ok == (factor == 1)
+
+
+@pytest.mark.parametrize("ignore", [[], ["model.layers.1.mlp.experts*"]])
+def test_modelopts_experts_take_the_algorithm_of_the_shared_ones(tmp_path, ignore):
+    source = make_model("GLM-4.5", tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "fp8-tensor", ignore=["re:(?!.*shared_experts)"])
+    modules = [name.removesuffix(".weight_scale") for name in load(copy) if name.endswith(".weight_scale")]
+    layers = {module: {"quant_algo": "W8A16_FP8"} for module in modules}
+    settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers, "ignore": ignore}
+    edit_json(copy / "config.json", quantization_config=settings | {"quant_method": "modelopt"})
+    verdict = verify(copy, src=source)
+    assert (verdict.ok, "vLLM would take unquantized" in str(verdict.differences)) == (bool(ignore), not ignore)
+
+
+def test_subnormal_nvfp4_scales_are_not_faithful(original, own):
+    def round_again(tensors):
+        name, values = "model.layers.0.mlp.down_proj.weight", torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        weight = load(original)[name].float()
+        tensors[f"{name}_global_scale"] /= 2**15
+        blocks = weight.view(len(weight), -1, 16) * tensors[f"{name}_global_scale"]
+        scales = (blocks.abs().amax(-1) / 6 * 2**9).ceil() / 2**9
+        nearest = ((blocks / scales[..., None]).abs()[..., None] - values).abs().argmin(-1)
+        codes = (nearest + 8 * (blocks < 0)).to(torch.uint8).view(len(weight), -1)
+        tensors[f"{name}_packed"] = codes[:, ::2] | codes[:, 1::2] << 4
+        tensors[f"{name}_scale"] = scales.to(torch.float8_e4m3fn)
+
+    verdict = verify(edit_tensors(own("NVFP4A16"), round_again), src=original, allow_faithful=True)
+    assert_different(verdict, "model.layers.0.mlp.down_proj.weight", "Marlin")

@@ -41,7 +41,7 @@ JUDGED = re.compile("|".join(LOADERS.values()), re.VERBOSE)
 READ_BY_KEY = re.compile(r".*config\.json|special_tokens_map\.json|added_tokens\.json")  # the others count as a whole
 MAY_DIFFER = {
     "transformers_version": "which release saved the file",
-    "use_cache": "whether keys and values are kept or computed again",
+    "use_cache": "true is its default",
     "_from_model_config": "which file the generation settings came from",
     **dict.fromkeys(("_name_or_path", "name_or_path", "special_tokens_map_file"), "a path that the loader replaces"),
     **dict.fromkeys(("is_local", "local_files_only"), "how the files were fetched"),
@@ -105,8 +105,8 @@ def may_differ(name: str, change: Change) -> bool:
     """Inside a part's config, a path may name a model to fetch."""
     *parents, key = change.path or [""]
     is_setting = not parents or (parents[-1].endswith("_config") and "path" not in key)
-    # transformers takes a use_cache of 0 for true in one place, and for false in another.
-    is_plain = key != "use_cache" or all(isinstance(each, bool | None) or each is ABSENT for each in change[1:])
+    # Without a cache, models such as Doge, or any with LongRoPE, answer otherwise.
+    is_plain = key != "use_cache" or all(each is True or each is None or each is ABSENT for each in change[1:])
     return name.endswith("config.json") and is_setting and key in MAY_DIFFER and is_plain
 
 
@@ -145,7 +145,7 @@ class Judge:
                 (name if name in changed else blamed, str(change))
                 for name in wanted.state
                 for change in list_changes(wanted.state[name], found.state[name])
-                if self.changes_rope(change) or not (may_differ(name, change) or self.fills_gap(name, change, wanted))
+                if not may_differ(name, change) and not self.fills_gap(name, change, wanted)
             ]
             return faults or [(name, fault) for name in changed for fault in self.list_unloaded(name, found)]
         except Exception as error:
@@ -159,11 +159,6 @@ class Judge:
             return [str(each) for each in changes if each.path != ("transformers_version",)]
         except (ValueError, RecursionError):
             return ["not the original's"]
-
-    def changes_rope(self, change: Change) -> bool:
-        """Some ropes depend on the length, and cached keys keep the rope that they had."""
-        is_cache_switched = change.path[-1:] == ("use_cache",) and False in (change.before, change.after)
-        return is_cache_switched and bool(re.search(rb'"(longrope|su|dynamic)"', self.original[CONFIG]))
 
     def fills_gap(self, name: str, change: Change, wanted: Loaded) -> bool:
         """Saving writes out the dtype that a part was loaded in, and gives tokenizer and processor one template."""

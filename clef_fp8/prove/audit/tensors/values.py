@@ -28,6 +28,7 @@ from clef_fp8.prove.audit.tensors.spans import Original, Span, as_f32, in_bytes,
 MAX_BAND_VALUES = 1 << 24  # a row of blocks is held whole
 PLAUSIBLE_ABSMAX = 64  # times a sampled strip's own. If a weight's scale implies more, the whole weight is read.
 UNSHARED = "its global scale is not that of the layers that engines fuse it with"
+ZEROED = "vLLM's Marlin kernel zeroes its subnormal scales, which are not far below the others"
 
 
 class Outcome(NamedTuple):
@@ -96,12 +97,6 @@ def values_near(dtype: str, value: float) -> list[float]:
     return [float(as_f32(dtype, bits + step)[0]) for step in (0, 1, -1, 2, -2, 3, -3)]
 
 
-def loses_blocks(scales: Array) -> bool:
-    """Of E4M3 bytes. A subnormal scale does little harm where most are 16 times the largest subnormal, or more."""
-    zeros, below_normal, below_quarter = (np.count_nonzero(scales < code) for code in (1, 8, 40))
-    return bool(below_normal > zeros and 2 * (below_quarter - zeros) > scales.size - zeros)
-
-
 @dataclass(frozen=True)
 class QuantizedPair:
     """Its strips count rows."""
@@ -164,6 +159,14 @@ class QuantizedPair:
     def is_unshared(self) -> bool:
         return len({read_whole(self.store, tensor).tobytes() for tensor in self.global_scales}) > 1
 
+    def loses_blocks(self) -> bool:
+        """A subnormal scale does little harm where most are 16 times as large, or more."""
+        if self.qweight.args != NVFP4:
+            return False
+        scales = read_whole(self.store, self.qweight.tensors[1])  # E4M3 bytes sort as their values do
+        zeros, below_normal, below_quarter = (np.count_nonzero(scales < code) for code in (1, 8, 40))
+        return bool(below_normal > zeros and 2 * (below_quarter - zeros) > scales.size - zeros)
+
     def find_misread_scales(self) -> str | None:
         """For a caller that does not compare the values: why an engine would not use the scales as they are stored."""
         if self.ue8m0:
@@ -171,8 +174,8 @@ class QuantizedPair:
             scales = as_f32(scale.dtype, read_whole(self.store, scale)) if scale.dtype in FLOAT_DECODERS else None
             if scales is not None and not faithful.is_power_of_two(scales).all():
                 return "engines round its scales, which the config calls powers of two"
-        if self.qweight.args == NVFP4 and loses_blocks(read_whole(self.store, self.qweight.tensors[1])):
-            return "vLLM's Marlin kernel zeroes its subnormal scales, which are not far below the others"
+        if self.loses_blocks():
+            return ZEROED
         return UNSHARED if self.is_unshared() else None
 
     def compare(self, strips: Sequence[Span], space: Workspace, *, sampling: bool) -> Comparison:
@@ -191,6 +194,8 @@ class QuantizedPair:
         if possible:
             return Outcome(frozenset().union(*(each.makers for each in possible)), is_unshared=is_unshared)
         outcome = yield from self.compare_roughly(strips, space, sampling=sampling)
+        if not (outcome.fault or sampling) and self.loses_blocks():
+            return Outcome(fault=ZEROED, error=outcome.error)
         return Outcome(fault=outcome.fault or UNSHARED, error=outcome.error) if is_unshared else outcome
 
     def read_scales(self, rows: Rows) -> Array:
