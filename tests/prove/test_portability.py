@@ -30,4 +30,4 @@ def test_a_difference_would_be_seen(tmp_path, monkeypatch):
         path = shutil.copy(portability.MANIFESTS / name, tmp_path / "manifests" / name)
     edit_json(path, files=read(path)["files"] | {"config.json": "0" * 64})
     monkeypatch.setattr(portability, "MANIFESTS", tmp_path / "manifests")
-    assert portability.reproduce_all(tmp_path, tmp_path / "work", 2) == ["bf16.int8"]
+    assert portability.reproduce_all(tmp_path, tmp_path / "work", 2) == ["manifests.bf16.int8"]
