@@ -48,8 +48,10 @@ def serve_slowly(folder: Path, bytes_per_second: float) -> Iterator[str]:
         def log_message(self, format: str, *args: Any) -> None:
             pass
 
-        def begin(self, status: int, size: int) -> None:
+        def begin(self, status: int, size: int, span: str = "") -> None:
             self.send_response(status)
+            if status == 206:
+                self.send_header("Content-Range", f"bytes {span}")
             self.send_header("Content-Length", str(size))
             self.end_headers()
 
@@ -63,7 +65,7 @@ def serve_slowly(folder: Path, bytes_per_second: float) -> Iterator[str]:
                 return self.begin(404, 0)
             wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
             start, end = (int(wanted[1]), int(wanted[2]) + 1) if wanted else (0, path.stat().st_size)
-            self.begin(206 if wanted else 200, end - start)
+            self.begin(206 if wanted else 200, end - start, f"{start}-{end - 1}/{path.stat().st_size}")
             with path.open("rb") as file:
                 for offset in range(start, end, BLOCK_BYTES):
                     size = min(BLOCK_BYTES, end - offset)
