@@ -25,7 +25,7 @@ from clef_fp8.make.decide.converter import Converter
 from clef_fp8.make.editions.rules import EDITIONS
 from clef_fp8.make.editions.tables import FILES_2
 from clef_fp8.make.rules import Rules
-from clef_fp8.prove.audit.targets import list_modules, match_in_either, match_names, within_layers
+from clef_fp8.prove.audit.targets import list_modules, match_names, within_layers
 
 FILE_KEYS = ("shards", "copied")
 LAYER = re.compile(r"[\w.]*\.\d+\.[\w.]+", re.ASCII)
@@ -138,9 +138,10 @@ def find_harmful(entries: Collection[str], converter: Converter, decisions: Deci
     names = [entry for entry in entries if method and PLAIN_NAME.fullmatch(entry)]
     yield from set(entries).difference(names)
     yield from (name for name in names if within_layers(family.fused_group(name)) in layers)
-    yield from modules.find_unknown(names) if method == FP8 else ()
-    listed = [*names, *family.in_transformers(names)] if method == FP8 else names
-    if list(modules.wrongly_ignored(names, modules.find(listed, match_in_either if method == FP8 else match_names))):
+    if method == FP8:
+        yield from modules.find_unknown(names)
+    ignored = modules.find_in_fp8(names) if method == FP8 else modules.find(names, match_names)
+    if list(modules.wrongly_ignored(names, ignored)):
         yield from names
 
 

@@ -36,11 +36,9 @@ from clef_fp8.prove.audit.targets import (
     CLASS_NAME,
     Modules,
     match_globs,
-    match_in_either,
     match_in_vllm,
     match_loosely,
     match_names,
-    match_whole,
 )
 from clef_fp8.prove.audit.validation import list_refusals
 
@@ -180,9 +178,7 @@ class Description:
         modules = self.modules
         for listed in [quantization[key] for key in keys if quantization.get(key) is not None] or [["lm_head"]]:
             loosely, whole = modules.find(listed, match_loosely), modules.find(listed, match_in_vllm)
-            # transformers renames an entry as it would a module, and then takes it for an expression.
-            renamed = [*listed, *modules.family.in_transformers(listed)]
-            yield from modules.wrongly_ignored(listed, modules.find(renamed, match_in_either))
+            yield from modules.wrongly_ignored(listed, modules.find_in_fp8(listed))
             for entry in modules.find_unknown(listed):
                 yield printable(f"its ignore list has {entry:.80}, which may match otherwise once it is renamed")
             yield from modules.wrongly_targeted(TRANSFORMERS, modules.all, loosely.by_engine[TRANSFORMERS])
@@ -214,12 +210,7 @@ class Description:
         is_new_style = "ignore" in quantization and "quantization" not in quantization
         listed = settings.get("ignore" if is_new_style else "exclude_modules") or []
         ignored = modules.find(listed, match_globs)
-        targeted = set(modules.all) if layers is None else modules.find(list(layers), match_whole).by_any_name
-        # vLLM gives experts that have no entry the algorithm of any other module under their parent.
-        parents = {key[: dot.start()] for key in layers or () for dot in re.finditer(r"\.", key)}
-        targeted |= {
-            name for name in modules.skipped if ".experts" in name and name.partition(".experts")[0] in parents
-        }
+        targeted = modules.all if layers is None else modules.find_in_modelopt(layers)
         yield from modules.wrongly_ignored(listed, ignored)
         # transformers does not read this format.
         yield from modules.wrongly_targeted(VLLM, targeted, ignored.by_engine[VLLM])

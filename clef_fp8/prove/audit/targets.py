@@ -144,22 +144,35 @@ class Modules:
         }
         return Found(by_engine, {module for module, names in modules if any(kind & matched for kind in names)})
 
+    def find_in_fp8(self, listed: Sequence[str]) -> Found:
+        """transformers renames an entry as it would a module, and then takes it for an expression."""
+        return self.find([*listed, *self.family.in_transformers(listed)], match_in_either)
+
+    def find_in_modelopt(self, layers: Collection[str]) -> set[str]:
+        """vLLM gives experts that have no entry the algorithm of any other module under their parent."""
+        parents = {key[: dot.start()] for key in layers for dot in re.finditer(r"\.", key)}
+        experts = {name for name in self.skipped if ".experts" in name and name.partition(".experts")[0] in parents}
+        return self.find(list(layers), match_whole).by_any_name | experts
+
     def choose(self, targets: Sequence[str]) -> Iterator[tuple[str, str, str | None]]:
-        """Each quantized module, with the target that transformers gives it, and vLLM's."""
+        """Each quantized module, with its target in transformers and in vLLM. Twice if vLLM's versions differ."""
         matches, order = match_each(targets, self.names), {target: number for number, target in enumerate(targets)}
 
         def matching(names: set[str]) -> set[str]:
             return {target for name in names for target in matches.get(name, ())}
 
         for module, names in self.quantized.items():
-            in_vllm = matching(names.fused) or matching(names.in_vllm) | (order.keys() & names.mapped)
+            fused, in_transformers = matching(names.fused), choose_in_transformers(matching(names.in_transformers))
+            in_vllm = fused or matching(names.in_vllm) | (order.keys() & names.mapped)
             first = choose_in_vllm(in_vllm, order)
             is_missed = first == ANY_LINEAR and "lm_head" in module
-            yield module, choose_in_transformers(matching(names.in_transformers)), None if is_missed else first
+            yield module, in_transformers, None if is_missed else first
+            if fused:
+                continue
             # 0.36 renames the words in an expression, which may then match as it did another name of the module.
             renamed = {target for kind in names for target in matching(kind) if target.startswith("re:")}
-            if renamed and not matching(names.fused) and (other := choose_in_vllm(in_vllm | renamed, order)) != first:
-                yield module, choose_in_transformers(matching(names.in_transformers)), other
+            if (other := choose_in_vllm(in_vllm | renamed, order)) != first:
+                yield module, in_transformers, other
 
     def fused_unlike(self, schemes: Mapping[str, object]) -> Iterator[str]:
         """`schemes` has those of the quantized modules."""

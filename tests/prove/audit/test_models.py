@@ -46,7 +46,9 @@ def test_oneshots_copy_is_exact_unless_an_engine_misreads_it(tmp_path, family):
     if read(copy / "config.json")["architectures"] != read(source / "config.json")["architectures"]:
         assert re.fullmatch(r"architectures is \S+ and in the original \S+", fault)
         return
-    assert not re.search("in the original|cannot judge|cannot load", fault)
+    # oneshot really does save MiniMax M2's F32 biases in BF16.
+    faults = [each for each in verdict.differences.values() if not each.startswith("recast") or family != "MiniMax M2"]
+    assert not re.search("in the original|cannot judge|cannot load", str(faults)), verdict.differences
     is_incomplete = auto.from_pretrained(copy, output_loading_info=True)[1]["missing_keys"]
     assert is_incomplete or sweep.try_in("vllm")[copy]["faults"], verdict.differences
 

@@ -26,6 +26,11 @@ from clef_fp8 import plan, verify
 from clef_fp8.formats.fp8 import Fp8Block
 
 
+def list_modelopt_layers(copy, algorithm):
+    modules = [name.removesuffix(".weight_scale") for name in load(copy) if name.endswith(".weight_scale")]
+    return {module: {"quant_algo": algorithm} for module in modules}
+
+
 def add_int8_group(target):
     def edit(quantization, group):
         other = copying.deepcopy(group) | {"targets": [target], "format": "int-quantized"}
@@ -272,8 +277,7 @@ def test_the_cache_may_not_be_switched_off(original, own, value):
 @pytest.mark.parametrize("key", ["model.layers.0.mlp.down_proj.weight", "model.layers.0.self_attn.qkv_proj"])
 def test_modelopt_lists_only_quantized_modules(original, tmp_path, key):
     copy = ours(original, tmp_path / "copy", "fp8-tensor", ignore=["lm_head", "model.layers.0.mlp.down_proj"])
-    modules = [name.removesuffix(".weight_scale") for name in load(copy) if name.endswith(".weight_scale")]
-    layers = {module: {"quant_algo": "W8A16_FP8"} for module in modules}
+    layers = list_modelopt_layers(copy, "W8A16_FP8")
     quantization = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
     edit_json(copy / "config.json", quantization_config=quantization)
     assert verify(copy, src=original).ok
@@ -306,14 +310,13 @@ def test_an_expression_that_renaming_could_turn(original, own, target):
 
 def test_modelopts_two_configs_must_agree(original, tmp_path):
     copy = ours(original, tmp_path / "copy", "fp8-tensor")
-    modules = [name.removesuffix(".weight_scale") for name in load(copy) if name.endswith(".weight_scale")]
 
     def config(algorithm):
-        layers = {module: {"quant_algo": algorithm} for module in modules}
-        settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+        settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": list_modelopt_layers(copy, algorithm)}
         return {"producer": {"name": "modelopt"}, "quantization": settings}
 
-    edit_tensors(copy, lambda tensors: tensors.update({f"{each}.input_scale": torch.tensor(1e-9) for each in modules}))
+    scales = {f"{module}.input_scale": torch.tensor(1e-9) for module in list_modelopt_layers(copy, "FP8")}
+    edit_tensors(copy, lambda tensors: tensors.update(scales))
     (copy / "hf_quant_config.json").write_text(json.dumps(config("FP8")))
     edit_json(copy / "config.json", quantization_config=config("FP8") | {"quant_method": "modelopt"})
     assert verify(copy, src=original).ok
@@ -333,8 +336,7 @@ def test_a_tied_head_may_be_stored_with_the_embeddings_bytes(tmp_path, factor):
 def test_modelopts_experts_take_the_algorithm_of_the_shared_ones(tmp_path, ignore):
     source = make_model("GLM-4.5", tmp_path / "source")
     copy = ours(source, tmp_path / "copy", "fp8-tensor", ignore=["re:(?!.*shared_experts)"])
-    modules = [name.removesuffix(".weight_scale") for name in load(copy) if name.endswith(".weight_scale")]
-    layers = {module: {"quant_algo": "W8A16_FP8"} for module in modules}
+    layers = list_modelopt_layers(copy, "W8A16_FP8")
     settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers, "ignore": ignore}
     edit_json(copy / "config.json", quantization_config=settings | {"quant_method": "modelopt"})
     verdict = verify(copy, src=source)

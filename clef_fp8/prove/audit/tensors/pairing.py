@@ -83,9 +83,9 @@ def find_tied_embedding(head: Tensor, copy: Source, layout: Layout) -> Tensor | 
 def find_repeated_embedding(head: Tensor, copy: Source, layout: Layout) -> Tensor | None:
     """The original's tensor that a head must equal, if only the copy stores one."""
     embedding = find_tied_embedding(head, copy, layout) if head.module == "lm_head" else None
-    original = (
-        layout.original.tensors.get(embedding.name) if embedding and embedding.name not in layout.decoded else None
-    )
+    if not embedding or embedding.name in layout.decoded:
+        return None
+    original = layout.original.tensors.get(embedding.name)
     return original if original and describe(original) == describe(head) else None
 
 
