@@ -4,30 +4,30 @@
 Contents, by line. The data goes: store -> origin -> decide -> plan -> stream -> read back -> publish.
 
 The recipe, 325 lines:
-  2011  kernels/scalars               rounding to E4M3
-  2159  kernels/blocks                the loops over a block
-  2276  kernels/recipe                each block's scale, and each value
-  2582  make/decide/selection         which weights are skipped
-  2980  make/decide/recipe            the tensors, config.json and recipe.yaml
+  2019  kernels/scalars               rounding to E4M3
+  2167  kernels/blocks                the loops over a block
+  2284  kernels/recipe                each block's scale, and each value
+  2593  make/decide/selection         which weights are skipped
+  2991  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   106  base/errors                     1678  checkpoint/inventory            3469  make/workdir
-   141  base/threads                    1786  checkpoint/quantization         3654  make/run
-   254  base/log                        1836  checkpoint/source               3735  make/results
-   324  base/jsonfile                   1972  kernels/caching                 3785  make/commands
-   385  checkpoint/files                2068  kernels/jobs                    3930  make/editions/quantization_md
-   417  checkpoint/tensors              2294  base/warnings                   4030  make/editions/rules
-   554  checkpoint/store                2374  checkpoint/patterns             4076  prove/results
-   688  checkpoint/clef                 2423  families/modules                4095  prove/check
-   721  checkpoint/hashes               2539  formats/compressed_tensors      4260  prove/record
-   858  base/disk                       2628  make/editions/tables            4301  prove/resume
-   886  checkpoint/hub/cursors          2725  make/decide/advice              4333  prove/commands
-   950  checkpoint/hub/model            2784  make/decide/conversion          4465  prove/reference
-  1162  base/options                    2842  make/readme                     4555  cli/arguments
-  1251  checkpoint/manifest             2962  make/rules                      4649  cli/display
-  1385  checkpoint/origin               3077  make/plan                       4735  cli/run
-  1585  checkpoint/card                 3163  make/stream                     4839  cli/quantize_fp8
-  1612  checkpoint/headers              3362  make/output
+   106  base/errors                     1680  checkpoint/inventory            3480  make/workdir
+   141  base/threads                    1788  checkpoint/quantization         3665  make/run
+   254  base/log                        1844  checkpoint/source               3746  make/results
+   324  base/jsonfile                   1980  kernels/caching                 3796  make/commands
+   385  checkpoint/files                2076  kernels/jobs                    3941  make/editions/quantization_md
+   419  checkpoint/tensors              2302  base/warnings                   4041  make/editions/rules
+   556  checkpoint/store                2382  checkpoint/patterns             4087  prove/results
+   690  checkpoint/clef                 2431  families/modules                4106  prove/check
+   723  checkpoint/hashes               2550  formats/compressed_tensors      4271  prove/record
+   860  base/disk                       2639  make/editions/tables            4312  prove/resume
+   888  checkpoint/hub/cursors          2736  make/decide/advice              4344  prove/commands
+   952  checkpoint/hub/model            2795  make/decide/conversion          4476  prove/reference
+  1164  base/options                    2853  make/readme                     4566  cli/arguments
+  1253  checkpoint/manifest             2973  make/rules                      4660  cli/display
+  1387  checkpoint/origin               3088  make/plan                       4746  cli/run
+  1587  checkpoint/card                 3174  make/stream                     4850  cli/quantize_fp8
+  1614  checkpoint/headers              3373  make/output
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -388,7 +388,9 @@ RECIPE, QUANTIZATION_MD, MANIFEST, CARD = "recipe.yaml", "QUANTIZATION.md", "MAN
 QUANTIZER_SCRIPT, CONVERTER_SCRIPT = "quantize_fp8.py", "convert_weights.py"
 SCRIPTS = (QUANTIZER_SCRIPT, CONVERTER_SCRIPT, "parity.py")  # people publish these beside a copy
 
-NOT_SOUGHT = r"(?!.*(tekken|token\w*.model))"  # transformers searches a folder's names for these
+# Loaders search a folder's names for these, transformers even across two names.
+SOUGHT = r"tekken|token\w*(.model|\.?(j\w*)?$)|izer.json|(merges|vocab|spm|izer)_file|\.json/|consolidated.*safetensors"
+NOT_SOUGHT = f"(?!.*({SOUGHT}))"
 # What people publish beside a copy, or their tools leave there, and no loader reads. Anything else fails a check.
 HARMLESS = re.compile(
     rf"""{NOT_SOUGHT} (?: README\.md | MANIFEST\.json | (parity[-.]([^/]*\.)? | report(-[\w-]+)?\.) (md|json|png)
@@ -399,7 +401,7 @@ HARMLESS = re.compile(
 OF_A_TOKENIZER = r"""[^/]*(token|vocab|merges|chat_template|tekken)[^/]* | [^/]*\.(model|spm|jinja)
     | bpe\.codes | dict\.txt | (byte_maps|emoji|normalizer|word_shape|word_pronunciation)\.json"""
 # A report and its figure, under a name of the user's. With no other dot, it cannot pass for tokenizer.model.v3.
-REPORT = re.compile(r"(?!QUANTIZATION\.md)[\w -]+\.(md|png)")
+REPORT = re.compile(rf"{NOT_SOUGHT}(?!QUANTIZATION\.md)[\w -]+\.(md|png)")
 # Files whose absence changes how a model loads or answers.
 READ_BY_LOADERS = re.compile(
     rf"""(.*/)? ( [^/]*config[^/]*\.json | modules\.json | {OF_A_TOKENIZER}
@@ -1809,7 +1811,13 @@ class QuantizationConfig:
     def settings(self) -> Json:
         """ModelOpt's own file has them one level down."""
         settings = self.raw if isinstance(self.raw, dict) else {}
-        return settings.get("quantization", settings) if self.method == MODELOPT else settings
+        if self.method != MODELOPT:
+            return settings
+        groups: Any = settings.get("config_groups")
+        is_nvfp4 = str(settings.get("quant_algo")).upper() == "NVFP4" and isinstance(groups, dict) and groups
+        if is_nvfp4 and all(isinstance(it, dict) and it.get("input_activations") is None for it in groups.values()):
+            settings = settings | {"quant_algo": "W4A16_NVFP4"}  # as vLLM takes it
+        return cast(Json, settings.get("quantization", settings))
 
     @property
     def method(self) -> str:
@@ -2470,10 +2478,13 @@ class ModuleRules:
         """Engines take any Linear outside the ignore list as quantized, so what may be one is listed."""
         matrices = (tensor.module for tensor in skipped if len(tensor.shape) == 2 and tensor.is_weight)
         linears = {module for module in matrices if not self.embeddings.search(module)}
-        # vLLM looks up w1, w2 and w3 experts under other names, and MiniMax's under another parent too.
+        return self.with_expert_names(linears) | {"lm_head"}
+
+    def with_expert_names(self, linears: set[str]) -> set[str]:
+        """vLLM looks up w1, w2 and w3 experts under other names, and MiniMax's under another parent too."""
         experts = {module.removesuffix(".w1") for module in linears if module.endswith(".experts.0.w1")}
         experts |= {expert.replace(".block_sparse_moe.", ".mlp.") for expert in experts}
-        return {*linears, "lm_head", *(f"{each}.{name}_proj" for each in experts for name in ("gate", "up", "down"))}
+        return {*linears, *(f"{each}.{name}_proj" for each in experts for name in ("gate", "up", "down"))}
 
     def with_engine_names(self, linears: set[str], skipped: Sequence[Tensor], every: Sequence[Tensor] = ()) -> set[str]:
         """These Linears and experts, under every name by which an engine asks for them. It counts `every` layer."""

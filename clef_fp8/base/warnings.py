@@ -122,6 +122,16 @@ ODD_GROUP_SIZE = in_vllm("group-size", "The GPU kernels of vLLM 0.22 take groups
 ODD_EXPERT_BLOCKS = in_vllm(
     "expert-blocks", "For experts, vLLM 0.22 chooses kernels as if blocks were 128×128 (read in its code, not run)."
 )
+STATIC_LATENTS = in_vllm(
+    "static-latents",
+    "vLLM reads {modules} by passing ones through it. A calibrated input scale rounds or clips those, and so scales "
+    "the whole weight, with no error. Skip kv_b_proj, or use dynamic activations.",
+)
+F16_GLOBAL_SCALE = in_vllm(
+    "f16-global-scale",
+    "In F16, the global scale of a weight with no value above 0.041 overflows and is left at 1, as in llm-compressor. "
+    "vLLM's Marlin kernel then zeroes most of its blocks. --verify --allow-faithful names such weights.",
+)
 
 # These stand beside the OK.
 CAUTION = "caution"
@@ -178,6 +188,7 @@ GLOBAL_SCALE_UNSHARED = in_vllm(
     "Layers that vLLM fuses do not share their global scale, so it makes some of them too small: {modules}. "
     "That is a fault of llm-compressor's; --scheme NVFP4A16 avoids it.",
 )
+SCALES_ZEROED = in_vllm("scales-zeroed", "vLLM's Marlin kernel zeroes the many subnormal scales of {modules}.")
 NAMES_UNKNOWN = CopyWarning(
     "names-unknown",
     "transformers renames this family's modules in ways not known here. It may misread the ignore list.",

@@ -8,7 +8,9 @@ RECIPE, QUANTIZATION_MD, MANIFEST, CARD = "recipe.yaml", "QUANTIZATION.md", "MAN
 QUANTIZER_SCRIPT, CONVERTER_SCRIPT = "quantize_fp8.py", "convert_weights.py"
 SCRIPTS = (QUANTIZER_SCRIPT, CONVERTER_SCRIPT, "parity.py")  # people publish these beside a copy
 
-NOT_SOUGHT = r"(?!.*(tekken|token\w*.model))"  # transformers searches a folder's names for these
+# Loaders search a folder's names for these, transformers even across two names.
+SOUGHT = r"tekken|token\w*(.model|\.?(j\w*)?$)|izer.json|(merges|vocab|spm|izer)_file|\.json/|consolidated.*safetensors"
+NOT_SOUGHT = f"(?!.*({SOUGHT}))"
 # What people publish beside a copy, or their tools leave there, and no loader reads. Anything else fails a check.
 HARMLESS = re.compile(
     rf"""{NOT_SOUGHT} (?: README\.md | MANIFEST\.json | (parity[-.]([^/]*\.)? | report(-[\w-]+)?\.) (md|json|png)
@@ -19,7 +21,7 @@ HARMLESS = re.compile(
 OF_A_TOKENIZER = r"""[^/]*(token|vocab|merges|chat_template|tekken)[^/]* | [^/]*\.(model|spm|jinja)
     | bpe\.codes | dict\.txt | (byte_maps|emoji|normalizer|word_shape|word_pronunciation)\.json"""
 # A report and its figure, under a name of the user's. With no other dot, it cannot pass for tokenizer.model.v3.
-REPORT = re.compile(r"(?!QUANTIZATION\.md)[\w -]+\.(md|png)")
+REPORT = re.compile(rf"{NOT_SOUGHT}(?!QUANTIZATION\.md)[\w -]+\.(md|png)")
 # Files whose absence changes how a model loads or answers.
 READ_BY_LOADERS = re.compile(
     rf"""(.*/)? ( [^/]*config[^/]*\.json | modules\.json | {OF_A_TOKENIZER}

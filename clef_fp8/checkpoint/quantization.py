@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
@@ -95,7 +95,8 @@ def with_defaults(args: Any) -> Json:
     inferred = {None: "tensor", -1: "channel"}.get(full["group_size"], "group")
     if isinstance(block := full.get("block_structure"), str):
         full["block_structure"] = [int(side) for side in block.split("x")]
-    return dict(full, type=full["type"].lower(), strategy=(full.get("strategy") or inferred).lower())
+    strategy = inferred if full.get("strategy") is None else full["strategy"]
+    return dict(full, type=full["type"].lower(), strategy=strategy.lower())
 
 
 def read_args(args: Any, key: str = "args") -> QuantizationArgs:
@@ -172,7 +173,13 @@ class QuantizationConfig:
     def settings(self) -> Json:
         """ModelOpt's own file has them one level down."""
         settings = self.raw if isinstance(self.raw, dict) else {}
-        return settings.get("quantization", settings) if self.method == MODELOPT else settings
+        if self.method != MODELOPT:
+            return settings
+        groups: Any = settings.get("config_groups")
+        is_nvfp4 = str(settings.get("quant_algo")).upper() == "NVFP4" and isinstance(groups, dict) and groups
+        if is_nvfp4 and all(isinstance(it, dict) and it.get("input_activations") is None for it in groups.values()):
+            settings = settings | {"quant_algo": "W4A16_NVFP4"}  # as vLLM takes it
+        return cast(Json, settings.get("quantization", settings))
 
     @property
     def method(self) -> str:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from clef_fp8.base.options import Options
 from clef_fp8.base.warnings import CopyWarning
 from clef_fp8.checkpoint.tensors import Tensor, leaf, with_wildcards
+from clef_fp8.families.mappers import VllmNames
 from clef_fp8.families.modules import ModuleRules
 
 
@@ -46,6 +47,9 @@ class Family(ModuleRules):
     # Learned replacements of names' prefixes, made after the substitutions: a table for each version that differs.
     transformers_prefixes: Sequence[Mapping[str, str]] = ()
     vllm_prefixes: Sequence[Mapping[str, str]] = ()
+    names_kept_in: Sequence[str] = ()  # the versions of transformers to which no table applies
+    vllm_layers: Mapping[str, VllmNames] = field(default_factory=dict)  # by the versions that were tried
+    vllm_fused: Mapping[str, str] = field(default_factory=dict)  # a member's fused layer, beyond the usual ones
     renamed_only_as_text: bool = False  # `transformers_names` apply only when it is loaded as a text model
     router_is_linear: bool = True  # in transformers
 
@@ -75,6 +79,12 @@ class Family(ModuleRules):
     def why_never_quantize(self, module: str) -> str | None:
         """Why an engine would misread this module if it were quantized, whatever the source has."""
         return next((reason for pattern, reason in self.skipped.items() if re.search(pattern, module)), None)
+
+    def list_limits(
+        self, used: Sequence[Options], *, has_quantized_experts: bool, has_skipped_experts: bool
+    ) -> list[CopyWarning]:
+        has = {None: True, "quantized experts": has_quantized_experts, "skipped experts": has_skipped_experts}
+        return [limit.warning for limit in self.limits if has[limit.needs] and any(map(limit.applies, used))]
 
     def list_tied_heads(self, tensors: Mapping[str, Tensor]) -> set[str]:
         """Linears whose weight is the embedding's, and so is not stored. A bias with no weight gives most away."""

@@ -9,9 +9,10 @@ from importlib.resources import files
 
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.options import Options
-from clef_fp8.base.warnings import FAILED_TRIAL, VERSIONS
+from clef_fp8.base.warnings import FAILED_TRIAL, VERSIONS, VLLM
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
 from clef_fp8.families.family import Family, Limit, Stacks
+from clef_fp8.families.mappers import VllmNames
 
 EXPERTS_SKIPPED = "int8 with its experts skipped"
 TRIALS = {"fp8-channel": "fp8-channel|FP8", "W4A16": r"W\dA16", "NVFP4A16": "NV|MX"}
@@ -44,6 +45,7 @@ def with_learned_layers(family: Family, row: Json) -> Family:
         not_linears=set(row.get("not_linears", ())),
         skipped={rf"(^|\.){pattern}$": reason for pattern, reason in skipped.items()},
         fused=merge_groups([*family.fused, *row.get("fused", ())]),
+        vllm_fused=row.get("vllm_fused", {}),
         stacks=Stacks(**row["stacks"]) if "stacks" in row else family.stacks,
         reads_only_stacks=family.reads_only_stacks or "reads_only_stacks" in row,
     )
@@ -81,4 +83,9 @@ def with_learned_names(family: Family, row: Json) -> Family:
         tied_heads=set(row.get("tied_heads", ())),
         transformers_prefixes=read_tables("transformers_prefixes"),
         vllm_prefixes=read_tables("vllm_prefixes"),
+        names_kept_in=row.get("names_kept_in", ()),
+        vllm_layers={
+            version: VllmNames(**row.get("in_vllm", {}).get(version, {}))
+            for version in row.get("tried_in", {}).get(VLLM, ())
+        },
     )

@@ -59,10 +59,13 @@ class ModuleRules:
         """Engines take any Linear outside the ignore list as quantized, so what may be one is listed."""
         matrices = (tensor.module for tensor in skipped if len(tensor.shape) == 2 and tensor.is_weight)
         linears = {module for module in matrices if not self.embeddings.search(module)}
-        # vLLM looks up w1, w2 and w3 experts under other names, and MiniMax's under another parent too.
+        return self.with_expert_names(linears) | {"lm_head"}
+
+    def with_expert_names(self, linears: set[str]) -> set[str]:
+        """vLLM looks up w1, w2 and w3 experts under other names, and MiniMax's under another parent too."""
         experts = {module.removesuffix(".w1") for module in linears if module.endswith(".experts.0.w1")}
         experts |= {expert.replace(".block_sparse_moe.", ".mlp.") for expert in experts}
-        return {*linears, "lm_head", *(f"{each}.{name}_proj" for each in experts for name in ("gate", "up", "down"))}
+        return {*linears, *(f"{each}.{name}_proj" for each in experts for name in ("gate", "up", "down"))}
 
     def with_engine_names(self, linears: set[str], skipped: Sequence[Tensor], every: Sequence[Tensor] = ()) -> set[str]:
         """These Linears and experts, under every name by which an engine asks for them. It counts `every` layer."""

@@ -1,6 +1,6 @@
 """Where an engine has no kernel or loader for a scheme. That follows from what the config declares, not its name."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from clef_fp8.base.warnings import (
     BLOCK_FP8_HARDWARE,
@@ -13,6 +13,7 @@ from clef_fp8.base.warnings import (
     NVFP4_HARDWARE,
     NVFP4_INPUTS_HARDWARE,
     ODD_GROUP_SIZE,
+    STATIC_LATENTS,
     TRANSFORMERS,
     VERSIONS,
     W4A16_HARDWARE,
@@ -44,6 +45,12 @@ def list_dropping_experts(scheme: Scheme, family: Family) -> Sequence[str]:
     is_packed = (scheme.weights.type, scheme.strategy) == ("int", "group")
     is_mended = (is_packed or scheme.weights == FP8_ROWS) and not family.reads_only_stacks
     return VERSIONS[TRANSFORMERS][:1] if is_mended else VERSIONS[TRANSFORMERS]
+
+
+def warn_of_static_latents(modules: Iterable[str]) -> Iterator[CopyWarning]:
+    """Of modules whose inputs have calibrated scales."""
+    if latents := {module for module in modules if module.endswith(".kv_b_proj")}:
+        yield STATIC_LATENTS.about(latents)
 
 
 def list_hardware_limits(scheme: Scheme, *, has_experts: bool) -> Iterator[CopyWarning]:

@@ -13,6 +13,7 @@ from numpy import float32 as f32, int32 as i32, uint64 as u64
 from clef_fp8.base.errors import DamagedError
 from clef_fp8.base.options import Options
 from clef_fp8.base.threads import Array
+from clef_fp8.base.warnings import F16_GLOBAL_SCALE, CopyWarning
 from clef_fp8.checkpoint.calibration import Inputs
 from clef_fp8.checkpoint.quantization import NVFP4
 from clef_fp8.checkpoint.tensors import Tensor
@@ -180,6 +181,9 @@ class Nvfp4(Format):
 
     def calibrated_kernel(self, inputs: Inputs) -> MatrixKernel:
         return FeedbackQuantizer(Grid(E2M1, nearest_e2m1, encode_nvfp4), GROUP, list_scales, inputs)
+
+    def list_limits(self, weights: Sequence[Tensor]) -> Iterable[CopyWarning]:
+        return [F16_GLOBAL_SCALE] if any(weight.dtype == "F16" for weight in weights) else []
 
     def scale_inputs(self, weight: Tensor, absmax: float) -> tuple[Tensor, Array]:
         scale = np.array([min(float(E4M3_MAX * E2M1_MAX) / absmax, 1e38)], f32)

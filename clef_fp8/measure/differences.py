@@ -40,9 +40,11 @@ def same_values(first: Weight, second: Weight) -> bool:
 def compare_unused(original: StreamedModel, copy: StreamedModel) -> Iterator[str]:
     """What never ran, such as a vision tower or a draft layer, is compared with the original's values."""
     before, after = ({**each.model.weights, **each.model.unexpected} for each in (original, copy))
-    shared = (name for name in after.keys() & before.keys() if name not in copy.ran and name not in copy.loaded)
+    # An indexer runs, but picks among the tokens only once there are thousands.
+    measured = {name for name in copy.ran | copy.loaded if ".indexer." not in name}
+    shared = (after.keys() & before.keys()) - measured
     if changed := [after[name].stored_as[0] for name in sorted(shared) if not same_values(before[name], after[name])]:
-        yield f"These tensors differ from the original's, and did not run: {some_of(changed, 3)}."
+        yield f"These tensors differ from the original's, and did not run or could not tell: {some_of(changed, 3)}."
     yield from compare_unreached(before, copy)
 
 

@@ -16,16 +16,17 @@ from clef_fp8.checkpoint.calibration import CALIBRATION, Calibration, parse_cali
 from clef_fp8.checkpoint.headers import Checkpoint
 from clef_fp8.checkpoint.inventory import FILE_RULES, MORE_LAYERS, NO_HASH, SECOND_SET, FileRules
 from clef_fp8.checkpoint.manifest import Manifest
-from clef_fp8.checkpoint.quantization import FP8
 from clef_fp8.checkpoint.store import Folder, Store, read_range
 from clef_fp8.checkpoint.tensors import leaf, with_wildcards
 from clef_fp8.families.family import Stacks
+from clef_fp8.formats.targeting import ANY_LINEAR
 from clef_fp8.make.decide.conversion import Decisions
 from clef_fp8.make.decide.converter import Converter
 from clef_fp8.make.editions.rules import EDITIONS
 from clef_fp8.make.editions.tables import FILES_2
 from clef_fp8.make.rules import Rules
-from clef_fp8.prove.audit.targets import list_modules, match_names, within_layers
+from clef_fp8.prove.audit.modules import list_modules
+from clef_fp8.prove.audit.targets import Targeting, within_layers
 
 FILE_KEYS = ("shards", "copied")
 LAYER = re.compile(r"[\w.]*\.\d+\.[\w.]+", re.ASCII)
@@ -133,15 +134,14 @@ def is_list_of_texts(value: object) -> bool:
 def find_harmful(entries: Collection[str], converter: Converter, decisions: Decisions) -> Iterator[str]:
     """Of names that neither table lists, as the audit judges an ignore list. Another version's table may have."""
     method, family, weights = converter.format.method, converter.family, converter.list_weights(decisions)
-    modules = list_modules(converter.source, family, method, weights, ())
+    modules = list_modules(converter.source, family, weights, ())
     layers = {within_layers(family.fused_group(weight.module)) for weight in weights}
     names = [entry for entry in entries if method and PLAIN_NAME.fullmatch(entry)]
     yield from set(entries).difference(names)
     yield from (name for name in names if within_layers(family.fused_group(name)) in layers)
-    if method == FP8:
-        yield from modules.find_unknown(names)
-    ignored = modules.find_in_fp8(names) if method == FP8 else modules.find(names, match_names)
-    if list(modules.wrongly_ignored(names, ignored)):
+    if names and any(
+        Targeting(replace(modules, skipped=set(), others=set()), method, [ANY_LINEAR], names).list_faults()
+    ):
         yield from names
 
 

@@ -4,12 +4,14 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 from checkpoints import ROOT
-from compare_support import edit_json, with_tensors
+from compare_support import edit_json, save_tokenizer, with_tensors
+from families.miniatures import FAMILIES, save_miniature
 from prove.audit.copies import edit_quantization, edit_tensors, ours
 from safetensors.torch import load_file
 
@@ -426,3 +428,41 @@ def test_nvfp4_scales_that_marlin_would_zero_bar_a_pass(compare, original, tmp_p
     copy = edit_tensors(ours(original, tmp_path / "nvfp4", "NVFP4A16"), shrink)
     status, result, _ = compare(original, copy, *LAX)
     assert (status, "Marlin" in str(result)) == ((0, False) if smaller == 1 else (1, True))
+
+
+def test_so_do_float_activations_with_a_zero_point(compare, original, miniature, tmp_path):
+    copy = shutil.copytree(miniature("Llama 3", "FP8_DYNAMIC"), tmp_path / "copy")
+    edit_quantization(copy, lambda _, group: group["input_activations"].update(symmetric=False))
+    status, result, _ = compare(original, copy, *LAX)
+    assert (status, "input_activations are none that go" in str(result["unmeasured"])) == (1, True)
+
+
+def test_static_integer_activations_may_have_one(compare, original, copy):
+    def add_scales(tensors):
+        for module in [name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")]:
+            tensors[f"{module}.input_scale"] = torch.tensor([0.05])
+            tensors[f"{module}.input_zero_point"] = torch.tensor([-3], dtype=torch.int8)
+
+    static = {"symmetric": False, "dynamic": False, "strategy": "tensor"}
+    edit_quantization(edit_tensors(copy, add_scales), lambda _, group: group["input_activations"].update(static))
+    status, result, _ = compare(original, copy, *LAX)
+    assert (status, result["unmeasured"]) == (0, [])
+
+
+def test_a_scale_that_overflows_in_16_bits_bars_a_pass(compare, original, copy):
+    def overflow(tensors):
+        tensors[f"{DOWN}.weight"][0] = 0
+        tensors[f"{DOWN}.weight_scale"] = tensors[f"{DOWN}.weight_scale"].float().index_fill(0, torch.tensor(0), 3.4e38)
+
+    status, _, said = compare(original, edit_tensors(copy, overflow), *LAX)
+    assert (status, "may overflow in 16 bits" in said) == (1, True)
+
+
+def test_so_does_a_quantized_indexer(compare, tmp_path):
+    family = FAMILIES["DeepSeek-V3"]
+    settings = family.settings | {"index_topk": 512, "index_n_heads": 2, "mlp_layer_types": ["dense", "dense"]}
+    source = save_miniature(replace(family, model_type="glm_moe_dsa", settings=settings, landmarks=""), tmp_path / "a")
+    save_tokenizer(source)
+    status, result, _ = compare(source, ours(source, tmp_path / "copy", "FP8_DYNAMIC"), *LAX)
+    assert (status, ".indexer." in str(result["unmeasured"])) == (1, True)
+    assert compare(source, ours(source, tmp_path / "skipped", "FP8_DYNAMIC", ignore=["re:.*indexer"]), *LAX)[0] == 0

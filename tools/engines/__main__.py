@@ -18,6 +18,7 @@ from clef_fp8.base.warnings import TRANSFORMERS, VERSIONS, VLLM
 from clef_fp8.families.learned import read_learned
 from tools.engines.jobs import Json, read_report
 from tools.engines.learn import learn_family
+from tools.engines.lists import list_misread, make_respelled
 from tools.engines.page import write_page
 from tools.engines.trials import list_wrong_oks, make_copies, record_trials
 
@@ -66,6 +67,15 @@ def write_learned(rows: Json) -> None:
     read_learned.cache_clear()
 
 
+def try_other_lists(folders: Sequence[Path], seed: int = 0) -> list[str]:
+    places = [folder / f"lists-{seed}" for folder in folders]
+    for folder, place in zip(folders, places, strict=True):
+        if not place.exists():
+            make_respelled(folder, place, seed)
+    run_engines("try", places)
+    return [fault for place in places for fault in list_misread(place)]
+
+
 def learn_and_try(model_types: Sequence[str]) -> int:
     families: dict[str, list[Path]] = {}
     for original in sorted(WORK.glob("*/original")):
@@ -82,7 +92,7 @@ def learn_and_try(model_types: Sequence[str]) -> int:
     if not model_types:
         built = {path.parent.name: read_report(path.parent, "built") for path in sorted(WORK.glob("*/built.json"))}
         print(write_page(ROOT / "docs" / "models.md", folders, [name for name in built if "error" in built[name]]))
-    wrong = list(list_wrong_oks(folders))
+    wrong = [*list_wrong_oks(folders), *try_other_lists(folders)]
     print(*wrong, f"{len(wrong)} copies end in OK with no warning, and do not run.", sep="\n")
     return 1 if wrong else 0
 

@@ -20,6 +20,8 @@ def unpack(qvalues: Any, bits: int) -> Any:
 
 def spread_scale(layer: Any, scale: Any, shape: Any) -> Any:
     """One for each weight, or for each row."""
+    if scale.shape == shape[:-1]:
+        return scale[..., None]
     if scale.ndim < len(shape):  # one for each of the matrices that were fused
         scale = scale.reshape(*shape[:-2], -1)
         widths = getattr(layer, "logical_widths", None) or [shape[-2] // scale.shape[-1]] * scale.shape[-1]

@@ -77,7 +77,8 @@ def take_out_kernels() -> None:
     package = importlib.import_module(COMPRESSED)
     names = [each.name for each in pkgutil.walk_packages(package.__path__, f"{COMPRESSED}.")]
     names = [name for name in names if not re.search("flydsl|rdna", name)]  # these import AMD's libraries
-    names += [f"{QUANTIZATION}.fp8", "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method"]
+    names += [f"{QUANTIZATION}.fp8", f"{QUANTIZATION}.modelopt"]
+    names += ["vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method"]
     for module in map(importlib.import_module, names):
         for pattern, stand_in in KERNEL_CHOICES.items():
             for name in filter(re.compile(pattern).fullmatch, dir(module)):
@@ -133,8 +134,17 @@ def list_spellings(stored: str, asked: str) -> Iterator[str]:
             yield ".".join(ours[:kept] + theirs[dropped:])
 
 
+def list_rules(mapper: Any) -> Iterator[tuple[str, str, str]]:
+    """In the order in which the mapper applies them."""
+    for renaming in getattr(mapper, "orig_to_new_renaming", ()):
+        yield "regex", "|".join(renaming.source_patterns), renaming.target_patterns[0]
+    for kind in ("regex", "substr", "prefix", "suffix"):
+        for old, new in getattr(mapper, f"orig_to_new_{kind}").items():
+            yield kind, getattr(old, "pattern", old), new
+
+
 def ask_in_format(folder: Path, settings: Json, list_attribute: str, reader: str) -> list[Json]:
-    """For each layer: the stored modules that fill it, and the names under which an ignore list reaches it."""
+    """For each layer: the stored modules that fill it, and how an ignore list is renamed and reaches it."""
     config_class = quantization.get_quantization_config(settings["quant_method"])
     choose, apply_mapper = config_class.get_quant_method, config_class.apply_vllm_mapper
     tensors, asked = tag_matrices(read_tensors(folder / "original")), dict[str, Any]()
@@ -192,6 +202,9 @@ def ask_in_format(folder: Path, settings: Json, list_attribute: str, reader: str
         is_quantizable = layer in asked and (is_experts or isinstance(layer, LinearBase))
         listed = find_names(layer, stored) if is_quantizable else None
         layers.append({"stored": stored, "is_quantizable": is_quantizable, "listed_as": listed})
+        if is_quantizable:
+            _, prefix, mappers = asked[layer]
+            layers[-1] |= {"name": prefix, "rules": [rule for mapper in mappers for rule in list_rules(mapper)]}
     return layers
 
 

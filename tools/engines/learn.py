@@ -5,19 +5,25 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from clef_fp8.base.warnings import TRANSFORMERS, VERSIONS, VLLM
+from clef_fp8.checkpoint.quantization import COMPRESSED
 from clef_fp8.checkpoint.tensors import leaf, with_wildcards
 from clef_fp8.families.family import Stacks, rename_prefix
 from clef_fp8.families.learned import merge_groups
+from clef_fp8.families.mappers import Rule, map_module, map_name
 from clef_fp8.families.modules import rename
 from clef_fp8.families.table import IN_EVERY_ENGINE, ORDINARY
+from clef_fp8.formats.targeting import FUSED_NAMES
 from tools.engines.jobs import Json
 
 NARROWEST_LINEAR = 128  # any narrower is a gate or a low rank, which GPU kernels refuse and which saves nothing
 
 
-def read_answers(folders: Iterable[Path], engine: str) -> list[Json]:
-    reports = (json.loads(path.read_bytes()) for each in folders for path in sorted(each.glob(f"ask-{engine}-*.json")))
+def read_answers(folders: Iterable[Path], engine: str, version: str = "*") -> list[Json]:
+    paths = (path for each in folders for path in sorted(each.glob(f"ask-{engine}-{version}.json")))
+    reports = (json.loads(path.read_bytes()) for path in paths)
     return [report for report in reports if "error" not in report]
 
 
@@ -70,12 +76,40 @@ def list_matrices(answer: Json) -> Iterator[tuple[str, Json, Sequence[int]]]:
                 yield name.removesuffix(".weight"), module, shape
 
 
+def learn_transformers_names(answers: Iterable[Json]) -> list[dict[str, str]]:
+    return learn_names(
+        [(name, module["name"]) for name, module, _ in list_matrices(answer) if module["class"] == "Linear"]
+        for answer in answers
+    )
+
+
 def list_vllm_names(layers: Sequence[Json]) -> Iterator[tuple[str, str]]:
     """Not another layer's name, as Bamba's class asks for: transformers would then take that layer for skipped."""
     stored = {name for layer in layers for name in layer["stored"]}
     for layer in layers:
         if layer["listed_as"] and not stored.difference(layer["stored"]).intersection(layer["listed_as"]):
             yield from zip(layer["stored"], layer["listed_as"], strict=True)
+
+
+def learn_vllm_names(answers: Sequence[Json]) -> Json:
+    """Of one version. The layer that was built last has met the mappers of all the classes."""
+    layers = [layer for answer in answers for layer in answer["layers"].get(COMPRESSED, ()) if "name" in layer]
+    longest: Sequence[Any] = max((layer["rules"] for layer in layers), key=len, default=[])
+    rules, pairs = [Rule(*rule) for rule in longest if rule[2] is not None], []  # what it drops is not loaded either
+    for layer in layers:
+        stored, parent = layer["stored"], layer["name"].rpartition(".")[0]
+        for module, listed in zip(stored, layer["listed_as"] or [layer["name"]] * len(stored), strict=True):
+            name = f"{parent}.{leaf(map_name(rules, listed))}" if len(stored) > 1 else layer["name"]
+            pairs.append((map_module(rules, module), name))
+    names = {"rules": rules, "prefixes": learn_prefixes(pairs)}
+    return {key: value for key, value in names.items() if value}
+
+
+def learn_fused_names(layers: Iterable[Json]) -> dict[str, str]:
+    """The last part of a layer's name, by that of each member under which a list reaches it."""
+    listed = (layer for layer in layers if layer["listed_as"] and not layer["stored"][0].endswith(".experts"))
+    pairs = {(leaf(member), leaf(layer["name"])) for layer in listed for member in layer["listed_as"]}
+    return {member: fused for member, fused in sorted(pairs) if fused not in (member, FUSED_NAMES.get(member))}
 
 
 def list_tied_heads(answer: Json) -> Iterator[str]:
@@ -153,10 +187,20 @@ def learn_family(folders: Sequence[Path]) -> Json:
         "tied_heads": sorted({name for answer in in_transformers for name in list_tied_heads(answer)}),
         "stacks": max(filter(None, stacks), key=len, default=None),
         "reads_only_stacks": any(answer["reads_only_stacks"] for answer in in_transformers),
-        "transformers_prefixes": learn_names(
-            [(name, module["name"]) for name, module, _ in list_matrices(answer) if module["class"] == "Linear"]
-            for answer in in_transformers
-        ),
+        "transformers_prefixes": (renamed := learn_transformers_names(in_transformers)),
+        "names_kept_in": [
+            version
+            for version in VERSIONS[TRANSFORMERS]
+            if renamed
+            and (answers := read_answers(folders, "transformers", version))
+            and not learn_transformers_names(answers)
+        ],
         "vllm_prefixes": learn_names(list(list_vllm_names(layers)) for layers in layer_lists),
+        "in_vllm": {
+            version: names
+            for version in VERSIONS[VLLM]
+            if (names := learn_vllm_names(read_answers(folders, "vllm", version)))
+        },
+        "vllm_fused": learn_fused_names(layers),
     }
     return {key: value for key, value in row.items() if value}

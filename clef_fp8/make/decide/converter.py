@@ -31,7 +31,7 @@ from clef_fp8.families.family import Family, Stacks
 from clef_fp8.families.table import family_of
 from clef_fp8.formats.base import Format
 from clef_fp8.formats.compressed_tensors import list_compressed_limits
-from clef_fp8.formats.hardware import list_dropping_experts, list_hardware_limits
+from clef_fp8.formats.hardware import list_dropping_experts, list_hardware_limits, warn_of_static_latents
 from clef_fp8.formats.table import SCHEMES
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.kernels.jobs import Job
@@ -142,16 +142,17 @@ class Converter(ABC):
             elif experts and family.reads_only_stacks:
                 yield STACKS_ONLY
             yield from format.list_limits(own)
+            yield from warn_of_static_latents(weight.module for weight in own if format.is_static)
             yield from list_hardware_limits(format, has_experts=has_quantized_experts)
             if format.name.isupper():
                 yield OLD_READERS
         if self.options.block != DEFAULT_BLOCK and has_quantized_experts:
             yield ODD_EXPERT_BLOCKS
         has_skipped_experts = any(is_of_experts(job.outputs[0]) for job in jobs if not job.converts)
-        has = {None: True, "quantized experts": has_quantized_experts, "skipped experts": has_skipped_experts}
-        for limit in family.limits if self.format.method else ():
-            if has[limit.needs] and any(limit.applies(replace(self.options, scheme=each.name)) for each in used):
-                yield limit.warning
+        options = [replace(self.options, scheme=format.name) for format in used if self.format.method]
+        yield from family.list_limits(
+            options, has_quantized_experts=has_quantized_experts, has_skipped_experts=has_skipped_experts
+        )
 
     def list_departures(self, decisions: Decisions) -> Iterator[CopyWarning]:
         try:

@@ -12,8 +12,8 @@ from clef_fp8.prove.audit.description import Description
 from clef_fp8.prove.audit.files.json_diff import list_sections
 from clef_fp8.prove.audit.files.judge import ties_head
 from clef_fp8.prove.audit.layout import Layout
+from clef_fp8.prove.audit.modules import HEADS, list_modules
 from clef_fp8.prove.audit.sides import Side
-from clef_fp8.prove.audit.targets import HEADS, list_modules
 
 
 def list_config_faults(config: Json, description: Description) -> Iterator[str]:
@@ -45,7 +45,7 @@ def check_declarations(
 ) -> tuple[Description, dict[str, list[str]]]:
     """What the configs say, and what is wrong in each file that holds one."""
     weights = (qweight.weight for qweight in layout.quantized.values())
-    modules = list_modules(copy.source, family, layout.method, weights, layout.unquantized.values())
+    modules = list_modules(copy.source, family, weights, layout.unquantized.values())
     description = Description(layout, modules, any_activations)
     faults = {CONFIG: list(list_config_faults(copy.source.config, description))}
     if layout.method == MODELOPT and MODELOPT_CONFIG in copy.others:

@@ -57,6 +57,7 @@ class Layout:
     quantized: dict[str, QuantizedWeight] = field(default_factory=dict)  # by the unquantized weight's name
     unread: dict[str, str] = field(default_factory=dict)  # the same, with why its tensors cannot be decoded
     unquantized: dict[str, Tensor] = field(default_factory=dict)  # all the rest
+    scale_fmt: str | None = None  # of the fp8 format
     calibration: str | None = None  # what in the config rules out round-to-nearest
 
 
@@ -113,6 +114,8 @@ def read_beside(copy: Source, original: Source, decoded: Mapping[str, StoredWeig
     if not (quantization := find_quantization(copy)):
         return layout
     layout.method, layout.calibration = quantization.method, quantization.find_calibration()
+    if layout.method == FP8 and quantization.settings.get("scale_fmt"):
+        layout.scale_fmt = "ue8m0"
     modules, qvalues = group_by_module(copy.tensors), dict[str, Tensor | None]()
     for module, members in modules.items():
         # What the original has as well is unquantized, whatever its dtype.

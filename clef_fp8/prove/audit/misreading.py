@@ -3,9 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from clef_fp8.base.options import Options
 from clef_fp8.base.warnings import (
     EXPERT_SCALES_DROPPED,
     MODELOPT_IGNORED,
+    NAMES_UNKNOWN,
+    NOT_AS_TEXT_MODEL,
+    NOT_KNOWN_LINEARS,
     PARTIAL_BLOCKS,
     STACK_SCALES_DROPPED,
     STACKS_ONLY,
@@ -16,9 +20,10 @@ from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, MODELOPT, ROW, TEN
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack
 from clef_fp8.families.family import Family
 from clef_fp8.formats.fp8 import warn_of_kept_in_f32
-from clef_fp8.formats.hardware import list_dropping_experts
+from clef_fp8.formats.hardware import list_dropping_experts, warn_of_static_latents
 from clef_fp8.make.decide.converter import is_of_experts
-from clef_fp8.prove.audit.layout import Layout
+from clef_fp8.prove.audit.description import Description
+from clef_fp8.prove.audit.layout import Layout, QuantizedWeight
 
 
 def list_experts_of(layout: Layout) -> list[Tensor]:
@@ -56,8 +61,8 @@ def ends_in_partial_block(weight: Tensor, block: tuple[int, int]) -> bool:
     return any(size > side and size % side for size, side in zip(weight.shape[-2:], block, strict=True))
 
 
-def list_misreadings(layout: Layout, family: Family) -> Iterator[CopyWarning]:
-    """What transformers loads wrongly with no error. Our own copies get the same warnings."""
+def list_format_limits(layout: Layout, family: Family) -> Iterator[CopyWarning]:
+    """What transformers loads wrongly with no error."""
     if layout.method == MODELOPT:
         yield MODELOPT_IGNORED
         return
@@ -70,3 +75,28 @@ def list_misreadings(layout: Layout, family: Family) -> Iterator[CopyWarning]:
     if ragged := [weight.name for weight, block in blocks.items() if ends_in_partial_block(weight, block)]:
         versions = PARTIAL_BLOCKS.versions if layout.method == FP8 else PARTIAL_BLOCKS.versions[:1]
         yield replace(PARTIAL_BLOCKS, versions=versions).about(ragged)
+
+
+def name_scheme(qweight: QuantizedWeight) -> str:
+    """One of ours that engines load as they do this weight."""
+    values, scales = (tensor.dtype for tensor in qweight.tensors[:2])
+    if values == "F8_E4M3" and scales != "U8":
+        return "fp8-channel" if qweight.args.block in (ROW, TENSOR) else "fp8-block"
+    return {"I8": "int8", "I32": "W4A16"}.get(values, "NVFP4A16")
+
+
+def list_misreadings(description: Description) -> Iterator[CopyWarning]:
+    """What the verdict on the copy's origin does not say. Our own copies get the same warnings."""
+    layout, family = description.layout, description.modules.family
+    yield from list_format_limits(layout, family)
+    yield from warn_of_static_latents(name.rpartition(".")[0] for name in description.activation_scales)
+    schemes = set(map(name_scheme, layout.quantized.values()))
+    options = [Options(scheme=each, format=layout.method, scale_fmt=layout.scale_fmt) for each in schemes]
+    experts = [tensor.name in layout.quantized for tensor in list_experts_of(layout)]
+    yield from family.list_limits(options, has_quantized_experts=any(experts), has_skipped_experts=not all(experts))
+    if layout.method == COMPRESSED and family.renamed_otherwise:
+        yield NAMES_UNKNOWN
+    if description.misleads_text_model:
+        yield NOT_AS_TEXT_MODEL
+    if description.modules.unknown:
+        yield NOT_KNOWN_LINEARS.about(description.modules.unknown)

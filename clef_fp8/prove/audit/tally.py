@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from clef_fp8.base.log import printable, some_of
+from clef_fp8.base.warnings import CopyWarning
 from clef_fp8.checkpoint.tensors import natural_key
 from clef_fp8.prove.audit.tensors.arithmetic import MAKERS
 from clef_fp8.prove.audit.tensors.pairing import Pairing
@@ -18,7 +19,7 @@ class Tally:
     counts: dict[str, int]
     errors: dict[str, float] = field(default_factory=dict)
     arithmetics: list[str] = field(default_factory=list)
-    unshared: list[str] = field(default_factory=list)  # exact weights, each with a global scale of its own
+    warnings: list[CopyWarning] = field(default_factory=list)  # of exact weights
     calibrated: set[str] = field(default_factory=set)  # differing weights whose error GPTQ might leave
 
     def grade(self, differing_files: int) -> Grade:
@@ -30,6 +31,7 @@ class Tally:
 def count_outcomes(pairing: Pairing, outcomes: Mapping[int, Outcome]) -> Tally:
     counts = {"exact": 0, "faithful": 0, "kept": 0, "different": len(pairing.differences), "unread": 0}
     tally, makers = Tally(dict(pairing.differences), counts), []
+    warned: dict[str, tuple[CopyWarning, list[str]]] = {}
     for number, pair in enumerate(pairing.pairs):
         name, outcome = pair.original.name, outcomes.get(number)
         if outcome is None:
@@ -47,8 +49,9 @@ def count_outcomes(pairing: Pairing, outcomes: Mapping[int, Outcome]) -> Tally:
             tally.differences[name] = error + outcome.fault
         if outcome.fault and outcome.may_be_calibrated:
             tally.calibrated.add(name)
-        if outcome.is_unshared:
-            tally.unshared.append(name)
+        for warning in outcome.warnings:
+            warned.setdefault(warning.code, (warning, []))[1].append(name)
+    tally.warnings = [warning.about(names) for warning, names in warned.values()]
     tally.arithmetics = [maker for maker in MAKERS if makers and all(maker in each for each in makers)]
     tally.differences = {name: tally.differences[name] for name in sorted(tally.differences, key=natural_key)}
     return tally

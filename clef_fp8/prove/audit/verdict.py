@@ -1,31 +1,21 @@
 """The outline: from a copy and its original to one verdict."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from clef_fp8.base.errors import ConversionError, MismatchError
 from clef_fp8.base.log import log
 from clef_fp8.base.options import is_count
-from clef_fp8.base.warnings import (
-    GLOBAL_SCALE_UNSHARED,
-    NAMES_UNKNOWN,
-    NOT_AS_TEXT_MODEL,
-    NOT_KNOWN_LINEARS,
-    CopyWarning,
-)
 from clef_fp8.checkpoint.files import CARD, CONFIG, MANIFEST
 from clef_fp8.checkpoint.hub.model import HubModel
-from clef_fp8.checkpoint.quantization import COMPRESSED
 from clef_fp8.checkpoint.source import count_download
 from clef_fp8.checkpoint.store import Store
 from clef_fp8.checkpoint.tensors import natural_key
-from clef_fp8.families.family import Family
 from clef_fp8.families.table import family_of
 from clef_fp8.make.commands import Request
 from clef_fp8.make.stream import REMOTE_FILES_AT_ONCE
 from clef_fp8.prove.audit.declarations import check_declarations
-from clef_fp8.prove.audit.description import Description
 from clef_fp8.prove.audit.files.comparison import FileComparison
 from clef_fp8.prove.audit.layout import Layout, read_beside, read_layout, see_as_unquantized
 from clef_fp8.prove.audit.misreading import list_misreadings
@@ -63,19 +53,6 @@ def verify_any(
         ) from None
 
 
-def list_caveats(description: Description, unshared: Sequence[str], family: Family) -> Iterator[CopyWarning]:
-    """What the verdict on the copy's origin does not say, and whoever serves it must know."""
-    if unshared:
-        yield GLOBAL_SCALE_UNSHARED.about(unshared)
-    yield from list_misreadings(description.layout, family)
-    if description.layout.method == COMPRESSED and family.renamed_otherwise:
-        yield NAMES_UNKNOWN
-    if description.misleads_text_model:
-        yield NOT_AS_TEXT_MODEL
-    if description.modules.unknown:
-        yield NOT_KNOWN_LINEARS.about(description.modules.unknown)
-
-
 def list_notes(request: Request, copy: Side, layout: Layout) -> Iterator[str]:
     if not request.source.src:
         yield f"The original is the base_model of the copy's {CARD}, at its newest commit unless that names one."
@@ -98,7 +75,7 @@ def check_around_weights(original_store: Store, copy_store: Store) -> tuple[File
         files.fail(CONFIG, [str(error).removesuffix(".")])
         pairing, faults, warnings = Pairing(), {}, []
     else:
-        warnings = list(map(str, list_caveats(description, (), family)))
+        warnings = list(map(str, list_misreadings(description)))
         for name, found in misdeclared.items() if layout.method else ():
             files.fail(name, found)
         dequantized = layout.decoded.keys() & layout.unquantized.keys()
@@ -156,7 +133,7 @@ def audit_sides(
     files.take_outcomes([outcomes.get(number) for number in range(len(pairing.pairs), len(pairs))], sampling=sampling)
     tally, findings = count_outcomes(pairing, outcomes), files.findings
     grade = tally.grade(len(findings.differences))
-    caveats = list_caveats(description, tally.unshared, family)
+    caveats = [*tally.warnings, *list_misreadings(description)]
     warnings = [] if grade == "DIFFERENT" else list(map(str, caveats))
     summary = summarize(copy.name, original.name, tally, len(findings.differences), sample)
     if grade != "DIFFERENT":

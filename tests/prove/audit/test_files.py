@@ -180,8 +180,8 @@ def test_a_new_generation_config_may_not_hide_the_settings_in_the_config(source,
     loaded = [transformers.AutoModelForCausalLM.from_pretrained(folder) for folder in (source, copy)]
     assert [model.generation_config.repetition_penalty for model in loaded] == [1.3, None]
     assert_different(verify(copy, src=source), "generation_config.json", "repetition_penalty is absent")
-    edit_json(copy / "generation_config.json", repetition_penalty=1.3)
-    assert verify(copy, src=source).grade == "EXACT"
+    edit_json(copy / "generation_config.json", repetition_penalty=1.3)  # vLLM reads it only here
+    assert_different(verify(copy, src=source), "generation_config.json", "repetition_penalty is 1.3")
 
 
 def test_a_setting_may_leave_the_config_only_for_the_generation_config(source, copy):

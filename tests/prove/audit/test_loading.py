@@ -8,7 +8,8 @@ import sys
 import pytest
 import transformers
 from checkpoints import INDEX, ROOT, edit_json, read
-from prove.audit.copies import TEMPLATE, assert_different, edit_file, with_tokenizer
+from compare_support import make_model
+from prove.audit.copies import TEMPLATE, assert_different, edit_file, ours, with_tokenizer
 
 from clef_fp8 import verify
 
@@ -193,11 +194,14 @@ def test_what_transformers_cannot_judge_must_be_the_same_json(pair, unknown, tmp
     source, copy = pair
     for folder in pair:
         (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    give_config(pair, unknown, unknown | {"transformers_version": "5.0.0"})
+    give_config(pair, unknown, unknown | {"transformers_version": "4.57.0"})
     edit_json(copy / "generation_config.json")
     assert verify(copy, src=source).differences == {}
-    edit_json(copy / "config.json", mlp_bias=False)
-    assert_different(verify(copy, src=source), "config.json", "cannot judge")
+    for change in ({"transformers_version": "5.0.0"}, {"transformers_version": "4.57.0", "mlp_bias": False}):
+        edit_json(copy / "config.json", **change)
+        assert_different(verify(copy, src=source), "config.json", "cannot judge")
+    edit_json(copy / "vocab.json", transformers_version=300)  # here it is a token
+    assert_different(verify(copy, src=source), "vocab.json", "transformers_version is 300")
     assert not (tmp_path / "ran").exists()
 
 
@@ -263,3 +267,46 @@ def test_the_index_may_not_choose_a_dtype(pair):
     load_all(copy)
     edit_json(copy / INDEX, metadata={"dtype": "float16"})
     assert_different(verify(copy, src=source), INDEX, json.dumps("float16"))
+
+
+def test_a_token_may_not_be_added_twice(pair):
+    """The loaded tokenizer keeps a flag of the first, and shows only the second."""
+    source, copy = pair
+    token = read(source / WHOLE)["added_tokens"][0] | {"id": 300, "content": "<think>", "special": False}
+    for folder in pair:
+        edit_file(folder / WHOLE, lambda whole: whole["added_tokens"].append(token))
+        edit_file(folder / SETTINGS, lambda settings: settings.pop("added_tokens_decoder"))
+    edit_file(copy / WHOLE, lambda whole: whole["added_tokens"].insert(2, token | {"id": 299, "special": True}))
+    texts = [transformers.AutoTokenizer.from_pretrained(each).decode([300], skip_special_tokens=True) for each in pair]
+    assert texts == ["<think>", ""]
+    assert_different(verify(copy, src=source), WHOLE, "added_tokens")
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_second_token_with_the_same_id_always_counts(pair, side):
+    source, copy = pair
+    set_kinds(pair, "llama", "PreTrainedTokenizerFast")
+    edit_file(pair[side] / WHOLE, lambda whole: whole["model"]["vocab"].update(Paris=5))
+    for _ in range(8):  # the library shows either
+        assert_different(verify(copy, src=source), WHOLE, "Paris")
+
+
+def test_a_setting_that_a_processor_does_not_save_may_not_go(tmp_path):
+    source = make_model("Llama 4", tmp_path / "source")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    transformers.Llama4Processor(transformers.Llama4ImageProcessor(), tokenizer).save_pretrained(source)
+    edit_json(source / "processor_config.json", pixel_shuffle_ratio=0.25)
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
+    edit_json(copy / "processor_config.json")
+    assert verify(copy, src=source).ok
+    edit_file(copy / "processor_config.json", lambda settings: settings.pop("pixel_shuffle_ratio"))
+    assert_different(verify(copy, src=source), "processor_config.json", "downsample_ratio is 4")
+
+
+def test_a_file_that_only_others_read_may_be_indented_but_not_reordered(pair):
+    source, copy = pair
+    (source / "modules.json").write_text('[{"a": true, "b": true}]')
+    (copy / "modules.json").write_text('[\n {"a":true,"b":true}\n]')
+    assert verify(copy, src=source).ok
+    (copy / "modules.json").write_text('[{"b": true, "a": true}]')  # of several ways to pool, vLLM takes the first
+    assert_different(verify(copy, src=source), "modules.json", "another order")

@@ -29,7 +29,6 @@ from prove.audit.copies import (
 from clef_fp8 import ConversionError, verify
 from clef_fp8.checkpoint.patterns import match_each
 from clef_fp8.formats.targeting import choose_in_transformers
-from clef_fp8.prove.audit.validation import list_refusals
 
 EXPERTS = f"{LAYER}.mlp.experts"
 
@@ -115,7 +114,9 @@ def test_the_group_that_the_targets_give_is_the_one_that_is_checked(original, mi
 
 
 def test_the_members_of_a_fused_layer_need_one_scheme(original, tmp_path):
-    copy = oneshot(original, tmp_path / "copy", ("W8A16", [Q], {}), ("W4A16", ["Linear"], {}))
+    copy = oneshot(
+        original, tmp_path / "copy", ("W8A16", [Q], {}), ("W4A16", [r"re:.*\.([kvo]|gate|up|down)_proj"], {})
+    )
     assert_different(verify(copy, src=original), "config.json", f"not quantized alike: {LAYER}.self_attn.q_proj/k")
 
 
@@ -185,18 +186,16 @@ def list_changed(config):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("scheme", ["FP8_BLOCK", "W8A8"])
 def test_a_config_that_compressed_tensors_refuses_is_not_exact(original, own, scheme):
-    copy = own(scheme, "oneshot")
+    copy = own(scheme, "model_free")
     edit_quantization(copy, lambda q, g: q["config_groups"].update(second=g | {"targets": ["re:.*down_proj"]}))
     config = quantization_config(copy)
     assert verify(copy, src=original).grade == "EXACT"
     refused = [(change, changed) for change, changed in list_changed(config) if is_refused(changed)]
     assert len(refused) > 300
-    # The whole audit is run on each that this one check lets pass, and on a few of the others.
-    for number, (change, changed) in enumerate(refused):
-        if number % 50 == 0 or not any(list_refusals(changed)):
-            edit_json(copy / "config.json", quantization_config=changed)
-            with contextlib.suppress(ConversionError):  # no verdict
-                assert "config.json" in verify(copy, src=original).differences, change
+    for change, changed in refused:
+        edit_json(copy / "config.json", quantization_config=changed)
+        with contextlib.suppress(ConversionError):  # no verdict
+            assert "config.json" in verify(copy, src=original, sample=1).differences, change
 
 
 def stack_up(tensors, quantize):

@@ -24,6 +24,7 @@ from prove.audit.copies import (
 )
 
 from clef_fp8 import ConversionError, verify
+from clef_fp8.checkpoint.quantization import QuantizationConfig
 
 ONESHOT, MODEL_FREE = "llm-compressor's oneshot", "llm-compressor's model_free_ptq"
 SCHEMES = ["FP8_BLOCK", "FP8_DYNAMIC", "W8A8", "W8A16", "W4A16", "NVFP4A16", "MXFP4", "MXFP8"]
@@ -371,6 +372,14 @@ def test_modelopts_layout_is_faithful(original, own, own_file):
     verdict = declare("lm_head")
     assert (verdict.grade, verdict.ok, len(verdict.unchecked)) == ("FAITHFUL", True, 7)
     assert_different(declare("lm_head", "*.mlp*"), "hf_quant_config.json", "covers quantized ones")
+
+
+def test_modelopts_groups_can_say_that_activations_stay():
+    groups = {"group_0": {"weights": {"num_bits": 4}}}
+    config = {"quant_method": "modelopt", "quant_algo": "NVFP4", "config_groups": groups}
+    assert QuantizationConfig(config).list_groups()[0][1].activations is None
+    groups["group_0"]["input_activations"] = {"num_bits": 4}
+    assert QuantizationConfig(config).list_groups()[0][1].activations.bits == 4
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from checkpoints import edit_json, load
 from compare_support import make_model
 from families.miniatures import FAMILIES
 from prove.audit.copies import (
+    DOWN,
     assert_different,
     edit_file,
     edit_quantization,
@@ -24,6 +25,9 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 
 from clef_fp8 import plan, verify
 from clef_fp8.formats.fp8 import Fp8Block
+
+SOUGHT = ["tekken.json.md", ".tokenizer.model", ".x/consolidated.safetensors", "lost+found/consolidated.safetensors"]
+SOUGHT += ["tokenizer_json.md", ".tokenizer", "merges_file.md", "adapter_config.json/a.md"]
 
 
 def list_modelopt_layers(copy, algorithm):
@@ -53,8 +57,8 @@ def add_attention_group(quantization, _):
         (add_int8_group("re:.*ParallelLinear"), "targets the class"),
         (add_int8_group("re:nothing"), "no module gets its group first"),
         (lambda _, group: group["targets"].append("re:.*Embedding"), "the class VocabParallelEmbedding"),
-        (lambda _, group: group["targets"].append("re:.*self_attn$"), "it targets model.layers.0.self_attn,"),
-        (lambda _, group: group["targets"].append("re:.*norm$"), "layernorm, which is unquantized"),
+        (lambda _, group: group["targets"].append("re:.*self_attn$"), "as quantized: model.layers.0.self_attn"),
+        (lambda _, group: group["targets"].append("re:.*norm$"), "as quantized: model.layers.0.input_layernorm"),
         (lambda _, group: group.update(targets=["re:.*_proj$|Attention"]), "vLLM drops its group"),
         (add_attention_group, "its target may match more than attention"),
     ],
@@ -123,7 +127,7 @@ def test_generation_settings_may_not_go_though_the_config_repeats_them(original,
     assert_different(verify(copy, src=source), "generation_config.json")
 
 
-@pytest.mark.parametrize("name", ["tekken.json.md", ".tokenizer.model", ".x/consolidated.safetensors"])
+@pytest.mark.parametrize("name", SOUGHT)
 @pytest.mark.parametrize("has_manifest", [False, True])
 def test_a_file_whose_name_a_loader_searches_for(converter, original, tmp_path, name, has_manifest):
     copy = tmp_path / "copy"
@@ -247,16 +251,16 @@ def test_a_targeted_head_must_be_ignored_under_vllms_name(tmp_path, family, targ
     source = make_model(family, tmp_path / "source")
     copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
     edit_quantization(copy, edit)
-    assert_different(verify(copy, src=source), "config.json", "targeted but unquantized")
+    assert_different(verify(copy, src=source), "config.json", "vLLM would take unquantized")
     edit_quantization(copy, lambda quantization, _: quantization["ignore"].append("re:.*lm_head"))
     assert verify(copy, src=source).ok
 
 
-@pytest.mark.parametrize(("block", "is_ok"), [(64, False), (128, True)])
+@pytest.mark.parametrize(("block", "is_ok"), [((64, 64), False), ((1, 128), False), ((128, 128), True)])
 def test_llama_4s_blocks_must_hold_whole_heads(tmp_path, monkeypatch, block, is_ok):
     source = make_model("Llama 4", tmp_path / "source")
     monkeypatch.setattr(Fp8Block, "find_mismatch", lambda *_: None)  # as another converter would
-    copy = ours(source, tmp_path / "copy", "fp8-block", block_size=(block, block))
+    copy = ours(source, tmp_path / "copy", "fp8-block", block_size=block)
     assert ("vLLM reorders the rows" not in str(verify(copy, src=source).differences)) == is_ok
 
 
@@ -298,14 +302,19 @@ def test_linears_that_transformers_keeps_in_f32_are_warned_of(tmp_path, monkeypa
 
 
 @pytest.mark.parametrize(
-    "target", [r"re:model\.language_model\.(?<=l\.model\.).*down_proj", r"re:.*o_proj[^.down_proj.]x", "re:(?!m)x"]
+    ("entry", "is_ok"),
+    [
+        (r"re:model\.language_model\.(?<=l\.model\.).*down_proj", False),  # it matches once vLLM 0.36 has renamed it
+        (r"re:language_model\.model.*down_proj", False),
+        ("re:(?!.*layers)x", True),
+    ],
 )
-def test_an_expression_that_renaming_could_turn(original, own, target):
-    copy = own("FP8_DYNAMIC")
-    edit_quantization(copy, lambda _, group: group["targets"].append("re:.*[0-9].self_attn.[qkv]_proj"))
-    assert verify(copy, src=original).ok
-    edit_quantization(copy, lambda _, group: group["targets"].append(target))
-    assert_different(verify(copy, src=original), "config.json", "once vLLM has renamed")
+def test_an_expression_counts_as_vllm_renames_it(tmp_path, entry, is_ok):
+    source = make_model("Qwen3.5, Clef", tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
+    edit_quantization(copy, lambda quantization, _: quantization["ignore"].append(entry))
+    verdict = verify(copy, src=source)
+    assert (verdict.ok, "covers quantized ones" in str(verdict.differences)) == (is_ok, not is_ok)
 
 
 def test_modelopts_two_configs_must_agree(original, tmp_path):
@@ -357,3 +366,47 @@ def test_subnormal_nvfp4_scales_are_not_faithful(original, own):
 
     verdict = verify(edit_tensors(own("NVFP4A16"), round_again), src=original, allow_faithful=True)
     assert_different(verdict, "model.layers.0.mlp.down_proj.weight", "Marlin")
+
+
+@pytest.mark.parametrize(("factor", "is_zeroed"), [(1, False), (1 / 5, True)])
+def test_an_exact_f16_copy_whose_global_scale_overflowed_is_warned_of(tmp_path, factor, is_zeroed):
+    source = edit_tensors(
+        tiny_llama(tmp_path / "source", torch.float16), lambda tensors: tensors[f"{DOWN}.weight"].mul_(factor)
+    )
+    copy = ours(source, tmp_path / "copy", "NVFP4A16")
+    verdict = verify(copy, src=source)
+    assert (load(copy)[f"{DOWN}.weight_global_scale"] == 1) == is_zeroed
+    assert (verdict.grade, f"subnormal scales of {DOWN}" in str(verdict.warnings)) == ("EXACT", is_zeroed)
+    assert "Marlin" in str(plan(source, scheme="NVFP4A16").warnings)
+
+
+def test_a_calibrated_input_of_kv_b_proj_is_warned_of(tmp_path):
+    source = make_model("DeepSeek-V3", tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "fp8-tensor")
+    assert "passing ones" not in str(verify(copy, src=source).warnings)
+    scales = {f"{module}.input_scale": torch.ones(1) for module in list_modelopt_layers(copy, "FP8")}
+    edit_tensors(copy, lambda tensors: tensors.update(scales))
+    edit_quantization(copy, lambda quantization, _: quantization.update(activation_scheme="static"))
+    assert "kv_b_proj by passing ones" in str(verify(copy, src=source).warnings)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "words"), [("newcomer", "not been tried"), ("flex_olmo", "vLLM 0.22 could not")]
+)
+def test_what_the_engines_did_with_the_family_is_said(original, own, tmp_path, model_type, words):
+    source, copy = shutil.copytree(original, tmp_path / "source"), own("W8A8")
+    for folder in (source, copy):
+        edit_json(folder / "config.json", model_type=model_type)
+    assert words in str(verify(copy, src=source).warnings)
+
+
+def test_in_vllm_0_22_the_class_outranks_a_fused_layers_members(original, own):
+    def add_group(quantization, group):
+        weights_only = group | {"targets": ["re:.*[qkv]_proj$"], "input_activations": None}
+        quantization["config_groups"] = {"first": weights_only} | quantization["config_groups"]
+
+    copy = own("FP8_DYNAMIC")
+    edit_quantization(copy, add_group)
+    assert verify(copy, src=original).ok  # that expression reaches qkv_proj too
+    edit_quantization(copy, lambda _, group: group.update(targets=[r"re:.*\.[qkv]_proj$"]))
+    assert_different(verify(copy, src=original), "config.json", "choose different groups")

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from clef_fp8.base.errors import DamagedError
+from clef_fp8.base.jsonfile import without_conflicts
 from clef_fp8.base.log import some_of
 from clef_fp8.checkpoint.files import CONFIG, HARMLESS, INDEX, LONE_SHARD, NOT_SOUGHT, SCRIPTS
 from clef_fp8.checkpoint.hub.model import HubModel
@@ -172,12 +173,16 @@ class FileComparison:
             return ["the original has it, and a loader may read it"]
         if name in SCRIPTS and hashlib.sha256(self.copy.read(name)).hexdigest() == hash_own_scripts().get(name):
             return []
-        with contextlib.suppress(DamagedError):
+        with contextlib.suppress(DamagedError, ValueError, RecursionError):
             if name == "quantization_config.json":
                 repeated = self.copy.source.config.get("quantization_config")
                 return [f"it does not repeat what {CONFIG} says"] if self.copy.read_object(name) != repeated else []
             if name.endswith(".json") and name in self.original.others:
-                return list(map(str, list_changes(self.original.read_object(name), self.copy.read_object(name))))
+                sides = self.original, self.copy
+                before, after = (json.loads(side.read(name), object_pairs_hook=without_conflicts) for side in sides)
+                if json.dumps(before) == json.dumps(after):
+                    return []
+                return list(map(str, list_changes(before, after))) or ["its keys are in another order"]
             is_new_shard = NUMBERED_SHARD.fullmatch(name) and name not in self.original.others
             if is_new_shard and not self.copy.source.store.header(name).tensors:
                 return []

@@ -110,6 +110,12 @@ def may_differ(name: str, change: Change) -> bool:
     return name.endswith("config.json") and is_setting and key in MAY_DIFFER and is_plain
 
 
+def is_minor_upgrade(name: str, change: Change) -> bool:
+    """By the major version that saved a config, transformers decides whether to mend a tokenizer."""
+    majors = {str(version).partition(".")[0] for version in change[1:]}
+    return name in (CONFIG, GENERATION) and change.path == ("transformers_version",) and len(majors) == 1
+
+
 def is_left_to_default(change: Change, found: Loaded) -> bool:
     """Of a key that no saving would drop. Only transformers 4 dropped the two that are named here."""
     is_dropped = change.after is ABSENT and change.before is not None and not may_differ(CONFIG, change)
@@ -156,7 +162,7 @@ class Judge:
             return ["not in the original" if name in self.copy else "the original has it"]
         try:
             changes = list_changes(json.loads(self.original[name]), json.loads(self.copy[name]))
-            return [str(each) for each in changes if each.path != ("transformers_version",)]
+            return [str(each) for each in changes if not is_minor_upgrade(name, each)]
         except (ValueError, RecursionError):
             return ["not the original's"]
 

@@ -38,18 +38,22 @@ def load_config(folder: Path) -> Loaded:
 
 def load_generation(folder: Path) -> Loaded:
     """config.json may hold these settings too. Some readers take both files, and others only the newer."""
-    from transformers import GenerationConfig
+    from transformers import AutoConfig, GenerationConfig
 
     def list_set(settings: Any) -> Json:
         return {key: value for key, value in as_json(settings.to_dict()).items() if value is not None}
 
     known, config = GenerationConfig().to_dict(), read_json(folder / CONFIG)
     older = list_set(GenerationConfig.from_model_config(config))
-    newer = list_set(GenerationConfig.from_pretrained(folder)) if (folder / GENERATION).exists() else older
+    if (folder / GENERATION).exists():
+        newer = in_vllm = list_set(GenerationConfig.from_pretrained(folder))
+    else:  # vLLM then asks the loaded config, which has defaults of its own and has dropped other settings
+        loaded = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        newer, in_vllm = older, list_set(GenerationConfig.from_model_config(loaded))
     defaults = GenerationConfig._get_default_generation_params()
     both = {key: (defaults | older | newer).get(key) for key in defaults.keys() & known.keys()}
     off = dict.fromkeys(("do_sample", "output_attentions", "output_hidden_states"), False)
-    return Loaded({GENERATION: off | newer, CONFIG: both}, {})
+    return Loaded({GENERATION: off | newer, CONFIG: both, f"in vLLM, {GENERATION}": off | in_vllm}, {})
 
 
 def load_tokenizer(folder: Path) -> Loaded:
@@ -57,6 +61,8 @@ def load_tokenizer(folder: Path) -> Loaded:
 
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     backend, template = parse(TOKENIZER, tokenizer.backend_tokenizer.to_str().encode()), tokenizer.chat_template
+    if isinstance(backend["model"]["vocab"], dict):  # of two tokens with one id, to_str() writes either
+        backend["model"]["vocab"] = tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False)
     keys = {*tokenizer.init_kwargs, *vars(tokenizer), *tokenizer.special_tokens_map, "extra_special_tokens"}
     keys -= {"init_kwargs", "added_tokens_decoder", "chat_template", "additional_special_tokens"}  # in another form
     public = (key for key in keys if key[:1].islower())
@@ -88,7 +94,9 @@ def load_processor(folder: Path) -> Loaded:
     from transformers import AutoProcessor
 
     processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-    whole = as_json(processor.to_dict())
+    # to_dict() leaves out what the processor computed from a setting, or keeps under another name.
+    held = {key: value for key, value in vars(processor).items() if isinstance(value, int | float | str | list | dict)}
+    whole = as_json({key: held[key] for key in held.keys() - {"chat_template"}} | processor.to_dict())
     repeated = {
         "preprocessor_config.json": whole.get("image_processor") or whole.get("feature_extractor") or whole,
         "video_preprocessor_config.json": whole.get("video_processor"),
@@ -103,8 +111,10 @@ def parse(name: str, data: bytes) -> Any:
     if name.endswith(".model"):
         return hashlib.sha256(data).hexdigest()
     text = data.decode().replace("\r\n", "\n")
-    if name == TOKENIZER:
-        return json.loads(Tokenizer.from_str(text).to_str())
+    if name == TOKENIZER:  # with today's defaults, but with each token that loading would merge with another
+        written, whole = json.loads(text), json.loads(Tokenizer.from_str(text).to_str())
+        whole["model"]["vocab"] = written["model"]["vocab"]
+        return whole | {"added_tokens": written.get("added_tokens", [])}
     if name == MERGES:
         return [line.split(" ") for line in text.split("\n") if line and not line.startswith("#version")]
     if name == SPECIAL_TOKENS:  # a token's flags show in what was loaded, if this file was read at all

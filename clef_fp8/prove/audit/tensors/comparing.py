@@ -80,6 +80,8 @@ def find_unusable(store: Store, scales: Sequence[Tensor]) -> Iterator[tuple[str,
     """No calibration gives an activation's scale that is not a positive number."""
     with for_walking(store) as walked:
         for tensor in sorted(scales, key=lambda tensor: (tensor.file, tensor.offset)):
+            if tensor.name.endswith("zero_point"):
+                continue
             value = float(as_f32(tensor.dtype, read_whole(walked, tensor))[0])
             if not 0 < value < math.inf:
                 yield tensor.name, f"is {value:g}, which is no usable scale"

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from clef_fp8.base.log import some_of
-from clef_fp8.checkpoint.quantization import FP8, NVFP4, quantization_of
+from clef_fp8.checkpoint.quantization import NVFP4
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf
 from clef_fp8.families.family import Family
@@ -17,7 +17,7 @@ from clef_fp8.make.decide.stacking import Split, split_stack
 from clef_fp8.prove.audit.files.judge import ties_head
 from clef_fp8.prove.audit.layout import Layout, QuantizedWeight, describe
 from clef_fp8.prove.audit.misreading import find_stacks_left
-from clef_fp8.prove.audit.targets import HEADS, is_embedding
+from clef_fp8.prove.audit.modules import HEADS, is_embedding
 from clef_fp8.prove.audit.tensors.asymmetric import AsymmetricPair
 from clef_fp8.prove.audit.tensors.spans import Member, Original
 from clef_fp8.prove.audit.tensors.values import Pair, QuantizedPair, UnquantizedPair
@@ -109,14 +109,14 @@ def pair_tensors(copy: Source, family: Family, layout: Layout, activation_scales
 
     nvfp4 = [weight for name, weight in weights.items() if layout.quantized[name].args == NVFP4]
     layers = list_fused_layers([*family.fused, family.ignored_together, FUSED_BUT_SKIPPED], nvfp4)
-    quantization = quantization_of(copy.config)
-    ue8m0 = bool(quantization and quantization.method == FP8 and quantization.settings.get("scale_fmt"))
     for name, weight in weights.items():
         fused = layers.get(name, ())
         global_scales = tuple(layout.quantized[each.name].tensors[2] for each in fused) if len(fused) > 1 else ()
         for matrix, qweight in list_matrices(weight, layout.quantized[name]):
             kind = QuantizedPair if qweight.args.symmetric else AsymmetricPair
-            pairing.pairs.append(kind(source, matrix, copy.store, qweight, fused, global_scales, ue8m0))
+            pairing.pairs.append(
+                kind(source, matrix, copy.store, qweight, fused, global_scales, bool(layout.scale_fmt))
+            )
 
     for name, tensor in layout.unquantized.items():
         wanted = unpaired.pop(name, None)

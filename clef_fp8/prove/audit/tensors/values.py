@@ -9,6 +9,7 @@ from numpy import float32 as f32
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.threads import Array, Task, Workspace, no_task
+from clef_fp8.base.warnings import GLOBAL_SCALE_UNSHARED, SCALES_ZEROED, CopyWarning
 from clef_fp8.checkpoint.hashes import checksum
 from clef_fp8.checkpoint.quantization import NVFP4, TENSOR
 from clef_fp8.checkpoint.store import Store, chunks
@@ -27,6 +28,7 @@ from clef_fp8.prove.audit.tensors.spans import Original, Span, as_f32, in_bytes,
 
 MAX_BAND_VALUES = 1 << 24  # a row of blocks is held whole
 PLAUSIBLE_ABSMAX = 64  # times a sampled strip's own. If a weight's scale implies more, the whole weight is read.
+LARGEST_SCALE = 65504  # that F16 holds
 UNSHARED = "its global scale is not that of the layers that engines fuse it with"
 ZEROED = "vLLM's Marlin kernel zeroes its subnormal scales, which are not far below the others"
 
@@ -35,7 +37,7 @@ class Outcome(NamedTuple):
     makers: frozenset[str] = frozenset()  # of a quantized weight, whose arithmetic gives it bit for bit
     fault: str | None = None
     error: float | None = None
-    is_unshared: bool = False
+    warnings: tuple[CopyWarning, ...] = ()  # an engine misreads it, though its arithmetic is a known one
     may_be_calibrated: bool = False  # its error is one that GPTQ might leave
 
 
@@ -169,11 +171,12 @@ class QuantizedPair:
 
     def find_misread_scales(self) -> str | None:
         """For a caller that does not compare the values: why an engine would not use the scales as they are stored."""
-        if self.ue8m0:
-            scale = self.qweight.tensors[1]
-            scales = as_f32(scale.dtype, read_whole(self.store, scale)) if scale.dtype in FLOAT_DECODERS else None
-            if scales is not None and not faithful.is_power_of_two(scales).all():
+        if (scale := self.qweight.tensors[1]).dtype in FLOAT_DECODERS:
+            scales = as_f32(scale.dtype, read_whole(self.store, scale))
+            if self.ue8m0 and not faithful.is_power_of_two(scales).all():
                 return "engines round its scales, which the config calls powers of two"
+            if (np.abs(scales) > LARGEST_SCALE).any():
+                return "its scales may overflow in 16 bits"
         if self.loses_blocks():
             return ZEROED
         return UNSHARED if self.is_unshared() else None
@@ -192,7 +195,8 @@ class QuantizedPair:
                 break
             yield no_task
         if possible:
-            return Outcome(frozenset().union(*(each.makers for each in possible)), is_unshared=is_unshared)
+            misread = [GLOBAL_SCALE_UNSHARED] * is_unshared + [SCALES_ZEROED] * (not sampling and self.loses_blocks())
+            return Outcome(frozenset().union(*(each.makers for each in possible)), warnings=tuple(misread))
         outcome = yield from self.compare_roughly(strips, space, sampling=sampling)
         if not (outcome.fault or sampling) and self.loses_blocks():
             return Outcome(fault=ZEROED, error=outcome.error)

@@ -1,0 +1,51 @@
+"""How vLLM's class for a family renames the entries of a config's lists. `make engines` learns the rules."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+
+class Rule(NamedTuple):
+    kind: str  # regex, substr, prefix or suffix
+    old: str
+    new: str
+
+
+class VllmNames(NamedTuple):
+    """Of one version."""
+
+    rules: Sequence[Rule] = ()
+    prefixes: Mapping[str, str] = {}  # from what the rules make of a stored name to the layer's own
+
+
+def map_name(rules: Iterable[Rule], name: str) -> str:
+    for kind, old, new in rules:
+        if kind == "regex":
+            name = re.sub(old, new, name)
+        elif kind == "substr" or (kind == "prefix" and name.startswith(old)):
+            name = name.replace(old, new, 1)
+        elif kind == "suffix" and name.endswith(old):
+            name = name.removesuffix(old) + new
+    return name
+
+
+def map_module(rules: Iterable[Rule], module: str) -> str:
+    """As its weight is renamed. A rule that ends in a dot can miss the same name in a list."""
+    return map_name(rules, f"{module}.weight").removesuffix(".weight")
+
+
+def map_expression(rules: Iterable[Rule], expression: str) -> str:
+    """vLLM 0.36 looks for the same words in an expression's text, where a dot may have a backslash."""
+    for kind, old, new in rules:
+        words = re.escape(old).replace(r"\.", r"\\?\.")
+        places = {"substr": f"({words})", "prefix": rf"^\^?({words})", "suffix": rf"({words})(?:\$|\\[Zz])?\Z"}
+        if kind == "prefix" and not old:  # it goes before words, and not before wildcards or itself
+            places[kind] = rf"^\^?(?!{re.escape(spell_like(expression, new))})()[a-zA-Z0-9\\]"
+        if kind in places and (found := re.search(places[kind], expression)):
+            start, end = found.span(1)
+            expression = expression[:start] + spell_like(expression[start:end] or expression, new) + expression[end:]
+    return expression
+
+
+def spell_like(sample: str, words: str) -> str:
+    return re.escape(words) if "\\" in sample else words

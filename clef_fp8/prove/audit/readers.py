@@ -1,0 +1,199 @@
+"""How each version of each engine reads a config's targets and ignore list. The names are learned from the engines."""
+
+import fnmatch
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, NamedTuple
+
+from clef_fp8.base.warnings import TRANSFORMERS, VERSIONS, VLLM
+from clef_fp8.checkpoint.patterns import match_each
+from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, MODELOPT
+from clef_fp8.checkpoint.tensors import leaf
+from clef_fp8.families.family import rename_prefix
+from clef_fp8.families.mappers import VllmNames, map_expression, map_module, map_name
+from clef_fp8.formats.targeting import ANY_LINEAR, FUSED_NAMES, choose_in_transformers, choose_in_vllm
+from clef_fp8.prove.audit.modules import HEADS, ROUTER, Modules, has_head
+
+EXPERT_MATRICES = "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"
+NEVER_IN_MODELOPT = "vision_tower", "vision_model", "vit_large_projector"  # vLLM skips these, listed or not
+
+
+class Lookup(NamedTuple):
+    """An engine asks a list for a module."""
+
+    module: str
+    names: Collection[str]  # any will do
+    fused: str = ""  # the layer or stack that it is part of. This comes first, but not in every version or format.
+    is_linear: bool = True
+
+
+@dataclass(frozen=True)
+class Reader:
+    engine: ClassVar[str]
+    version: str
+    method: str | None
+    modules: Modules
+
+    def look_up(self, module: str) -> Iterable[Lookup]:
+        """Several where the name is not certain, and then each must come out right."""
+        raise NotImplementedError
+
+    def rename(self, entry: str) -> str:
+        return entry
+
+    def read_ignored(self, entry: str) -> Iterable[str]:
+        """What the entry reaches, as names and `re:` expressions."""
+        raise NotImplementedError
+
+    def choose(self, targets: Collection[str], order: Mapping[str, int]) -> str:
+        raise NotImplementedError
+
+    @cached_property
+    def lookups(self) -> list[Lookup]:
+        modules = self.modules.linears | self.modules.others if self.method == COMPRESSED else self.modules.linears
+        return [each for module in modules for each in self.look_up(module)]
+
+    @cached_property
+    def names(self) -> set[str]:
+        return {name for lookup in self.lookups for name in (*lookup.names, lookup.fused) if name}
+
+    def find_ignored(self, listed: Sequence[str]) -> set[str]:
+        return set(match_each((pattern for entry in listed for pattern in self.read_ignored(entry)), self.names))
+
+    def resolve(self, targets: Sequence[str], listed: Sequence[str]) -> Iterator[tuple[Lookup, bool, str | None]]:
+        """Each look-up, whether it is ignored, and its target."""
+        written = {self.rename(target): target for target in targets}  # of two that become one, the later counts
+        order, ignored = {target: number for number, target in enumerate(written)}, self.find_ignored(listed)
+        matches = match_each(written, self.names)
+        for lookup in self.lookups:
+            module, names, fused, is_linear = lookup
+            own = {target for name in names for target in matches.get(name, ())}
+            if self.version == "0.22" and fused and is_linear and ANY_LINEAR in order:  # the class outranks a member
+                own = set()
+            found = matches.get(fused) or own
+            target = written.get(self.choose(found, order)) if found or is_linear else None
+            is_ignored = not ignored.isdisjoint(names) or (fused in ignored and module in self.modules.quantized)
+            yield lookup, is_ignored, target
+
+
+class Transformers(Reader):
+    engine = TRANSFORMERS
+
+    def look_up(self, module: str) -> Iterable[Lookup]:
+        family, config = self.modules.family, self.modules.source.config
+        layer, is_expert, member = f"{module}.".partition(".experts.")
+        stored = {module}
+        if is_expert and self.method == FP8:
+            stored = {f"{layer}.experts"}
+        elif is_expert and not member:
+            stored.add(f"{module}.0.gate_proj")
+        names = family.in_transformers(stored)
+        is_kept = family.renamed_only_as_text or self.version in family.names_kept_in
+        if is_kept or (module.startswith("layers.") and not has_head(config)):
+            names = stored
+        # The head stays outside the inner model.
+        names = {"lm_head" if name == "model.language_model.lm_head" else name for name in names}
+        if module in self.modules.others:
+            return [Lookup(module, [name], is_linear=False) for name in names]
+        if not family.router_is_linear and ROUTER.search(module):  # so either name will do
+            return [Lookup(module, {module, *names})]
+        return [Lookup(module, names)] if is_expert else [Lookup(module, [name]) for name in names]
+
+    def read_ignored(self, entry: str) -> Iterable[str]:
+        """In the fp8 format an entry is renamed as a module is. It is then an ending, or an expression for a start."""
+        if self.method == COMPRESSED:
+            return [entry]
+        spellings = {entry, *self.modules.family.in_transformers([entry])}
+        ends = [""] if self.version == "5.12" or entry.endswith(".") else ["$", r"\."]
+        return [*(f"re:.*{re.escape(it)}$" for it in spellings), *(f"re:{it}{end}" for it in spellings for end in ends)]
+
+    def choose(self, targets: Collection[str], order: Mapping[str, int]) -> str:
+        return choose_in_transformers(targets)
+
+
+class Vllm(Reader):
+    engine = VLLM
+
+    @cached_property
+    def layers(self) -> set[str]:
+        return {match[0] for name in self.modules.source.tensors if (match := re.search(r"layers\.\d+", name))}
+
+    @cached_property
+    def learned(self) -> VllmNames:
+        return self.modules.family.vllm_layers.get(self.version, VllmNames())
+
+    def name_layer(self, module: str) -> set[str]:
+        """The converter's table serves where nothing was learned, or the layers are numbered anew."""
+        family, (rules, prefixes) = self.modules.family, self.learned
+        if not family.vllm_layers or (family.numbers_mixers_last and ".mamba." in module):
+            return {map_name(rules, name) for name in family.in_vllm([module], self.layers)}
+        return {rename_prefix(map_module(rules, module), prefixes)}
+
+    def look_up(self, module: str) -> Iterable[Lookup]:
+        is_linear = module not in self.modules.others
+        if leaf(module) in HEADS or "lm_head" in module:
+            is_linear = self.method == MODELOPT and is_linear
+        elif ".experts." in f"{module}." and is_linear:
+            return self.look_up_experts(module)
+        lookups = []
+        for name in self.name_layer(module):
+            fused = {FUSED_NAMES.get(leaf(name)), self.modules.family.vllm_fused.get(leaf(name))} - {None}
+            layers = [f"{name.rpartition('.')[0]}.{each}" for each in fused]
+            lookups += [Lookup(module, [name], layer, is_linear) for layer in layers or [""]]
+        return lookups
+
+    def look_up_experts(self, module: str) -> Iterator[Lookup]:
+        """In compressed-tensors' format it asks for the first expert's matrices, and then for stacks."""
+        layer, modules = f"{module}.".partition(".experts.")[0], self.modules
+        stored = [each for each in EXPERT_MATRICES if f"{layer}.experts.0.{each}" in modules.linears]
+        matrices = stored if stored and self.version != "0.22" else EXPERT_MATRICES[:3]
+        for experts in self.name_layer(f"{layer}.experts"):
+            if self.method != COMPRESSED:
+                yield Lookup(module, [experts])
+                continue
+            yield from (Lookup(module, [f"{experts}.0.{each}"]) for each in matrices)
+            for stack in ("gate_up_proj", "w13", *matrices) if module in modules.skipped else ():
+                yield Lookup(module, [f"{experts}.0.{matrices[-1]}"], f"{experts}.{stack}", is_linear=False)
+
+    def rename(self, entry: str) -> str:
+        rules = self.learned.rules
+        if self.method == COMPRESSED and entry.startswith("re:"):
+            return entry if self.version == "0.22" else f"re:{map_expression(rules, entry.removeprefix('re:'))}"
+        return map_name(rules, entry) if "." in entry or (self.method != COMPRESSED and entry != ANY_LINEAR) else entry
+
+    def read_ignored(self, entry: str) -> Iterable[str]:
+        """In ModelOpt's format an entry is a glob or any part of a name, and x* stands for x and x.*."""
+        if self.method != MODELOPT:
+            return [] if self.method == FP8 and entry.startswith("re:") else [self.rename(entry)]
+        stems = [entry[:-1], f"{entry[:-1]}.*"] if re.fullmatch(r".*[^.]\*", entry, re.DOTALL) else [entry]
+        return [pattern for stem in stems for pattern in read_glob(self.rename(stem))]
+
+    def find_ignored(self, listed: Sequence[str]) -> set[str]:
+        ignored = super().find_ignored(listed)
+        if self.method != COMPRESSED:  # the name of experts, or of shared ones, need only be a part of an entry
+            entries = "\n".join(entry for entry in map(self.rename, listed) if "experts" in entry)
+            alone = {name for each in self.lookups for name in each.names if not each.fused and "experts" in name}
+            ignored |= {name for name in alone if name in entries}
+        if self.method == MODELOPT:
+            ignored |= {name for name in self.names if any(part in name for part in NEVER_IN_MODELOPT)}
+        return ignored
+
+    def choose(self, targets: Collection[str], order: Mapping[str, int]) -> str:
+        return choose_in_vllm(targets, order)
+
+
+def read_glob(glob: str) -> Iterator[str]:
+    """As simple as they can be, since those are matched in linear time."""
+    yield "re:" + ".*".join(map(re.escape, glob.split("*"))) + "$" if "*" in glob else f"re:.*{re.escape(glob)}"
+    if "?" in glob or "[" in glob:
+        yield f"re:{fnmatch.translate(glob)}"
+
+
+def list_readers(modules: Modules, method: str | None) -> list[Reader]:
+    """transformers does not read ModelOpt's format."""
+    readers: list[Reader] = [Vllm(version, method, modules) for version in modules.family.vllm_layers or VERSIONS[VLLM]]
+    if method == MODELOPT:
+        return readers
+    return [*(Transformers(version, method, modules) for version in VERSIONS[TRANSFORMERS]), *readers]
