@@ -48,8 +48,8 @@ class Family(ModuleRules):
     transformers_prefixes: Sequence[Mapping[str, str]] = ()
     vllm_prefixes: Sequence[Mapping[str, str]] = ()
     names_kept_in: Sequence[str] = ()  # the versions of transformers to which no table applies
-    vllm_layers: Mapping[str, VllmNames] = field(default_factory=dict)  # by the versions that were tried
-    vllm_fused: Mapping[str, str] = field(default_factory=dict)  # a member's fused layer, beyond the usual ones
+    vllm_versions: Sequence[str] = ()  # that were tried
+    vllm_layers: Mapping[str, VllmNames] = field(default_factory=dict)  # by version, or by version and format
     renamed_only_as_text: bool = False  # `transformers_names` apply only when it is loaded as a text model
     router_is_linear: bool = True  # in transformers
 

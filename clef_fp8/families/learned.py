@@ -45,7 +45,6 @@ def with_learned_layers(family: Family, row: Json) -> Family:
         not_linears=set(row.get("not_linears", ())),
         skipped={rf"(^|\.){pattern}$": reason for pattern, reason in skipped.items()},
         fused=merge_groups([*family.fused, *row.get("fused", ())]),
-        vllm_fused=row.get("vllm_fused", {}),
         stacks=Stacks(**row["stacks"]) if "stacks" in row else family.stacks,
         reads_only_stacks=family.reads_only_stacks or "reads_only_stacks" in row,
     )
@@ -84,8 +83,6 @@ def with_learned_names(family: Family, row: Json) -> Family:
         transformers_prefixes=read_tables("transformers_prefixes"),
         vllm_prefixes=read_tables("vllm_prefixes"),
         names_kept_in=row.get("names_kept_in", ()),
-        vllm_layers={
-            version: VllmNames(**row.get("in_vllm", {}).get(version, {}))
-            for version in row.get("tried_in", {}).get(VLLM, ())
-        },
+        vllm_versions=row.get("tried_in", {}).get(VLLM, ()),
+        vllm_layers={key: VllmNames(**names) for key, names in row.get("in_vllm", {}).items()},
     )

@@ -12,10 +12,13 @@ class Rule(NamedTuple):
 
 
 class VllmNames(NamedTuple):
-    """Of one version."""
+    """Of one version, in one format."""
 
+    has_mapper: bool = False
     rules: Sequence[Rule] = ()
+    towers: Mapping[str, int] = {}  # built before the text model adds its rules, and so with only this many
     prefixes: Mapping[str, str] = {}  # from what the rules make of a stored name to the layer's own
+    fused: Mapping[str, Sequence[str]] = {}  # the layers that hold a Linear of this name, unless that is as usual
 
 
 def map_name(rules: Iterable[Rule], name: str) -> str:

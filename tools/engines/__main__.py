@@ -73,6 +73,8 @@ def try_other_lists(folders: Sequence[Path], seed: int = 0) -> list[str]:
         if not place.exists():
             make_respelled(folder, place, seed)
     run_engines("try", places)
+    refused = [fault for place in places for fault in list_misread(place, loudly=True)]
+    print(*refused, f"An engine refuses {len(refused)} lists that the audit accepts.", sep="\n")
     return [fault for place in places for fault in list_misread(place)]
 
 

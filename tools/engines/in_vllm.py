@@ -140,7 +140,8 @@ def list_rules(mapper: Any) -> Iterator[tuple[str, str, str]]:
         yield "regex", "|".join(renaming.source_patterns), renaming.target_patterns[0]
     for kind in ("regex", "substr", "prefix", "suffix"):
         for old, new in getattr(mapper, f"orig_to_new_{kind}").items():
-            yield kind, getattr(old, "pattern", old), new
+            if new is not None:  # what it drops is not loaded either
+                yield kind, getattr(old, "pattern", old), new
 
 
 def ask_in_format(folder: Path, settings: Json, list_attribute: str, reader: str) -> list[Json]:
@@ -204,7 +205,8 @@ def ask_in_format(folder: Path, settings: Json, list_attribute: str, reader: str
         layers.append({"stored": stored, "is_quantizable": is_quantizable, "listed_as": listed})
         if is_quantizable:
             _, prefix, mappers = asked[layer]
-            layers[-1] |= {"name": prefix, "rules": [rule for mapper in mappers for rule in list_rules(mapper)]}
+            rules = [rule for mapper in mappers for rule in list_rules(mapper)]
+            layers[-1] |= {"name": prefix, "rules": rules, "has_mapper": bool(mappers)}
     return layers
 
 

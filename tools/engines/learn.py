@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from clef_fp8.base.warnings import TRANSFORMERS, VERSIONS, VLLM
-from clef_fp8.checkpoint.quantization import COMPRESSED
+from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
 from clef_fp8.checkpoint.tensors import leaf, with_wildcards
 from clef_fp8.families.family import Stacks, rename_prefix
 from clef_fp8.families.learned import merge_groups
@@ -91,25 +91,38 @@ def list_vllm_names(layers: Sequence[Json]) -> Iterator[tuple[str, str]]:
             yield from zip(layer["stored"], layer["listed_as"], strict=True)
 
 
-def learn_vllm_names(answers: Sequence[Json]) -> Json:
-    """Of one version. The layer that was built last has met the mappers of all the classes."""
-    layers = [layer for answer in answers for layer in answer["layers"].get(COMPRESSED, ()) if "name" in layer]
+def learn_layer_names(layers: Sequence[Json]) -> Json:
+    """The fields of `VllmNames`, for one version and format."""
     longest: Sequence[Any] = max((layer["rules"] for layer in layers), key=len, default=[])
-    rules, pairs = [Rule(*rule) for rule in longest if rule[2] is not None], []  # what it drops is not loaded either
+    rules, pairs, fused = [Rule(*rule) for rule in longest], [], defaultdict(set)
     for layer in layers:
         stored, parent = layer["stored"], layer["name"].rpartition(".")[0]
         for module, listed in zip(stored, layer["listed_as"] or [layer["name"]] * len(stored), strict=True):
             name = f"{parent}.{leaf(map_name(rules, listed))}" if len(stored) > 1 else layer["name"]
             pairs.append((map_module(rules, module), name))
-    names = {"rules": rules, "prefixes": learn_prefixes(pairs)}
+            fused[leaf(name)].add(leaf(layer["name"]))
+    names = {
+        "has_mapper": any(layer["has_mapper"] for layer in layers),
+        "rules": rules,
+        "towers": {it["name"].partition(".")[0]: len(it["rules"]) for it in layers if len(it["rules"]) < len(rules)},
+        "prefixes": learn_prefixes(pairs),
+        "fused": {name: sorted(fused[name]) for name in sorted(fused) if fused[name] != {FUSED_NAMES.get(name, name)}},
+    }
     return {key: value for key, value in names.items() if value}
 
 
-def learn_fused_names(layers: Iterable[Json]) -> dict[str, str]:
-    """The last part of a layer's name, by that of each member under which a list reaches it."""
-    listed = (layer for layer in layers if layer["listed_as"] and not layer["stored"][0].endswith(".experts"))
-    pairs = {(leaf(member), leaf(layer["name"])) for layer in listed for member in layer["listed_as"]}
-    return {member: fused for member, fused in sorted(pairs) if fused not in (member, FUSED_NAMES.get(member))}
+def learn_vllm_names(folders: Sequence[Path]) -> Iterator[tuple[str, Json]]:
+    """By version. The fp8 format has an entry only where it differs."""
+    for version in VERSIONS[VLLM]:
+        answers = read_answers(folders, "vllm", version)
+        usual, in_fp8 = (
+            [layer for answer in answers for layer in answer["layers"].get(method, ()) if "name" in layer]
+            for method in (COMPRESSED, FP8)
+        )
+        if names := learn_layer_names(usual or in_fp8):
+            yield version, names
+        if in_fp8 and learn_layer_names(in_fp8) != names:
+            yield f"{version} {FP8}", learn_layer_names(in_fp8)
 
 
 def list_tied_heads(answer: Json) -> Iterator[str]:
@@ -196,11 +209,6 @@ def learn_family(folders: Sequence[Path]) -> Json:
             and not learn_transformers_names(answers)
         ],
         "vllm_prefixes": learn_names(list(list_vllm_names(layers)) for layers in layer_lists),
-        "in_vllm": {
-            version: names
-            for version in VERSIONS[VLLM]
-            if (names := learn_vllm_names(read_answers(folders, "vllm", version)))
-        },
-        "vllm_fused": learn_fused_names(layers),
+        "in_vllm": dict(learn_vllm_names(folders)),
     }
     return {key: value for key, value in row.items() if value}

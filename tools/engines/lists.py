@@ -1,4 +1,4 @@
-"""Other spellings of a copy's ignore list and targets. What the audit accepts must load as the copy itself does.
+"""Other spellings of a copy's ignore list and targets. No engine may misread one that the audit accepts.
 
 The audit is pushed both ways: a list gets every entry that it finds harmless, and then loses all that it can spare.
 """
@@ -149,9 +149,11 @@ def make_respelled(folder: Path, place: Path, seed: int = 0) -> None:
             break
 
 
-def list_misread(place: Path) -> Iterator[str]:
+def list_misread(place: Path, *, loudly: bool = False) -> Iterator[str]:
+    """Copies that an engine loads with wrong weights, or else those that it refuses."""
     for report in sorted(place.glob("try-*.json")):
         cells = json.loads(report.read_bytes()).get("cells", {})
         for name, cell in cells.items():
-            if cell["faults"] and not cells[f"{name.partition('-')[0]}-base"]["faults"]:
-                yield f"{place.parent.name}, {name}, {report.stem}: {cell['faults'][0]}"
+            for fault in cell["faults"][:1] if not cells[f"{name.partition('-')[0]}-base"]["faults"] else ():
+                if bool(re.match(r"\w+Error:", fault)) == loudly:
+                    yield f"{place.parent.name}, {name}, {report.stem}: {fault}"

@@ -55,6 +55,7 @@ def list_modules(copy: Source, family: Family, weights: Iterable[Tensor], skippe
     quantized = {weight.module for weight in weights}
     matrices = (tensor.module for tensor in skipped if len(tensor.shape) == 2 and tensor.is_weight)
     linears = {name for name in matrices if not is_embedding(name) and family.is_linear(name) is not False}
+    linears |= {each.module for each in skipped if len(each.shape) == 2 and family.linear_embeddings.search(each.name)}
     linears |= family.list_tied_heads(copy.tensors)
     if has_head(copy.config) and not any(leaf(module) in HEADS for module in quantized | linears):
         linears.add("lm_head")  # a tied head is not stored

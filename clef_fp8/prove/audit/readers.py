@@ -24,7 +24,7 @@ class Lookup(NamedTuple):
     """An engine asks a list for a module."""
 
     module: str
-    names: Collection[str]  # any will do
+    names: Sequence[str]  # any will do
     fused: str = ""  # the layer or stack that it is part of. This comes first, but not in every version or format.
     is_linear: bool = True
 
@@ -98,8 +98,8 @@ class Transformers(Reader):
         if module in self.modules.others:
             return [Lookup(module, [name], is_linear=False) for name in names]
         if not family.router_is_linear and ROUTER.search(module):  # so either name will do
-            return [Lookup(module, {module, *names})]
-        return [Lookup(module, names)] if is_expert else [Lookup(module, [name]) for name in names]
+            return [Lookup(module, [module, *names])]
+        return [Lookup(module, sorted(names))] if is_expert else [Lookup(module, [name]) for name in names]
 
     def read_ignored(self, entry: str) -> Iterable[str]:
         """In the fp8 format an entry is renamed as a module is. It is then an ending, or an expression for a start."""
@@ -113,36 +113,39 @@ class Transformers(Reader):
         return choose_in_transformers(targets)
 
 
+@dataclass(frozen=True)
 class Vllm(Reader):
     engine = VLLM
+    learned: VllmNames
+    rule_count: int  # it looks up only the layers that are built with this many
 
     @cached_property
     def layers(self) -> set[str]:
         return {match[0] for name in self.modules.source.tensors if (match := re.search(r"layers\.\d+", name))}
 
-    @cached_property
-    def learned(self) -> VllmNames:
-        return self.modules.family.vllm_layers.get(self.version, VllmNames())
-
     def name_layer(self, module: str) -> set[str]:
         """The converter's table serves where nothing was learned, or the layers are numbered anew."""
-        family, (rules, prefixes) = self.modules.family, self.learned
-        if not family.vllm_layers or (family.numbers_mixers_last and ".mamba." in module):
-            return {map_name(rules, name) for name in family.in_vllm([module], self.layers)}
-        return {rename_prefix(map_module(rules, module), prefixes)}
+        family, rules = self.modules.family, self.learned.rules
+        if not family.vllm_versions or (family.numbers_mixers_last and ".mamba." in module):
+            names = {map_name(rules, name) for name in family.in_vllm([module], self.layers)}
+        else:
+            names = {rename_prefix(map_module(rules, module), self.learned.prefixes)}
+        return {each for each in names if self.learned.towers.get(each.split(".")[0], len(rules)) == self.rule_count}
 
-    def look_up(self, module: str) -> Iterable[Lookup]:
-        is_linear = module not in self.modules.others
-        if leaf(module) in HEADS or "lm_head" in module:
-            is_linear = self.method == MODELOPT and is_linear
-        elif ".experts." in f"{module}." and is_linear:
-            return self.look_up_experts(module)
-        lookups = []
+    def look_up(self, module: str) -> Iterator[Lookup]:
+        is_linear = module not in self.modules.others and (leaf(module) not in HEADS or self.method == MODELOPT)
+        if ".experts." in f"{module}." and is_linear:
+            yield from self.look_up_experts(module)
+            return
         for name in self.name_layer(module):
-            fused = {FUSED_NAMES.get(leaf(name)), self.modules.family.vllm_fused.get(leaf(name))} - {None}
-            layers = [f"{name.rpartition('.')[0]}.{each}" for each in fused]
-            lookups += [Lookup(module, [name], layer, is_linear) for layer in layers or [""]]
-        return lookups
+            parent, _, own = name.rpartition(".")
+            for layer in self.learned.fused.get(own, [FUSED_NAMES.get(own, own)]):
+                fused = f"{parent}.{layer}" if layer != own else ""
+                yield Lookup(module, [name, fused] if fused and self.method == MODELOPT else [name], fused, is_linear)
+            if module in self.modules.quantized:  # if it is stored fused, the usual members may be asked for
+                yield from (
+                    Lookup(module, [f"{parent}.{each}"], name) for each in FUSED_NAMES if FUSED_NAMES[each] == own
+                )
 
     def look_up_experts(self, module: str) -> Iterator[Lookup]:
         """In compressed-tensors' format it asks for the first expert's matrices, and then for stacks."""
@@ -158,16 +161,17 @@ class Vllm(Reader):
                 yield Lookup(module, [f"{experts}.0.{matrices[-1]}"], f"{experts}.{stack}", is_linear=False)
 
     def rename(self, entry: str) -> str:
-        rules = self.learned.rules
+        rules = self.learned.rules[: self.rule_count]
         if self.method == COMPRESSED and entry.startswith("re:"):
             return entry if self.version == "0.22" else f"re:{map_expression(rules, entry.removeprefix('re:'))}"
         return map_name(rules, entry) if "." in entry or (self.method != COMPRESSED and entry != ANY_LINEAR) else entry
 
     def read_ignored(self, entry: str) -> Iterable[str]:
-        """In ModelOpt's format an entry is a glob or any part of a name, and x* stands for x and x.*."""
+        """In ModelOpt's format an entry is a glob or any part of a name. A mapper takes x* for x and x.*."""
         if self.method != MODELOPT:
             return [] if self.method == FP8 and entry.startswith("re:") else [self.rename(entry)]
-        stems = [entry[:-1], f"{entry[:-1]}.*"] if re.fullmatch(r".*[^.]\*", entry, re.DOTALL) else [entry]
+        is_split = self.learned.has_mapper and re.fullmatch(r".*[^.]\*", entry, re.DOTALL)
+        stems = [entry[:-1], f"{entry[:-1]}.*"] if is_split else [entry]
         return [pattern for stem in stems for pattern in read_glob(self.rename(stem))]
 
     def find_ignored(self, listed: Sequence[str]) -> set[str]:
@@ -176,6 +180,9 @@ class Vllm(Reader):
             entries = "\n".join(entry for entry in map(self.rename, listed) if "experts" in entry)
             alone = {name for each in self.lookups for name in each.names if not each.fused and "experts" in name}
             ignored |= {name for name in alone if name in entries}
+        if self.method == MODELOPT and self.version == "0.22":  # a member of a fused layer must be spelled out
+            members = {each.names[0] for each in self.lookups if each.fused}
+            ignored -= members.difference(map(self.rename, listed))
         if self.method == MODELOPT:
             ignored |= {name for name in self.names if any(part in name for part in NEVER_IN_MODELOPT)}
         return ignored
@@ -191,9 +198,11 @@ def read_glob(glob: str) -> Iterator[str]:
         yield f"re:{fnmatch.translate(glob)}"
 
 
-def list_readers(modules: Modules, method: str | None) -> list[Reader]:
-    """transformers does not read ModelOpt's format."""
-    readers: list[Reader] = [Vllm(version, method, modules) for version in modules.family.vllm_layers or VERSIONS[VLLM]]
-    if method == MODELOPT:
-        return readers
-    return [*(Transformers(version, method, modules) for version in VERSIONS[TRANSFORMERS]), *readers]
+def list_readers(modules: Modules, method: str | None) -> Iterator[Reader]:
+    for version in VERSIONS[TRANSFORMERS] if method != MODELOPT else ():  # it does not read that format
+        yield Transformers(version, method, modules)
+    known = modules.family.vllm_layers
+    for version in modules.family.vllm_versions or VERSIONS[VLLM]:
+        learned = known.get(f"{version} {method}", known.get(version, VllmNames()))
+        for rule_count in {len(learned.rules), *learned.towers.values()}:
+            yield Vllm(version, method, modules, learned, rule_count)

@@ -31,14 +31,14 @@ class Targeting:
     def __init__(self, modules: Modules, method: str | None, targets: Sequence[str], listed: Sequence[str]) -> None:
         require_patterns(listed, "In the quantization_config,")
         self.modules, self.method, self.targets, self.listed = modules, method, targets, listed
-        self.readers = list_readers(modules, method)
+        self.readers = list(list_readers(modules, method))
         self.chosen: dict[str, set[str]] = defaultdict(set)  # a quantized module's targets, in any engine
         self.wrong: dict[str, set[str]] = defaultdict(set)  # the modules that each fault concerns
         for reader in self.readers:
             for (module, names, *_), is_ignored, target in reader.resolve(targets, listed):
                 if module not in modules.quantized:
                     if target and not is_ignored:
-                        self.wrong[f"{reader.engine} would take unquantized modules as quantized:"].add(min(names))
+                        self.wrong[f"{reader.engine} would take unquantized modules as quantized:"].add(names[0])
                 elif is_ignored:
                     self.wrong["its ignore list covers quantized ones:"].add(module)
                 elif target:

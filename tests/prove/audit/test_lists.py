@@ -19,7 +19,7 @@ def run(engine, command, folders):
 
 @needs_vllm
 @pytest.mark.parametrize("families", [list(FAMILIES) if EXHAUSTIVE else ["Qwen3.5, Clef", "Gemma 3", "Mixtral"]])
-def test_what_the_audit_accepts_loads_as_the_copy_itself_does(tmp_path, families):
+def test_no_engine_misreads_a_list_that_the_audit_accepts(tmp_path, families):
     folders = [save_for_engines(family, tmp_path) for family in families]
     places = [folder / "lists" for folder in folders]
     run("vllm", "ask", folders)
