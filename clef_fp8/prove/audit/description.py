@@ -12,6 +12,7 @@ from clef_fp8.checkpoint.quantization import (
     COMPRESSED,
     FP8,
     MODELOPT,
+    MXFP8,
     NVFP4,
     TENSOR,
     QuantizationConfig,
@@ -27,8 +28,8 @@ from clef_fp8.prove.audit import settings as may_have
 from clef_fp8.prove.audit.files.json_diff import ABSENT
 from clef_fp8.prove.audit.layout import Layout, QuantizedWeight
 from clef_fp8.prove.audit.modules import Modules
-from clef_fp8.prove.audit.settings import ANY, Allowed, check_weights, layout_of, list_activations, unexpected
-from clef_fp8.prove.audit.targets import CLASS_NAME, Targeting, find_fused_unlike
+from clef_fp8.prove.audit.settings import Allowed, check_weights, layout_of, list_activations, unexpected
+from clef_fp8.prove.audit.targets import CLASS_NAME, Targeting
 
 CACHE_SCALE = re.compile(r"\.\w*att\w*(\.[kv]_proj)?\.[kv]_scale$")
 KEY_PROJECTIONS = {"k_proj", "qkv_proj", "kv_a_proj_with_mqa", "query_key_value", "c_attn", "W_pack", "wk", "wkv"}
@@ -114,13 +115,15 @@ class Description:
             "quant_method": [FP8],
             "fmt": [None, "e4m3", "float8_e4m3fn"],
             "activation_scheme": ["dynamic", "static"] if block == TENSOR else ["dynamic"],
-            "scale_fmt": [ABSENT] if block == TENSOR else [ABSENT, "ue8m0"],
+            "scale_fmt": [ABSENT, "float"] if block == TENSOR else [ABSENT, "float", "ue8m0"],
+            "dequantize": [None, False],
         }
         yield from unexpected(quantization, allowed)
         lists = {tuple(quantization[key]) for key in keys if quantization.get(key) is not None}
         for listed in sorted(lists) or [("lm_head",)]:
-            yield from Targeting(self.modules, FP8, [ANY_LINEAR], listed).list_faults()
-        yield from find_fused_unlike(self.modules, dict.fromkeys(self.modules.quantized, FP8))
+            targeting = Targeting(self.modules, FP8, [ANY_LINEAR], listed)
+            yield from targeting.list_faults()
+        yield from targeting.find_fused_unlike(dict.fromkeys(self.modules.quantized, FP8))
 
         for name, qweight in self.layout.quantized.items():
             args, scale = qweight.args, qweight.tensors[1]
@@ -136,16 +139,11 @@ class Description:
     def check_modelopt(self, quantization: Json) -> Iterator[str]:
         config, modules = QuantizationConfig(quantization | {"quant_method": MODELOPT}), self.modules
         settings, layers = config.settings, config.layers
-        free = "quant_algo", "quantized_layers", "quant_method", "producer", "config_groups", "kv_cache_scheme"
-        allowed: Allowed = {
-            **may_have.UNUSED,
-            **dict.fromkeys((*free, "exclude_modules", "ignore"), ANY),
-            "kv_cache_quant_algo": [None, "FP8"],
-            "group_size": [None, int if layers is None else NVFP4.block[1]],
-        }
-        yield from unexpected(settings, allowed)
+        yield from unexpected(quantization.get("quantization", quantization), may_have.MODELOPT_SETTINGS)
         if "quantization" in quantization:  # vLLM reads beside it too
-            yield from unexpected(quantization, dict.fromkeys(("quantization", "quant_method", "producer"), ANY))
+            yield from unexpected(quantization, {**may_have.MODELOPT_HEADING, "quantization": [dict]})
+        if layers is not None and settings.get("group_size") not in (None, NVFP4.block[1]):
+            yield f"group_size is {settings['group_size']}"
         cache = {"type": "float", "num_bits": 8, "dynamic": False} if settings.get("kv_cache_quant_algo") else None
         yield from self.take_cache(settings.get("kv_cache_scheme") or cache)
         is_new_style = "ignore" in quantization and "quantization" not in quantization
@@ -153,7 +151,8 @@ class Description:
         # vLLM gives a layer's experts the algorithm of any module under their parent.
         experts = [f"{key[: dot.start()]}.experts" for key in layers or () for dot in re.finditer(r"\.", key)]
         targets = [ANY_LINEAR] if layers is None else [*layers, *experts]
-        yield from Targeting(modules, MODELOPT, targets, listed).list_faults()
+        targeting = Targeting(modules, MODELOPT, targets, listed)
+        yield from targeting.list_faults()
 
         chosen, unused = {}, set(layers or ())
         for name, qweight in self.layout.quantized.items():
@@ -165,8 +164,11 @@ class Description:
             wanted = [name, f"{name}_scale", f"{name}_scale_2"][: 3 if qweight.args == NVFP4 else 2]
             is_named = [tensor.name for tensor in qweight.tensors] == wanted and len(qweight.weight.shape) == 2
             is_sized = (layer or {}).get("group_size") in (None, NVFP4.block[1], qweight.args.block[1])
-            if not (scheme and scheme.weights == qweight.args and is_named and is_sized):
+            is_typed = (scale.dtype in FLOAT_DECODERS) != (qweight.args in (MXFP8, NVFP4))
+            if not (scheme and scheme.weights == qweight.args and is_named and is_sized and is_typed):
                 self.add(MISDESCRIBED, module)
+            elif layers and (odd := unexpected(layer or {}, may_have.MODELOPT_LAYER)):
+                self.add(f"{odd[0]} for", module)
             elif (scheme.strategy == "block") != (len(scale.shape) == 4):
                 self.add("vLLM expects scales of another shape in", module)
             elif scheme.activations:
@@ -174,7 +176,7 @@ class Description:
                 self.take_activations(qweight, ["input_scale"] if is_static else [])
             else:
                 self.activations.add("not quantized")
-        yield from find_fused_unlike(modules, chosen)
+        yield from targeting.find_fused_unlike(chosen)
         if unused:  # vLLM also reads a fused layer's name, and any that begins with a module's
             yield printable(f"its quantized_layers has {min(unused):.80}, which is no quantized module of the copy")
 
@@ -208,7 +210,7 @@ class Description:
                 for fault in self.check_group(quantization.get("format"), found[0], qweight):
                     self.add(fault, module)
         if len(chosen) == len(self.layout.quantized):
-            yield from find_fused_unlike(self.modules, chosen)
+            yield from targeting.find_fused_unlike(chosen)
             used = {id(groups[target]) for targets in targeting.chosen.values() for target in targets}
             for name, group in quantization["config_groups"].items():
                 if group.get("weights") is not None and id(group) not in used:  # an engine could yet find it a module

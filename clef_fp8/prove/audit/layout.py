@@ -114,7 +114,7 @@ def read_beside(copy: Source, original: Source, decoded: Mapping[str, StoredWeig
     if not (quantization := find_quantization(copy)):
         return layout
     layout.method, layout.calibration = quantization.method, quantization.find_calibration()
-    if layout.method == FP8 and quantization.settings.get("scale_fmt"):
+    if layout.method == FP8 and quantization.settings.get("scale_fmt") == "ue8m0":
         layout.scale_fmt = "ue8m0"
     modules, qvalues = group_by_module(copy.tensors), dict[str, Tensor | None]()
     for module, members in modules.items():

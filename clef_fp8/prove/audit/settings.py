@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from clef_fp8.base.jsonfile import Json
-from clef_fp8.checkpoint.quantization import COMPRESSED, NVFP4, ROW, TENSOR, read_args, with_defaults
+from clef_fp8.checkpoint.quantization import COMPRESSED, MODELOPT, NVFP4, ROW, TENSOR, read_args, with_defaults
 from clef_fp8.checkpoint.tensors import Tensor, leaf
 from clef_fp8.formats.nvfp4 import Nvfp4
 from clef_fp8.formats.packed_int import PackedInt
@@ -32,6 +32,15 @@ COMPRESSED_CONFIG: Allowed = {
     **UNUSED, "quant_method": [COMPRESSED], "quantization_status": ["compressed"], "config_groups": [dict],
     "format": [str], "ignore": [None, list], "kv_cache_scheme": [None, dict],
     "global_compression_ratio": [None, int, float], "version": ANY, "provider": ANY,
+}  # fmt: skip
+# vLLM goes by the quant_method, even in ModelOpt's own file.
+MODELOPT_HEADING: Allowed = {
+    "quant_method": [None, *(MODELOPT + ending for ending in ("", "_fp4", "_mxfp8", "_mixed"))], "producer": ANY
+}  # fmt: skip
+MODELOPT_LAYER: Allowed = {"quant_algo": [str], "group_size": [None, int]}
+MODELOPT_SETTINGS: Allowed = {
+    **UNUSED, **MODELOPT_HEADING, **MODELOPT_LAYER, "kv_cache_quant_algo": [None, "FP8"],
+    **dict.fromkeys(("quantized_layers", "config_groups", "kv_cache_scheme", "exclude_modules", "ignore"), ANY),
 }  # fmt: skip
 
 

@@ -82,11 +82,12 @@ class Targeting:
             if unknown and (is_renamed or OPEN_TO_RENAMING.search(entry)):
                 yield entry
 
-
-def find_fused_unlike(modules: Modules, schemes: Mapping[str, object]) -> Iterator[str]:
-    """`schemes` has those of the quantized modules."""
-    kinds = defaultdict(set)
-    for module in modules.linears:
-        kinds[modules.family.fused_group(module)].add(schemes.get(module))
-    if mixed := [layer for layer, found in kinds.items() if len(found) > 1]:
-        yield f"vLLM runs as one layer modules that are not quantized alike: {some_of(sorted(mixed), 3)}"
+    def find_fused_unlike(self, schemes: Mapping[str, object]) -> Iterator[str]:
+        """`schemes` has those of the quantized modules."""
+        linears, kinds = self.modules.linears, defaultdict(set)
+        members = {(self.modules.family.fused_group(module), module) for module in linears}
+        members |= {(it.fused, it.module) for reader in self.readers for it in reader.lookups if it.module in linears}
+        for layer, module in members:
+            kinds[layer].add(schemes.get(module))
+        if mixed := [layer for layer, found in kinds.items() if layer and len(found) > 1]:
+            yield f"vLLM runs as one layer modules that are not quantized alike: {some_of(sorted(mixed), 3)}"

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from checkpoints import edit_json, load
+from checkpoints import INDEX, edit_json, load
 from compare_support import make_model
 from families.miniatures import FAMILIES
 from prove.audit.copies import (
@@ -410,3 +410,44 @@ def test_in_vllm_0_22_the_class_outranks_a_fused_layers_members(original, own):
     assert verify(copy, src=original).ok  # that expression reaches qkv_proj too
     edit_quantization(copy, lambda _, group: group.update(targets=[r"re:.*\.[qkv]_proj$"]))
     assert_different(verify(copy, src=original), "config.json", "choose different groups")
+
+
+def test_what_vllm_fuses_needs_one_scheme_even_where_we_would_skip_it(tmp_path):
+    source = make_model("Qwen3.5, Clef", tmp_path / "source")
+    copy = model_free(source, tmp_path / "copy", "FP8_DYNAMIC", ["lm_head", "re:.*(embed|visual|conv1d|in_proj_b)"])
+    assert_different(verify(copy, src=source), "config.json", "not quantized alike: language_model.model.layers.0")
+
+
+def test_modelopts_file_may_not_name_another_method(original, tmp_path):
+    copy = ours(original, tmp_path / "copy", "fp8-channel")
+    edit_file(copy / "config.json", lambda config: config.pop("quantization_config"))
+    settings = {"producer": {"name": "modelopt"}, "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN", "ignore": ["lm_head"]}
+    (copy / "hf_quant_config.json").write_text(json.dumps(settings))
+    assert verify(copy, src=original).ok
+    edit_json(copy / "hf_quant_config.json", quant_method="compressed-tensors")
+    assert_different(verify(copy, src=original), "hf_quant_config.json", "quant_method")
+
+
+def test_modelopts_mxfp8_needs_exponents_for_scales(original, own):
+    def widen(tensors):
+        tensors |= {name: (each.float() - 127).exp2() for name, each in tensors.items() if name.endswith("_scale")}
+
+    copy, settings = own("MXFP8"), {"quant_method": "modelopt", "quant_algo": "MXFP8", "ignore": ["lm_head"]}
+    edit_json(copy / "config.json", quantization_config=settings)
+    assert verify(copy, src=original).ok
+    assert_different(verify(edit_tensors(copy, widen), src=original), "config.json", "does not describe the tensors")
+
+
+def test_a_shard_may_not_be_named_like_a_vocabulary(original, own):
+    copy, name = edit_tensors(own("W8A8"), lambda _: None), "tekken.json.safetensors"
+    index = {"metadata": {}, "weight_map": dict.fromkeys(load(copy), name)}
+    (copy / "model.safetensors").rename(copy / name)
+    (copy / INDEX).write_text(json.dumps(index))
+    assert_different(verify(copy, src=original), INDEX, name)
+
+
+def test_transformers_own_fp8_config_passes(original, tmp_path):
+    copy = ours(original, tmp_path / "copy", "fp8-block")
+    config = transformers.FineGrainedFP8Config(modules_to_not_convert=["lm_head"])
+    edit_json(copy / "config.json", quantization_config=json.loads(config.to_json_string(use_diff=False)))
+    assert verify(copy, src=original).differences == {}

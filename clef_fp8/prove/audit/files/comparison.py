@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from clef_fp8.base.errors import DamagedError
 from clef_fp8.base.jsonfile import without_conflicts
 from clef_fp8.base.log import some_of
-from clef_fp8.checkpoint.files import CONFIG, HARMLESS, INDEX, LONE_SHARD, NOT_SOUGHT, SCRIPTS
+from clef_fp8.checkpoint.files import CONFIG, HARMLESS, INDEX, LONE_SHARD, NOT_SOUGHT, SCRIPTS, SOUGHT
 from clef_fp8.checkpoint.hub.model import HubModel
 from clef_fp8.checkpoint.inventory import SECOND_SET, TOO_LARGE, UNREAD
 from clef_fp8.checkpoint.manifest import hash_own_scripts
@@ -159,6 +159,8 @@ class FileComparison:
             yield f"transformers reads only {LONE_SHARD}, and not the other shards"
         if odd := sorted(name for name in shards if not name.endswith(".safetensors")):
             yield f"loaders do not take {odd[0]} for safetensors"
+        if sought := sorted(filter(re.compile(SOUGHT).search, shards - set(self.original.weight_map.values()))):
+            yield f"a loader may take {sought[0]} for something else than a shard"
         before = self.original.read_object(INDEX).get("metadata") if self.original.weight_map else {}
         after = self.copy.read_object(INDEX).get("metadata") if self.copy.weight_map else {}
         if isinstance(before, dict) and not isinstance(after, dict):
