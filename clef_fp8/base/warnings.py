@@ -189,6 +189,8 @@ GLOBAL_SCALE_UNSHARED = in_vllm(
     "That is a fault of llm-compressor's; --scheme NVFP4A16 avoids it.",
 )
 SCALES_ZEROED = in_vllm("scales-zeroed", "vLLM's Marlin kernel zeroes the many subnormal scales of {modules}.")
+STACKS_UNTRIED = in_vllm("stacks-untried", "Not every class of vLLM reads the scales of stacked experts.")
+NEVER_QUANTIZED = in_vllm("never-quantized", "vLLM builds {modules} unquantized, and may refuse or misread them.")
 NAMES_UNKNOWN = CopyWarning(
     "names-unknown",
     "transformers renames this family's modules in ways not known here. It may misread the ignore list.",

@@ -44,6 +44,7 @@ class Family(ModuleRules):
     calibrated_scales: re.Pattern[str]  # of activations and the KV cache. They go with a source's quantization.
     skipped: Mapping[str, str] = field(default_factory=dict)  # the reason for the modules that each expression finds
     tied_heads: frozenset[str] = frozenset()  # Linears that leave no trace in a checkpoint, besides lm_head
+    needs_stored_head: bool = False  # vLLM's class ties none, whatever the config says
     # Learned replacements of names' prefixes, made after the substitutions: a table for each version that differs.
     transformers_prefixes: Sequence[Mapping[str, str]] = ()
     vllm_prefixes: Sequence[Mapping[str, str]] = ()
@@ -79,6 +80,11 @@ class Family(ModuleRules):
     def why_never_quantize(self, module: str) -> str | None:
         """Why an engine would misread this module if it were quantized, whatever the source has."""
         return next((reason for pattern, reason in self.skipped.items() if re.search(pattern, module)), None)
+
+    def may_end_in_partial_block(self, module: str) -> bool:
+        """Of rows, in the fp8 format: where no other Linear's rows follow."""
+        is_alone = self.fused_group(module) == module and leaf(module) not in self.stored_fused
+        return is_alone or leaf(module) in self.may_end_ragged
 
     def list_limits(
         self, used: Sequence[Options], *, has_quantized_experts: bool, has_skipped_experts: bool

@@ -15,6 +15,7 @@ from clef_fp8.families.family import Family, Limit, Stacks
 from clef_fp8.families.mappers import VllmNames
 
 EXPERTS_SKIPPED = "int8 with its experts skipped"
+NEVER_IN_VLLM = "vLLM never quantizes it"
 TRIALS = {"fp8-channel": "fp8-channel|FP8", "W4A16": r"W\dA16", "NVFP4A16": "NV|MX"}
 
 
@@ -45,6 +46,7 @@ def with_learned_layers(family: Family, row: Json) -> Family:
         not_linears=set(row.get("not_linears", ())),
         skipped={rf"(^|\.){pattern}$": reason for pattern, reason in skipped.items()},
         fused=merge_groups([*family.fused, *row.get("fused", ())]),
+        needs_stored_head=family.needs_stored_head or "needs_stored_head" in row,
         stacks=Stacks(**row["stacks"]) if "stacks" in row else family.stacks,
         reads_only_stacks=family.reads_only_stacks or "reads_only_stacks" in row,
     )

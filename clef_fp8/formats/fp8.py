@@ -131,9 +131,7 @@ class Fp8Block(ByteFormat):
         name, (rows, columns), block = leaf(weight.module), weight.shape, self.weights.block
         if name in family.reordered_rows:
             return "vLLM reorders its rows, and not its blocks"
-        # In the fp8 format, engines allow a partial last block of rows where no other Linear's rows follow.
-        is_alone = family.fused_group(weight.module) == weight.module and name not in family.stored_fused
-        may_be_ragged = self.method == FP8 and (is_alone or name in family.may_end_ragged) and rows > block[0]
+        may_be_ragged = self.method == FP8 and family.may_end_in_partial_block(weight.module) and rows > block[0]
         return None if (may_be_ragged or rows % block[0] == 0) and columns % block[1] == 0 else mismatch_reason(block)
 
     def list_limits(self, weights: Sequence[Tensor]) -> Iterator[CopyWarning]:

@@ -33,6 +33,7 @@ from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers import quantization
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import registry
@@ -224,6 +225,22 @@ def find_expert_names(folder: Path) -> str | None:
     return None
 
 
+def ties_head(folder: Path) -> bool:
+    """Where the config asks for that. Some classes ignore it, and wait for a stored head."""
+    config = json.loads((folder / "original" / "config.json").read_bytes())
+    for section in (config, config.get("text_config") or {}):
+        section["tie_word_embeddings"] = True
+    with tempfile.TemporaryDirectory(dir=folder) as place:
+        Path(place, "config.json").write_text(json.dumps(config))
+        try:
+            layers = list(build(Path(place))[0].modules())
+        except Exception as error:  # no wrong weights, then
+            describe_error(error)
+            return True
+    others = {id(getattr(each, "weight", None)) for each in layers if not isinstance(each, ParallelLMHead)}
+    return all(id(each.weight) in others for each in layers if isinstance(each, ParallelLMHead))
+
+
 def ask(folder: Path) -> Json:
     load_original(folder)
     layers: dict[str, list[Json]] = {}
@@ -232,7 +249,7 @@ def ask(folder: Path) -> Json:
             layers[str(settings["quant_method"])] = ask_in_format(folder, settings, *rest)
         except Exception as error:  # a copy in that format will fail likewise, and be warned of
             describe_error(error)
-    return {"layers": layers, "expert_names": find_expert_names(folder)}
+    return {"layers": layers, "expert_names": find_expert_names(folder), "ties_head": ties_head(folder)}
 
 
 def can_split(folder: Path, gpus: int) -> bool:

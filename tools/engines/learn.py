@@ -11,7 +11,7 @@ from clef_fp8.base.warnings import TRANSFORMERS, VERSIONS, VLLM
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
 from clef_fp8.checkpoint.tensors import leaf, with_wildcards
 from clef_fp8.families.family import Stacks, rename_prefix
-from clef_fp8.families.learned import merge_groups
+from clef_fp8.families.learned import NEVER_IN_VLLM, merge_groups
 from clef_fp8.families.mappers import Rule, map_module, map_name
 from clef_fp8.families.modules import rename
 from clef_fp8.families.table import IN_EVERY_ENGINE, ORDINARY
@@ -128,7 +128,8 @@ def learn_vllm_names(folders: Sequence[Path]) -> Iterator[tuple[str, Json]]:
 def list_tied_heads(answer: Json) -> Iterator[str]:
     embeddings = {name for module in answer["modules"] if "Embed" in module["class"] for name in module["stored"]}
     for module in answer["modules"]:
-        if module["class"] == "Linear" and embeddings.intersection(module["stored"]) and module["name"] != "lm_head":
+        may_be_tied = embeddings.intersection(module["stored"]) or leaf(module["name"]) == "lm_head"
+        if module["class"] == "Linear" and may_be_tied and module["name"] != "lm_head":
             yield module["name"]
 
 
@@ -179,7 +180,7 @@ def learn_family(folders: Sequence[Path]) -> Json:
     known = {name for name, _, _ in candidates if leaf(name) in linears | ORDINARY.linears}
     for layer in layers:
         if not layer["is_quantizable"]:
-            skipped = dict.fromkeys(known.intersection(layer["stored"]), "vLLM never quantizes it") | skipped
+            skipped = dict.fromkeys(known.intersection(layer["stored"]), NEVER_IN_VLLM) | skipped
 
     fused = [each["stored"] for each in layers if len({name.rpartition(".")[0] for name in each["stored"]}) == 1]
     groups = merge_groups(
@@ -198,6 +199,7 @@ def learn_family(folders: Sequence[Path]) -> Json:
         "skipped": shorten(skipped, known - skipped.keys()),
         "fused": sorted(sorted(group) for group in groups if len(group) > 1 and group not in ORDINARY.fused),
         "tied_heads": sorted({name for answer in in_transformers for name in list_tied_heads(answer)}),
+        "needs_stored_head": not all(answer["ties_head"] for answer in in_vllm),
         "stacks": max(filter(None, stacks), key=len, default=None),
         "reads_only_stacks": any(answer["reads_only_stacks"] for answer in in_transformers),
         "transformers_prefixes": (renamed := learn_transformers_names(in_transformers)),

@@ -149,11 +149,17 @@ def make_respelled(folder: Path, place: Path, seed: int = 0) -> None:
             break
 
 
+def is_warned_of(place: Path, copy: str, report: str) -> bool:
+    _, engine, version = report.split("-")
+    warnings = clef_fp8.verify(place / "copies" / copy, src=place / "original", allow_faithful=True).warnings
+    return any(re.match(rf"(?i){engine} ([\d.]+ to )?{version} ", warning) for warning in warnings)
+
+
 def list_misread(place: Path, *, loudly: bool = False) -> Iterator[str]:
-    """Copies that an engine loads with wrong weights, or else those that it refuses."""
+    """Copies that an engine loads with wrong weights, or else those that it refuses. Not those with a warning of it."""
     for report in sorted(place.glob("try-*.json")):
         cells = json.loads(report.read_bytes()).get("cells", {})
         for name, cell in cells.items():
             for fault in cell["faults"][:1] if not cells[f"{name.partition('-')[0]}-base"]["faults"] else ():
-                if bool(re.match(r"\w+Error:", fault)) == loudly:
+                if bool(re.match(r"\w+Error:", fault)) == loudly and not is_warned_of(place, name, report.stem):
                     yield f"{place.parent.name}, {name}, {report.stem}: {fault}"

@@ -123,17 +123,26 @@ class Description:
         for listed in sorted(lists) or [("lm_head",)]:
             targeting = Targeting(self.modules, FP8, [ANY_LINEAR], listed)
             yield from targeting.list_faults()
-        yield from targeting.find_fused_unlike(dict.fromkeys(self.modules.quantized, FP8))
+        # In this format vLLM dequantizes an indexer's keys, which it fuses with an unquantized Linear.
+        family, kept = (
+            self.modules.family,
+            (name for name in self.modules.quantized if not name.endswith(".indexer.wk")),
+        )
+        yield from targeting.find_fused_unlike(dict.fromkeys(kept, FP8))
 
         for name, qweight in self.layout.quantized.items():
-            args, scale = qweight.args, qweight.tensors[1]
+            module, args, scale = qweight.weight.module, qweight.args, qweight.tensors[1]
             is_named = scale.name == name + ("_scale" if block == TENSOR else "_scale_inv")
             is_grid = scale.dtype in FLOAT_DECODERS and (
                 block == TENSOR or len(scale.shape) == len(qweight.weight.shape)
             )
             is_fp8 = (args.type, args.bits, args.block) == ("float", 8, block)
             if not (is_fp8 and is_named and is_grid) or "lm_head" in name:
-                self.add(MISDESCRIBED, qweight.weight.module)
+                self.add(MISDESCRIBED, module)
+            elif (
+                block != TENSOR and qweight.weight.shape[-2] % block[0] and not family.may_end_in_partial_block(module)
+            ):
+                self.add("vLLM gives a fused layer's rows the wrong scales after a partial block, as in", module)
             self.take_activations(qweight, ["input_scale"] if quantization["activation_scheme"] == "static" else [])
 
     def check_modelopt(self, quantization: Json) -> Iterator[str]:

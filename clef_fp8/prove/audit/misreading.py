@@ -8,17 +8,20 @@ from clef_fp8.base.warnings import (
     EXPERT_SCALES_DROPPED,
     MODELOPT_IGNORED,
     NAMES_UNKNOWN,
+    NEVER_QUANTIZED,
     NOT_AS_TEXT_MODEL,
     NOT_KNOWN_LINEARS,
     PARTIAL_BLOCKS,
     STACK_SCALES_DROPPED,
     STACKS_ONLY,
+    STACKS_UNTRIED,
     TENSOR_SCALES_IGNORED,
     CopyWarning,
 )
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, MODELOPT, ROW, TENSOR, Scheme
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack
 from clef_fp8.families.family import Family
+from clef_fp8.families.learned import NEVER_IN_VLLM
 from clef_fp8.formats.fp8 import warn_of_kept_in_f32
 from clef_fp8.formats.hardware import list_dropping_experts, warn_of_static_latents
 from clef_fp8.make.decide.converter import is_of_experts
@@ -53,7 +56,7 @@ def list_expert_limits(layout: Layout, family: Family) -> Iterator[CopyWarning]:
     elif singles and family.reads_only_stacks and not (layout.method == COMPRESSED and family.unstacks_compressed):
         yield STACKS_ONLY
     if layout.method == FP8 and any(is_expert_stack(qweight.weight) for qweight in quantized):
-        yield STACK_SCALES_DROPPED
+        yield from (STACK_SCALES_DROPPED, STACKS_UNTRIED)
 
 
 def ends_in_partial_block(weight: Tensor, block: tuple[int, int]) -> bool:
@@ -96,6 +99,8 @@ def list_misreadings(description: Description) -> Iterator[CopyWarning]:
     yield from family.list_limits(options, has_quantized_experts=any(experts), has_skipped_experts=not all(experts))
     if layout.method == COMPRESSED and family.renamed_otherwise:
         yield NAMES_UNKNOWN
+    if never := [name for name in description.modules.quantized if family.why_never_quantize(name) == NEVER_IN_VLLM]:
+        yield NEVER_QUANTIZED.about(never)
     if description.misleads_text_model:
         yield NOT_AS_TEXT_MODEL
     if description.modules.unknown:

@@ -203,6 +203,8 @@ def list_readers(modules: Modules, method: str | None) -> Iterator[Reader]:
         yield Transformers(version, method, modules)
     known = modules.family.vllm_layers
     for version in modules.family.vllm_versions or VERSIONS[VLLM]:
-        learned = known.get(f"{version} {method}", known.get(version, VllmNames()))
+        learned = known.get(version, VllmNames())
+        if method != COMPRESSED:
+            learned = known.get(f"{version} {FP8}", learned)
         for rule_count in {len(learned.rules), *learned.towers.values()}:
             yield Vllm(version, method, modules, learned, rule_count)

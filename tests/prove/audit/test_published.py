@@ -241,3 +241,13 @@ def test_modelopts_blocks_are_faithful_if_their_scales_have_its_shape(original, 
     assert verify(copy, src=original).grade == "FAITHFUL"
     edit_tensors(copy, lambda tensors: rename(tensors, (-1, 2)))
     assert_different(verify(copy, src=original), "config.json", "vLLM expects scales of another shape")
+
+
+def test_gpt_osss_stacks_are_not_read_quantized(tmp_path):
+    stacks = {f"{EXPERTS}.gate_up_proj": bell(2, 128, 256), f"{EXPERTS}.down_proj": bell(2, 128, 128, seed=1)}
+    config = {"model_type": "gpt_oss"}
+    blocks = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    copy = save(tmp_path / "copy", stack_up(stacks, formulas.fp8_block), config | {"quantization_config": blocks})
+    assert_different(
+        verify(copy, src=save(tmp_path / "a", stacks, config)), f"{EXPERTS}.down_proj", "not known to read"
+    )

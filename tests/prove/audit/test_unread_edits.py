@@ -451,3 +451,39 @@ def test_transformers_own_fp8_config_passes(original, tmp_path):
     config = transformers.FineGrainedFP8Config(modules_to_not_convert=["lm_head"])
     edit_json(copy / "config.json", quantization_config=json.loads(config.to_json_string(use_diff=False)))
     assert verify(copy, src=original).differences == {}
+
+
+@pytest.mark.parametrize(("key_heads", "is_ok"), [(1, False), (2, True)])
+def test_members_of_a_fused_layer_must_fill_their_blocks(tmp_path, monkeypatch, key_heads, is_ok):
+    source = tiny_llama(tmp_path / "source", num_key_value_heads=key_heads)
+    monkeypatch.setattr(Fp8Block, "find_mismatch", lambda *_: None)  # as another converter would
+    verdict = verify(ours(source, tmp_path / "copy", "fp8-block"), src=source)
+    assert (verdict.ok, "after a partial block" in str(verdict.differences)) == (is_ok, not is_ok)
+
+
+@pytest.mark.parametrize(("family", "is_ok"), [("GLM-4.5", False), ("Qwen3", True)])
+def test_a_tied_head_may_go_only_where_vllm_ties_it(tmp_path, family, is_ok):
+    source = make_model(family, tmp_path / "source")
+    edit_json(source / "config.json", tie_word_embeddings=True)
+    edit_tensors(source, lambda tensors: tensors.update({"lm_head.weight": tensors["model.embed_tokens.weight"] + 0}))
+    copy = edit_tensors(ours(source, tmp_path / "copy", "FP8_DYNAMIC"), lambda tensors: tensors.pop("lm_head.weight"))
+    assert verify(copy, src=source).differences == ({} if is_ok else {"lm_head.weight": "dropped"})
+
+
+def test_a_tied_head_is_listed_under_its_own_name(tmp_path):
+    source = edit_tensors(make_model("Llama 4", tmp_path / "a"), lambda each: each.pop("language_model.lm_head.weight"))
+    edit_file(
+        source / "config.json", lambda it: [each.update(tie_word_embeddings=True) for each in (it, it["text_config"])]
+    )
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
+    assert verify(copy, src=source).ok
+    report = transformers.AutoModelForImageTextToText.from_pretrained(copy, output_loading_info=True)[1]
+    assert not report["missing_keys"]
+    edit_quantization(copy, lambda quantization, _: quantization["ignore"].remove("language_model.lm_head"))
+    assert_different(verify(copy, src=source), "config.json", "as quantized: language_model.lm_head")
+
+
+def test_a_layer_that_vllm_builds_unquantized_is_warned_of(tmp_path):
+    source = make_model("LFM2", tmp_path / "source")
+    copy = model_free(source, tmp_path / "copy", "FP8_DYNAMIC", ["lm_head", r"re:.*(embed|conv\.conv)"])
+    assert "conv.in_proj" in str(verify(copy, src=source).warnings)

@@ -104,6 +104,8 @@ def pair_tensors(copy: Source, family: Family, layout: Layout, activation_scales
             pairing.differences[name] = "added"
         elif weight.shape != qweight.weight.shape or weight.dtype not in FLOAT_DECODERS:
             pairing.differences[name] = f"holds {list(qweight.weight.shape)}, and the original {describe(weight)}"
+        elif len(weight.shape) == 3 and not split_stack(weight, layout.original.tensors, family.stacks):
+            pairing.differences[name] = "a stack that engines are not known to read quantized"
         else:
             weights[name] = weight
 
@@ -135,7 +137,7 @@ def pair_tensors(copy: Source, family: Family, layout: Layout, activation_scales
 
     computed = []
     for name, tensor in unpaired.items():
-        if embedding := find_tied_embedding(tensor, copy, layout):
+        if not family.needs_stored_head and (embedding := find_tied_embedding(tensor, copy, layout)):
             pairing.pairs.append(UnquantizedPair(source, tensor, copy.store, embedding))
             pairing.notes.append(f"{name} is tied and left out. The original's was held against {embedding.name}.")
         elif is_computed(name, layout.original):
