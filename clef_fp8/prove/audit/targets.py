@@ -17,6 +17,12 @@ VLLM_CLASSES = {f"{kind}ParallelLinear" for kind in ("Row", "Column", "MergedCol
 VLLM_CLASSES |= {"VocabParallelEmbedding", "ParallelLMHead", "FusedMoE", "RoutedExperts", "Attention"}
 # Even where no Linear is renamed, experts may be, and an expression can turn on the name of any other module.
 OPEN_TO_RENAMING = re.compile(r"block_sparse_moe|[(\[{|]")
+# vLLM matches with the regex module, which reads other syntax, such as [[:alpha:]] or {e<=1}, otherwise than re.
+COMMON_SYNTAX = re.compile(
+    r"""re:(?: [\w.*+?|^$)-] | \((?:\?:|\?<?[=!]|(?!\?)) | \\[-._AbdDsSwWZ]
+    | \{\d+(?:,\d*)?} | \[\^?[\w.\\-]+(?<!\\)] )*+""",
+    re.VERBOSE | re.ASCII,
+)
 
 
 def within_layers(module: str) -> str:
@@ -67,6 +73,9 @@ class Targeting:
                 yield f"its ignore list has {entry:.80}, which may match otherwise once it is renamed"
         if self.method != COMPRESSED:
             return
+        for entry in (*self.targets, *listed):
+            if entry.startswith("re:") and not COMMON_SYNTAX.fullmatch(entry):
+                yield f"its expression {entry:.80} has syntax that the engines may not read alike"
         expressions = {target for target in self.targets if target.startswith("re:")}
         if unknown := set(self.targets) - expressions - known - {ANY_LINEAR}:
             yield f"it targets {min(unknown)}, which is no Linear of the copy"

@@ -310,3 +310,15 @@ def test_a_file_that_only_others_read_may_be_indented_but_not_reordered(pair):
     assert verify(copy, src=source).ok
     (copy / "modules.json").write_text('[{"b": true, "a": true}]')  # of several ways to pool, vLLM takes the first
     assert_different(verify(copy, src=source), "modules.json", "another order")
+
+
+@pytest.mark.parametrize("setting", [{"do_rescale": None}, {"padding_side": "right"}])
+def test_a_processor_reads_even_the_tokenizers_nulls_and_defaults(tmp_path, setting):
+    source = make_model("Mistral Small 3", tmp_path / "source")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    transformers.LlavaProcessor(transformers.CLIPImageProcessor(), tokenizer, patch_size=14).save_pretrained(source)
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
+    transformers.AutoProcessor.from_pretrained(source).save_pretrained(copy)
+    assert verify(copy, src=source).ok
+    edit_json(copy / SETTINGS, **setting)
+    assert_different(verify(copy, src=source), SETTINGS, "for the processor")

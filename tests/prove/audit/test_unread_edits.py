@@ -487,3 +487,15 @@ def test_a_layer_that_vllm_builds_unquantized_is_warned_of(tmp_path):
     source = make_model("LFM2", tmp_path / "source")
     copy = model_free(source, tmp_path / "copy", "FP8_DYNAMIC", ["lm_head", r"re:.*(embed|conv\.conv)"])
     assert "conv.in_proj" in str(verify(copy, src=source).warnings)
+
+
+@pytest.mark.parametrize(
+    ("ending", "is_ok"),
+    [("[^[:alpha:]]*$", False), ("(?!x{e<=1})", False), (r"(?:\.\d{1,2}|[a-z_.]+)?(?<!x)\Z", True)],
+)
+@pytest.mark.filterwarnings("ignore:Possible nested set")
+def test_an_expression_must_mean_the_same_to_vllms_regex_module(original, own, ending, is_ok):
+    copy, entry = own("W8A8"), f"re:lm_head{ending}"
+    edit_quantization(copy, lambda quantization, _: quantization["ignore"].append(entry))
+    verdict = verify(copy, src=original)
+    assert (verdict.ok, "may not read alike" in str(verdict.differences)) == (is_ok, not is_ok)

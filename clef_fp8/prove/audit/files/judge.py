@@ -201,7 +201,9 @@ class Judge:
     def is_read(self, path: Sequence[str], found: Loaded) -> bool:
         """A key of the config may be loaded under another name. Then another value there changes what is loaded."""
         config = json.loads(self.copy[CONFIG])
-        look_up(config, path[:-1])[path[-1]] = "another value"
+        value = look_up(config, path)  # one of another type may be refused, even where it is not used
+        other = not value if isinstance(value, bool) else value + 1 if isinstance(value, int | float) else "another"
+        look_up(config, path[:-1])[path[-1]] = other
         try:
             return load(loading.load_config, {CONFIG: json.dumps(config).encode()}) != found
         except Exception:

@@ -58,6 +58,7 @@ def load_generation(folder: Path) -> Loaded:
 
 def load_tokenizer(folder: Path) -> Loaded:
     from transformers import AutoTokenizer, ProcessorMixin
+    from transformers.processing_utils import TextKwargs
 
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     backend, template = parse(TOKENIZER, tokenizer.backend_tokenizer.to_str().encode()), tokenizer.chat_template
@@ -73,6 +74,11 @@ def load_tokenizer(folder: Path) -> Loaded:
     settings |= {"tokenizer_class": type(tokenizer).__name__, "processor_class": next(filter(None, classes), None)}
 
     has_processor = processors or (folder / PROCESSOR_TEMPLATE).exists()
+    if has_processor:  # it passes any setting that is there, even a null, on to each of its parts
+        for key, value in tokenizer.init_kwargs.items():
+            is_foreign = key in keys and not (hasattr(tokenizer, key) or key.endswith(("_file", "_tokens")))
+            if key in TextKwargs.__annotations__ or (is_foreign and value in UNSET):
+                settings[f"{key}, for the processor,"] = "set"
     of_processor = ProcessorMixin.get_processor_dict(folder)[0].get("chat_template") if has_processor else None
     templates = {"the tokenizer's chat template": template, "the processor's chat template": of_processor}
     named = template if isinstance(template, dict) else {"default": template}
