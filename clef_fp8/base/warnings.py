@@ -137,6 +137,11 @@ F16_GLOBAL_SCALE = in_vllm(
 CAUTION = "caution"
 SAVES_LITTLE = CopyWarning(CAUTION, "This copy saves little: its weights take {after}, and the original's {before}.")
 UNTRIED = CopyWarning(CAUTION, "The family {family} has not been tried in {engines}, so this copy may not run there.")
+PREFIX_UNTRIED = CopyWarning(
+    CAUTION,
+    "The family has not been tried with its layers under {modules}. An engine that renames them may misread the ignore "
+    "list and load wrong weights, with no error.",
+)
 
 FAILED_TRIAL = CopyWarning("failed-trial", "could not run this family's miniature in {scheme}: {error}")
 

@@ -4,6 +4,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+# A target's expression is also held against a layer's class.
+VLLM_CLASSES = {f"{kind}ParallelLinear" for kind in ("Row", "Column", "MergedColumn", "QKV")} | {"ReplicatedLinear"}
+VLLM_CLASSES |= {"VocabParallelEmbedding", "ParallelLMHead", "FusedMoE", "RoutedExperts", "Attention"}
+
 
 class Rule(NamedTuple):
     kind: str  # regex, substr, prefix or suffix
@@ -17,6 +21,7 @@ class VllmNames(NamedTuple):
     has_mapper: bool = False
     rules: Sequence[Rule] = ()
     towers: Mapping[str, int] = {}  # built before the text model adds its rules, and so with only this many
+    classes: Sequence[str] = ()  # of its layers, beyond the usual ones
     prefixes: Mapping[str, str] = {}  # from what the rules make of a stored name to the layer's own
     fused: Mapping[str, Sequence[str]] = {}  # the layers that hold a Linear of this name, unless that is as usual
 

@@ -90,6 +90,7 @@ FAMILIES: Mapping[str, Json] = {
     "qwen3_5 qwen3_5_moe": {
         "transformers_names": {r"^model\.language_model\.": "model."}, "renamed_only_as_text": True
     },
+    "qwen3_5_text qwen3_5_moe_text": {"transformers_names": {r"^model\.language_model\.": "model."}},
     # Gate and up are interleaved, so its stacks are not split. vLLM would rename a plain name that ends in down_proj.
     "gpt_oss": {"stacks": Stacks(), "vllm_names": {r".*\.down_proj$": r"re:\g<0>.*"}},
     # Layers share weights, which shows only in a model deeper than a miniature.

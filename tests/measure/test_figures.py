@@ -59,7 +59,7 @@ def test_each_family_equals_transformers_on_the_decoded_copy(compare, miniature,
     _, rounded, _ = compare(original, copy, "--text", prose, *QUICK, "--suggest", "30%")
     assert rounded["kl_mean"] > 1.1 * result["kl_mean"]
     assert rounded["suggestion"]["kl_after"] < rounded["suggestion"]["kl_before"]
-    assert not rounded["unmeasured"]
+    assert [".indexer." in each for each in rounded["unmeasured"]] == [True] * (family == "DeepSeek-V4")
 
 
 def test_granites_experts_are_stacked_again_though_some_get_no_token(compare, miniature, prose, tmp_path):

@@ -208,6 +208,7 @@ def ask_in_format(folder: Path, settings: Json, list_attribute: str, reader: str
             _, prefix, mappers = asked[layer]
             rules = [rule for mapper in mappers for rule in list_rules(mapper)]
             layers[-1] |= {"name": prefix, "rules": rules, "has_mapper": bool(mappers)}
+            layers[-1]["class"] = type(layer).__name__
     return layers
 
 

@@ -10,13 +10,13 @@ from typing import Any
 from clef_fp8.base.warnings import TRANSFORMERS, VERSIONS, VLLM
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
 from clef_fp8.checkpoint.tensors import leaf, with_wildcards
-from clef_fp8.families.family import Stacks, rename_prefix
+from clef_fp8.families.family import Stacks, list_prefixes, rename_prefix
 from clef_fp8.families.learned import NEVER_IN_VLLM, merge_groups
-from clef_fp8.families.mappers import Rule, map_module, map_name
+from clef_fp8.families.mappers import VLLM_CLASSES, Rule, map_module, map_name
 from clef_fp8.families.modules import rename
 from clef_fp8.families.table import IN_EVERY_ENGINE, ORDINARY
 from clef_fp8.formats.targeting import FUSED_NAMES
-from tools.engines.jobs import Json
+from tools.engines.jobs import Json, read_report
 
 NARROWEST_LINEAR = 128  # any narrower is a gate or a low rank, which GPU kernels refuse and which saves nothing
 
@@ -105,6 +105,7 @@ def learn_layer_names(layers: Sequence[Json]) -> Json:
         "has_mapper": any(layer["has_mapper"] for layer in layers),
         "rules": rules,
         "towers": {it["name"].partition(".")[0]: len(it["rules"]) for it in layers if len(it["rules"]) < len(rules)},
+        "classes": sorted({layer["class"] for layer in layers} - VLLM_CLASSES),
         "prefixes": learn_prefixes(pairs),
         "fused": {name: sorted(fused[name]) for name in sorted(fused) if fused[name] != {FUSED_NAMES.get(name, name)}},
     }
@@ -162,6 +163,13 @@ def shorten(skipped: Mapping[str, str], others: Iterable[str]) -> dict[str, str]
     }
 
 
+def list_spellings(folder: Path) -> Iterator[str]:
+    """As the miniature is stored, and as transformers has it, since a release may be stored so."""
+    for answer in read_answers([folder], "transformers"):
+        names = (*answer["shapes"], *(module["name"] for module in answer["modules"]))
+        yield from list_prefixes(names, [read_report(folder, "built")["class"]])
+
+
 def learn_family(folders: Sequence[Path]) -> Json:
     in_transformers, in_vllm = read_answers(folders, "transformers"), read_answers(folders, "vllm")
     matrices = [matrix for answer in in_transformers for matrix in list_matrices(answer)]
@@ -192,6 +200,7 @@ def learn_family(folders: Sequence[Path]) -> Json:
     configs = [json.loads((folder / "original" / "config.json").read_bytes()) for folder in folders]
     row = {
         "text_types": sorted({(each.get("text_config") or {}).get("model_type", "") for each in configs} - {""}),
+        "spellings": sorted({prefix for folder in folders for prefix in list_spellings(folder)}),
         "linears": sorted(linears),
         "not_linears": sorted(
             {leaf(name) for name, _, _ in candidates} - {leaf(name) for name, kind, _ in candidates if kind == "Linear"}

@@ -149,6 +149,8 @@ class Converter(ABC):
         if self.options.block != DEFAULT_BLOCK and has_quantized_experts:
             yield ODD_EXPERT_BLOCKS
         has_skipped_experts = any(is_of_experts(job.outputs[0]) for job in jobs if not job.converts)
+        if self.format.method:
+            yield from family.warn_of_spelling((weight.module for weight in weights), self.source.config)
         options = [replace(self.options, scheme=format.name) for format in used if self.format.method]
         yield from family.list_limits(
             options, has_quantized_experts=has_quantized_experts, has_skipped_experts=has_skipped_experts

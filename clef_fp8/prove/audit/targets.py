@@ -8,13 +8,12 @@ from clef_fp8.base.log import printable, some_of
 from clef_fp8.base.options import require_patterns
 from clef_fp8.checkpoint.patterns import match_each
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
+from clef_fp8.families.mappers import VLLM_CLASSES
 from clef_fp8.formats.targeting import ANY_LINEAR
 from clef_fp8.prove.audit.modules import Modules
 from clef_fp8.prove.audit.readers import list_readers
 
 CLASS_NAME = re.compile(r"[A-Z]\w*")
-VLLM_CLASSES = {f"{kind}ParallelLinear" for kind in ("Row", "Column", "MergedColumn", "QKV")} | {"ReplicatedLinear"}
-VLLM_CLASSES |= {"VocabParallelEmbedding", "ParallelLMHead", "FusedMoE", "RoutedExperts", "Attention"}
 # Even where no Linear is renamed, experts may be, and an expression can turn on the name of any other module.
 OPEN_TO_RENAMING = re.compile(r"block_sparse_moe|[(\[{|]")
 # vLLM matches with the regex module, which reads other syntax, such as [[:alpha:]] or {e<=1}, otherwise than re.
@@ -79,7 +78,8 @@ class Targeting:
         expressions = {target for target in self.targets if target.startswith("re:")}
         if unknown := set(self.targets) - expressions - known - {ANY_LINEAR}:
             yield f"it targets {min(unknown)}, which is no Linear of the copy"
-        if classes := list(match_each(expressions, VLLM_CLASSES)):
+        own_classes = (each.classes for each in family.vllm_layers.values())
+        if classes := list(match_each(expressions, VLLM_CLASSES.union(*own_classes))):
             yield f"in vLLM, one of its expressions targets the class {min(classes)}"
 
     def find_unknown(self, names: Iterable[str]) -> Iterator[str]:

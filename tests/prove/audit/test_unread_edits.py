@@ -499,3 +499,38 @@ def test_an_expression_must_mean_the_same_to_vllms_regex_module(original, own, e
     edit_quantization(copy, lambda quantization, _: quantization["ignore"].append(entry))
     verdict = verify(copy, src=original)
     assert (verdict.ok, "may not read alike" in str(verdict.differences)) == (is_ok, not is_ok)
+
+
+def test_an_expression_may_not_reach_a_class_of_the_familys_own(tmp_path):
+    source = make_model("DeepSeek-V3", tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
+    edit_quantization(copy, lambda _, group: group["targets"].append("re:DeepSeek.*"))
+    assert_different(verify(copy, src=source), "config.json", "targets the class DeepSeek")
+
+
+def test_a_text_model_that_was_saved_out_of_qwen3_5_keeps_its_skipped_layers(tmp_path):
+    whole, source = make_model("Qwen3.5, Clef", tmp_path / "whole"), tmp_path / "source"
+    transformers.AutoModelForCausalLM.from_pretrained(whole).save_pretrained(source)
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
+    assert not transformers.AutoModelForCausalLM.from_pretrained(copy, output_loading_info=True)[1]["missing_keys"]
+    assert verify(copy, src=source).ok
+    edit_quantization(copy, lambda q, _: q.update(ignore=[x for x in q["ignore"] if not x.startswith("model.layers")]))
+    assert_different(verify(copy, src=source), "config.json", "transformers would take unquantized")
+
+
+@pytest.mark.parametrize(
+    ("prefix", "kind", "is_warned"),
+    [
+        ("model.", "ForCausalLM", False),
+        ("", "ForCausalLM", False),
+        ("x.", "ForCausalLM", True),
+        ("model.", "Model", True),
+    ],
+)
+def test_layers_under_a_prefix_that_was_not_tried_are_warned_of(tmp_path, prefix, kind, is_warned):
+    def respell(tensors):
+        tensors |= {prefix + name.removeprefix("model."): tensors.pop(name) for name in list(tensors)}
+
+    source = edit_tensors(tiny_llama(tmp_path / "source", architectures=[f"Llama{kind}"]), respell)
+    for result in (verify(ours(source, tmp_path / "copy", "W8A8"), src=source), plan(source, scheme="W8A8")):
+        assert ("with its layers under" in str(result.warnings)) == is_warned
