@@ -84,7 +84,7 @@ def blaming(key: str, value: object) -> Iterator[None]:
 def read_block(key: str, value: Any, rows: int | None = None) -> tuple[int, int]:
     """`value` is both sides, or the columns that go with `rows`."""
     block = [rows, value] if rows else value
-    if not (isinstance(block, list | tuple) and len(block) == 2 and all(is_count(side, WHOLE + 1) for side in block)):
+    if not (isinstance(block, list | tuple) and len(block) == 2 and all(is_count(side, WHOLE) for side in block)):
         raise unreadable(key, value)
     return block[0], block[1]
 

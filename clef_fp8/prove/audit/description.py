@@ -149,6 +149,9 @@ class Description:
         config, modules = QuantizationConfig(quantization | {"quant_method": MODELOPT}), self.modules
         settings, layers = config.settings, config.layers
         yield from unexpected(quantization.get("quantization", quantization), may_have.MODELOPT_SETTINGS)
+        names_producer = "quantization" in quantization and QuantizationConfig(quantization).method == MODELOPT
+        if not (quantization.get("quant_method") or names_producer):
+            yield "it has no quant_method, so vLLM would take the model for unquantized"
         if "quantization" in quantization:  # vLLM reads beside it too
             yield from unexpected(quantization, {**may_have.MODELOPT_HEADING, "quantization": [dict]})
         if layers is not None and settings.get("group_size") not in (None, NVFP4.block[1]):

@@ -363,7 +363,9 @@ def test_modelopts_layout_is_faithful(original, own, own_file):
 
     def declare(*kept):
         settings = {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": kept, "kv_cache_quant_algo": None}
-        (copy / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+        (copy / "hf_quant_config.json").write_text(
+            json.dumps({"producer": {"name": "modelopt"}, "quantization": settings})
+        )
         inside = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]}
         edit_json(copy / "config.json", quantization_config=None if own_file else inside)
         return verify(copy, src=original, allow_faithful=True)

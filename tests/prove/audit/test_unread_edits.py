@@ -23,7 +23,7 @@ from prove.audit.copies import (
 from safetensors.torch import save_file
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
-from clef_fp8 import plan, verify
+from clef_fp8 import ConversionError, plan, verify
 from clef_fp8.formats.fp8 import Fp8Block
 
 SOUGHT = ["tekken.json.md", ".tokenizer.model", ".x/consolidated.safetensors", "lost+found/consolidated.safetensors"]
@@ -418,11 +418,13 @@ def test_what_vllm_fuses_needs_one_scheme_even_where_we_would_skip_it(tmp_path):
     assert_different(verify(copy, src=source), "config.json", "not quantized alike: language_model.model.layers.0")
 
 
-def test_modelopts_file_may_not_name_another_method(original, tmp_path):
+def test_modelopts_file_must_name_its_own_method(original, tmp_path):
     copy = ours(original, tmp_path / "copy", "fp8-channel")
     edit_file(copy / "config.json", lambda config: config.pop("quantization_config"))
     settings = {"producer": {"name": "modelopt"}, "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN", "ignore": ["lm_head"]}
     (copy / "hf_quant_config.json").write_text(json.dumps(settings))
+    assert_different(verify(copy, src=original), "hf_quant_config.json", "no quant_method")
+    edit_json(copy / "hf_quant_config.json", quant_method="modelopt")
     assert verify(copy, src=original).ok
     edit_json(copy / "hf_quant_config.json", quant_method="compressed-tensors")
     assert_different(verify(copy, src=original), "hf_quant_config.json", "quant_method")
@@ -534,3 +536,28 @@ def test_layers_under_a_prefix_that_was_not_tried_are_warned_of(tmp_path, prefix
     source = edit_tensors(tiny_llama(tmp_path / "source", architectures=[f"Llama{kind}"]), respell)
     for result in (verify(ours(source, tmp_path / "copy", "W8A8"), src=source), plan(source, scheme="W8A8")):
         assert ("with its layers under" in str(result.warnings)) == is_warned
+
+
+def test_greedy_decoding_may_not_be_left_to_a_default(original, own, tmp_path):
+    """The text-generation pipeline of transformers 5.27 samples unless it is told not to."""
+    source = shutil.copytree(original, tmp_path / "source")
+    edit_json(source / "generation_config.json", do_sample=False)
+    assert_different(verify(own("W8A8"), src=source), "generation_config.json", "do_sample is absent")
+
+
+def test_a_new_index_must_list_every_file(tmp_path):
+    source, extra = edit_tensors(tiny_llama(tmp_path / "source"), lambda _: None), {"mtp.norm.weight": torch.ones(8)}
+    copy = edit_tensors(ours(source, tmp_path / "copy", "W8A8"), lambda _: None)
+    index = {"metadata": {}, "weight_map": dict.fromkeys(load(copy), "model.safetensors")}
+    for folder in (source, copy):
+        save_file(extra, folder / "mtp.safetensors")
+    assert verify(copy, src=source).ok
+    (copy / INDEX).write_text(json.dumps(index))
+    assert_different(verify(copy, src=source), INDEX, "mtp.norm")
+
+
+def test_a_huge_block_is_not_one_scale_for_each_weight(original, tmp_path):
+    copy = ours(original, tmp_path / "copy", "fp8-tensor")
+    edit_quantization(copy, lambda quantization, _: quantization.update(weight_block_size=[2**40, 2**40]))
+    with pytest.raises(ConversionError, match="weight_block_size"):
+        verify(copy, src=original)

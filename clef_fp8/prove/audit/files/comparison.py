@@ -152,7 +152,8 @@ class FileComparison:
         listed, tensors = self.copy.weight_map, self.copy.source.tensors
         if moved := [name for name, file in listed.items() if tensors[name].file != file]:
             yield f"it names another shard than the one that holds {some_of(moved, 3)}"
-        if outside := self.copy.unlisted_modules() - self.original.unlisted_modules():
+        is_newly_indexed = listed and not self.original.weight_map  # without an index, vLLM reads every file
+        if outside := self.copy.unlisted_modules() - (set() if is_newly_indexed else self.original.unlisted_modules()):
             yield f"a loader may miss what it does not list: {some_of(sorted(outside), 3)}"
         shards = set(listed.values())
         if LONE_SHARD in shards and len(shards) > 1:

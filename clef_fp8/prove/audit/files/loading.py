@@ -52,7 +52,7 @@ def load_generation(folder: Path) -> Loaded:
         newer, in_vllm = older, list_set(GenerationConfig.from_model_config(loaded))
     defaults = GenerationConfig._get_default_generation_params()
     both = {key: (defaults | older | newer).get(key) for key in defaults.keys() & known.keys()}
-    off = dict.fromkeys(("do_sample", "output_attentions", "output_hidden_states"), False)
+    off = dict.fromkeys(("output_attentions", "output_hidden_states"), False)
     return Loaded({GENERATION: off | newer, CONFIG: both, f"in vLLM, {GENERATION}": off | in_vllm}, {})
 
 
