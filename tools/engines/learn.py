@@ -122,8 +122,8 @@ def learn_vllm_names(folders: Sequence[Path]) -> Iterator[tuple[str, Json]]:
         )
         if names := learn_layer_names(usual or in_fp8):
             yield version, names
-        if in_fp8 and learn_layer_names(in_fp8) != names:
-            yield f"{version} {FP8}", learn_layer_names(in_fp8)
+        if in_fp8 and (other_names := learn_layer_names(in_fp8)) != names:
+            yield f"{version} {FP8}", other_names
 
 
 def list_tied_heads(answer: Json) -> Iterator[str]:

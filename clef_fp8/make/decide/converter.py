@@ -151,10 +151,10 @@ class Converter(ABC):
         has_skipped_experts = any(is_of_experts(job.outputs[0]) for job in jobs if not job.converts)
         if self.format.method:
             yield from family.warn_of_spelling((weight.module for weight in weights), self.source.config)
-        options = [replace(self.options, scheme=format.name) for format in used if self.format.method]
-        yield from family.list_limits(
-            options, has_quantized_experts=has_quantized_experts, has_skipped_experts=has_skipped_experts
-        )
+            options = [replace(self.options, scheme=format.name) for format in used]
+            yield from family.list_limits(
+                options, has_quantized_experts=has_quantized_experts, has_skipped_experts=has_skipped_experts
+            )
 
     def list_departures(self, decisions: Decisions) -> Iterator[CopyWarning]:
         try:

@@ -124,10 +124,7 @@ class Description:
             targeting = Targeting(self.modules, FP8, [ANY_LINEAR], listed)
             yield from targeting.list_faults()
         # In this format vLLM dequantizes an indexer's keys, which it fuses with an unquantized Linear.
-        family, kept = (
-            self.modules.family,
-            (name for name in self.modules.quantized if not name.endswith(".indexer.wk")),
-        )
+        kept = (name for name in self.modules.quantized if not name.endswith(".indexer.wk"))
         yield from targeting.find_fused_unlike(dict.fromkeys(kept, FP8))
 
         for name, qweight in self.layout.quantized.items():
@@ -137,11 +134,10 @@ class Description:
                 block == TENSOR or len(scale.shape) == len(qweight.weight.shape)
             )
             is_fp8 = (args.type, args.bits, args.block) == ("float", 8, block)
+            is_ragged = block != TENSOR and is_fp8 and qweight.weight.shape[-2] % block[0]
             if not (is_fp8 and is_named and is_grid) or "lm_head" in name:
                 self.add(MISDESCRIBED, module)
-            elif (
-                block != TENSOR and qweight.weight.shape[-2] % block[0] and not family.may_end_in_partial_block(module)
-            ):
+            elif is_ragged and not self.modules.family.may_end_in_partial_block(module):
                 self.add("vLLM gives a fused layer's rows the wrong scales after a partial block, as in", module)
             self.take_activations(qweight, ["input_scale"] if quantization["activation_scheme"] == "static" else [])
 
