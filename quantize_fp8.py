@@ -4,30 +4,30 @@
 Contents, by line. The data goes: store -> origin -> decide -> plan -> stream -> read back -> publish.
 
 The recipe, 325 lines:
-  2019  kernels/scalars               rounding to E4M3
-  2167  kernels/blocks                the loops over a block
-  2284  kernels/recipe                each block's scale, and each value
-  2593  make/decide/selection         which weights are skipped
-  2991  make/decide/recipe            the tensors, config.json and recipe.yaml
+  2024  kernels/scalars               rounding to E4M3
+  2172  kernels/blocks                the loops over a block
+  2289  kernels/recipe                each block's scale, and each value
+  2598  make/decide/selection         which weights are skipped
+  2996  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   106  base/errors                     1680  checkpoint/inventory            3480  make/workdir
-   141  base/threads                    1788  checkpoint/quantization         3665  make/run
-   254  base/log                        1844  checkpoint/source               3746  make/results
-   324  base/jsonfile                   1980  kernels/caching                 3796  make/commands
-   385  checkpoint/files                2076  kernels/jobs                    3941  make/editions/quantization_md
-   419  checkpoint/tensors              2302  base/warnings                   4041  make/editions/rules
-   556  checkpoint/store                2382  checkpoint/patterns             4087  prove/results
-   690  checkpoint/clef                 2431  families/modules                4106  prove/check
-   723  checkpoint/hashes               2550  formats/compressed_tensors      4271  prove/record
-   860  base/disk                       2639  make/editions/tables            4312  prove/resume
-   888  checkpoint/hub/cursors          2736  make/decide/advice              4344  prove/commands
-   952  checkpoint/hub/model            2795  make/decide/conversion          4476  prove/reference
-  1164  base/options                    2853  make/readme                     4566  cli/arguments
-  1253  checkpoint/manifest             2973  make/rules                      4660  cli/display
-  1387  checkpoint/origin               3088  make/plan                       4746  cli/run
-  1587  checkpoint/card                 3174  make/stream                     4850  cli/quantize_fp8
-  1614  checkpoint/headers              3373  make/output
+   106  base/errors                     1680  checkpoint/inventory            3485  make/workdir
+   141  base/threads                    1788  checkpoint/quantization         3670  make/run
+   254  base/log                        1844  checkpoint/source               3751  make/results
+   324  base/jsonfile                   1985  kernels/caching                 3801  make/commands
+   385  checkpoint/files                2081  kernels/jobs                    3946  make/editions/quantization_md
+   419  checkpoint/tensors              2307  base/warnings                   4046  make/editions/rules
+   556  checkpoint/store                2387  checkpoint/patterns             4092  prove/results
+   690  checkpoint/clef                 2436  families/modules                4111  prove/check
+   723  checkpoint/hashes               2555  formats/compressed_tensors      4276  prove/record
+   860  base/disk                       2644  make/editions/tables            4317  prove/resume
+   888  checkpoint/hub/cursors          2741  make/decide/advice              4349  prove/commands
+   952  checkpoint/hub/model            2800  make/decide/conversion          4481  prove/reference
+  1164  base/options                    2858  make/readme                     4571  cli/arguments
+  1253  checkpoint/manifest             2978  make/rules                      4665  cli/display
+  1387  checkpoint/origin               3093  make/plan                       4751  cli/run
+  1587  checkpoint/card                 3179  make/stream                     4855  cli/quantize_fp8
+  1614  checkpoint/headers              3378  make/output
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -1859,6 +1859,11 @@ class Source:
     card: Json = field(default_factory=dict)  # the metadata of its model card
     warnings: Sequence[str] = ()
 
+    @property
+    def is_sentence_transformer(self) -> bool:
+        """That library loads the class with no head, whichever the config names."""
+        return "modules.json" in self.copied
+
 
 def open_source(store: Store, origin: Origin, threads: int, rules: FileRules = FILE_RULES) -> Source:
     try:
@@ -2913,7 +2918,7 @@ def describe_loading(source: Source, conversion: Conversion, name: str) -> str:
         library, loader, note = "joint_schema_model", "load_release_model", note + CLEF_NEEDS_IT
         more = [] if config else ["model.language_model.hf_quantizer.compressor.decompress_model(model.language_model)"]
         call = f"model, processor = {loader}"
-    elif "modules.json" in source.copied:
+    elif source.is_sentence_transformer:
         library, loader, call = "sentence_transformers", "SentenceTransformer", "model = SentenceTransformer"
         arguments = arguments and f", model_kwargs=dict({arguments[2:]})"
     elif "tokenizer_config.json" in source.copied:
@@ -3998,7 +4003,7 @@ def describe_old_loading(edition: int, source: Source, method: str | None, limit
     if method and CLEF_CODE in source.copied:
         return OLD_LOADING_CLEF.format(config, unpacking)
     library, call, option = "transformers", f"{loader}.from_pretrained", f"quantization_config={unpacking}"
-    if "modules.json" in source.copied:
+    if source.is_sentence_transformer:
         library, loader, call = "sentence_transformers", "SentenceTransformer", "SentenceTransformer"
         option = f'model_kwargs={{"quantization_config": {unpacking}}}'
     text = f"\n## Loading with {library}\n\n```python\nfrom {library} import {loader}\n"

@@ -45,6 +45,11 @@ class Source:
     card: Json = field(default_factory=dict)  # the metadata of its model card
     warnings: Sequence[str] = ()
 
+    @property
+    def is_sentence_transformer(self) -> bool:
+        """That library loads the class with no head, whichever the config names."""
+        return "modules.json" in self.copied
+
 
 def open_source(store: Store, origin: Origin, threads: int, rules: FileRules = FILE_RULES) -> Source:
     try:

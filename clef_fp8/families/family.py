@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.options import Options
 from clef_fp8.base.warnings import PREFIX_UNTRIED, CopyWarning
+from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, leaf, with_wildcards
 from clef_fp8.families.mappers import VllmNames
 from clef_fp8.families.modules import ModuleRules
@@ -50,6 +50,7 @@ class Family(ModuleRules):
     # Learned replacements of names' prefixes, made after the substitutions: a table for each version that differs.
     transformers_prefixes: Sequence[Mapping[str, str]] = ()
     vllm_prefixes: Sequence[Mapping[str, str]] = ()
+    saved_as: Mapping[str, str] = field(default_factory=dict)  # if a release lacks the prefix that its class adds
     names_kept_in: Sequence[str] = ()  # the versions of transformers to which no table applies
     vllm_versions: Sequence[str] = ()  # that were tried
     vllm_layers: Mapping[str, VllmNames] = field(default_factory=dict)  # by version, or by version and format
@@ -94,13 +95,14 @@ class Family(ModuleRules):
         has = {None: True, "quantized experts": has_quantized_experts, "skipped experts": has_skipped_experts}
         return [limit.warning for limit in self.limits if has[limit.needs] and any(map(limit.applies, used))]
 
-    def warn_of_spelling(self, quantized: Iterable[str], config: Json) -> Iterator[CopyWarning]:
+    def warn_of_spelling(self, quantized: Iterable[str], source: Source) -> Iterator[CopyWarning]:
         """Engines add or strip a class's own prefix as they load the weights, and leave the config's lists be."""
-        classes = config.get("architectures")
+        classes = source.config.get("architectures")
         untried = [
             prefix
             for prefix, module in list_prefixes(quantized, classes).items()
             if self.spellings.isdisjoint([prefix, *list_prefixes(self.in_transformers([module]), classes)])
+            or (source.is_sentence_transformer and prefix.startswith("model."))
         ]
         if untried and self.spellings:
             yield PREFIX_UNTRIED.about(untried)

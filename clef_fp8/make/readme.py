@@ -77,7 +77,7 @@ def describe_loading(source: Source, conversion: Conversion, name: str) -> str:
         library, loader, note = "joint_schema_model", "load_release_model", note + CLEF_NEEDS_IT
         more = [] if config else ["model.language_model.hf_quantizer.compressor.decompress_model(model.language_model)"]
         call = f"model, processor = {loader}"
-    elif "modules.json" in source.copied:
+    elif source.is_sentence_transformer:
         library, loader, call = "sentence_transformers", "SentenceTransformer", "model = SentenceTransformer"
         arguments = arguments and f", model_kwargs=dict({arguments[2:]})"
     elif "tokenizer_config.json" in source.copied:

@@ -231,6 +231,20 @@ FAMILIES = {
         "gpt_oss", TEXT | LOCAL_EXPERTS | {"head_dim": 64}, "model.layers.0.mlp.experts.gate_up_proj_bias"
     ),
     "Phi-4": Family("phi3", TEXT | {"head_dim": 64}, "model.layers.0.self_attn.qkv_proj.weight"),
+    "BLOOM": Family(
+        "bloom",
+        {"hidden_size": 256, "n_layer": 2, "n_head": 2, "vocab_size": 512},
+        "word_embeddings.weight h.0.self_attention.query_key_value.weight",
+        renames={r"^transformer\.": ""},
+    ),
+    "OPT-6.7B": Family(
+        "opt",
+        {"hidden_size": 256, "word_embed_proj_dim": 256, "ffn_dim": 512, "num_hidden_layers": 2, "vocab_size": 512}
+        | {"num_attention_heads": 2, "max_position_embeddings": 256},
+        "decoder.embed_tokens.weight decoder.layers.0.fc1.weight",
+        dtype=torch.float16,
+        renames={r"^model\.": ""},
+    ),
     "T5": Family(
         "t5",
         {"d_model": 256, "d_ff": 512, "d_kv": 64, "num_heads": 4, "num_layers": 1, "vocab_size": 512}

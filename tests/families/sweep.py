@@ -75,6 +75,12 @@ def run(main, source, folder, *flags):
     return Outcome(None if status else folder, said.getvalue())
 
 
+def run_newest(engine, command, folders):
+    arguments = [VLLM_PYTHON, "-m", f"tools.engines.in_{engine}", command, f"{command}-{engine}-newest", *folders]
+    result = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
 class Sweep:
     """Makes each miniature and each copy once."""
 
@@ -100,12 +106,10 @@ class Sweep:
     def try_in(self, engine):
         """What its newest version made of each folder so far. It takes long to start, so it gets them all at once."""
         folders = sorted(self.folder.iterdir())
-        command = [VLLM_PYTHON, "-m", f"tools.engines.in_{engine}", "try", engine, *folders]
-        result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr[-3000:]
+        run_newest(engine, "try", folders)
         found = {}
         for folder in folders:
-            report = read(folder / f"{engine}.json")
+            report = read(folder / f"try-{engine}-newest.json")
             assert "error" not in report, folder
             gpus = report.get("gpus", {})
             found[folder / "original"] = {"gpus": gpus.get("original")}

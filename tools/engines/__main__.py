@@ -67,7 +67,8 @@ def write_learned(rows: Json) -> None:
     read_learned.cache_clear()
 
 
-def try_other_lists(folders: Sequence[Path], seed: int = 0) -> list[str]:
+def try_other_lists(folders: Sequence[Path]) -> list[str]:
+    seed = int(os.environ.get("CLEF_ENGINES_SEED", 0))
     places = [folder / f"lists-{seed}" for folder in folders]
     for folder, place in zip(folders, places, strict=True):
         if not place.exists():

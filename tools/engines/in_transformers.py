@@ -62,7 +62,10 @@ def ask(folder: Path) -> Json:
     single = dict(split_stacks(tensors, EXPERT_NAMES[0]))
     reads_only_stacks = single.keys() != tensors.keys() and bool(load(single)[1]["missing_keys"])
     shapes = {name: tensor.shape for name, tensor in tensors.items() if tensor.ndim > 1}
-    return {"modules": modules, "shapes": shapes, "reads_only_stacks": reads_only_stacks}
+    prefix, saved_as = original.base_model_prefix, {}
+    if {f"{prefix}.{name}" for name in tensors} <= original.state_dict().keys():
+        saved_as = {part: f"{prefix}.{part}" for part in sorted({name.partition(".")[0] for name in tensors})}
+    return {"modules": modules, "shapes": shapes, "reads_only_stacks": reads_only_stacks, "saved_as": saved_as}
 
 
 def load_copy(folder: Path, copy: Path) -> Any:

@@ -211,6 +211,7 @@ def learn_family(folders: Sequence[Path]) -> Json:
         "needs_stored_head": not all(answer["ties_head"] for answer in in_vllm),
         "stacks": max(filter(None, stacks), key=len, default=None),
         "reads_only_stacks": any(answer["reads_only_stacks"] for answer in in_transformers),
+        "saved_as": {old: new for answer in in_transformers for old, new in answer["saved_as"].items()},
         "transformers_prefixes": (renamed := learn_transformers_names(in_transformers)),
         "names_kept_in": [
             version

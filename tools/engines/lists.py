@@ -24,6 +24,7 @@ from clef_fp8.prove.audit.layout import read_layout
 from clef_fp8.prove.audit.sides import open_copy_side
 from tools.engines.jobs import Json
 from tools.engines.learn import read_answers
+from tools.engines.trials import is_warned_of
 
 Entries = Sequence[str]
 ENTRIES, SHORTEST_LISTS = 250, 2
@@ -149,17 +150,14 @@ def make_respelled(folder: Path, place: Path, seed: int = 0) -> None:
             break
 
 
-def is_warned_of(place: Path, copy: str, report: str) -> bool:
-    _, engine, version = report.split("-")
-    warnings = clef_fp8.verify(place / "copies" / copy, src=place / "original", allow_faithful=True).warnings
-    return any(re.match(rf"(?i){engine} ([\d.]+ to )?{version} ", warning) for warning in warnings)
-
-
 def list_misread(place: Path, *, loudly: bool = False) -> Iterator[str]:
     """Copies that an engine loads with wrong weights, or else those that it refuses. Not those with a warning of it."""
     for report in sorted(place.glob("try-*.json")):
-        cells = json.loads(report.read_bytes()).get("cells", {})
+        (_, engine, version), cells = report.stem.split("-"), json.loads(report.read_bytes()).get("cells", {})
         for name, cell in cells.items():
             for fault in cell["faults"][:1] if not cells[f"{name.partition('-')[0]}-base"]["faults"] else ():
-                if bool(re.match(r"\w+Error:", fault)) == loudly and not is_warned_of(place, name, report.stem):
+                if bool(re.match(r"\w+Error:", fault)) != loudly:
+                    continue
+                verdict = clef_fp8.verify(place / "copies" / name, src=place / "original", allow_faithful=True)
+                if not is_warned_of(engine, version, verdict.warnings):
                     yield f"{place.parent.name}, {name}, {report.stem}: {fault}"

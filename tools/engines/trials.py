@@ -66,9 +66,8 @@ def list_cells(folders: Iterable[Path]) -> Iterator[Cell]:
                 yield Cell(folder, column, engine, version, next(iter(cell["faults"]), None))
 
 
-def is_warned_of(cell: Cell, limits: Iterable[str]) -> bool:
-    pattern = rf"{cell.engine} ([\d.]+ to )?{re.escape(cell.version)} "
-    return any(re.match(pattern, limit) for limit in limits)
+def is_warned_of(engine: str, version: str, warnings: Iterable[str]) -> bool:
+    return any(re.match(rf"(?i){engine} ([\d.]+ to )?{re.escape(version)} ", warning) for warning in warnings)
 
 
 def record_trials(folders: Sequence[Path]) -> Json:
@@ -80,7 +79,7 @@ def record_trials(folders: Sequence[Path]) -> Json:
     fails: Json = {}
     for cell in list_cells(folders):
         copy = read_report(cell.folder, "copies")[cell.column]
-        if cell.fault and not is_warned_of(cell, copy["limits"]):
+        if cell.fault and not is_warned_of(cell.engine, cell.version, copy["limits"]):
             errors = fails.setdefault(copy["trial"], {}).setdefault(cell.engine, {})
             errors[cell.version] = cell.fault[:100]
             if cell.engine == TRANSFORMERS:  # a version that cannot load the original is no way out
@@ -96,5 +95,5 @@ def list_wrong_oks(folders: Iterable[Path]) -> Iterator[str]:
     for cell in list_cells(folders):
         if cell.fault:
             limits = clef_fp8.plan(cell.folder / "original", **list_options(cell.folder)[cell.column]).known_limits
-            if not is_warned_of(cell, limits):
+            if not is_warned_of(cell.engine, cell.version, limits):
                 yield f"{cell.folder.name}, {cell.column}, {cell.engine} {cell.version}: {cell.fault}"

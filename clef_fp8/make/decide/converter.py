@@ -150,7 +150,7 @@ class Converter(ABC):
             yield ODD_EXPERT_BLOCKS
         has_skipped_experts = any(is_of_experts(job.outputs[0]) for job in jobs if not job.converts)
         if self.format.method:
-            yield from family.warn_of_spelling((weight.module for weight in weights), self.source.config)
+            yield from family.warn_of_spelling((weight.module for weight in weights), self.source)
             options = [replace(self.options, scheme=format.name) for format in used]
             yield from family.list_limits(
                 options, has_quantized_experts=has_quantized_experts, has_skipped_experts=has_skipped_experts

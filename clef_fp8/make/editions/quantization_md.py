@@ -74,7 +74,7 @@ def describe_old_loading(edition: int, source: Source, method: str | None, limit
     if method and CLEF_CODE in source.copied:
         return OLD_LOADING_CLEF.format(config, unpacking)
     library, call, option = "transformers", f"{loader}.from_pretrained", f"quantization_config={unpacking}"
-    if "modules.json" in source.copied:
+    if source.is_sentence_transformer:
         library, loader, call = "sentence_transformers", "SentenceTransformer", "SentenceTransformer"
         option = f'model_kwargs={{"quantization_config": {unpacking}}}'
     text = f"\n## Loading with {library}\n\n```python\nfrom {library} import {loader}\n"

@@ -11,7 +11,8 @@ from clef_fp8.base.log import some_of
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, MODELOPT, READABLE, QuantizationArgs, QuantizationConfig
 from clef_fp8.checkpoint.source import Source, find_quantization
 from clef_fp8.checkpoint.tensors import Tensor
-from clef_fp8.families.table import ORDINARY
+from clef_fp8.families.family import rename_prefix
+from clef_fp8.families.table import ORDINARY, family_of
 from clef_fp8.formats.reading import (
     BIASES,
     FOREIGN,
@@ -100,6 +101,16 @@ def see_as_unquantized(original: Source) -> tuple[Source, dict[str, StoredWeight
     return replace(original, tensors=tensors), quantized
 
 
+def see_as_saved(original: Source, copy: Source) -> Source:
+    """Under the names that transformers saves, such as transformer.h.0 for BLOOM's h.0, if the copy has only those."""
+    table = family_of(original.config).saved_as
+    renamed = (each._replace(name=rename_prefix(each.name, table)) for each in original.tensors.values() if table)
+    tensors = {each.name: each for each in renamed}
+    if len(tensors) != len(original.tensors) or any(rename_prefix(name, table) != name for name in copy.tensors):
+        return original
+    return replace(original, tensors=tensors)
+
+
 def read_layout(copy: Source, released: Source) -> Layout:
     layout = read_beside(copy, *see_as_unquantized(released))
     if {each.kind for each in layout.decoded.values()} & {each.kind for each in layout.quantized.values()}:
@@ -110,6 +121,7 @@ def read_layout(copy: Source, released: Source) -> Layout:
 
 
 def read_beside(copy: Source, original: Source, decoded: Mapping[str, StoredWeight]) -> Layout:
+    original = original if decoded else see_as_saved(original, copy)
     layout = Layout(original, decoded, unquantized=dict(copy.tensors))
     if not (quantization := find_quantization(copy)):
         return layout

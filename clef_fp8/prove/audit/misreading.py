@@ -97,7 +97,7 @@ def list_misreadings(description: Description) -> Iterator[CopyWarning]:
     options = [Options(scheme=each, format=layout.method, scale_fmt=layout.scale_fmt) for each in schemes]
     experts = [tensor.name in layout.quantized for tensor in list_experts_of(layout)]
     yield from family.list_limits(options, has_quantized_experts=any(experts), has_skipped_experts=not all(experts))
-    yield from family.warn_of_spelling(description.modules.quantized, layout.original.config)
+    yield from family.warn_of_spelling(description.modules.quantized, description.modules.source)
     if layout.method == COMPRESSED and family.renamed_otherwise:
         yield NAMES_UNKNOWN
     if never := [name for name in description.modules.quantized if family.why_never_quantize(name) == NEVER_IN_VLLM]:

@@ -50,6 +50,11 @@ class Reader:
     def choose(self, targets: Collection[str], order: Mapping[str, int]) -> str:
         raise NotImplementedError
 
+    @property
+    def class_outranks_members(self) -> bool:
+        """Whether a fused layer gets the target `Linear` before one that names its members."""
+        return False
+
     @cached_property
     def lookups(self) -> list[Lookup]:
         modules = self.modules.linears | self.modules.others if self.method == COMPRESSED else self.modules.linears
@@ -67,12 +72,11 @@ class Reader:
         written = {self.rename(target): target for target in targets}  # of two that become one, the later counts
         order, ignored = {target: number for number, target in enumerate(written)}, self.find_ignored(listed)
         matches = match_each(written, self.names)
+        skips_members = self.class_outranks_members and ANY_LINEAR in order
         for lookup in self.lookups:
             module, names, fused, is_linear = lookup
-            own = {target for name in names for target in matches.get(name, ())}
-            if self.version == "0.22" and fused and is_linear and ANY_LINEAR in order:  # the class outranks a member
-                own = set()
-            found = matches.get(fused) or own
+            own = () if skips_members and fused and is_linear else names
+            found = matches.get(fused) or {target for name in own for target in matches.get(name, ())}
             target = written.get(self.choose(found, order)) if found or is_linear else None
             is_ignored = not ignored.isdisjoint(names) or (fused in ignored and module in self.modules.quantized)
             yield lookup, is_ignored, target
@@ -82,7 +86,7 @@ class Transformers(Reader):
     engine = TRANSFORMERS
 
     def look_up(self, module: str) -> Iterable[Lookup]:
-        family, config = self.modules.family, self.modules.source.config
+        family, source = self.modules.family, self.modules.source
         layer, is_expert, member = f"{module}.".partition(".experts.")
         stored = {module}
         if is_expert and self.method == FP8:
@@ -91,11 +95,14 @@ class Transformers(Reader):
             stored.add(f"{module}.0.gate_proj")
         names = family.in_transformers(stored)
         is_kept = family.renamed_only_as_text or self.version in family.names_kept_in
-        if is_kept or (module.startswith("layers.") and not has_head(config)):
+        if is_kept or (module.startswith("layers.") and not has_head(source.config)):
             names = stored
+        elif module.startswith("layers.") and source.is_sentence_transformer:
+            names |= stored
         # The head stays outside the inner model.
         names = {"lm_head" if name == "model.language_model.lm_head" else name for name in names}
         if module in self.modules.others:
+            names |= {rename_prefix(module, family.saved_as)}
             return [Lookup(module, [name], is_linear=False) for name in names]
         if not family.router_is_linear and ROUTER.search(module):  # so either name will do
             return [Lookup(module, [module, *names])]
@@ -118,6 +125,10 @@ class Vllm(Reader):
     engine = VLLM
     learned: VllmNames
     rule_count: int  # it looks up only the layers that are built with this many
+
+    @property
+    def class_outranks_members(self) -> bool:
+        return self.version == "0.22"
 
     @cached_property
     def layers(self) -> set[str]:

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from clef_fp8.base.log import printable, some_of
 from clef_fp8.base.options import require_patterns
+from clef_fp8.base.warnings import VERSIONS
 from clef_fp8.checkpoint.patterns import match_each
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
 from clef_fp8.families.mappers import VLLM_CLASSES
 from clef_fp8.formats.targeting import ANY_LINEAR
 from clef_fp8.prove.audit.modules import Modules
-from clef_fp8.prove.audit.readers import list_readers
+from clef_fp8.prove.audit.readers import Reader, list_readers
 
 CLASS_NAME = re.compile(r"[A-Z]\w*")
 # Even where no Linear is renamed, experts may be, and an expression can turn on the name of any other module.
@@ -38,21 +39,26 @@ class Targeting:
         self.modules, self.method, self.targets, self.listed = modules, method, targets, listed
         self.readers = list(list_readers(modules, method))
         self.chosen: dict[str, set[str]] = defaultdict(set)  # a quantized module's targets, in any engine
-        self.wrong: dict[str, set[str]] = defaultdict(set)  # the modules that each fault concerns
+        self.wrong: dict[tuple[str, str], dict[str, set[str]]] = defaultdict(dict)  # each version's misread modules
         for reader in self.readers:
             for (module, names, *_), is_ignored, target in reader.resolve(targets, listed):
                 if module not in modules.quantized:
                     if target and not is_ignored:
-                        self.wrong[f"{reader.engine} would take unquantized modules as quantized:"].add(names[0])
+                        self.add(reader, "{} would take unquantized modules as quantized:", names[0])
                 elif is_ignored:
-                    self.wrong["its ignore list covers quantized ones:"].add(module)
+                    self.add(reader, "in {}, its ignore list covers quantized ones:", module)
                 elif target:
                     self.chosen[module].add(target)
                 else:
-                    self.wrong[f"in {reader.engine}, none of its groups targets"].add(module)
+                    self.add(reader, "in {}, none of its groups targets", module)
+
+    def add(self, reader: Reader, fault: str, module: str) -> None:
+        self.wrong[reader.engine, fault].setdefault(reader.version, set()).add(module)
 
     def list_faults(self) -> Iterator[str]:
-        yield from (f"{fault} {some_of(sorted(modules), 3)}" for fault, modules in self.wrong.items())
+        for (engine, fault), found in self.wrong.items():
+            who = engine if len(found) == len(VERSIONS[engine]) else f"{engine} {min(found)}"
+            yield f"{fault.format(who)} {some_of(sorted(set().union(*found.values())), 3)}"
         yield from map(printable, self.list_doubts())
 
     def list_doubts(self) -> Iterator[str]:

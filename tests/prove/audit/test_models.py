@@ -28,7 +28,7 @@ def test_our_copy_of_each_family_is_exact(tmp_path, family):
     assert set(verdict.warnings) <= set(plan(source, scheme="NVFP4A16").warnings)
 
 
-@pytest.mark.parametrize("family", FAMILIES if EXHAUSTIVE else ["Qwen3", "Qwen2.5-VL"])
+@pytest.mark.parametrize("family", FAMILIES if EXHAUSTIVE else ["Qwen3", "Qwen2.5-VL", "BLOOM"])
 def test_oneshots_copy_is_exact_unless_an_engine_misreads_it(tmp_path, family):
     def as_released(tensors):  # transformers loads these in F32, and the releases hold them so
         tensors |= {name: tensors[name].float() for name in tensors if name.endswith("e_score_correction_bias")}

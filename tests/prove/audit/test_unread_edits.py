@@ -9,7 +9,7 @@ import torch
 import transformers
 from checkpoints import INDEX, edit_json, load
 from compare_support import make_model
-from families.miniatures import FAMILIES
+from families.miniatures import FAMILIES, save_miniature
 from prove.audit.copies import (
     DOWN,
     assert_different,
@@ -561,3 +561,41 @@ def test_a_huge_block_is_not_one_scale_for_each_weight(original, tmp_path):
     edit_quantization(copy, lambda quantization, _: quantization.update(weight_block_size=[2**40, 2**40]))
     with pytest.raises(ConversionError, match="weight_block_size"):
         verify(copy, src=original)
+
+
+@pytest.mark.parametrize("family", ["BLOOM", "OPT-6.7B"])
+def test_a_release_without_its_classs_prefix_keeps_its_skipped_layers(tmp_path, family):
+    source = save_miniature(FAMILIES[family], tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC", ignore=[r"re:.*\.0\."])
+    assert not transformers.AutoModelForCausalLM.from_pretrained(copy, output_loading_info=True)[1]["missing_keys"]
+    verdict = verify(copy, src=source)
+    assert (verdict.grade, verdict.warnings) == ("EXACT", [])
+    edit_quantization(copy, lambda q, _: q.update(ignore=[x for x in q["ignore"] if x.startswith(("h.", "dec", "lm"))]))
+    assert_different(verify(copy, src=source), "config.json", "transformers would take unquantized")
+
+
+@pytest.mark.parametrize(("left_bare", "is_ok"), [("nothing", True), ("ln_f", False), ("h.1", False)])
+def test_the_prefix_that_saving_adds_must_be_on_every_name(tmp_path, left_bare, is_ok):
+    def add_prefix(tensors):
+        tensors |= {f"transformer.{name}": tensors.pop(name) for name in list(tensors) if left_bare not in name}
+
+    source = save_miniature(FAMILIES["BLOOM"], tmp_path / "source")
+    assert verify(edit_tensors(ours(source, tmp_path / "copy", "FP8_DYNAMIC"), add_prefix), src=source).ok == is_ok
+
+
+def test_sentence_transformers_reads_the_list_by_the_inner_models_names(tmp_path):
+    source = save_miniature(FAMILIES["Qwen3-Embedding"], tmp_path / "source")
+    (source / "modules.json").write_text("[]")
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC", ignore=[r"re:.*\.0\."])
+    verdict = verify(copy, src=source)
+    assert (verdict.grade, verdict.warnings) == ("EXACT", [])
+    edit_quantization(copy, lambda q, _: q.update(ignore=[x for x in q["ignore"] if not x.startswith("layers.")]))
+    assert transformers.AutoModel.from_pretrained(copy, output_loading_info=True)[1]["missing_keys"]
+    assert_different(verify(copy, src=source), "config.json", "transformers would take unquantized")
+
+
+def test_and_so_one_that_is_stored_with_a_prefix_is_warned_of(tmp_path):
+    source = tiny_llama(tmp_path / "source")
+    (source / "modules.json").write_text("[]")
+    for result in (verify(ours(source, tmp_path / "copy", "W8A8"), src=source), plan(source, scheme="W8A8")):
+        assert "with its layers under model.layers" in str(result.warnings)
