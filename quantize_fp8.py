@@ -7,27 +7,27 @@ The recipe, 325 lines:
   2024  kernels/scalars               rounding to E4M3
   2172  kernels/blocks                the loops over a block
   2289  kernels/recipe                each block's scale, and each value
-  2598  make/decide/selection         which weights are skipped
-  2996  make/decide/recipe            the tensors, config.json and recipe.yaml
+  2606  make/decide/selection         which weights are skipped
+  3004  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   106  base/errors                     1680  checkpoint/inventory            3485  make/workdir
-   141  base/threads                    1788  checkpoint/quantization         3670  make/run
-   254  base/log                        1844  checkpoint/source               3751  make/results
-   324  base/jsonfile                   1985  kernels/caching                 3801  make/commands
-   385  checkpoint/files                2081  kernels/jobs                    3946  make/editions/quantization_md
-   419  checkpoint/tensors              2307  base/warnings                   4046  make/editions/rules
-   556  checkpoint/store                2387  checkpoint/patterns             4092  prove/results
-   690  checkpoint/clef                 2436  families/modules                4111  prove/check
-   723  checkpoint/hashes               2555  formats/compressed_tensors      4276  prove/record
-   860  base/disk                       2644  make/editions/tables            4317  prove/resume
-   888  checkpoint/hub/cursors          2741  make/decide/advice              4349  prove/commands
-   952  checkpoint/hub/model            2800  make/decide/conversion          4481  prove/reference
-  1164  base/options                    2858  make/readme                     4571  cli/arguments
-  1253  checkpoint/manifest             2978  make/rules                      4665  cli/display
-  1387  checkpoint/origin               3093  make/plan                       4751  cli/run
-  1587  checkpoint/card                 3179  make/stream                     4855  cli/quantize_fp8
-  1614  checkpoint/headers              3378  make/output
+   106  base/errors                     1680  checkpoint/inventory            3493  make/workdir
+   141  base/threads                    1788  checkpoint/quantization         3678  make/run
+   254  base/log                        1844  checkpoint/source               3759  make/results
+   324  base/jsonfile                   1985  kernels/caching                 3809  make/commands
+   385  checkpoint/files                2081  kernels/jobs                    3954  make/editions/quantization_md
+   419  checkpoint/tensors              2307  base/warnings                   4054  make/editions/rules
+   556  checkpoint/store                2395  checkpoint/patterns             4100  prove/results
+   690  checkpoint/clef                 2444  families/modules                4119  prove/check
+   723  checkpoint/hashes               2563  formats/compressed_tensors      4284  prove/record
+   860  base/disk                       2652  make/editions/tables            4325  prove/resume
+   888  checkpoint/hub/cursors          2749  make/decide/advice              4357  prove/commands
+   952  checkpoint/hub/model            2808  make/decide/conversion          4497  prove/reference
+  1164  base/options                    2866  make/readme                     4587  cli/arguments
+  1253  checkpoint/manifest             2986  make/rules                      4681  cli/display
+  1387  checkpoint/origin               3101  make/plan                       4767  cli/run
+  1587  checkpoint/card                 3187  make/stream                     4871  cli/quantize_fp8
+  1614  checkpoint/headers              3386  make/output
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -1429,7 +1429,7 @@ def decide_origin(request: SourceRequest, manifest: Manifest | None, *, distrust
     except HubError:
         if not (offline := find_in_cache(request.src, manifest)):
             raise
-        log.warning("The Hub did not answer. Its cache has every file, and their hashes are known.")
+        log.warning("The Hub did not answer. Its cache has every file whose hash is known.")
         store, request = offline, replace(request, unverified=False, clef_by_default=True)
     if request.expect:
         origin = expected_origin(request.expect, store)
@@ -2317,6 +2317,11 @@ class CopyWarning:
     def about(self, modules: Iterable[str] = (), **details: object) -> "CopyWarning":
         return replace(self, modules=sorted(modules), details=details)
 
+    @property
+    def is_requirement(self) -> bool:
+        """It says what the scheme needs, and nothing against this copy."""
+        return self.code in ("hardware", "cpu-experts", "old-readers", "sglang")
+
     def __str__(self) -> str:
         text = self.text.format(modules=some_of(self.modules, 3), **self.details)
         return f"{self.engine} {' to '.join(self.versions)} {text}" if self.versions else text
@@ -2381,6 +2386,9 @@ CALIBRATION_UNPROVEN = CopyWarning(
     "static activation scales. Unless you made it, run compare-models.",
 )
 UNLISTED = CopyWarning("unlisted", "An engine may take skipped layers as quantized: the ignore list lacks {modules}.")
+HUB_UNASKED = CopyWarning(
+    "hub-unasked", "The Hub did not list the source's files, so the manifest and the copy may lack some of them."
+)
 OTHER_FILES = CopyWarning("other-files", "This version would decide otherwise whether to copy {modules}.")
 
 
@@ -4163,13 +4171,13 @@ def check_against_manifest(copy: Store, manifest: Manifest, threads: int) -> Fin
     return findings
 
 
-def in_any_order(config: Json) -> bytes:
+def in_any_order(config: Json) -> tuple[bytes, bytes]:
     """For architectures that `module_order` does not cover, llm-compressor orders the same ignore list otherwise."""
     quantization = config.get("quantization_config")
     if isinstance(quantization, dict) and isinstance(quantization.get("ignore"), list):
         quantization = quantization | {"ignore": sorted(quantization["ignore"], key=str)}
-        config = config | {"quantization_config": encode_json(quantization, sort_keys=True).decode()}
-    return encode_json(config)
+        return encode_json(config | {"quantization_config": {}}), encode_json(quantization, sort_keys=True)
+    return encode_json(config), b""
 
 
 def has_planned_config(plan: Plan, copy: Store) -> bool:
@@ -4348,14 +4356,20 @@ def prove_finished(request: Request, plan: Plan, work: WorkDir) -> tuple[Json, s
 
 # ──── prove/commands.py ──── The commands that prove: --verify, --reproduce and --diff.
 def conclude(
-    findings: Findings, subject: object, reference: object, faults: Sequence[object] = (), warnings: Sequence[str] = ()
+    findings: Findings,
+    subject: object,
+    reference: object,
+    faults: Sequence[object] = (),
+    warnings: Sequence[str] = (),
+    limits: Sequence[CopyWarning] = (),
 ) -> Verdict:
-    """`faults` do not deny where the copy came from, but an OK must not hide them."""
+    """`faults`, and the `limits` among the `warnings`, do not deny the copy's origin. But an OK must not hide them."""
     for fault in faults:
         log.warning("%s", fault)
     summary = f"{subject} {'matches' if findings.ok else 'does not match'} {reference}"
     summary += f", except for {QUANTIZATION_MD}" * any(note.startswith(QUANTIZATION_MD) for note in findings.notes)
-    summary += "; but see the warnings" if findings.ok and faults else ""
+    is_doubtful = faults or not all(limit.is_requirement for limit in limits)
+    summary += "; but see the warnings" if findings.ok and is_doubtful else ""
     files, warnings = dict(sorted(findings.files.items())), [*warnings, *map(str, faults)]
     return Verdict(findings.ok, summary, files, findings.differences, findings.notes, warnings)
 
@@ -4415,12 +4429,15 @@ def note_unchecked(source: Source) -> Iterable[str]:
         yield f"The source has files that the manifest does not name, and the copy lacks: {some_of(unhashed)}"
 
 
-def list_caveats(plan: Plan) -> Iterator[CopyWarning]:
+def list_caveats(request: Request, plan: Plan) -> Iterator[CopyWarning]:
     """What the manifest's run has that this version would not derive from the same source and options."""
     if plan.conversion.calibrated_on:
         yield CALIBRATION_UNPROVEN
     yield from plan.conversion.departures
-    source = plan.source
+    source, src = plan.source, request.source.src
+    is_from_cache = isinstance(source.store, Folder) and not (src and local_path(src).is_dir())
+    if is_from_cache and not source.origin.is_clef_flash:
+        yield HUB_UNASKED
     left = choose_inputs(source.store, Origin(Trust.UNVERIFIED), FILE_RULES)[1]
     noted = NO_HASH, SECOND_SET, NOT_OF_RECIPE
     lacking = {name for name, reason in source.left_behind.items() if reason not in noted}
@@ -4434,7 +4451,7 @@ def reproduce_run(request: Request, path: Path, announce: Callable[[Preview], No
     with contextlib.ExitStack() as stack:
         destination = request.destination or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="clef-fp8-")))
         copy, repeated, plan = make_or_prove(request, destination, announce)
-        faults = [*request.rules.list_faults(Folder(destination)), *list_caveats(plan)]
+        faults = [*request.rules.list_faults(Folder(destination)), *list_caveats(request, plan)]
     findings = compare_manifests(manifest, Manifest(destination, repeated))
     check_record(plan, manifest, findings)
     findings.notes += note_unchecked(plan.source)
@@ -4442,7 +4459,7 @@ def reproduce_run(request: Request, path: Path, announce: Callable[[Preview], No
         # This OK confirms the source's name, so the manifest must not hide a file of that model.
         for name in request.open_source(distrust=True).stats.keys() - plan.source.stats.keys():
             findings.fail(name, "missing", "loaders read it and the source has it, yet the manifest omits it")
-    return conclude(findings, "the run", path, faults, copy.warnings)
+    return conclude(findings, "the run", path, faults, copy.warnings, plan.conversion.limits)
 
 
 def verify_copy(request: Request, location: str | Path, manifest_path: Path | None) -> Verdict:
@@ -4470,12 +4487,11 @@ def verify_copy(request: Request, location: str | Path, manifest_path: Path | No
     findings, results = prove_copy(plan, copy, manifest, request.tuning)
     fresh = Manifest(manifest.path, make_manifest(plan, STREAM_BACKEND, results, manifest.files))
     findings.notes += [*note_differences(manifest, fresh, FINDINGS), *note_unchecked(plan.source)]
-    told = plan.texts[QUANTIZATION_MD].decode() if QUANTIZATION_MD in findings.files else ""
     for warning in (*plan.conversion.advice, *plan.conversion.limits):
-        if str(warning) not in told:
-            log.warning("%s", warning)
+        log.warning("%s", warning)
     reference = f"{manifest.path}, and what {plan.source.origin.name or plan.source.store} gives"
-    return conclude(findings, copy, reference, [*faults, *list_caveats(plan)], plan.warnings)
+    caveats = [*faults, *list_caveats(request, plan)]
+    return conclude(findings, copy, reference, caveats, plan.warnings, plan.conversion.limits)
 
 
 # ──── prove/reference.py ──── The original route: llm-compressor makes the files, which are then proven as ours.

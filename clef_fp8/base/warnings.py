@@ -19,6 +19,11 @@ class CopyWarning:
     def about(self, modules: Iterable[str] = (), **details: object) -> "CopyWarning":
         return replace(self, modules=sorted(modules), details=details)
 
+    @property
+    def is_requirement(self) -> bool:
+        """It says what the scheme needs, and nothing against this copy."""
+        return self.code in ("hardware", "cpu-experts", "old-readers", "sglang")
+
     def __str__(self) -> str:
         text = self.text.format(modules=some_of(self.modules, 3), **self.details)
         return f"{self.engine} {' to '.join(self.versions)} {text}" if self.versions else text
@@ -46,6 +51,11 @@ KEPT_IN_F32 = CopyWarning(
     "kept-in-f32",
     "Unless it dequantizes while loading, transformers drops the scales of {modules}, with no error. Skip them, or use "
     "compressed-tensors' format.",
+)
+LIST_COVERS_MORE = CopyWarning(
+    "list-covers-more",
+    "In the fp8 format, transformers takes an entry of the ignore list for the start or end of a name too. So it may "
+    "drop the scales of {modules}, with no error. Skip them, or use compressed-tensors' format.",
 )
 TENSOR_SCALES_IGNORED = fails_in_transformers(
     "tensor-scales", "ignores these scales and loads wrong weights, with no error. Use vLLM or SGLang."
@@ -185,6 +195,9 @@ REFUSED_TODAY = CopyWarning("refused-today", "This version would refuse to make 
 OTHER_SCHEMES = CopyWarning("other-schemes", "This version would give other tensors, such as {modules}.")
 UNLISTED = CopyWarning("unlisted", "An engine may take skipped layers as quantized: the ignore list lacks {modules}.")
 OTHER_DECISIONS = CopyWarning("other-decisions", "This version would decide otherwise on the manifest's {names}.")
+HUB_UNASKED = CopyWarning(
+    "hub-unasked", "The Hub did not list the source's files, so the manifest and the copy may lack some of them."
+)
 OTHER_FILES = CopyWarning("other-files", "This version would decide otherwise whether to copy {modules}.")
 
 # Of anybody's copy.

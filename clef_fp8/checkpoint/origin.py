@@ -66,7 +66,7 @@ def decide_origin(request: SourceRequest, manifest: Manifest | None, *, distrust
     except HubError:
         if not (offline := find_in_cache(request.src, manifest)):
             raise
-        log.warning("The Hub did not answer. Its cache has every file, and their hashes are known.")
+        log.warning("The Hub did not answer. Its cache has every file whose hash is known.")
         store, request = offline, replace(request, unverified=False, clef_by_default=True)
     if request.expect:
         origin = expected_origin(request.expect, store)

@@ -13,7 +13,7 @@ from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.options import Options
 from clef_fp8.base.threads import Array
-from clef_fp8.base.warnings import KEPT_IN_F32, PARTIAL_BLOCKS, TENSOR_SCALES_IGNORED, CopyWarning
+from clef_fp8.base.warnings import KEPT_IN_F32, LIST_COVERS_MORE, PARTIAL_BLOCKS, TENSOR_SCALES_IGNORED, CopyWarning
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, QuantizationArgs
 from clef_fp8.checkpoint.tensors import Tensor, leaf, mismatch_reason
 from clef_fp8.families.family import Family
@@ -92,6 +92,21 @@ def warn_of_kept_in_f32(weights: Iterable[Tensor]) -> Iterator[CopyWarning]:
     kept = r"DenseReluDense\.wo$|^qformer\.|indexer\..*weights_proj$|message_gate\.down_proj$|\.compressor\."
     if modules := [weight.module for weight in weights if re.search(kept, weight.module)]:
         yield KEPT_IN_F32.about(modules)
+
+
+def warn_of_covered(ignore: Iterable[str], quantized: Iterable[str]) -> Iterator[CopyWarning]:
+    """As ALBERT's `ffn` is the start of its `ffn_output`."""
+    listed = set(ignore)
+    leaves = set(map(leaf, listed))
+
+    def is_covered(module: str) -> bool:
+        parts = module.split(".")
+        starts = (".".join([*parts[:-1], each]) for each in leaves if parts[-1].startswith(each))
+        ends = (".".join(parts[first:]) for first in range(len(parts)) if parts[-1] in leaves)
+        return not listed.isdisjoint([*starts, *ends])
+
+    if covered := list(filter(is_covered, quantized)):
+        yield LIST_COVERS_MORE.about(covered)
 
 
 class Fp8Block(ByteFormat):

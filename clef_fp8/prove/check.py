@@ -78,13 +78,13 @@ def check_against_manifest(copy: Store, manifest: Manifest, threads: int) -> Fin
     return findings
 
 
-def in_any_order(config: Json) -> bytes:
+def in_any_order(config: Json) -> tuple[bytes, bytes]:
     """For architectures that `module_order` does not cover, llm-compressor orders the same ignore list otherwise."""
     quantization = config.get("quantization_config")
     if isinstance(quantization, dict) and isinstance(quantization.get("ignore"), list):
         quantization = quantization | {"ignore": sorted(quantization["ignore"], key=str)}
-        config = config | {"quantization_config": encode_json(quantization, sort_keys=True).decode()}
-    return encode_json(config)
+        return encode_json(config | {"quantization_config": {}}), encode_json(quantization, sort_keys=True)
+    return encode_json(config), b""
 
 
 def has_planned_config(plan: Plan, copy: Store) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.log import log, some_of
-from clef_fp8.base.warnings import CALIBRATION_UNPROVEN, OTHER_FILES, CopyWarning
+from clef_fp8.base.warnings import CALIBRATION_UNPROVEN, HUB_UNASKED, OTHER_FILES, CopyWarning
 from clef_fp8.checkpoint.files import MANIFEST, QUANTIZATION_MD
 from clef_fp8.checkpoint.headers import Checkpoint
 from clef_fp8.checkpoint.hub.model import HUB_NAME, HubModel, list_hub_model
@@ -30,14 +30,20 @@ from clef_fp8.prove.resume import make_or_prove
 
 
 def conclude(
-    findings: Findings, subject: object, reference: object, faults: Sequence[object] = (), warnings: Sequence[str] = ()
+    findings: Findings,
+    subject: object,
+    reference: object,
+    faults: Sequence[object] = (),
+    warnings: Sequence[str] = (),
+    limits: Sequence[CopyWarning] = (),
 ) -> Verdict:
-    """`faults` do not deny where the copy came from, but an OK must not hide them."""
+    """`faults`, and the `limits` among the `warnings`, do not deny the copy's origin. But an OK must not hide them."""
     for fault in faults:
         log.warning("%s", fault)
     summary = f"{subject} {'matches' if findings.ok else 'does not match'} {reference}"
     summary += f", except for {QUANTIZATION_MD}" * any(note.startswith(QUANTIZATION_MD) for note in findings.notes)
-    summary += "; but see the warnings" if findings.ok and faults else ""
+    is_doubtful = faults or not all(limit.is_requirement for limit in limits)
+    summary += "; but see the warnings" if findings.ok and is_doubtful else ""
     files, warnings = dict(sorted(findings.files.items())), [*warnings, *map(str, faults)]
     return Verdict(findings.ok, summary, files, findings.differences, findings.notes, warnings)
 
@@ -97,12 +103,15 @@ def note_unchecked(source: Source) -> Iterable[str]:
         yield f"The source has files that the manifest does not name, and the copy lacks: {some_of(unhashed)}"
 
 
-def list_caveats(plan: Plan) -> Iterator[CopyWarning]:
+def list_caveats(request: Request, plan: Plan) -> Iterator[CopyWarning]:
     """What the manifest's run has that this version would not derive from the same source and options."""
     if plan.conversion.calibrated_on:
         yield CALIBRATION_UNPROVEN
     yield from plan.conversion.departures
-    source = plan.source
+    source, src = plan.source, request.source.src
+    is_from_cache = isinstance(source.store, Folder) and not (src and local_path(src).is_dir())
+    if is_from_cache and not source.origin.is_clef_flash:
+        yield HUB_UNASKED
     left = choose_inputs(source.store, Origin(Trust.UNVERIFIED), FILE_RULES)[1]
     noted = NO_HASH, SECOND_SET, NOT_OF_RECIPE
     lacking = {name for name, reason in source.left_behind.items() if reason not in noted}
@@ -116,7 +125,7 @@ def reproduce_run(request: Request, path: Path, announce: Callable[[Preview], No
     with contextlib.ExitStack() as stack:
         destination = request.destination or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="clef-fp8-")))
         copy, repeated, plan = make_or_prove(request, destination, announce)
-        faults = [*request.rules.list_faults(Folder(destination)), *list_caveats(plan)]
+        faults = [*request.rules.list_faults(Folder(destination)), *list_caveats(request, plan)]
     findings = compare_manifests(manifest, Manifest(destination, repeated))
     check_record(plan, manifest, findings)
     findings.notes += note_unchecked(plan.source)
@@ -124,7 +133,7 @@ def reproduce_run(request: Request, path: Path, announce: Callable[[Preview], No
         # This OK confirms the source's name, so the manifest must not hide a file of that model.
         for name in request.open_source(distrust=True).stats.keys() - plan.source.stats.keys():
             findings.fail(name, "missing", "loaders read it and the source has it, yet the manifest omits it")
-    return conclude(findings, "the run", path, faults, copy.warnings)
+    return conclude(findings, "the run", path, faults, copy.warnings, plan.conversion.limits)
 
 
 def verify_copy(request: Request, location: str | Path, manifest_path: Path | None) -> Verdict:
@@ -152,9 +161,8 @@ def verify_copy(request: Request, location: str | Path, manifest_path: Path | No
     findings, results = prove_copy(plan, copy, manifest, request.tuning)
     fresh = Manifest(manifest.path, make_manifest(plan, STREAM_BACKEND, results, manifest.files))
     findings.notes += [*note_differences(manifest, fresh, FINDINGS), *note_unchecked(plan.source)]
-    told = plan.texts[QUANTIZATION_MD].decode() if QUANTIZATION_MD in findings.files else ""
     for warning in (*plan.conversion.advice, *plan.conversion.limits):
-        if str(warning) not in told:
-            log.warning("%s", warning)
+        log.warning("%s", warning)
     reference = f"{manifest.path}, and what {plan.source.origin.name or plan.source.store} gives"
-    return conclude(findings, copy, reference, [*faults, *list_caveats(plan)], plan.warnings)
+    caveats = [*faults, *list_caveats(request, plan)]
+    return conclude(findings, copy, reference, caveats, plan.warnings, plan.conversion.limits)

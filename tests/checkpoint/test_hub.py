@@ -271,7 +271,8 @@ def test_a_full_cache_needs_no_hub(cli, run, hub, release, snapshot, tmp_path, m
     cli("--src", "Cloudflare/clef-flash", "--dst", tmp_path / "clef").expect(0, out=f"{CLEF_FLASH} (pinned)")
     assert manifest_of(tmp_path / "clef")["files"] == manifest_of(tmp_path / "online")["files"]
     cli("--reproduce", tmp_path / "clef").expect(0)
-    cli("--reproduce", tmp_path / "copy").expect(0, out="is the manifest's claim")
+    result = cli("--reproduce", tmp_path / "copy").expect(0, out="is the manifest's claim", err="may lack some of them")
+    assert result.out.endswith("but see the warnings\n")
     flip_byte(snapshot / SHARD)
     cli("--reproduce", tmp_path / "copy").expect(1, err=f"{SHARD}: changed")
     (snapshot / SHARD).unlink()

@@ -67,3 +67,12 @@ def test_a_mix_is_proven_and_the_audit_finds_its_config_true(sweep, copies, fami
     assert verdict.ok
     assert not any("This version" in warning for warning in verdict.warnings)
     assert "config.json" not in verify(copy, src=source, allow_faithful=True).differences
+
+
+def test_a_static_input_of_kv_b_proj_is_warned_of(tmp_path):
+    source = Sweep(tmp_path).source("DeepSeek-V3")
+    converter = Quantizer(open_source(*decide_origin(SourceRequest(source), None), 1), Options(scheme="int8"))
+    widths = {weight.module: weight.shape[1] for weight in converter.list_weights(converter.todays_decisions)}
+    file = write_calibration(tmp_path / "calibration", source, make_up(widths, rank=1))
+    assert "kv_b_proj by passing ones" in str(plan(source, scheme="FP8", calibration=file).known_limits)
+    assert "passing ones" not in str(plan(source, scheme="FP8", calibration=file, ignore=["re:.*kv_b"]).known_limits)

@@ -144,3 +144,10 @@ def test_a_pattern_that_is_offered_survives_the_shell(tmp_path):
         clef_fp8.plan(source)
     [pattern] = shlex.split(re.search("--ignore (.*) leaves", str(refusal.value))[1])
     assert clef_fp8.plan(source, ignore=[pattern]).kept["--ignore"].names == list(stack)
+
+
+@pytest.mark.parametrize(("skipped", "is_covered"), [("ffn", True), ("ffn_output", False)])
+def test_an_entry_that_begins_a_quantized_modules_name_is_warned_of(tmp_path, skipped, is_covered):
+    tensors = llama_tensors() | {f"{LAYER}.{name}.weight": bell(128, 128) for name in ("ffn", "ffn_output")}
+    limits = limits_of(tmp_path, {"model_type": "albert"}, tensors, scheme="fp8-block", ignore=[f"{LAYER}.{skipped}"])
+    assert (f"drop the scales of {LAYER}.ffn_output" in limits) == is_covered

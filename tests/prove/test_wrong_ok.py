@@ -28,6 +28,7 @@ from checkpoints import (
 )
 from safetensors.torch import save_file
 
+from clef_fp8.base.jsonfile import encode_json
 from clef_fp8.checkpoint import headers as checkpoint, store
 from clef_fp8.checkpoint.clef import CLEF_FLASH
 from clef_fp8.kernels import blocks
@@ -474,3 +475,27 @@ def test_verify_with_the_source_passes_only_if_nothing_that_a_loader_reads_chang
         verdicts.append(unchanged)
         shutil.rmtree(copy)
     assert 20 < sum(verdicts) < 85
+
+
+@pytest.mark.parametrize(("scheme", "is_misread"), [("fp8-tensor", True), ("fp8-channel", False)])
+def test_a_proof_repeats_what_an_engine_misreads(converter, tmp_path, scheme, is_misread):
+    source = save(tmp_path / "source", llama_tensors(), {"model_type": "llama"})
+    copy = convert(source, tmp_path / "copy", "--scheme", scheme)
+    for command in ("--verify", "--reproduce"):
+        result = converter(command, copy, "--src", source).expect(0)
+        assert ("loads wrong weights" in result.out + result.err) == is_misread
+        assert result.out.endswith("but see the warnings\n") == is_misread
+
+
+def test_a_config_is_not_the_same_as_its_text(cli, source, copy):
+    settings = read(copy / "config.json")["quantization_config"]
+    text = encode_json(settings | {"ignore": sorted(settings["ignore"])}, sort_keys=True).decode()
+    (copy / "config.json").write_bytes(encode_json(read(copy / "config.json") | {"quantization_config": text}))
+    mend_manifest(copy)
+    cli("--verify", copy, "--src", source).expect(1, out="config.json: not what the source gives")
+
+
+def test_old_rules_read_no_calibration_file(converter, source, tmp_path):
+    copy = convert(source, tmp_path / "copy", "--scheme", "W8A16")
+    edit_json(copy / "MANIFEST.json", rules=2, options=manifest_of(copy)["options"] | {"calibration": str(source)})
+    converter("--verify", copy, "--src", source).expect(2, err="the rules 2 had none")

@@ -24,13 +24,14 @@ from clef_fp8.base.warnings import (
 )
 from clef_fp8.checkpoint.files import CONVERTER_SCRIPT
 from clef_fp8.checkpoint.patterns import find_modules
-from clef_fp8.checkpoint.quantization import COMPRESSED, without_quantization
+from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, without_quantization
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf
 from clef_fp8.families.family import Family, Stacks
 from clef_fp8.families.table import family_of
 from clef_fp8.formats.base import Format
 from clef_fp8.formats.compressed_tensors import list_compressed_limits
+from clef_fp8.formats.fp8 import warn_of_covered
 from clef_fp8.formats.hardware import list_dropping_experts, list_hardware_limits, warn_of_static_latents
 from clef_fp8.formats.table import SCHEMES
 from clef_fp8.kernels.floats import FLOAT_DECODERS
@@ -146,6 +147,8 @@ class Converter(ABC):
             yield from list_hardware_limits(format, has_experts=has_quantized_experts)
             if format.name.isupper():
                 yield OLD_READERS
+        if self.format.method == FP8:
+            yield from warn_of_covered(decisions.ignore, (each.module for each in weights if not is_of_experts(each)))
         if self.options.block != DEFAULT_BLOCK and has_quantized_experts:
             yield ODD_EXPERT_BLOCKS
         has_skipped_experts = any(is_of_experts(job.outputs[0]) for job in jobs if not job.converts)

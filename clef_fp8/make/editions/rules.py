@@ -7,6 +7,7 @@ from dataclasses import replace
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.warnings import UNLISTED
+from clef_fp8.checkpoint.calibration import Calibration
 from clef_fp8.checkpoint.headers import Checkpoint, read_checkpoint
 from clef_fp8.checkpoint.inventory import FileRules
 from clef_fp8.checkpoint.quantization import quantization_of
@@ -36,6 +37,9 @@ class Edition2(Rules):
 
     def family(self, config: Json) -> Family:
         return old_family(modules_in_edition_2(config), ROWS_2, config)
+
+    def read_calibration(self, path: str) -> Calibration:
+        raise ConversionError(f"The manifest names a calibration file, and the rules {self.edition} had none.")
 
     def decide(self, converter: Converter) -> Decisions:
         return converter.decide(self.family(converter.source.config))

@@ -364,8 +364,10 @@ def test_subnormal_nvfp4_scales_are_not_faithful(original, own):
         tensors[f"{name}_packed"] = codes[:, ::2] | codes[:, 1::2] << 4
         tensors[f"{name}_scale"] = scales.to(torch.float8_e4m3fn)
 
-    verdict = verify(edit_tensors(own("NVFP4A16"), round_again), src=original, allow_faithful=True)
-    assert_different(verdict, "model.layers.0.mlp.down_proj.weight", "Marlin")
+    copy = edit_tensors(own("NVFP4A16"), round_again)
+    for sample in (None, 1000):
+        verdict = verify(copy, src=original, allow_faithful=True, sample=sample)
+        assert_different(verdict, "model.layers.0.mlp.down_proj.weight", "Marlin")
 
 
 @pytest.mark.parametrize(("factor", "is_zeroed"), [(1, False), (1 / 5, True)])
@@ -374,9 +376,9 @@ def test_an_exact_f16_copy_whose_global_scale_overflowed_is_warned_of(tmp_path, 
         tiny_llama(tmp_path / "source", torch.float16), lambda tensors: tensors[f"{DOWN}.weight"].mul_(factor)
     )
     copy = ours(source, tmp_path / "copy", "NVFP4A16")
-    verdict = verify(copy, src=source)
     assert (load(copy)[f"{DOWN}.weight_global_scale"] == 1) == is_zeroed
-    assert (verdict.grade, f"subnormal scales of {DOWN}" in str(verdict.warnings)) == ("EXACT", is_zeroed)
+    for verdict in (verify(copy, src=source), verify(copy, src=source, sample=1000)):
+        assert (verdict.grade, f"subnormal scales of {DOWN}" in str(verdict.warnings)) == ("EXACT", is_zeroed)
     assert "Marlin" in str(plan(source, scheme="NVFP4A16").warnings)
 
 

@@ -161,11 +161,13 @@ class QuantizedPair:
     def is_unshared(self) -> bool:
         return len({read_whole(self.store, tensor).tobytes() for tensor in self.global_scales}) > 1
 
-    def loses_blocks(self) -> bool:
+    def loses_blocks(self, strips: Sequence[Span]) -> bool:
         """A subnormal scale does little harm where most are 16 times as large, or more."""
         if self.qweight.args != NVFP4:
             return False
-        scales = read_whole(self.store, self.qweight.tensors[1])  # E4M3 bytes sort as their values do
+        scale = self.qweight.tensors[1]
+        scales = np.concatenate([*read_spans(self.store, scale, in_bytes(scale, self.original.shape[0], strips))])
+        # E4M3 bytes sort as their values do.
         zeros, below_normal, below_quarter = (np.count_nonzero(scales < code) for code in (1, 8, 40))
         return bool(below_normal > zeros and 2 * (below_quarter - zeros) > scales.size - zeros)
 
@@ -177,7 +179,7 @@ class QuantizedPair:
                 return "engines round its scales, which the config calls powers of two"
             if (np.abs(scales) > LARGEST_SCALE).any():
                 return "its scales may overflow in 16 bits"
-        if self.loses_blocks():
+        if self.loses_blocks(self.strips()):
             return ZEROED
         return UNSHARED if self.is_unshared() else None
 
@@ -195,10 +197,10 @@ class QuantizedPair:
                 break
             yield no_task
         if possible:
-            misread = [GLOBAL_SCALE_UNSHARED] * is_unshared + [SCALES_ZEROED] * (not sampling and self.loses_blocks())
+            misread = [GLOBAL_SCALE_UNSHARED] * is_unshared + [SCALES_ZEROED] * self.loses_blocks(strips)
             return Outcome(frozenset().union(*(each.makers for each in possible)), warnings=tuple(misread))
         outcome = yield from self.compare_roughly(strips, space, sampling=sampling)
-        if not (outcome.fault or sampling) and self.loses_blocks():
+        if not outcome.fault and self.loses_blocks(strips):
             return Outcome(fault=ZEROED, error=outcome.error)
         return Outcome(fault=outcome.fault or UNSHARED, error=outcome.error) if is_unshared else outcome
 
