@@ -4,30 +4,30 @@
 Contents, by line. The data goes: store -> origin -> decide -> plan -> stream -> read back -> publish.
 
 The recipe, 325 lines:
-  2024  kernels/scalars               rounding to E4M3
-  2172  kernels/blocks                the loops over a block
-  2289  kernels/recipe                each block's scale, and each value
-  2606  make/decide/selection         which weights are skipped
-  3004  make/decide/recipe            the tensors, config.json and recipe.yaml
+  2026  kernels/scalars               rounding to E4M3
+  2174  kernels/blocks                the loops over a block
+  2291  kernels/recipe                each block's scale, and each value
+  2608  make/decide/selection         which weights are skipped
+  3006  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   106  base/errors                     1680  checkpoint/inventory            3493  make/workdir
-   141  base/threads                    1788  checkpoint/quantization         3678  make/run
-   254  base/log                        1844  checkpoint/source               3759  make/results
-   324  base/jsonfile                   1985  kernels/caching                 3809  make/commands
-   385  checkpoint/files                2081  kernels/jobs                    3954  make/editions/quantization_md
-   419  checkpoint/tensors              2307  base/warnings                   4054  make/editions/rules
-   556  checkpoint/store                2395  checkpoint/patterns             4100  prove/results
-   690  checkpoint/clef                 2444  families/modules                4119  prove/check
-   723  checkpoint/hashes               2563  formats/compressed_tensors      4284  prove/record
-   860  base/disk                       2652  make/editions/tables            4325  prove/resume
-   888  checkpoint/hub/cursors          2749  make/decide/advice              4357  prove/commands
-   952  checkpoint/hub/model            2808  make/decide/conversion          4497  prove/reference
-  1164  base/options                    2866  make/readme                     4587  cli/arguments
-  1253  checkpoint/manifest             2986  make/rules                      4681  cli/display
-  1387  checkpoint/origin               3101  make/plan                       4767  cli/run
-  1587  checkpoint/card                 3187  make/stream                     4871  cli/quantize_fp8
-  1614  checkpoint/headers              3386  make/output
+   106  base/errors                     1680  checkpoint/inventory            3495  make/workdir
+   141  base/threads                    1788  checkpoint/quantization         3680  make/run
+   254  base/log                        1846  checkpoint/source               3761  make/results
+   324  base/jsonfile                   1987  kernels/caching                 3811  make/commands
+   385  checkpoint/files                2083  kernels/jobs                    3956  make/editions/quantization_md
+   419  checkpoint/tensors              2309  base/warnings                   4056  make/editions/rules
+   556  checkpoint/store                2397  checkpoint/patterns             4102  prove/results
+   690  checkpoint/clef                 2446  families/modules                4121  prove/check
+   723  checkpoint/hashes               2565  formats/compressed_tensors      4286  prove/record
+   860  base/disk                       2654  make/editions/tables            4327  prove/resume
+   888  checkpoint/hub/cursors          2751  make/decide/advice              4359  prove/commands
+   952  checkpoint/hub/model            2810  make/decide/conversion          4499  prove/reference
+  1164  base/options                    2868  make/readme                     4589  cli/arguments
+  1253  checkpoint/manifest             2988  make/rules                      4683  cli/display
+  1387  checkpoint/origin               3103  make/plan                       4769  cli/run
+  1587  checkpoint/card                 3189  make/stream                     4873  cli/quantize_fp8
+  1614  checkpoint/headers              3388  make/output
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -1787,7 +1787,9 @@ def sort_unindexed(checkpoint: Checkpoint, names: Collection[str], rules: FileRu
 
 # ──── checkpoint/quantization.py ──── Schemes, and the one reader of `quantization_config`, whoever wrote it.
 COMPRESSED, FP8, MODELOPT = "compressed-tensors", "fp8", "modelopt"  # values of quant_method
-READABLE_METHODS = (COMPRESSED, FP8, MODELOPT, "fbgemm_fp8", "mxfp8", "mxfp4", "gpt_oss_mxfp4", "deepseek_v4_fp8")
+QUARK = "quark"
+WITH_TARGETS = COMPRESSED, MODELOPT, QUARK
+READABLE_METHODS = (*WITH_TARGETS, FP8, "fbgemm_fp8", "mxfp8", "mxfp4", "gpt_oss_mxfp4", "deepseek_v4_fp8")
 MODELOPT_CONFIG = "hf_quant_config.json"
 
 

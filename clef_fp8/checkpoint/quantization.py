@@ -2,23 +2,26 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, cast
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.log import printable
 from clef_fp8.base.options import is_count, require_patterns
+from clef_fp8.checkpoint import quark
 
 COMPRESSED, FP8, MODELOPT = "compressed-tensors", "fp8", "modelopt"  # values of quant_method
-READABLE_METHODS = (COMPRESSED, FP8, MODELOPT, "fbgemm_fp8", "mxfp8", "mxfp4", "gpt_oss_mxfp4", "deepseek_v4_fp8")
+QUARK = "quark"
+WITH_TARGETS = COMPRESSED, MODELOPT, QUARK
+READABLE_METHODS = (*WITH_TARGETS, FP8, "fbgemm_fp8", "mxfp8", "mxfp4", "gpt_oss_mxfp4", "deepseek_v4_fp8")
 MODELOPT_CONFIG = "hf_quant_config.json"
 WHOLE = 2**40  # a block's side that no weight exceeds
 ROW, TENSOR = (1, WHOLE), (WHOLE, WHOLE)
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
 READABLE = (
     "Sources may be FP8 (E4M3), INT8, packed INT4 or INT8, NVFP4, MXFP4 or MXFP8, in the fp8, mxfp8, mxfp4, "
-    "compressed-tensors or ModelOpt format."
+    "compressed-tensors, ModelOpt or Quark format."
 )
 
 
@@ -213,6 +216,12 @@ class QuantizationConfig:
                     require_patterns(group.get("targets", ()), printable(f"{key}.targets"))
                     yield group.get("targets", ()), read_group(key, group)
 
+    def read_quark_groups(self) -> Iterator[tuple[Sequence[str], Scheme]]:
+        for key, value in quark.list_unread(self.settings):
+            raise unreadable(key, value)
+        for key, target, layer in quark.list_layers(self.settings):
+            yield [target], replace(read_group(key, quark.translate_layer(layer)), method=QUARK)
+
     def list_groups(self) -> list[tuple[Sequence[str], Scheme]]:
         """Each scheme that a weight may have, after its targets. Raises unless all can be read."""
         method, settings = self.method, self.settings
@@ -222,14 +231,16 @@ class QuantizationConfig:
             raise unreadable("quant_method", settings.get("quant_method"))
         if method.endswith("mxfp4"):
             return [(["Linear"], Scheme(method, "group", MXFP4))]
-        if method not in (COMPRESSED, MODELOPT):
+        if method not in WITH_TARGETS:
             return [(["Linear"], scheme) for scheme in read_fp8_schemes(method, settings)]
         if method == MODELOPT and self.layers is None:
             return [(["Linear"], read_modelopt_scheme(settings))]
-        key = "config_groups" if method == COMPRESSED else "quantized_layers"
+        key = {COMPRESSED: "config_groups", MODELOPT: "quantized_layers", QUARK: "global_quant_config"}[method]
         with blaming(key, settings.get(key)):
             if method == COMPRESSED:
                 groups = list(self.read_compressed_groups())
+            elif method == QUARK:
+                groups = list(self.read_quark_groups())
             else:
                 groups = [([name], read_modelopt_scheme(each, f"{key}.{name}.")) for name, each in self.layers.items()]
         if not groups:
@@ -251,7 +262,7 @@ class QuantizationConfig:
 
     def list_other_parts(self) -> Iterator[str]:
         """What else it quantizes, besides the weights and the inputs of Linears."""
-        if self.settings.get("kv_cache_scheme") or self.settings.get("kv_cache_quant_algo"):
+        if any(map(self.settings.get, ("kv_cache_scheme", "kv_cache_quant_algo", "kv_cache_quant_config"))):
             yield "its KV cache"
         groups = self.settings.get("config_groups", {}).values()
         if any(group.get("output_activations") for group in groups):

@@ -51,6 +51,7 @@ ORDINARY = Family(
     task_heads=re.compile(r"(^|\.)(cls|pooler|classifier|predictions|\w+_head)\."),
     calibrated_scales=re.compile(
         r"(\.(input|input_global|activation|q|k|v|kv)|_proj_(input|activation))_(scale|zero_point)$"
+        r"|(\.input_scale_2|\.[qkv]_proj\.output_scale|\.prob_output_scale)$"  # Quark's
     ),
     transformers_names=IN_EVERY_ENGINE,
     vllm_names=IN_EVERY_ENGINE,

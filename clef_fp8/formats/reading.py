@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from clef_fp8.base.errors import ConversionError, DamagedError
 from clef_fp8.base.log import printable, some_of
-from clef_fp8.checkpoint.quantization import COMPRESSED, MODELOPT, READABLE, QuantizationConfig
+from clef_fp8.checkpoint.quantization import READABLE, WITH_TARGETS, QuantizationConfig
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.families.table import ORDINARY, family_of
@@ -19,7 +19,9 @@ READERS = list(dict.fromkeys(scheme.read for scheme in SCHEMES.values()))
 SCALE = re.compile(r"(scales?(_inv|_2)?|zero_point)$")  # these may be bytes too
 WEIGHT_SCALE = re.compile(r"(weight_scale(_2)?|weight_global_scale|_scale_inv)$")
 # Each of these changes what the quantized values beside it mean.
-FOREIGN = re.compile(r"\.(qweight|qzeros|g_idx|weight_g_idx|pre_quant_scale|weight_compressed|bitmask|row_offsets)$")
+FOREIGN = re.compile(
+    r"\.(qweight|qzeros|g_idx|weight_g_idx|pre_quant_scale|input_rotation|weight_compressed|bitmask|row_offsets)$"
+)
 PARAMETER = re.compile(r"(zero_point|amax|(weight|_proj)_(scales?|shape))$")
 BIASES = ".bias", "_proj_bias", "_correction_bias"
 INTEGER_TABLE = re.compile(r"(bias|mask|_ids|index|indices|tid2eid)$")  # as unquantized models have
@@ -72,7 +74,7 @@ def read_declared(
     """What each module may be. Only the fp8 format leaves that to the tensors, as its config has no targets."""
     every = list(dict.fromkeys(scheme.weights for _, scheme in quantization.list_groups()))
     allowed = dict.fromkeys(modules, every)
-    if quantization.method in (COMPRESSED, MODELOPT) and len(every) > 1:
+    if quantization.method in WITH_TARGETS and len(every) > 1:
         assigned = assign_schemes(quantization, allowed, family_of(source.config))
         allowed = {module: [scheme.weights for scheme in schemes] for module, schemes in assigned.items()}
     rest = source.tensors, source.config.get("model_type")

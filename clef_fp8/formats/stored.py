@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from clef_fp8.base.errors import ConversionError
-from clef_fp8.checkpoint.quantization import QuantizationArgs
+from clef_fp8.checkpoint.quantization import TENSOR, QuantizationArgs
 from clef_fp8.checkpoint.tensors import DTYPE_BITS, Tensor
 from clef_fp8.kernels.decoding import ScaledDecoder
 from clef_fp8.kernels.elements import E4M3, INT8
@@ -61,13 +61,14 @@ def find_zero_points(declared: Declared, weight: Tensor, dtype: str) -> tuple[Te
     if args.symmetric:
         return ()
     *experts, rows, columns = weight.shape
-    width, rows_in_a_word = min(args.block[1], columns), 32 // args.bits if dtype == "I32" else 1
-    shape = (*experts, *count_blocks((rows, columns), (rows_in_a_word, width)))
-    if args.block[0] != 1 or columns % width:
-        raise ConversionError("The config's `symmetric` is false, which is read only for rows or whole groups.")
-    if declared.tensors.get(name, ())[1:3] != (dtype, shape):
-        raise ConversionError(f"The config's `symmetric` is false, but there is no {name} of {dtype} {list(shape)}.")
-    return (declared.tensors[name],)
+    width, is_packed = min(args.block[1], columns), dtype == "I32"
+    if (args.block[0] != 1 and (is_packed or args.block != TENSOR)) or columns % width:
+        raise ConversionError("The config's `symmetric` is false, which is not read for such blocks or groups.")
+    block, zeros = (32 // args.bits if is_packed else args.block[0], width), declared.tensors.get(name)
+    shape = (*experts, *count_blocks((rows, columns), block))
+    if not (zeros and zeros.dtype == dtype and (zeros.shape == shape if is_packed else fits(weight, zeros, block))):
+        raise ConversionError(f"The config calls for zero points, but there is no {name} of {dtype} {list(shape)}.")
+    return (zeros._replace(shape=shape),)
 
 
 def read_bytes(declared: Declared, qvalues: Tensor) -> StoredWeight | None:

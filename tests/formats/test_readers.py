@@ -241,7 +241,7 @@ EITHER["config_groups"]["group_1"] = compressed(num_bits=8, group_size=16)["conf
     [
         ({"quant_method": "gptq", "bits": 4}, {"qweight": PACKED["weight_packed"]}, "gptq"),
         ({"quant_method": "bitsandbytes"}, {"weight": random_bytes(64, 1)}, "bitsandbytes"),
-        (compressed(symmetric=False), PACKED, "`symmetric` is false, but there is no"),
+        (compressed(symmetric=False), PACKED, "calls for zero points, but there is no"),
         (compressed(type="float", symmetric=False), PACKED, "group_0.weights.symmetric is False"),
         (compressed(group_size=0), PACKED, "group_0.weights.group_size is 0"),
         (compressed(num_bits=3), PACKED, "config_groups.group_0.weights.num_bits is 3"),

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache, cached_property
 
 from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.log import printable
 from clef_fp8.base.options import Options
 from clef_fp8.base.warnings import DEQUANTIZED, ERROR_ADDS_UP, QUANTIZED_TWICE, SCALES_DROPPED, CopyWarning
 from clef_fp8.checkpoint.quantization import QuantizationConfig
@@ -22,6 +23,8 @@ from clef_fp8.kernels.stacks import Stacker, Unscaler
 from clef_fp8.make.decide.conversion import Decisions
 from clef_fp8.make.decide.converter import Converter, find_ignored
 from clef_fp8.make.decide.stacking import expert_pattern, restack, split_stack
+
+UNSTACKABLE = re.compile(r"\.experts\.\d+\.(gate_up_proj\.weight|\w+\.bias)$")  # as quantizers split gpt-oss's
 
 
 class Requantizer(Converter):
@@ -66,6 +69,8 @@ class Requantizer(Converter):
             raise ConversionError(f"Engines misread {stacks[0]} in {self.format.name}. Choose --scheme bf16.")
         if self.format.name not in schemes.values():
             raise ConversionError(f"Engines misread every weight in {self.format.name}. Choose --scheme bf16.")
+        if family.reads_only_stacks and (odd := sorted(filter(UNSTACKABLE.search, self.source.tensors))):
+            raise ConversionError(f"Engines read this family's experts in stacks. None holds {printable(odd[0])}.")
         copied = [tensor for tensor in self.others if not family.calibrated_scales.search(tensor.name)]
         refuse_unaccounted(copied, self.stored.values())
         return self.complete(schemes, skipped, family)

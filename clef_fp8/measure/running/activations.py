@@ -13,7 +13,7 @@ from clef_fp8.families.family import Family
 from clef_fp8.formats.targeting import assign_schemes
 from clef_fp8.measure.running.rounding import Rounding
 
-SCALE_ENDINGS = (".input_scale", ".activation_scale", "_input_scale", "_activation_scale")
+SCALE_ENDINGS = (".input_scale", ".input_scale_2", ".activation_scale", "_input_scale", "_activation_scale")
 GLOBAL_SCALE, ZERO_POINT = ".input_global_scale", ".input_zero_point"
 
 
