@@ -152,7 +152,16 @@ PREFIX_UNTRIED = CopyWarning(
     "The family has not been tried with its layers under {modules}. An engine that renames them may misread the ignore "
     "list and load wrong weights, with no error.",
 )
+MODULES_UNTRIED = CopyWarning(
+    CAUTION,
+    "No trial of this family had modules such as {modules}, or none had them quantized. An engine may build them "
+    "otherwise than the config says, and load wrong weights with no error.",
+)
 
+CANNOT_BE_SKIPPED = fails_in_vllm(
+    "cannot-be-skipped", "may take {modules} as quantized despite the ignore list, with no error."
+)
+NEVER_QUANTIZED = in_vllm("never-quantized", "vLLM builds {modules} unquantized, and may refuse or misread them.")
 FAILED_TRIAL = CopyWarning("failed-trial", "could not run this family's miniature in {scheme}: {error}")
 
 # Of what was decided.
@@ -208,7 +217,6 @@ GLOBAL_SCALE_UNSHARED = in_vllm(
 )
 SCALES_ZEROED = in_vllm("scales-zeroed", "vLLM's Marlin kernel zeroes the many subnormal scales of {modules}.")
 STACKS_UNTRIED = in_vllm("stacks-untried", "Not every class of vLLM reads the scales of stacked experts.")
-NEVER_QUANTIZED = in_vllm("never-quantized", "vLLM builds {modules} unquantized, and may refuse or misread them.")
 NAMES_UNKNOWN = CopyWarning(
     "names-unknown",
     "transformers renames this family's modules in ways not known here. It may misread the ignore list.",

@@ -1,13 +1,13 @@
 """All that convert-weights knows of a family of models, as one value."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from clef_fp8.base.options import Options
-from clef_fp8.base.warnings import PREFIX_UNTRIED, CopyWarning
-from clef_fp8.checkpoint.source import Source
+from clef_fp8.base.warnings import CopyWarning
+from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
 from clef_fp8.checkpoint.tensors import Tensor, leaf, with_wildcards
 from clef_fp8.families.mappers import VllmNames
 from clef_fp8.families.modules import ModuleRules
@@ -47,6 +47,7 @@ class Family(ModuleRules):
     tied_heads: frozenset[str] = frozenset()  # Linears that leave no trace in a checkpoint, besides lm_head
     needs_stored_head: bool = False  # vLLM's class ties none, whatever the config says
     spellings: frozenset[str] = frozenset()  # the prefixes under which its layers were tried
+    module_kinds: frozenset[str] = frozenset()  # that its miniatures have, as `doubts.name_kind` names them
     # Learned replacements of names' prefixes, made after the substitutions: a table for each version that differs.
     transformers_prefixes: Sequence[Mapping[str, str]] = ()
     vllm_prefixes: Sequence[Mapping[str, str]] = ()
@@ -75,6 +76,10 @@ class Family(ModuleRules):
         names = super().in_vllm(modules, all_names)
         return {rename_prefix(name, table) for name in names for table in self.vllm_prefixes} or names
 
+    def find_vllm_names(self, version: str, method: str | None) -> VllmNames:
+        usual = self.vllm_layers.get(version, VllmNames())
+        return usual if method == COMPRESSED else self.vllm_layers.get(f"{version} {FP8}", usual)
+
     def is_linear(self, module: str) -> bool | None:
         """None if that is not known."""
         name = leaf(module)
@@ -95,18 +100,6 @@ class Family(ModuleRules):
         has = {None: True, "quantized experts": has_quantized_experts, "skipped experts": has_skipped_experts}
         return [limit.warning for limit in self.limits if has[limit.needs] and any(map(limit.applies, used))]
 
-    def warn_of_spelling(self, quantized: Iterable[str], source: Source) -> Iterator[CopyWarning]:
-        """Engines add or strip a class's own prefix as they load the weights, and leave the config's lists be."""
-        classes = source.config.get("architectures")
-        untried = [
-            prefix
-            for prefix, module in list_prefixes(quantized, classes).items()
-            if self.spellings.isdisjoint([prefix, *list_prefixes(self.in_transformers([module]), classes)])
-            or (source.is_sentence_transformer and prefix.startswith("model."))
-        ]
-        if untried and self.spellings:
-            yield PREFIX_UNTRIED.about(untried)
-
     def list_tied_heads(self, tensors: Mapping[str, Tensor]) -> set[str]:
         """Linears whose weight is the embedding's, and so is not stored. A bias with no weight gives most away."""
         heads = set(self.tied_heads)
@@ -115,12 +108,6 @@ class Family(ModuleRules):
             if module != name and len(tensor.shape) == 1 and f"{module}.weight" not in tensors:
                 heads.add(f"{module}.decoder" if leaf(module) in {"predictions", "lm_head"} else module)
         return heads
-
-
-def list_prefixes(modules: Iterable[str], classes: object) -> dict[str, str]:
-    """What stands before the layers' numbers, each with an example. A class with no head has names of its own."""
-    note = " in a class with no head" if re.search(r"(?<!Head)Model'", str(classes)) else ""
-    return {match[1] + note: module for module in modules if (match := re.match(r"(.*?)\.\d+\.", module))}
 
 
 def rename_prefix(module: str, table: Mapping[str, str]) -> str:

@@ -44,6 +44,7 @@ def with_learned_layers(family: Family, row: Json) -> Family:
     return family.extended(
         linears=set(row.get("linears", ())),
         not_linears=set(row.get("not_linears", ())),
+        module_kinds=set(row.get("module_kinds", "").split()),
         skipped={rf"(^|\.){pattern}$": reason for pattern, reason in skipped.items()},
         fused=merge_groups([*family.fused, *row.get("fused", ())]),
         needs_stored_head=family.needs_stored_head or "needs_stored_head" in row,

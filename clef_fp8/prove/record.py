@@ -25,8 +25,8 @@ from clef_fp8.make.decide.converter import Converter
 from clef_fp8.make.editions.rules import EDITIONS
 from clef_fp8.make.editions.tables import FILES_2
 from clef_fp8.make.rules import Rules
-from clef_fp8.prove.audit.modules import list_modules
-from clef_fp8.prove.audit.targets import Targeting, within_layers
+from clef_fp8.prove.audit.config.modules import list_modules
+from clef_fp8.prove.audit.config.targets import Targeting, within_layers
 
 FILE_KEYS = ("shards", "copied")
 LAYER = re.compile(r"[\w.]*\.\d+\.[\w.]+", re.ASCII)

@@ -130,6 +130,11 @@ FAMILIES = {
         stacked=True,
         transposed=r".*\.experts\.",
     ),
+    "DeepSeek-V2-Lite": Family(
+        "deepseek_v2",
+        TEXT | DEEPSEEK_MOE | LATENT_ATTENTION | {"q_lora_rank": None},
+        "model.layers.0.self_attn.q_proj.weight model.layers.0.mlp.up_proj.weight",
+    ),
     "DeepSeek-V3": Family(
         "deepseek_v3",
         TEXT | DEEPSEEK_MOE | LATENT_ATTENTION | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},

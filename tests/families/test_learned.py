@@ -151,3 +151,28 @@ def test_an_entry_that_begins_a_quantized_modules_name_is_warned_of(tmp_path, sk
     tensors = llama_tensors() | {f"{LAYER}.{name}.weight": bell(128, 128) for name in ("ffn", "ffn_output")}
     limits = limits_of(tmp_path, {"model_type": "albert"}, tensors, scheme="fp8-block", ignore=[f"{LAYER}.{skipped}"])
     assert (f"drop the scales of {LAYER}.ffn_output" in limits) == is_covered
+
+
+@pytest.mark.parametrize("ignore", [[], ["re:.*cross_attn"]])
+def test_a_kind_of_layer_that_no_miniature_had_is_warned_of(tmp_path, ignore):
+    tensors = llama_tensors() | {f"{LAYER}.cross_attn.o_proj.weight": bell(128, 128)}
+    assert f"had modules such as {LAYER}.cross_attn.o_proj," in limits_of(tmp_path, CAUSAL, tensors, ignore=ignore)
+    assert "had modules such as" not in limits_of(tmp_path, CAUSAL)
+
+
+def test_so_is_a_skipped_layer_that_no_entry_reaches(tmp_path):
+    """vLLM gives MiniCPM3's q_a_proj no name."""
+    config, tensors = (
+        {"model_type": "minicpm3"},
+        llama_tensors() | {f"{LAYER}.self_attn.q_a_proj.weight": bell(128, 128)},
+    )
+    warning = f"vLLM 0.36 may take {LAYER}.self_attn.q_a_proj as quantized"
+    assert warning in limits_of(tmp_path, config, tensors, ignore=["re:.*q_a_proj"])
+    assert warning not in limits_of(tmp_path, config, tensors)
+
+
+def test_the_dense_layers_of_qwen3_moe_are_listed_as_fused(tmp_path):
+    """vLLM knows their members only if the config has mlp_only_layers."""
+    source = save(tmp_path / "source", llama_tensors(), {"model_type": "qwen3_moe", "decoder_sparse_step": 2})
+    copy = convert(source, tmp_path / "copy", "--scheme", "int8", "--ignore", r"re:.*\.0\.mlp\.")
+    assert f"{LAYER}.mlp.gate_up_proj" in quantization_config(copy)["ignore"]

@@ -56,6 +56,7 @@ SETTINGS: dict[str, Json] = {
     "exaone_moe": {"is_moe_layer": [False, True, True]},
     "falcon": {"ffn_hidden_size": 4 * WIDTH},
     "falcon_h1": MAMBA | {"mamba_d_ssm": 512, "mamba_d_head": 64},
+    "flint": {"decoder_sparse_step": 1},
     "gemma4": {"vision_config": TOWER | {"num_key_value_heads": 2, "position_embedding_size": 16}},
     "gemma4_text": GEMMA_EXPERTS | {"enable_moe_block": True},
     "glm4_moe": {"head_dim": 128},
@@ -101,6 +102,8 @@ def limit(key: str, value: Any) -> Any:
         return value if value < VOCABULARY else 300 + value % 211
     if key in ("vision_feature_layer", "deepstack_visual_indexes"):
         return min(value, 0)
+    if key == "decoder_sparse_step":  # vLLM fuses the dense layers between by other rules than `mlp_only_layers`
+        return 2
     if key == "head_dim" and value % 64:
         return 128
     return next((min(value, most) for pattern, most in LIMITS.items() if re.fullmatch(pattern, key)), value)

@@ -10,7 +10,8 @@ from typing import Any
 from clef_fp8.base.warnings import TRANSFORMERS, VERSIONS, VLLM
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
 from clef_fp8.checkpoint.tensors import leaf, with_wildcards
-from clef_fp8.families.family import Stacks, list_prefixes, rename_prefix
+from clef_fp8.families.doubts import list_prefixes, name_kind
+from clef_fp8.families.family import Stacks, rename_prefix
 from clef_fp8.families.learned import NEVER_IN_VLLM, merge_groups
 from clef_fp8.families.mappers import VLLM_CLASSES, Rule, map_module, map_name
 from clef_fp8.families.modules import rename
@@ -35,7 +36,7 @@ def is_candidate(module: str) -> bool:
 
 def learn_prefixes(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
     """The shortest prefixes whose replacement, the longest first, gives each stored name its new one."""
-    usable = ((old, new) for old, new in pairs if new and numbers_in(old) == numbers_in(new))  # Fuyu has a nameless one
+    usable = ((old, new) for old, new in pairs if new and numbers_in(old) == numbers_in(new))
     names = {with_wildcards(old): with_wildcards(new) for old, new in usable}
     table: dict[str, str] = {}
     while wrong := [name for name in sorted(names) if rename_prefix(name, table) != names[name]]:
@@ -101,6 +102,8 @@ def learn_layer_names(layers: Sequence[Json]) -> Json:
             name = f"{parent}.{leaf(map_name(rules, listed))}" if len(stored) > 1 else layer["name"]
             pairs.append((map_module(rules, module), name))
             fused[leaf(name)].add(leaf(layer["name"]))
+    # A layer with no name is reached only by an empty entry. Experts have a trial of their own.
+    unreached = {name for it in layers if not (it["listed_as"] and it["name"]) for name in it["stored"]}
     names = {
         "has_mapper": any(layer["has_mapper"] for layer in layers),
         "rules": rules,
@@ -108,6 +111,7 @@ def learn_layer_names(layers: Sequence[Json]) -> Json:
         "classes": sorted({layer["class"] for layer in layers} - VLLM_CLASSES),
         "prefixes": learn_prefixes(pairs),
         "fused": {name: sorted(fused[name]) for name in sorted(fused) if fused[name] != {FUSED_NAMES.get(name, name)}},
+        "unreached": sorted({from_layer_on(name) for name in unreached if leaf(name) != "experts"}),
     }
     return {key: value for key, value in names.items() if value}
 
@@ -151,16 +155,16 @@ def learn_stacks(shapes: Mapping[str, Sequence[int]], expert_names: str | None) 
     return {key: value for key, value in learned.items() if value != getattr(Stacks(), key)}
 
 
+def from_layer_on(module: str) -> str:
+    """Releases spell the prefix in many ways."""
+    return re.sub(r"^[^*]*(?=\*)", "", with_wildcards(module))
+
+
 def shorten(skipped: Mapping[str, str], others: Iterable[str]) -> dict[str, str]:
-    """From the first layer number on, where that is unambiguous: releases spell the prefix in many ways."""
-
-    def ending(module: str) -> str:
-        return re.sub(r"^[^*]*(?=\*)", "", with_wildcards(module))
-
-    taken = set(map(ending, others))
-    return {
-        with_wildcards(name) if ending(name) in taken else ending(name): why for name, why in sorted(skipped.items())
-    }
+    """From the first layer number on, where that is unambiguous."""
+    taken = set(map(from_layer_on, others))
+    endings = {name: from_layer_on(name) for name in sorted(skipped)}
+    return {with_wildcards(name) if ending in taken else ending: skipped[name] for name, ending in endings.items()}
 
 
 def list_spellings(folder: Path) -> Iterator[str]:
@@ -168,6 +172,14 @@ def list_spellings(folder: Path) -> Iterator[str]:
     for answer in read_answers([folder], "transformers"):
         names = (*answer["shapes"], *(module["name"] for module in answer["modules"]))
         yield from list_prefixes(names, [read_report(folder, "built")["class"]])
+
+
+def list_module_kinds(answer: Json) -> Iterator[str]:
+    """As they are stored, and as transformers has them."""
+    linears = [module["name"] for module in answer["modules"] if module["class"] == "Linear"]
+    stored = [name.removesuffix(".weight") for name in answer["shapes"]]
+    yield from (name_kind(name) for name in (*linears, *stored) if is_candidate(name) or ".experts" in name)
+    yield from ["experts"] * bool(learn_stacks(answer["shapes"], None))
 
 
 def learn_family(folders: Sequence[Path]) -> Json:
@@ -201,6 +213,7 @@ def learn_family(folders: Sequence[Path]) -> Json:
     row = {
         "text_types": sorted({(each.get("text_config") or {}).get("model_type", "") for each in configs} - {""}),
         "spellings": sorted({prefix for folder in folders for prefix in list_spellings(folder)}),
+        "module_kinds": " ".join(sorted({kind for answer in in_transformers for kind in list_module_kinds(answer)})),
         "linears": sorted(linears),
         "not_linears": sorted(
             {leaf(name) for name, _, _ in candidates} - {leaf(name) for name, kind, _ in candidates if kind == "Linear"}

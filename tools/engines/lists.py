@@ -19,7 +19,7 @@ import clef_fp8
 from clef_fp8.checkpoint.store import Folder
 from clef_fp8.checkpoint.tensors import leaf
 from clef_fp8.families.table import family_of
-from clef_fp8.prove.audit.declarations import check_declarations
+from clef_fp8.prove.audit.config.declarations import check_declarations
 from clef_fp8.prove.audit.layout import read_layout
 from clef_fp8.prove.audit.sides import open_copy_side
 from tools.engines.jobs import Json

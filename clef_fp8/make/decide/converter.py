@@ -27,6 +27,7 @@ from clef_fp8.checkpoint.patterns import find_modules
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, without_quantization
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf
+from clef_fp8.families.doubts import list_doubts
 from clef_fp8.families.family import Family, Stacks
 from clef_fp8.families.table import family_of
 from clef_fp8.formats.base import Format
@@ -153,7 +154,9 @@ class Converter(ABC):
             yield ODD_EXPERT_BLOCKS
         has_skipped_experts = any(is_of_experts(job.outputs[0]) for job in jobs if not job.converts)
         if self.format.method:
-            yield from family.warn_of_spelling((weight.module for weight in weights), self.source)
+            quantized = {weight.module for weight in weights}
+            skipped = {each.module for each in self.list_tensors(None) if len(each.shape) == 2} - quantized
+            yield from list_doubts(family, self.source, self.format.method, quantized, skipped)
             options = [replace(self.options, scheme=format.name) for format in used]
             yield from family.list_limits(
                 options, has_quantized_experts=has_quantized_experts, has_skipped_experts=has_skipped_experts

@@ -15,10 +15,10 @@ from clef_fp8.checkpoint.tensors import natural_key
 from clef_fp8.families.table import family_of
 from clef_fp8.make.commands import Request
 from clef_fp8.make.stream import REMOTE_FILES_AT_ONCE
-from clef_fp8.prove.audit.declarations import check_declarations
+from clef_fp8.prove.audit.config.declarations import check_declarations
+from clef_fp8.prove.audit.config.misreading import list_misreadings
 from clef_fp8.prove.audit.files.comparison import FileComparison
 from clef_fp8.prove.audit.layout import Layout, read_beside, read_layout, see_as_unquantized
-from clef_fp8.prove.audit.misreading import list_misreadings
 from clef_fp8.prove.audit.sides import CONNECTIONS, Side, fetch_and_check, open_copy_side, open_original_side
 from clef_fp8.prove.audit.tally import count_outcomes, summarize
 from clef_fp8.prove.audit.tensors.comparing import compare_pairs, draw_sample, find_unusable

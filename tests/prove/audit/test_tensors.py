@@ -347,7 +347,8 @@ def test_exact_codes_that_no_loader_would_decode_are_different(original, tmp_pat
     copy = model_free(source, tmp_path / "head", "W8A8", ignore=["model.embed_tokens"])
     assert_different(verify(copy, src=source), "config.json", "in vLLM, none of its groups targets lm_head")
     edit_quantization(copy, lambda _, group: group["targets"].append("lm_head"))
-    assert verify(copy, src=source).grade == "EXACT"
+    verdict = verify(copy, src=source)
+    assert (verdict.grade, "had modules such as lm_head" in str(verdict.warnings)) == ("EXACT", True)
     for folder in (source, copy):
         edit_json(folder / "config.json", tie_word_embeddings=True)
     assert_different(verify(copy, src=source), "config.json", "tie_word_embeddings")

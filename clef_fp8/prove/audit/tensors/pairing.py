@@ -14,10 +14,10 @@ from clef_fp8.formats.reading import list_experts, one_expert
 from clef_fp8.formats.stored import StoredWeight
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.make.decide.stacking import Split, split_stack
+from clef_fp8.prove.audit.config.misreading import find_stacks_left
+from clef_fp8.prove.audit.config.modules import HEADS, is_embedding
 from clef_fp8.prove.audit.files.judge import ties_head
 from clef_fp8.prove.audit.layout import Layout, QuantizedWeight, describe
-from clef_fp8.prove.audit.misreading import find_stacks_left
-from clef_fp8.prove.audit.modules import HEADS, is_embedding
 from clef_fp8.prove.audit.tensors.asymmetric import AsymmetricPair
 from clef_fp8.prove.audit.tensors.spans import Member, Original
 from clef_fp8.prove.audit.tensors.values import Pair, QuantizedPair, UnquantizedPair

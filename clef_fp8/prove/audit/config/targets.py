@@ -11,8 +11,8 @@ from clef_fp8.checkpoint.patterns import match_each
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
 from clef_fp8.families.mappers import VLLM_CLASSES
 from clef_fp8.formats.targeting import ANY_LINEAR
-from clef_fp8.prove.audit.modules import Modules
-from clef_fp8.prove.audit.readers import Reader, list_readers
+from clef_fp8.prove.audit.config.modules import Modules
+from clef_fp8.prove.audit.config.readers import Reader, list_readers
 
 CLASS_NAME = re.compile(r"[A-Z]\w*")
 # Even where no Linear is renamed, experts may be, and an expression can turn on the name of any other module.

@@ -8,7 +8,6 @@ from clef_fp8.base.warnings import (
     EXPERT_SCALES_DROPPED,
     MODELOPT_IGNORED,
     NAMES_UNKNOWN,
-    NEVER_QUANTIZED,
     NOT_AS_TEXT_MODEL,
     NOT_KNOWN_LINEARS,
     PARTIAL_BLOCKS,
@@ -20,12 +19,12 @@ from clef_fp8.base.warnings import (
 )
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, MODELOPT, ROW, TENSOR, Scheme
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack
+from clef_fp8.families.doubts import list_doubts
 from clef_fp8.families.family import Family
-from clef_fp8.families.learned import NEVER_IN_VLLM
 from clef_fp8.formats.fp8 import warn_of_kept_in_f32
 from clef_fp8.formats.hardware import list_dropping_experts, warn_of_static_latents
 from clef_fp8.make.decide.converter import is_of_experts
-from clef_fp8.prove.audit.description import Description
+from clef_fp8.prove.audit.config.description import Description
 from clef_fp8.prove.audit.layout import Layout, QuantizedWeight
 
 
@@ -90,19 +89,17 @@ def name_scheme(qweight: QuantizedWeight) -> str:
 
 def list_misreadings(description: Description) -> Iterator[CopyWarning]:
     """What the verdict on the copy's origin does not say. Our own copies get the same warnings."""
-    layout, family = description.layout, description.modules.family
+    layout, modules, family = description.layout, description.modules, description.modules.family
     yield from list_format_limits(layout, family)
     yield from warn_of_static_latents(name.rpartition(".")[0] for name in description.activation_scales)
     schemes = set(map(name_scheme, layout.quantized.values()))
     options = [Options(scheme=each, format=layout.method, scale_fmt=layout.scale_fmt) for each in schemes]
     experts = [tensor.name in layout.quantized for tensor in list_experts_of(layout)]
     yield from family.list_limits(options, has_quantized_experts=any(experts), has_skipped_experts=not all(experts))
-    yield from family.warn_of_spelling(description.modules.quantized, description.modules.source)
+    yield from list_doubts(family, modules.source, layout.method, modules.quantized, modules.skipped)
     if layout.method == COMPRESSED and family.renamed_otherwise:
         yield NAMES_UNKNOWN
-    if never := [name for name in description.modules.quantized if family.why_never_quantize(name) == NEVER_IN_VLLM]:
-        yield NEVER_QUANTIZED.about(never)
     if description.misleads_text_model:
         yield NOT_AS_TEXT_MODEL
-    if description.modules.unknown:
-        yield NOT_KNOWN_LINEARS.about(description.modules.unknown)
+    if modules.unknown:
+        yield NOT_KNOWN_LINEARS.about(modules.unknown)

@@ -14,7 +14,7 @@ from clef_fp8.checkpoint.tensors import leaf
 from clef_fp8.families.family import rename_prefix
 from clef_fp8.families.mappers import VllmNames, map_expression, map_module, map_name
 from clef_fp8.formats.targeting import ANY_LINEAR, FUSED_NAMES, choose_in_transformers, choose_in_vllm
-from clef_fp8.prove.audit.modules import HEADS, ROUTER, Modules, has_head
+from clef_fp8.prove.audit.config.modules import HEADS, ROUTER, Modules, has_head
 
 EXPERT_MATRICES = "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"
 NEVER_IN_MODELOPT = "vision_tower", "vision_model", "vit_large_projector"  # vLLM skips these, listed or not
@@ -212,10 +212,7 @@ def read_glob(glob: str) -> Iterator[str]:
 def list_readers(modules: Modules, method: str | None) -> Iterator[Reader]:
     for version in VERSIONS[TRANSFORMERS] if method != MODELOPT else ():  # it does not read that format
         yield Transformers(version, method, modules)
-    known = modules.family.vllm_layers
     for version in modules.family.vllm_versions or VERSIONS[VLLM]:
-        learned = known.get(version, VllmNames())
-        if method != COMPRESSED:
-            learned = known.get(f"{version} {FP8}", learned)
+        learned = modules.family.find_vllm_names(version, method)
         for rule_count in {len(learned.rules), *learned.towers.values()}:
             yield Vllm(version, method, modules, learned, rule_count)

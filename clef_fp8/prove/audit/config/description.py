@@ -24,12 +24,12 @@ from clef_fp8.checkpoint.tensors import leaf
 from clef_fp8.families.table import ORDINARY
 from clef_fp8.formats.targeting import ANY_LINEAR
 from clef_fp8.kernels.floats import FLOAT_DECODERS
-from clef_fp8.prove.audit import settings as may_have
+from clef_fp8.prove.audit.config import settings as may_have
+from clef_fp8.prove.audit.config.modules import Modules
+from clef_fp8.prove.audit.config.settings import Allowed, check_weights, layout_of, list_activations, unexpected
+from clef_fp8.prove.audit.config.targets import CLASS_NAME, Targeting
 from clef_fp8.prove.audit.files.json_diff import ABSENT
 from clef_fp8.prove.audit.layout import Layout, QuantizedWeight
-from clef_fp8.prove.audit.modules import Modules
-from clef_fp8.prove.audit.settings import Allowed, check_weights, layout_of, list_activations, unexpected
-from clef_fp8.prove.audit.targets import CLASS_NAME, Targeting
 
 CACHE_SCALE = re.compile(r"\.\w*att\w*(\.[kv]_proj)?\.[kv]_scale$")
 KEY_PROJECTIONS = {"k_proj", "qkv_proj", "kv_a_proj_with_mqa", "query_key_value", "c_attn", "W_pack", "wk", "wkv"}
