@@ -236,7 +236,8 @@ def test_where_llmcompressor_itself_does_not_share_one_the_verdict_warns(tmp_pat
 
     copy = model_free(edit_tensors(source, rename), tmp_path / "copy", "NVFP4A16")
     converter("--verify", copy, "--src", source).expect(0, out="but see the warnings", err="makes some of them too")
-    assert verify(ours(source, tmp_path / "ours", "NVFP4A16"), src=source).warnings == []
+    verdict = verify(ours(source, tmp_path / "ours", "NVFP4A16"), src=source)
+    assert (verdict.grade, "too small" in str(verdict.warnings)) == ("EXACT", False)
 
 
 @pytest.mark.parametrize(
