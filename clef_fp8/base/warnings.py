@@ -157,6 +157,11 @@ MODULES_UNTRIED = CopyWarning(
     "No trial of this family had modules such as {modules}, or none had them quantized. An engine may build them "
     "otherwise than the config says, and load wrong weights with no error.",
 )
+DTYPE_UNSTATED = CopyWarning(
+    "dtype-unstated",
+    "The config states no dtype, and the copy holds {dtypes}. Engines then choose by its tensors, and may run it in "
+    "another dtype than the original. Give them the dtype.",
+)
 
 CANNOT_BE_SKIPPED = fails_in_vllm(
     "cannot-be-skipped", "may take {modules} as quantized despite the ignore list, with no error."

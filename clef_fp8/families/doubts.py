@@ -4,11 +4,20 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from clef_fp8.base.warnings import CANNOT_BE_SKIPPED, MODULES_UNTRIED, NEVER_QUANTIZED, PREFIX_UNTRIED, CopyWarning
+from clef_fp8.base.jsonfile import Json
+from clef_fp8.base.warnings import (
+    CANNOT_BE_SKIPPED,
+    DTYPE_UNSTATED,
+    MODULES_UNTRIED,
+    NEVER_QUANTIZED,
+    PREFIX_UNTRIED,
+    CopyWarning,
+)
 from clef_fp8.checkpoint.source import Source
-from clef_fp8.checkpoint.tensors import leaf, with_wildcards
+from clef_fp8.checkpoint.tensors import Tensor, leaf, with_wildcards
 from clef_fp8.families.family import Family
 from clef_fp8.families.learned import NEVER_IN_VLLM
+from clef_fp8.kernels.floats import FLOAT_DECODERS
 
 
 def pick_examples(modules: Iterable[str]) -> list[str]:
@@ -50,6 +59,14 @@ def list_untried_modules(family: Family, quantized: Iterable[str], skipped: Iter
     yield from (module for module in quantized if is_never_chosen(module) or is_new(module))
     linears = (module for module in skipped if family.is_linear(module) and not family.task_heads.search(module))
     yield from (module for module in linears if is_new(module) and not is_never_chosen(module))
+
+
+def warn_of_dtype(config: Json, tensors: Iterable[Tensor]) -> Iterator[CopyWarning]:
+    """transformers takes that of the first shard's first tensor, and vLLM one that holds them all."""
+    if not (config.get("dtype") or config.get("torch_dtype")):
+        dtypes = sorted({tensor.dtype for tensor in tensors} & FLOAT_DECODERS.keys())
+        if len(dtypes) > 1:
+            yield DTYPE_UNSTATED.about(dtypes=" and ".join(dtypes))
 
 
 def list_doubts(

@@ -27,7 +27,7 @@ from clef_fp8.checkpoint.patterns import find_modules
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, without_quantization
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf
-from clef_fp8.families.doubts import list_doubts
+from clef_fp8.families.doubts import list_doubts, warn_of_dtype
 from clef_fp8.families.family import Family, Stacks
 from clef_fp8.families.table import family_of
 from clef_fp8.formats.base import Format
@@ -152,6 +152,7 @@ class Converter(ABC):
             yield from warn_of_covered(decisions.ignore, (each.module for each in weights if not is_of_experts(each)))
         if self.options.block != DEFAULT_BLOCK and has_quantized_experts:
             yield ODD_EXPERT_BLOCKS
+        yield from warn_of_dtype(self.source.config, (tensor for job in jobs for tensor in job.outputs))
         has_skipped_experts = any(is_of_experts(job.outputs[0]) for job in jobs if not job.converts)
         if self.format.method:
             quantized = {weight.module for weight in weights}

@@ -322,3 +322,22 @@ def test_a_processor_reads_even_the_tokenizers_nulls_and_defaults(tmp_path, sett
     assert verify(copy, src=source).ok
     edit_json(copy / SETTINGS, **setting)
     assert_different(verify(copy, src=source), SETTINGS, "for the processor")
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "words"),
+    [
+        ("preprocessor_config.json", lambda settings: settings.pop("image_mean"), "image_mean is left to its default"),
+        ("processor_config.json", lambda settings: settings.update(do_rescale=None), "do_rescale is null"),
+    ],
+)
+def test_a_processors_defaults_are_not_vllms(tmp_path, name, edit, words):
+    """After either edit, vLLM 0.36 gives the tower pixels from 0 to 255."""
+    source = make_model("Qwen2.5-VL", tmp_path / "source")
+    transformers.Qwen2VLImageProcessor().save_pretrained(source)
+    (source / "processor_config.json").write_text('{"processor_class": "Qwen2_5_VLProcessor"}')
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
+    edit_file(copy / name, edit)
+    before, after = (transformers.AutoProcessor.from_pretrained(each).to_dict() for each in (source, copy))
+    assert before == after
+    assert_different(verify(copy, src=source), name, words)

@@ -601,3 +601,16 @@ def test_and_so_one_that_is_stored_with_a_prefix_is_warned_of(tmp_path):
     (source / "modules.json").write_text("[]")
     for result in (verify(ours(source, tmp_path / "copy", "W8A8"), src=source), plan(source, scheme="W8A8")):
         assert "with its layers under model.layers" in str(result.warnings)
+
+
+@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+def test_scales_may_choose_the_dtype_where_the_config_does_not(tmp_path, dtype):
+    source = tiny_llama(tmp_path / "source")
+    edit_json(source / "config.json", dtype=dtype, torch_dtype=dtype)
+    for result in (verify(ours(source, tmp_path / "copy", "int8"), src=source), plan(source, scheme="int8")):
+        assert ("holds BF16 and F32" in str(result.warnings)) == (dtype is None)
+
+
+def test_we_give_a_bf16_model_no_f16_scales(original, tmp_path, monkeypatch):
+    monkeypatch.setattr("clef_fp8.make.decide.converter.choose_scale_dtype", lambda *_: "F16")
+    assert verify(ours(original, tmp_path / "copy", "int8"), src=original).grade == "FAITHFUL"

@@ -19,7 +19,7 @@ from clef_fp8.base.warnings import (
 )
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, MODELOPT, ROW, TENSOR, Scheme
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack
-from clef_fp8.families.doubts import list_doubts
+from clef_fp8.families.doubts import list_doubts, warn_of_dtype
 from clef_fp8.families.family import Family
 from clef_fp8.formats.fp8 import warn_of_kept_in_f32
 from clef_fp8.formats.hardware import list_dropping_experts, warn_of_static_latents
@@ -97,6 +97,7 @@ def list_misreadings(description: Description) -> Iterator[CopyWarning]:
     experts = [tensor.name in layout.quantized for tensor in list_experts_of(layout)]
     yield from family.list_limits(options, has_quantized_experts=any(experts), has_skipped_experts=not all(experts))
     yield from list_doubts(family, modules.source, layout.method, modules.quantized, modules.skipped)
+    yield from warn_of_dtype(modules.source.config, modules.source.tensors.values())
     if layout.method == COMPRESSED and family.renamed_otherwise:
         yield NAMES_UNKNOWN
     if description.misleads_text_model:

@@ -24,7 +24,17 @@ from clef_fp8.checkpoint.files import CONFIG
 from clef_fp8.checkpoint.quantization import without_quantization
 from clef_fp8.prove.audit.files import loading
 from clef_fp8.prove.audit.files.json_diff import ABSENT, Change, list_changes, spell
-from clef_fp8.prove.audit.files.loading import AS_SAVED, GENERATION, TEMPLATE, TOKENIZER, UNSET, Loaded, parse
+from clef_fp8.prove.audit.files.loading import (
+    AS_SAVED,
+    GENERATION,
+    PROCESSOR,
+    PROCESSOR_PARTS,
+    TEMPLATE,
+    TOKENIZER,
+    UNSET,
+    Loaded,
+    parse,
+)
 
 Texts = Mapping[str, bytes]
 Fault = tuple[str, str]  # a file, and what is wrong with it
@@ -123,6 +133,13 @@ def is_left_to_default(change: Change, found: Loaded) -> bool:
     return is_dropped and is_saved and change.path[-1] not in ("tie_word_embeddings", "is_encoder_decoder")
 
 
+def list_stated(texts: Texts, name: str) -> list[set[str]]:
+    """The keys that have a value, in each place that holds this part of a processor."""
+    nested = json.loads(texts.get(PROCESSOR, b"{}"))
+    places = [nested.get(key) for key in PROCESSOR_PARTS[name]] + [json.loads(texts.get(name, b"null"))]
+    return [{key for key in place if place[key] is not None} for place in places if isinstance(place, dict)]
+
+
 @dataclass(frozen=True)
 class Judge:
     original: Texts
@@ -153,7 +170,8 @@ class Judge:
                 for change in list_changes(wanted.state[name], found.state[name])
                 if not may_differ(name, change) and not self.fills_gap(name, change, wanted)
             ]
-            return faults or [(name, fault) for name in changed for fault in self.list_unloaded(name, found)]
+            faults = faults or [(name, fault) for name in changed for fault in self.list_unloaded(name, found)]
+            return faults or [(blamed, fault) for fault in self.list_unstated(found)]
         except Exception as error:
             return [(name, f"{name_judge()} cannot load the copy: {explain(error)}") for name in changed or [blamed]]
 
@@ -176,6 +194,14 @@ class Judge:
             return change.before is None and change.after == (wanted.state[CONFIG]["dtype"] or self.dtype)
         return name == TEMPLATE and change.before is None and change.after in wanted.state[TEMPLATE].values()
 
+    def list_unstated(self, found: Loaded) -> Iterator[str]:
+        """vLLM reads a processor's files itself, and with no image_mean there it normalizes no pixel."""
+        for name in PROCESSOR_PARTS.keys() & found.repeated.keys():
+            before, saved = list_stated(self.original, name), found.repeated[name].keys()
+            for stated in list_stated(self.copy, name) or [set()]:
+                if stated not in before and (lost := set().union(*before).intersection(saved) - stated):
+                    yield f"{min(lost)} is left to its default, which vLLM does not take from transformers"
+
     def list_unloaded(self, name: str, found: Loaded) -> Iterator[str]:
         """What the copy's file says that is neither the original's nor what was loaded."""
         if name not in self.copy:
@@ -192,7 +218,8 @@ class Judge:
         for change in list_changes(before, written):
             if name == CONFIG and is_left_to_default(change, found):
                 yield f"{change}; vLLM has config classes of its own, with other defaults"
-            is_empty = change.after is ABSENT or (change.before is ABSENT and change.after in UNSET)
+            is_unset = change.before is ABSENT and change.after in UNSET and name not in PROCESSOR_PARTS
+            is_empty = change.after is ABSENT or is_unset
             if is_empty or may_differ(name, change) or spell(change.after) == spell(look_up(shown, change.path)):
                 continue
             if name != CONFIG or not self.is_read(change.path, found):

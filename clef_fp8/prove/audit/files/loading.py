@@ -11,6 +11,13 @@ from clef_fp8.checkpoint.files import CONFIG
 GENERATION, TOKENIZER, SETTINGS = "generation_config.json", "tokenizer.json", "tokenizer_config.json"
 SPECIAL_TOKENS, ADDED_TOKENS, MERGES = "special_tokens_map.json", "added_tokens.json", "merges.txt"
 TEMPLATE, PROCESSOR_TEMPLATE = "chat_template.jinja", "chat_template.json"
+PROCESSOR, PREPROCESSOR = "processor_config.json", "preprocessor_config.json"
+# Each file of a processor, and the keys under which PROCESSOR may hold it instead.
+PROCESSOR_PARTS = {
+    PROCESSOR: (),
+    PREPROCESSOR: ("image_processor", "feature_extractor"),
+    "video_preprocessor_config.json": ("video_processor",),
+}
 AS_SAVED = "the config as it would be saved"
 UNSET: tuple[object, ...] = None, [], {}
 
@@ -103,11 +110,9 @@ def load_processor(folder: Path) -> Loaded:
     # to_dict() leaves out what the processor computed from a setting, or keeps under another name.
     held = {key: value for key, value in vars(processor).items() if isinstance(value, int | float | str | list | dict)}
     whole = as_json({key: held[key] for key in held.keys() - {"chat_template"}} | processor.to_dict())
-    repeated = {
-        "preprocessor_config.json": whole.get("image_processor") or whole.get("feature_extractor") or whole,
-        "video_preprocessor_config.json": whole.get("video_processor"),
-    }
-    return Loaded({"processor_config.json": whole}, repeated)
+    repeated: Json = {name: next(filter(None, map(whole.get, keys)), {}) for name, keys in PROCESSOR_PARTS.items()}
+    repeated |= {PROCESSOR: whole, PREPROCESSOR: repeated[PREPROCESSOR] or whole}
+    return Loaded({PROCESSOR: whole}, repeated)
 
 
 def parse(name: str, data: bytes) -> Any:

@@ -87,7 +87,9 @@ def list_arithmetics(
     makers_of: dict[tuple[Job, tuple[Tensor, ...]], set[str]] = {}
     if stored[0].dtype == "I32":  # packed integers with a scale for each row have one group
         args = args._replace(block=(args.block[0], min(args.block[1], weight.shape[1])))
-    for format, makers in list_formats(args, stored[1].dtype if stored[1].dtype in FLOAT_DECODERS else "F32"):
+    # Ours are in F32 or the model's dtype, and a weight in F32 may have been decoded from any.
+    scale_dtypes = FLOAT_DECODERS if weight.dtype == "F32" else [weight.dtype]
+    for format, makers in list_formats(args, stored[1].dtype if stored[1].dtype in scale_dtypes else "F32"):
         if format.strategy.endswith("group") and weight.shape[1] % args.block[1]:
             continue
         outputs = format.outputs(weight)
