@@ -90,7 +90,7 @@ class Family(ModuleRules):
         return next((reason for pattern, reason in self.skipped.items() if re.search(pattern, module)), None)
 
     def may_end_in_partial_block(self, module: str) -> bool:
-        """Of rows, in the fp8 format: where no other Linear's rows follow."""
+        """Of rows: where no other Linear's rows follow."""
         is_alone = self.fused_group(module) == module and leaf(module) not in self.stored_fused
         return is_alone or leaf(module) in self.may_end_ragged
 

@@ -55,7 +55,8 @@ def compare_unreached(before: Mapping[str, Weight], copy: StreamedModel) -> Iter
     """
     after = copy.model.weights
     parts: dict[str, str | None] = dict.fromkeys(sorted(copy.loaded - copy.ran))
-    parts |= dict.fromkeys(name for name in sorted(copy.loaded) if after[name].quantized)
+    quantized = {name for weights in (before, after) for name in weights if weights[name].quantized}
+    parts |= dict.fromkeys(sorted(copy.loaded & quantized))
     parts |= {name: "expert" for name in after if holds_experts(name, after[name])}
     parts |= {f"{path}.weight": "row" for path in copy.embeddings}
     for name, part in parts.items():

@@ -447,6 +447,23 @@ def test_static_integer_activations_may_have_one(compare, original, copy):
     edit_quantization(edit_tensors(copy, add_scales), lambda _, group: group["input_activations"].update(static))
     status, result, _ = compare(original, copy, *LAX)
     assert (status, result["unmeasured"]) == (0, [])
+    edit_tensors(copy, lambda tensors: tensors["model.layers.0.self_attn.q_proj.input_zero_point"].fill_(127))
+    status, _, said = compare(original, copy, *LAX)
+    assert (status, "vLLM keeps one input scale and zero point" in said) == (2, True)
+
+
+def test_a_dequantized_weight_must_be_near_the_quantized_originals(compare, copy, tmp_path):
+    plain = ours(copy, tmp_path / "plain", "bf16")
+    assert compare(copy, plain, *LAX)[0] == 0
+    status, _, said = compare(copy, edit_tensors(plain, lambda tensors: tensors[f"{DOWN}.weight"].mul_(2)), *LAX)
+    assert (status, f"{DOWN}.weight is far from" in said) == (1, True)
+
+
+def test_modelopts_file_may_not_outlast_its_scales(compare, original, tmp_path):
+    source = shutil.copytree(original, tmp_path / "source")
+    (source / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    status, _, said = compare(source, shutil.copytree(source, tmp_path / "copy"), *LAX)
+    assert (status, "take the unquantized weights for quantized" in said) == (1, True)
 
 
 def test_a_scale_that_overflows_in_16_bits_bars_a_pass(compare, original, copy):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from clef_fp8.base.errors import ConversionError, DamagedError
+from clef_fp8.base.log import printable
 from clef_fp8.base.options import is_count
 from clef_fp8.checkpoint.calibration import EXPERT, name_keys
 from clef_fp8.checkpoint.quantization import TENSOR, WHOLE, QuantizationArgs, QuantizationConfig
@@ -69,8 +70,14 @@ def share_scales(roundings: Mapping[str, Rounding], family: Family) -> dict[str,
         scales[layer].append(roundings[module].calibrated)
         ranges[layer, expert].append(roundings[module].largest_input)
     widest = {layer: max(found) for layer, found in scales.items() if min(found) < max(found)}
-    shared = dict(roundings)
+    shared, zero_points = dict(roundings), dict[str, float]()
     for module, (layer, expert) in matrices.items():
+        zero_point = zero_points.setdefault(layer, roundings[module].zero_point)
+        if zero_point != roundings[module].zero_point or (zero_point and layer in widest):
+            raise ConversionError(
+                f"vLLM keeps one input scale and zero point for {printable(layer)}, whose members have several. "
+                "--weights-only leaves the activations be."
+            )
         if layer in widest:
             limits = {expert: min(ranges[layer, expert])}
             shared[module] = replace(roundings[module], calibrated=widest[layer], limits=limits)

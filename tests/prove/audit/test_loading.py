@@ -341,3 +341,11 @@ def test_a_processors_defaults_are_not_vllms(tmp_path, name, edit, words):
     before, after = (transformers.AutoProcessor.from_pretrained(each).to_dict() for each in (source, copy))
     assert before == after
     assert_different(verify(copy, src=source), name, words)
+
+
+def test_a_rope_that_another_key_overrides_is_not_taken_for_loaded(pair):
+    source, copy = pair
+    used = transformers.AutoConfig.from_pretrained(source).rope_parameters
+    edit_json(copy / "config.json", rope_parameters=used | {"rope_theta": 7.0}, rope_scaling=used)
+    assert transformers.AutoConfig.from_pretrained(copy).rope_parameters == used
+    assert_different(verify(copy, src=source), "config.json", "does not load")

@@ -227,8 +227,9 @@ def test_an_entry_that_matches_only_once_transformers_has_renamed_it(tmp_path, e
 
 @pytest.mark.parametrize("width", [192, 256])
 def test_partial_blocks_are_warned_of(tmp_path, width):
-    source = tiny_llama(tmp_path / "source", intermediate_size=width)
-    verdict = verify(model_free(source, tmp_path / "copy", "FP8_BLOCK", ["lm_head", "re:.*(embed|down).*"]), src=source)
+    source = tiny_llama(tmp_path / "source", hidden_size=width)
+    ignore = ["lm_head", "re:.*(embed|attn|gate|up).*"]
+    verdict = verify(model_free(source, tmp_path / "copy", "FP8_BLOCK", ignore), src=source)
     assert verdict.ok, verdict.differences
     assert any("partial blocks" in warning for warning in verdict.warnings) == (width == 192)
 
@@ -457,11 +458,12 @@ def test_transformers_own_fp8_config_passes(original, tmp_path):
     assert verify(copy, src=original).differences == {}
 
 
+@pytest.mark.parametrize("format", ["fp8", "compressed-tensors"])
 @pytest.mark.parametrize(("key_heads", "is_ok"), [(1, False), (2, True)])
-def test_members_of_a_fused_layer_must_fill_their_blocks(tmp_path, monkeypatch, key_heads, is_ok):
+def test_members_of_a_fused_layer_must_fill_their_blocks(tmp_path, monkeypatch, format, key_heads, is_ok):
     source = tiny_llama(tmp_path / "source", num_key_value_heads=key_heads)
     monkeypatch.setattr(Fp8Block, "find_mismatch", lambda *_: None)  # as another converter would
-    verdict = verify(ours(source, tmp_path / "copy", "fp8-block"), src=source)
+    verdict = verify(ours(source, tmp_path / "copy", "fp8-block", format=format), src=source)
     assert (verdict.ok, "after a partial block" in str(verdict.differences)) == (is_ok, not is_ok)
 
 

@@ -56,6 +56,8 @@ class Description:
             self.add("engines decode only Linears, and would misread", module)
         for qweight in filter(self.is_misordered, self.layout.quantized.values()):
             self.add("vLLM reorders the rows, but not the blocks' scales or the zero points, of", qweight.weight.module)
+        for module in (each.weight.module for each in filter(self.shifts_blocks, self.layout.quantized.values())):
+            self.add("vLLM refuses or misplaces a fused layer's scales after a partial block, as in", module)
         checks = {COMPRESSED: self.check_compressed, FP8: self.check_fp8, MODELOPT: self.check_modelopt}
         try:
             general = list(checks[str(self.layout.method)](quantization))
@@ -74,6 +76,10 @@ class Description:
         head = config.get("text_config", config).get("head_dim")
         fits = head and args.block[0] % head == 0 if self.layout.method == FP8 else args.block[0] == 1
         return not (args.symmetric and (fits or args.block == TENSOR))
+
+    def shifts_blocks(self, qweight: QuantizedWeight) -> bool:
+        is_ragged = qweight.args.block != TENSOR and qweight.weight.shape[-2] % qweight.args.block[0]
+        return bool(is_ragged) and not self.modules.family.may_end_in_partial_block(qweight.weight.module)
 
     def is_one_number(self, name: str) -> bool:
         tensor = self.layout.unquantized.get(name)
@@ -134,11 +140,8 @@ class Description:
                 block == TENSOR or len(scale.shape) == len(qweight.weight.shape)
             )
             is_fp8 = (args.type, args.bits, args.block) == ("float", 8, block)
-            is_ragged = block != TENSOR and is_fp8 and qweight.weight.shape[-2] % block[0]
             if not (is_fp8 and is_named and is_grid) or "lm_head" in name:
                 self.add(MISDESCRIBED, module)
-            elif is_ragged and not self.modules.family.may_end_in_partial_block(module):
-                self.add("vLLM gives a fused layer's rows the wrong scales after a partial block, as in", module)
             self.take_activations(qweight, ["input_scale"] if quantization["activation_scheme"] == "static" else [])
 
     def check_modelopt(self, quantization: Json) -> Iterator[str]:

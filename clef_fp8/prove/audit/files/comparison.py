@@ -77,6 +77,8 @@ class FileComparison:
         quantization = find_quantization(self.copy.source)
         declaring = [MODELOPT_CONFIG] if quantization and quantization.method == MODELOPT else []  # checked elsewhere
         self.fail(INDEX, list(self.faults_in_index()))
+        if not quantization and MODELOPT_CONFIG in self.copy.others:
+            self.fail(MODELOPT_CONFIG, ["by this file, vLLM would take the unquantized weights for quantized"])
         if "transformers_weights" in self.copy.source.config:
             self.fail(CONFIG, ["transformers_weights sends the loader to another file"])
         changed = self.find_changed((self.original.others | self.copy.others).difference(declaring))

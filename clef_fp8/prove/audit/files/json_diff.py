@@ -24,13 +24,18 @@ class Change(NamedTuple):
         return f"{key} is changed" if before == after else f"{key} is {after}, and in the original {before}"
 
 
-def list_changes(before: Any, after: Any, path: tuple[str, ...] = ()) -> Iterator[Change]:
-    """Values are compared as text: to Python 256.0 is 256 and 1 is True, but not to a loader."""
+def list_changes(before: Any, after: Any, path: tuple[str, ...] = (), *, by_key: bool = False) -> Iterator[Change]:
+    """Values are compared as text: to Python 256.0 is 256 and 1 is True, but not to a loader.
+
+    With `by_key`, a new object is a change for each of its keys.
+    """
+    if by_key and after and isinstance(after, dict) and (before is ABSENT or before is None):
+        before = {}
     if spell(before) == spell(after):
         return
     if isinstance(before, dict) and isinstance(after, dict):
         for key in sorted(before.keys() | after.keys()):
-            yield from list_changes(before.get(key, ABSENT), after.get(key, ABSENT), (*path, key))
+            yield from list_changes(before.get(key, ABSENT), after.get(key, ABSENT), (*path, key), by_key=by_key)
     else:
         yield Change(path, before, after)
 

@@ -215,7 +215,7 @@ class Judge:
             if spell(written) not in (spell(before), spell(shown)):
                 yield f"{next(list_changes(before, written))}, which {name_judge()} does not load"
             return
-        for change in list_changes(before, written):
+        for change in list_changes(before, written, by_key=name == CONFIG):
             if name == CONFIG and is_left_to_default(change, found):
                 yield f"{change}; vLLM has config classes of its own, with other defaults"
             is_unset = change.before is ABSENT and change.after in UNSET and name not in PROCESSOR_PARTS
