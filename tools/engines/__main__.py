@@ -20,7 +20,7 @@ from tools.engines.jobs import Json, read_report
 from tools.engines.learn import learn_family
 from tools.engines.lists import list_misread, make_respelled
 from tools.engines.page import write_page
-from tools.engines.trials import list_wrong_oks, make_copies, record_trials
+from tools.engines.trials import list_false_alarms, list_wrong_oks, make_copies, record_trials
 
 ROOT = Path(__file__).parents[2]
 WORK = Path(os.environ.get("CLEF_ENGINES_WORK", ROOT / "build" / "engines"))
@@ -95,9 +95,11 @@ def learn_and_try(model_types: Sequence[str]) -> int:
     if not model_types:
         built = {path.parent.name: read_report(path.parent, "built") for path in sorted(WORK.glob("*/built.json"))}
         print(write_page(ROOT / "docs" / "models.md", folders, [name for name in built if "error" in built[name]]))
+    alarms = list(list_false_alarms(folders))
+    print(*alarms, f"The audit rejects {len(alarms)} of our copies that run.", sep="\n")
     wrong = [*list_wrong_oks(folders), *try_other_lists(folders)]
     print(*wrong, f"{len(wrong)} copies end in OK with no warning, and do not run.", sep="\n")
-    return 1 if wrong else 0
+    return 1 if wrong or alarms else 0
 
 
 if __name__ == "__main__":

@@ -92,8 +92,9 @@ def list_vllm_names(layers: Sequence[Json]) -> Iterator[tuple[str, str]]:
             yield from zip(layer["stored"], layer["listed_as"], strict=True)
 
 
-def learn_layer_names(layers: Sequence[Json]) -> Json:
+def learn_layer_names(every: Sequence[Json]) -> Json:
     """The fields of `VllmNames`, for one version and format."""
+    layers, heads = [each for each in every if "name" in each], {each["head"] for each in every if "head" in each}
     longest: Sequence[Any] = max((layer["rules"] for layer in layers), key=len, default=[])
     rules, pairs, fused = [Rule(*rule) for rule in longest], [], defaultdict(set)
     for layer in layers:
@@ -111,6 +112,7 @@ def learn_layer_names(layers: Sequence[Json]) -> Json:
         "classes": sorted({layer["class"] for layer in layers} - VLLM_CLASSES),
         "prefixes": learn_prefixes(pairs),
         "fused": {name: sorted(fused[name]) for name in sorted(fused) if fused[name] != {FUSED_NAMES.get(name, name)}},
+        "heads": sorted(heads - {map_module(rules, "lm_head")}),
         "unreached": sorted({from_layer_on(name) for name in unreached if leaf(name) != "experts"}),
     }
     return {key: value for key, value in names.items() if value}
@@ -121,8 +123,7 @@ def learn_vllm_names(folders: Sequence[Path]) -> Iterator[tuple[str, Json]]:
     for version in VERSIONS[VLLM]:
         answers = read_answers(folders, "vllm", version)
         usual, in_fp8 = (
-            [layer for answer in answers for layer in answer["layers"].get(method, ()) if "name" in layer]
-            for method in (COMPRESSED, FP8)
+            [layer for answer in answers for layer in answer["layers"].get(method, ())] for method in (COMPRESSED, FP8)
         )
         if names := learn_layer_names(usual or in_fp8):
             yield version, names

@@ -155,7 +155,9 @@ def list_misread(place: Path, *, loudly: bool = False) -> Iterator[str]:
     for report in sorted(place.glob("try-*.json")):
         (_, engine, version), cells = report.stem.split("-"), json.loads(report.read_bytes()).get("cells", {})
         for name, cell in cells.items():
-            for fault in cell["faults"][:1] if not cells[f"{name.partition('-')[0]}-base"]["faults"] else ():
+            if loudly and cells[f"{name.partition('-')[0]}-base"]["faults"]:
+                continue  # it refuses the format, and not the list
+            for fault in cell["faults"][:1]:
                 if bool(re.match(r"\w+Error:", fault)) != loudly:
                     continue
                 verdict = clef_fp8.verify(place / "copies" / name, src=place / "original", allow_faithful=True)

@@ -90,6 +90,16 @@ def record_trials(folders: Sequence[Path]) -> Json:
     return {key: value for key, value in row.items() if value}
 
 
+def list_false_alarms(folders: Iterable[Path]) -> Iterator[str]:
+    """Copies that every engine runs, and that the audit rejects. It may then be wrong about others' copies too."""
+    for folder in folders:
+        cells = list(list_cells([folder]))
+        for column in sorted({cell.column for cell in cells} - {cell.column for cell in cells if cell.fault}):
+            verdict = clef_fp8.verify(folder / "copies" / column, src=folder / "original", allow_faithful=True)
+            if not (isinstance(verdict, clef_fp8.Audit) and verdict.grade == "EXACT"):
+                yield f"{folder.name}, {column}: {next(iter(verdict.differences.values()), verdict.summary)}"
+
+
 def list_wrong_oks(folders: Iterable[Path]) -> Iterator[str]:
     """By what the converter says now."""
     for cell in list_cells(folders):

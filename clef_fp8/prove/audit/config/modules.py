@@ -61,7 +61,7 @@ def list_modules(copy: Source, family: Family, weights: Iterable[Tensor], skippe
         linears.add("lm_head")  # a tied head is not stored
     for stack in filter(is_expert_stack, skipped):
         linears.add(f"{stack.module.rpartition('.')[0].removesuffix('.experts')}.experts")
-    others = {tensor.module for tensor in skipped if tensor.is_weight and not is_expert_stack(tensor)} - linears
+    others = {tensor.module for tensor in skipped if tensor.is_weight and not is_expert_stack(tensor)}
     others |= {match[0] for name in copy.tensors if (match := re.match(r".*(attn|attention)(?=\.)", name))}
     never_decoded, unknown = (sorted(name for name in quantized if is_decoded(name) is each) for each in (False, None))
-    return Modules(quantized, linears - quantized, never_decoded, unknown, others, family, copy)
+    return Modules(quantized, linears - quantized, never_decoded, unknown, others - linears - quantized, family, copy)

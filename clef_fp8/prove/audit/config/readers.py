@@ -25,7 +25,7 @@ class Lookup(NamedTuple):
 
     module: str
     names: Sequence[str]  # any will do
-    fused: str = ""  # the layer or stack that it is part of. This comes first, but not in every version or format.
+    fused: str | None = None  # the layer or stack that it is part of. This comes first, but not everywhere.
     is_linear: bool = True
 
 
@@ -62,7 +62,7 @@ class Reader:
 
     @cached_property
     def names(self) -> set[str]:
-        return {name for lookup in self.lookups for name in (*lookup.names, lookup.fused) if name}
+        return {name for lookup in self.lookups for name in (*lookup.names, lookup.fused) if name is not None}
 
     def find_ignored(self, listed: Sequence[str]) -> set[str]:
         return set(match_each((pattern for entry in listed for pattern in self.read_ignored(entry)), self.names))
@@ -76,7 +76,7 @@ class Reader:
         for lookup in self.lookups:
             module, names, fused, is_linear = lookup
             own = () if skips_members and fused and is_linear else names
-            found = matches.get(fused) or {target for name in own for target in matches.get(name, ())}
+            found = (fused and matches.get(fused)) or {target for name in own for target in matches.get(name, ())}
             target = written.get(self.choose(found, order)) if found or is_linear else None
             is_ignored = not ignored.isdisjoint(names) or (fused in ignored and module in self.modules.quantized)
             yield lookup, is_ignored, target
@@ -148,10 +148,12 @@ class Vllm(Reader):
         if ".experts." in f"{module}." and is_linear:
             yield from self.look_up_experts(module)
             return
+        if leaf(module) in HEADS and self.rule_count == len(self.learned.rules):
+            yield from (Lookup(module, [name], is_linear=is_linear) for name in self.learned.heads)
         for name in self.name_layer(module):
             parent, _, own = name.rpartition(".")
             for layer in self.learned.fused.get(own, [FUSED_NAMES.get(own, own)]):
-                fused = f"{parent}.{layer}" if layer != own else ""
+                fused = f"{parent}.{layer}" if layer != own else None
                 yield Lookup(module, [name, fused] if fused and self.method == MODELOPT else [name], fused, is_linear)
             if module in self.modules.quantized:  # if it is stored fused, the usual members may be asked for
                 yield from (

@@ -44,7 +44,7 @@ class Targeting:
             for (module, names, *_), is_ignored, target in reader.resolve(targets, listed):
                 if module not in modules.quantized:
                     if target and not is_ignored:
-                        self.add(reader, "{} would take unquantized modules as quantized:", names[0])
+                        self.add(reader, "{} would take unquantized modules as quantized:", names[0] or module)
                 elif is_ignored:
                     self.add(reader, "in {}, its ignore list covers quantized ones:", module)
                 elif target:
@@ -101,8 +101,9 @@ class Targeting:
         """`schemes` has those of the quantized modules."""
         linears, kinds = self.modules.linears, defaultdict(set)
         members = {(self.modules.family.fused_group(module), module) for module in linears}
-        members |= {(it.fused, it.module) for reader in self.readers for it in reader.lookups if it.module in linears}
+        lookups = (each for reader in self.readers for each in reader.lookups if each.module in linears)
+        members |= {(each.fused, each.module) for each in lookups if each.fused}
         for layer, module in members:
             kinds[layer].add(schemes.get(module))
-        if mixed := [layer for layer, found in kinds.items() if layer and len(found) > 1]:
+        if mixed := [layer for layer, found in kinds.items() if len(found) > 1]:
             yield f"vLLM runs as one layer modules that are not quantized alike: {some_of(sorted(mixed), 3)}"

@@ -1,0 +1,32 @@
+"""Modules whose names in an engine are not what they seem."""
+
+import pytest
+import torch
+import transformers
+from checkpoints import edit_json
+from prove.audit.copies import assert_different, edit_quantization, ours, tiny_llama
+
+from clef_fp8 import verify
+
+
+@pytest.mark.parametrize("is_quantized", [True, False])
+def test_a_linear_that_is_named_as_attention_is_still_a_linear(tmp_path, is_quantized):
+    config, source = transformers.GPTBigCodeConfig(n_embd=256, n_head=2, n_layer=1, vocab_size=320), tmp_path / "source"
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(source)
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC", ignore=["lm_head" if is_quantized else "re:.*c_attn"])
+    assert verify(copy, src=source).grade == "EXACT"
+    if not is_quantized:
+        edit_quantization(copy, lambda quantization, _: quantization.update(ignore=["lm_head"]))
+        assert transformers.AutoModelForCausalLM.from_pretrained(copy, output_loading_info=True)[1]["missing_keys"]
+        assert_different(verify(copy, src=source), "config.json", "as quantized: transformer.h.0.attn.c_attn")
+
+
+@pytest.mark.parametrize(("model_type", "is_ok"), [("llama", True), ("exaone_moe", False)])
+def test_no_entry_reaches_a_head_that_vllm_builds_with_no_name(tmp_path, model_type, is_ok):
+    source = tiny_llama(tmp_path / "source", tie_word_embeddings=False)
+    edit_json(source / "config.json", model_type=model_type)
+    copy = ours(source, tmp_path / "copy", "fp8-channel")
+    settings = {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN", "ignore": ["lm_head"]}
+    edit_json(copy / "config.json", quantization_config=settings)
+    verdict = verify(copy, src=source)
+    assert (verdict.ok, "as quantized: lm_head" in str(verdict.differences)) == (is_ok, not is_ok)
