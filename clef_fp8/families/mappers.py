@@ -25,6 +25,7 @@ class VllmNames(NamedTuple):
     prefixes: Mapping[str, str] = {}  # from what the rules make of a stored name to the layer's own
     fused: Mapping[str, Sequence[str]] = {}  # the layers that hold a Linear of this name, unless that is as usual
     heads: Sequence[str] = ()  # what it asks for, unless that is what the rules make of lm_head. Some have no name.
+    skips_routers: bool = False  # it builds them unquantized, listed or not
     unreached: Sequence[str] = ()  # the endings of stored names whose layers no usual entry of an ignore list reaches
 
 

@@ -17,6 +17,7 @@ from clef_fp8.families.mappers import VLLM_CLASSES, Rule, map_module, map_name
 from clef_fp8.families.modules import rename
 from clef_fp8.families.table import IN_EVERY_ENGINE, ORDINARY
 from clef_fp8.formats.targeting import FUSED_NAMES
+from clef_fp8.prove.audit.config.modules import ROUTER
 from tools.engines.jobs import Json, read_report
 
 NARROWEST_LINEAR = 128  # any narrower is a gate or a low rank, which GPU kernels refuse and which saves nothing
@@ -105,6 +106,7 @@ def learn_layer_names(every: Sequence[Json]) -> Json:
             fused[leaf(name)].add(leaf(layer["name"]))
     # A layer with no name is reached only by an empty entry. Experts have a trial of their own.
     unreached = {name for it in layers if not (it["listed_as"] and it["name"]) for name in it["stored"]}
+    routers = [it for it in every if any(map(ROUTER.search, it["stored"]))]
     names = {
         "has_mapper": any(layer["has_mapper"] for layer in layers),
         "rules": rules,
@@ -113,6 +115,7 @@ def learn_layer_names(every: Sequence[Json]) -> Json:
         "prefixes": learn_prefixes(pairs),
         "fused": {name: sorted(fused[name]) for name in sorted(fused) if fused[name] != {FUSED_NAMES.get(name, name)}},
         "heads": sorted(heads - {map_module(rules, "lm_head")}),
+        "skips_routers": bool(routers) and not any(it["is_quantizable"] for it in routers),
         "unreached": sorted({from_layer_on(name) for name in unreached if leaf(name) != "experts"}),
     }
     return {key: value for key, value in names.items() if value}

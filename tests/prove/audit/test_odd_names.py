@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import edit_json
+from families.miniatures import FAMILIES, save_miniature
 from prove.audit.copies import assert_different, edit_quantization, ours, tiny_llama
 
 from clef_fp8 import verify
@@ -30,3 +31,17 @@ def test_no_entry_reaches_a_head_that_vllm_builds_with_no_name(tmp_path, model_t
     edit_json(copy / "config.json", quantization_config=settings)
     verdict = verify(copy, src=source)
     assert (verdict.ok, "as quantized: lm_head" in str(verdict.differences)) == (is_ok, not is_ok)
+
+
+@pytest.mark.parametrize("name", ["MiniMax M2", "Gemma 4 MoE"])
+def test_a_router_that_vllm_never_quantizes_may_be_listed_as_it_is_stored(tmp_path, name):
+    source = save_miniature(FAMILIES[name], tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "fp8-channel")
+
+    def drop(ending):
+        edit_quantization(copy, lambda q, _: q.update(ignore=[x for x in q["ignore"] if not x.endswith(ending)]))
+
+    drop((".mlp.gate", ".moe.router.proj"))
+    assert verify(copy, src=source).grade == "EXACT"
+    drop((".gate", ".router.proj"))
+    assert_different(verify(copy, src=source), "config.json", "would take unquantized modules as quantized")

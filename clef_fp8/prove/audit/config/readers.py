@@ -148,6 +148,10 @@ class Vllm(Reader):
         if ".experts." in f"{module}." and is_linear:
             yield from self.look_up_experts(module)
             return
+        if self.learned.skips_routers and ROUTER.search(module) and module in self.modules.skipped:
+            # Not all formats were asked, so it must still be listed, under either name.
+            yield from (Lookup(module, [name, self.rename(module)]) for name in self.name_layer(module))
+            return
         if leaf(module) in HEADS and self.rule_count == len(self.learned.rules):
             yield from (Lookup(module, [name], is_linear=is_linear) for name in self.learned.heads)
         for name in self.name_layer(module):
