@@ -166,6 +166,9 @@ DTYPE_UNSTATED = CopyWarning(
 CANNOT_BE_SKIPPED = fails_in_vllm(
     "cannot-be-skipped", "may take {modules} as quantized despite the ignore list, with no error."
 )
+OWN_CONFIG_CLASS = fails_in_vllm(
+    "own-config", "reads this config with a class of its own, which may misread the changes to {modules}."
+)
 NEVER_QUANTIZED = in_vllm("never-quantized", "vLLM builds {modules} unquantized, and may refuse or misread them.")
 FAILED_TRIAL = CopyWarning("failed-trial", "could not run this family's miniature in {scheme}: {error}")
 

@@ -54,6 +54,7 @@ class Family(ModuleRules):
     saved_as: Mapping[str, str] = field(default_factory=dict)  # if a release lacks the prefix that its class adds
     names_kept_in: Sequence[str] = ()  # the versions of transformers to which no table applies
     vllm_versions: Sequence[str] = ()  # that were tried
+    own_config_in: Sequence[str] = ()  # the versions of vLLM that do not read its config with transformers' class
     vllm_layers: Mapping[str, VllmNames] = field(default_factory=dict)  # by version, or by version and format
     renamed_only_as_text: bool = False  # `transformers_names` apply only when it is loaded as a text model
     router_is_linear: bool = True  # in transformers

@@ -88,6 +88,7 @@ def with_learned_names(family: Family, row: Json) -> Family:
         spellings=set(row.get("spellings", ())),
         saved_as=row.get("saved_as", {}),
         names_kept_in=row.get("names_kept_in", ()),
+        own_config_in=row.get("own_config_in", ()),
         vllm_versions=row.get("tried_in", {}).get(VLLM, ()),
         vllm_layers={key: VllmNames(**names) for key, names in row.get("in_vllm", {}).items()},
     )

@@ -37,6 +37,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import registry
+from vllm.transformers_utils.config import _CONFIG_REGISTRY
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from tools.engines.held_by_vllm import compare_weights
@@ -251,7 +252,13 @@ def ask(folder: Path) -> Json:
             layers[str(settings["quant_method"])] = ask_in_format(folder, settings, *rest)
         except Exception as error:  # a copy in that format will fail likewise, and be warned of
             describe_error(error)
-    return {"layers": layers, "expert_names": find_expert_names(folder), "ties_head": ties_head(folder)}
+    model_type = json.loads((folder / "original" / "config.json").read_bytes())["model_type"]
+    return {
+        "layers": layers,
+        "expert_names": find_expert_names(folder),
+        "ties_head": ties_head(folder),
+        "has_own_config": model_type in _CONFIG_REGISTRY,
+    }
 
 
 def can_split(folder: Path, gpus: int) -> bool:

@@ -237,6 +237,11 @@ def learn_family(folders: Sequence[Path]) -> Json:
             and (answers := read_answers(folders, "transformers", version))
             and not learn_transformers_names(answers)
         ],
+        "own_config_in": [
+            version
+            for version in VERSIONS[VLLM]
+            if any(answer["has_own_config"] for answer in read_answers(folders, "vllm", version))
+        ],
         "vllm_prefixes": learn_names(list(list_vllm_names(layers)) for layers in layer_lists),
         "in_vllm": dict(learn_vllm_names(folders)),
     }

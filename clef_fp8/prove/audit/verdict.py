@@ -75,7 +75,7 @@ def check_around_weights(original_store: Store, copy_store: Store) -> tuple[File
         files.fail(CONFIG, [str(error).removesuffix(".")])
         pairing, faults, warnings = Pairing(), {}, []
     else:
-        warnings = list(map(str, list_misreadings(description)))
+        warnings = list(map(str, [*files.warnings, *list_misreadings(description)]))
         for name, found in misdeclared.items() if layout.method else ():
             files.fail(name, found)
         dequantized = layout.decoded.keys() & layout.unquantized.keys()
@@ -133,7 +133,7 @@ def audit_sides(
     files.take_outcomes([outcomes.get(number) for number in range(len(pairing.pairs), len(pairs))], sampling=sampling)
     tally, findings = count_outcomes(pairing, outcomes), files.findings
     grade = tally.grade(len(findings.differences))
-    caveats = [*tally.warnings, *list_misreadings(description)]
+    caveats = [*tally.warnings, *files.warnings, *list_misreadings(description)]
     warnings = [] if grade == "DIFFERENT" else list(map(str, caveats))
     summary = summarize(copy.name, original.name, tally, len(findings.differences), sample)
     if grade != "DIFFERENT":

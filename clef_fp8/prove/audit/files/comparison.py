@@ -6,11 +6,12 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from clef_fp8.base.errors import DamagedError
 from clef_fp8.base.jsonfile import without_conflicts
 from clef_fp8.base.log import some_of
+from clef_fp8.base.warnings import OWN_CONFIG_CLASS, CopyWarning
 from clef_fp8.checkpoint.files import CONFIG, HARMLESS, INDEX, LONE_SHARD, NOT_SOUGHT, SCRIPTS, SOUGHT
 from clef_fp8.checkpoint.hub.model import HubModel
 from clef_fp8.checkpoint.inventory import SECOND_SET, TOO_LARGE, UNREAD
@@ -20,7 +21,7 @@ from clef_fp8.checkpoint.source import find_quantization
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.families.table import family_of
 from clef_fp8.prove.audit.files.json_diff import list_changes, spell
-from clef_fp8.prove.audit.files.judge import JUDGED, Judge, name_judge
+from clef_fp8.prove.audit.files.judge import JUDGED, Judge, list_changed_settings, name_judge
 from clef_fp8.prove.audit.sides import SMALL_BYTES, Side
 from clef_fp8.prove.audit.tensors.spans import Original
 from clef_fp8.prove.audit.tensors.values import Outcome, UnquantizedPair
@@ -47,6 +48,7 @@ class FileComparison:
     findings: Findings = field(default_factory=Findings)
     queued: list[UnquantizedPair] = field(default_factory=list)  # large files, still to be compared, as tensors are
     judged_by: str | None = None
+    warnings: list[CopyWarning] = field(default_factory=list)
 
     def fail(self, name: str, faults: Sequence[str]) -> None:
         if faults:
@@ -119,9 +121,12 @@ class FileComparison:
 
     def ask_transformers(self, changed: set[str]) -> None:
         wanted, found = (without_quantization(side.source.config) for side in (self.original, self.copy))
-        wanted |= {key: value for key, value in family_of(wanted).more_config.items() if found.get(key) == value}
+        family = family_of(wanted)
+        wanted |= {key: value for key, value in family.more_config.items() if found.get(key) == value}
         if not (changed := changed if spell(wanted) == spell(found) else changed | {CONFIG}):
             return
+        if family.own_config_in and (keys := list_changed_settings(wanted, found)):
+            self.warnings.append(replace(OWN_CONFIG_CLASS, versions=family.own_config_in).about(keys))
         original, copy = (
             {
                 name: side.read(name)
@@ -134,7 +139,7 @@ class FileComparison:
         largest = max(self.original.source.tensors.values(), key=lambda tensor: tensor.size)
         dtype = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}.get(largest.dtype)
         faults, self.judged_by = defaultdict(list), name_judge()
-        for name, fault in Judge(original, copy, dtype).find_faults(changed):
+        for name, fault in Judge(original, copy, dtype, bool(family.own_config_in)).find_faults(changed):
             faults[name].append(fault)
         for name in faults:
             self.fail(name, faults[name])

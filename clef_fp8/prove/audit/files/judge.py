@@ -20,6 +20,7 @@ from huggingface_hub import constants
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
+from clef_fp8.base.log import printable
 from clef_fp8.checkpoint.files import CONFIG
 from clef_fp8.checkpoint.quantization import without_quantization
 from clef_fp8.prove.audit.files import loading
@@ -120,6 +121,12 @@ def may_differ(name: str, change: Change) -> bool:
     return name.endswith("config.json") and is_setting and key in MAY_DIFFER and is_plain
 
 
+def list_changed_settings(original: Json, copy: Json) -> list[str]:
+    """Of a config. Every class of config leaves the dtype to transformers."""
+    paths = (change.path for change in list_changes(original, copy) if not may_differ(CONFIG, change))
+    return [printable(".".join(path)) for path in paths if path[-1] not in ("dtype", "torch_dtype")]
+
+
 def is_minor_upgrade(name: str, change: Change) -> bool:
     """By the major version that saved a config, transformers decides whether to mend a tokenizer."""
     majors = {str(version).partition(".")[0] for version in change[1:]}
@@ -128,9 +135,18 @@ def is_minor_upgrade(name: str, change: Change) -> bool:
 
 def is_left_to_default(change: Change, found: Loaded) -> bool:
     """Of a key that no saving would drop. Only transformers 4 dropped the two that are named here."""
-    is_dropped = change.after is ABSENT and change.before is not None and not may_differ(CONFIG, change)
-    is_saved = look_up(found.repeated[AS_SAVED], change.path) is not ABSENT
-    return is_dropped and is_saved and change.path[-1] not in ("tie_word_embeddings", "is_encoder_decoder")
+    saved, was_set = look_up(found.repeated[AS_SAVED], change.path), change.before not in (ABSENT, None)
+    is_dropped = was_set and saved is not ABSENT and spell(change.after) != spell(saved)  # a null is no better
+    is_excused = may_differ(CONFIG, change) or change.path[-1] in ("tie_word_embeddings", "is_encoder_decoder")
+    return is_dropped and not is_excused
+
+
+def list_left_out(change: Change, found: Loaded) -> list[str]:
+    """What a new object lacks. A part's config may have been saved by a release with fewer keys."""
+    saved = look_up(found.repeated[AS_SAVED], change.path)
+    if not (isinstance(change.after, dict) and isinstance(saved, dict)) or "model_type" in saved:
+        return []
+    return [".".join((*change.path, key)) for key in saved if saved[key] is not None and key not in change.after]
 
 
 def list_stated(texts: Texts, name: str) -> list[set[str]]:
@@ -145,6 +161,7 @@ class Judge:
     original: Texts
     copy: Texts
     dtype: str | None  # of the original's weights
+    has_own_class: bool  # of config, in vLLM
 
     def find_faults(self, changed: Collection[str]) -> list[Fault]:
         faults: list[Fault] = []
@@ -215,6 +232,9 @@ class Judge:
             if spell(written) not in (spell(before), spell(shown)):
                 yield f"{next(list_changes(before, written))}, which {name_judge()} does not load"
             return
+        for change in list_changes(before, written) if name == CONFIG and self.has_own_class else ():
+            for key in list_left_out(change, found):
+                yield f"{key} is left out of a new object, which vLLM may take for the whole"
         for change in list_changes(before, written, by_key=name == CONFIG):
             if name == CONFIG and is_left_to_default(change, found):
                 yield f"{change}; vLLM has config classes of its own, with other defaults"
