@@ -77,6 +77,11 @@ class Side:
         listed = self.weight_map or {tensor.name for tensor in tensors if tensor.file == LONE_SHARD}
         return {tensor.name.rpartition(".")[0] for tensor in tensors if tensor.name not in listed}
 
+    def unread_modules(self) -> set[str]:
+        """Those of them in a file that is no shard. Loaders read a shard whole."""
+        shards = set(self.weight_map.values()) or {LONE_SHARD}
+        return {tensor.name.rpartition(".")[0] for tensor in self.source.tensors.values() if tensor.file not in shards}
+
     @contextlib.contextmanager
     def for_walking(self) -> Iterator["Side"]:
         with for_walking(self.source.store) as store:

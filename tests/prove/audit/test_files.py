@@ -15,6 +15,7 @@ from prove.audit.copies import (
     edit_tensors,
     ours,
     save_tokenizer,
+    tiny_llama,
     with_tokenizer,
 )
 from safetensors.torch import load_file, save_file
@@ -130,6 +131,35 @@ def test_the_index_must_lead_to_every_tensor(original, own):
     save_file(load_file(copy / other) | {name: torch.ones(256, 1)}, copy / other)
     with pytest.raises(ConversionError, match="is in both"):
         verify(copy, src=original)
+
+
+def test_what_the_originals_index_omits_must_stay_in_a_shard(tmp_path):
+    source = tiny_llama(tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "W8A8")
+    for folder in (source, copy):
+        edit_tensors(folder, lambda _: None)
+        listed = [name for name in load_file(folder / "model.safetensors") if DOWN not in name]
+        (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": dict.fromkeys(listed, "a.safetensors")}))
+        (folder / "model.safetensors").rename(folder / "a.safetensors")
+    assert verify(copy, src=source).ok
+    tensors = {name: tensor.clone() for name, tensor in load_file(copy / "a.safetensors").items()}
+    save_file({name: tensors.pop(name) for name in list(tensors) if DOWN in name}, copy / "more.safetensors")
+    save_file(tensors, copy / "a.safetensors")
+    assert_different(verify(copy, src=source), INDEX, f"does not list: {DOWN}")
+
+
+@pytest.mark.parametrize(("name", "kind"), [("spm.model", "DebertaV2Tokenizer"), ("tiktoken.model", "Qwen2Tokenizer")])
+def test_an_empty_tokenizer_does_not_pass_for_a_vocabulary_in_another_file(tmp_path, name, kind):
+    source = tiny_llama(tmp_path / "source")
+    for path in (*source.glob("*token*"), source / "vocab.json", source / "merges.txt"):
+        path.unlink(missing_ok=True)
+    (source / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": kind}))
+    empty = transformers.AutoTokenizer.from_pretrained(source).backend_tokenizer.to_str()
+    (source / name).write_text("YQ== 0\n")
+    copy = ours(source, tmp_path / "copy", "W8A8")
+    assert verify(copy, src=source).ok
+    (copy / "tokenizer.json").write_text(empty)
+    assert_different(verify(copy, src=source), "tokenizer.json")
 
 
 def test_with_no_index_only_the_lone_shard_is_read(original, copy):

@@ -476,6 +476,17 @@ def test_a_tied_head_may_go_only_where_vllm_ties_it(tmp_path, family, is_ok):
     assert verify(copy, src=source).differences == ({} if is_ok else {"lm_head.weight": "dropped"})
 
 
+@pytest.mark.parametrize("is_text_tied", [True, False])
+def test_a_head_may_go_only_if_text_config_ties_it_too(tmp_path, is_text_tied):
+    """Otherwise vLLM leaves it unfilled, with no error."""
+    source = save_miniature(FAMILIES["Qwen3.5, Clef"], tmp_path / "source")
+    edit_file(source / "config.json", lambda config: config["text_config"].update(tie_word_embeddings=is_text_tied))
+    edit_json(source / "config.json", tie_word_embeddings=True)
+    edit_tensors(source, lambda it: it["lm_head.weight"].copy_(it["model.language_model.embed_tokens.weight"]))
+    copy = edit_tensors(ours(source, tmp_path / "copy", "W8A8"), lambda tensors: tensors.pop("lm_head.weight"))
+    assert verify(copy, src=source).differences == ({} if is_text_tied else {"lm_head.weight": "dropped"})
+
+
 def test_a_tied_head_is_listed_under_its_own_name(tmp_path):
     source = edit_tensors(make_model("Llama 4", tmp_path / "a"), lambda each: each.pop("language_model.lm_head.weight"))
     edit_file(

@@ -11,7 +11,7 @@ from clef_fp8.families.family import Family
 from clef_fp8.prove.audit.config.description import Description
 from clef_fp8.prove.audit.config.modules import HEADS, list_modules
 from clef_fp8.prove.audit.files.json_diff import list_sections
-from clef_fp8.prove.audit.files.judge import ties_head
+from clef_fp8.prove.audit.files.judge import read_ties
 from clef_fp8.prove.audit.layout import Layout
 from clef_fp8.prove.audit.sides import Side
 
@@ -30,7 +30,7 @@ def list_config_faults(config: Json, description: Description) -> Iterator[str]:
         yield "no weight is quantized" if layout.method else "it has no quantization_config"
     has_quantized_head = any(leaf(module) in HEADS for module in description.modules.quantized)
     is_said_tied = any(section.get("tie_word_embeddings") for section in sections)
-    if has_quantized_head and (is_said_tied or ties_head(config) is not False):
+    if has_quantized_head and (is_said_tied or read_ties(config) != {False}):
         yield "its head is quantized, yet tie_word_embeddings, or its default, may put the embedding in its place"
     expert_bits = {each.args.bits for name, each in layout.quantized.items() if ".experts." in name}
     # vLLM takes DeepSeek-V4's experts for 4 bits unless it is told otherwise.

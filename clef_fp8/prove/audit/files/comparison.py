@@ -21,7 +21,7 @@ from clef_fp8.checkpoint.source import find_quantization
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.families.table import family_of
 from clef_fp8.prove.audit.files.json_diff import list_changes, spell
-from clef_fp8.prove.audit.files.judge import JUDGED, Judge, list_changed_settings, name_judge
+from clef_fp8.prove.audit.files.judge import JUDGED, Judge, list_changed_settings, list_loaded, name_judge
 from clef_fp8.prove.audit.sides import SMALL_BYTES, Side
 from clef_fp8.prove.audit.tensors.spans import Original
 from clef_fp8.prove.audit.tensors.values import Outcome, UnquantizedPair
@@ -128,11 +128,7 @@ class FileComparison:
         if family.own_config_in and (keys := list_changed_settings(wanted, found)):
             self.warnings.append(replace(OWN_CONFIG_CLASS, versions=family.own_config_in).about(keys))
         original, copy = (
-            {
-                name: side.read(name)
-                for name in side.others
-                if JUDGED.fullmatch(name) and not side.source.store.fault(name)
-            }
+            {name: side.read(name) for name in list_loaded(side.others) if not side.source.store.fault(name)}
             | {CONFIG: json.dumps(config).encode()}
             for side, config in ((self.original, wanted), (self.copy, found))
         )
@@ -160,7 +156,8 @@ class FileComparison:
         if moved := [name for name, file in listed.items() if tensors[name].file != file]:
             yield f"it names another shard than the one that holds {some_of(moved, 3)}"
         is_newly_indexed = listed and not self.original.weight_map  # without an index, vLLM reads every file
-        if outside := self.copy.unlisted_modules() - (set() if is_newly_indexed else self.original.unlisted_modules()):
+        outside = self.copy.unlisted_modules() - (set() if is_newly_indexed else self.original.unlisted_modules())
+        if outside := outside | (self.copy.unread_modules() - self.original.unread_modules()):
             yield f"a loader may miss what it does not list: {some_of(sorted(outside), 3)}"
         shards = set(listed.values())
         if LONE_SHARD in shards and len(shards) > 1:

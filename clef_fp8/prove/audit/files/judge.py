@@ -21,10 +21,10 @@ from huggingface_hub import constants
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.log import printable
-from clef_fp8.checkpoint.files import CONFIG
+from clef_fp8.checkpoint.files import CONFIG, OF_A_TOKENIZER
 from clef_fp8.checkpoint.quantization import without_quantization
 from clef_fp8.prove.audit.files import loading
-from clef_fp8.prove.audit.files.json_diff import ABSENT, Change, list_changes, spell
+from clef_fp8.prove.audit.files.json_diff import ABSENT, Change, list_changes, list_sections, spell
 from clef_fp8.prove.audit.files.loading import (
     AS_SAVED,
     GENERATION,
@@ -49,6 +49,8 @@ LOADERS: dict[Loader, str] = {
     loading.load_processor: r"(video_)?(pre)?processor_config\.json",
 }
 JUDGED = re.compile("|".join(LOADERS.values()), re.VERBOSE)
+VOCABULARY = re.compile(rf"(?!.*\.(py|pkl|bin|pth?|safetensors)$)({OF_A_TOKENIZER})", re.VERBOSE)  # no code or weights
+TIED = "tie_word_embeddings"
 READ_BY_KEY = re.compile(r".*config\.json|special_tokens_map\.json|added_tokens\.json")  # the others count as a whole
 MAY_DIFFER = {
     "transformers_version": "which release saved the file",
@@ -91,15 +93,23 @@ def load(loader: Loader, texts: Texts) -> Loaded:
         return loader(Path(folder))
 
 
-def ties_head(config: Json) -> bool | None:
-    """None if that is not known. Each architecture has its own default, and its own regard for text_config."""
-    if isinstance(stated := config.get("tie_word_embeddings"), bool):
-        return stated
-    try:
-        loaded = load(loading.load_config, {CONFIG: json.dumps(without_quantization(config)).encode()})
-    except Exception:
-        return None
-    return bool(loaded.state[CONFIG].get("tie_word_embeddings"))
+def list_loaded(names: Collection[str]) -> list[str]:
+    """Given no vocabulary, transformers makes up an empty tokenizer, so it gets any file that may hold one."""
+    may_hold = filter(VOCABULARY.fullmatch, names) if TOKENIZER not in names else ()
+    return [*filter(JUDGED.fullmatch, names), *may_hold]
+
+
+def read_ties(config: Json) -> set[bool]:
+    """Whether the head is tied, by the config and by its text_config: each engine reads either. Empty if unknown."""
+    stated = [section.get(TIED) for section in list_sections(config)]
+    if not all(isinstance(each, bool) for each in stated):
+        try:
+            loaded = load(loading.load_config, {CONFIG: json.dumps(without_quantization(config)).encode()})
+        except Exception:
+            return set()
+        top, *inner = list_sections(loaded.state[CONFIG])
+        stated = [top.get(TIED), *(section[TIED] for section in inner if TIED in section)]
+    return set(map(bool, stated))
 
 
 def explain(error: Exception) -> str:
@@ -137,7 +147,7 @@ def is_left_to_default(change: Change, found: Loaded) -> bool:
     """Of a key that no saving would drop. Only transformers 4 dropped the two that are named here."""
     saved, was_set = look_up(found.repeated[AS_SAVED], change.path), change.before not in (ABSENT, None)
     is_dropped = was_set and saved is not ABSENT and spell(change.after) != spell(saved)  # a null is no better
-    is_excused = may_differ(CONFIG, change) or change.path[-1] in ("tie_word_embeddings", "is_encoder_decoder")
+    is_excused = may_differ(CONFIG, change) or change.path[-1] in (TIED, "is_encoder_decoder")
     return is_dropped and not is_excused
 
 

@@ -16,7 +16,7 @@ from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.make.decide.stacking import Split, split_stack
 from clef_fp8.prove.audit.config.misreading import find_stacks_left
 from clef_fp8.prove.audit.config.modules import HEADS, is_embedding
-from clef_fp8.prove.audit.files.judge import ties_head
+from clef_fp8.prove.audit.files.judge import read_ties
 from clef_fp8.prove.audit.layout import Layout, QuantizedWeight, describe
 from clef_fp8.prove.audit.tensors.asymmetric import AsymmetricPair
 from clef_fp8.prove.audit.tensors.spans import Member, Original
@@ -71,8 +71,8 @@ def unstack(layout: Layout, copy: Source, family: Family) -> tuple[dict[str, Ten
 
 
 def find_tied_embedding(head: Tensor, copy: Source, layout: Layout) -> Tensor | None:
-    """The copy's tensor that engines put in the place of this one of the original's."""
-    if not (head.is_weight and leaf(head.module) in HEADS and ties_head(copy.config)):
+    """The copy's tensor that some engine puts in the place of this one of the original's."""
+    if not (head.is_weight and leaf(head.module) in HEADS and True in read_ties(copy.config)):
         return None
     alike = [
         each for each in layout.unquantized.values() if is_embedding(each.module) and describe(each) == describe(head)
@@ -137,7 +137,8 @@ def pair_tensors(copy: Source, family: Family, layout: Layout, activation_scales
 
     computed = []
     for name, tensor in unpaired.items():
-        if not family.needs_stored_head and (embedding := find_tied_embedding(tensor, copy, layout)):
+        embedding = find_tied_embedding(tensor, copy, layout)
+        if embedding and not family.needs_stored_head and False not in read_ties(copy.config):
             pairing.pairs.append(UnquantizedPair(source, tensor, copy.store, embedding))
             pairing.notes.append(f"{name} is tied and left out. The original's was held against {embedding.name}.")
         elif is_computed(name, layout.original):
