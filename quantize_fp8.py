@@ -4,30 +4,30 @@
 Contents, by line. The data goes: store -> origin -> decide -> plan -> stream -> read back -> publish.
 
 The recipe, 325 lines:
-  2026  kernels/scalars               rounding to E4M3
-  2174  kernels/blocks                the loops over a block
-  2291  kernels/recipe                each block's scale, and each value
-  2608  make/decide/selection         which weights are skipped
-  3006  make/decide/recipe            the tensors, config.json and recipe.yaml
+  2029  kernels/scalars               rounding to E4M3
+  2177  kernels/blocks                the loops over a block
+  2294  kernels/recipe                each block's scale, and each value
+  2611  make/decide/selection         which weights are skipped
+  3009  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   106  base/errors                     1680  checkpoint/inventory            3495  make/workdir
-   141  base/threads                    1788  checkpoint/quantization         3680  make/run
-   254  base/log                        1846  checkpoint/source               3761  make/results
-   324  base/jsonfile                   1987  kernels/caching                 3811  make/commands
-   385  checkpoint/files                2083  kernels/jobs                    3956  make/editions/quantization_md
-   419  checkpoint/tensors              2309  base/warnings                   4056  make/editions/rules
-   556  checkpoint/store                2397  checkpoint/patterns             4102  prove/results
-   690  checkpoint/clef                 2446  families/modules                4121  prove/check
-   723  checkpoint/hashes               2565  formats/compressed_tensors      4286  prove/record
-   860  base/disk                       2654  make/editions/tables            4327  prove/resume
-   888  checkpoint/hub/cursors          2751  make/decide/advice              4359  prove/commands
-   952  checkpoint/hub/model            2810  make/decide/conversion          4499  prove/reference
-  1164  base/options                    2868  make/readme                     4589  cli/arguments
-  1253  checkpoint/manifest             2988  make/rules                      4683  cli/display
-  1387  checkpoint/origin               3103  make/plan                       4769  cli/run
-  1587  checkpoint/card                 3189  make/stream                     4873  cli/quantize_fp8
-  1614  checkpoint/headers              3388  make/output
+   106  base/errors                     1683  checkpoint/inventory            3498  make/workdir
+   141  base/threads                    1791  checkpoint/quantization         3683  make/run
+   254  base/log                        1849  checkpoint/source               3764  make/results
+   324  base/jsonfile                   1990  kernels/caching                 3814  make/commands
+   385  checkpoint/files                2086  kernels/jobs                    3959  make/editions/quantization_md
+   422  checkpoint/tensors              2312  base/warnings                   4059  make/editions/rules
+   559  checkpoint/store                2400  checkpoint/patterns             4105  prove/results
+   693  checkpoint/clef                 2449  families/modules                4124  prove/check
+   726  checkpoint/hashes               2568  formats/compressed_tensors      4289  prove/record
+   863  base/disk                       2657  make/editions/tables            4330  prove/resume
+   891  checkpoint/hub/cursors          2754  make/decide/advice              4362  prove/commands
+   955  checkpoint/hub/model            2813  make/decide/conversion          4502  prove/reference
+  1167  base/options                    2871  make/readme                     4592  cli/arguments
+  1256  checkpoint/manifest             2991  make/rules                      4686  cli/display
+  1390  checkpoint/origin               3106  make/plan                       4772  cli/run
+  1590  checkpoint/card                 3192  make/stream                     4876  cli/quantize_fp8
+  1617  checkpoint/headers              3391  make/output
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -389,7 +389,10 @@ QUANTIZER_SCRIPT, CONVERTER_SCRIPT = "quantize_fp8.py", "convert_weights.py"
 SCRIPTS = (QUANTIZER_SCRIPT, CONVERTER_SCRIPT, "parity.py")  # people publish these beside a copy
 
 # Loaders search a folder's names for these, transformers even across two names.
-SOUGHT = r"tekken|token\w*(.model|\.?(j\w*)?$)|izer.json|(merges|vocab|spm|izer)_file|\.json/|consolidated.*safetensors"
+SOUGHT = (
+    r"tekken|token\w*(.model|\.?(j\w*)?$)|izer.json|(merges|vocab|spm|izer)_file|\.json/|consolidated.*safetensors"
+    r"|quant_config\.json"
+)
 NOT_SOUGHT = f"(?!.*({SOUGHT}))"
 # What people publish beside a copy, or their tools leave there, and no loader reads. Anything else fails a check.
 HARMLESS = re.compile(
@@ -1818,7 +1821,7 @@ class QuantizationConfig:
         groups: Any = settings.get("config_groups")
         is_nvfp4 = str(settings.get("quant_algo")).upper() == "NVFP4" and isinstance(groups, dict) and groups
         if is_nvfp4 and all(isinstance(it, dict) and it.get("input_activations") is None for it in groups.values()):
-            settings = settings | {"quant_algo": "W4A16_NVFP4"}  # as vLLM takes it
+            settings = settings | {"quant_algo": "W4A16_NVFP4"}  # as vLLM 0.36 takes it
         return cast(Json, settings.get("quantization", settings))
 
     @property

@@ -61,7 +61,7 @@ TENSOR_SCALES_IGNORED = fails_in_transformers(
     "tensor-scales", "ignores these scales and loads wrong weights, with no error. Use vLLM or SGLang."
 )
 MODELOPT_IGNORED = fails_in_transformers(
-    "modelopt", "does not read ModelOpt's format, and may load wrong weights with no error. Use vLLM or SGLang."
+    "modelopt", "does not read ModelOpt's format, and may load wrong weights with no error."
 )
 STACKS_ONLY = fails_in_transformers(
     "stacks-only", "reads these experts only in stacks, and loads random ones, with no error. Use vLLM."
@@ -168,6 +168,15 @@ CANNOT_BE_SKIPPED = fails_in_vllm(
 )
 OWN_CONFIG_CLASS = fails_in_vllm(
     "own-config", "reads this config with a class of its own, which may misread the changes to {modules}."
+)
+ALGORITHM_SKIPPED = in_vllm(
+    "algorithm-skipped", "lacks the quant_algo of {modules} in a mix, and may load wrong weights with no error."
+)
+EXCLUSIONS_UNREAD = in_vllm(
+    "exclusions-unread", "reads only ignore here, and takes the exclude_modules for quantized.", versions=["0.22"]
+)
+INPUT_SCALES_AWAITED = in_vllm(
+    "input-scales-awaited", "quantizes this copy's activations, with scales that it never loads.", versions=["0.22"]
 )
 NEVER_QUANTIZED = in_vllm("never-quantized", "vLLM builds {modules} unquantized, and may refuse or misread them.")
 FAILED_TRIAL = CopyWarning("failed-trial", "could not run this family's miniature in {scheme}: {error}")

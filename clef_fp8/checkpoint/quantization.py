@@ -181,7 +181,7 @@ class QuantizationConfig:
         groups: Any = settings.get("config_groups")
         is_nvfp4 = str(settings.get("quant_algo")).upper() == "NVFP4" and isinstance(groups, dict) and groups
         if is_nvfp4 and all(isinstance(it, dict) and it.get("input_activations") is None for it in groups.values()):
-            settings = settings | {"quant_algo": "W4A16_NVFP4"}  # as vLLM takes it
+            settings = settings | {"quant_algo": "W4A16_NVFP4"}  # as vLLM 0.36 takes it
         return cast(Json, settings.get("quantization", settings))
 
     @property

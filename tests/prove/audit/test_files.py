@@ -133,6 +133,14 @@ def test_the_index_must_lead_to_every_tensor(original, own):
         verify(copy, src=original)
 
 
+def test_a_shards_name_may_not_be_a_pattern(original, copy):
+    """vLLM 0.22 then runs without the shard."""
+    name = "model-[1].safetensors"
+    (edit_tensors(copy, lambda _: None) / "model.safetensors").rename(copy / name)
+    (copy / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": dict.fromkeys(load_file(copy / name), name)}))
+    assert_different(verify(copy, src=original), INDEX, "for a pattern")
+
+
 def test_what_the_originals_index_omits_must_stay_in_a_shard(tmp_path):
     source = tiny_llama(tmp_path / "source")
     copy = ours(source, tmp_path / "copy", "W8A8")

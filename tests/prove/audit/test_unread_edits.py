@@ -28,6 +28,7 @@ from clef_fp8.formats.fp8 import Fp8Block
 
 SOUGHT = ["tekken.json.md", ".tokenizer.model", ".x/consolidated.safetensors", "lost+found/consolidated.safetensors"]
 SOUGHT += ["tokenizer_json.md", ".tokenizer", "merges_file.md", "adapter_config.json/a.md"]
+SOUGHT += ["report-hf_quant_config.json"]
 
 
 def list_modelopt_layers(copy, algorithm):

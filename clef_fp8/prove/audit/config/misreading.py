@@ -18,6 +18,7 @@ from clef_fp8.base.warnings import (
     CopyWarning,
 )
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, MODELOPT, ROW, TENSOR, Scheme
+from clef_fp8.checkpoint.source import find_quantization
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack
 from clef_fp8.families.doubts import list_doubts, warn_of_dtype
 from clef_fp8.families.family import Family
@@ -25,6 +26,7 @@ from clef_fp8.formats.fp8 import warn_of_kept_in_f32
 from clef_fp8.formats.hardware import list_dropping_experts, warn_of_static_latents
 from clef_fp8.make.decide.converter import is_of_experts
 from clef_fp8.prove.audit.config.description import Description
+from clef_fp8.prove.audit.config.modelopt import list_modelopt_limits
 from clef_fp8.prove.audit.layout import Layout, QuantizedWeight
 
 
@@ -98,6 +100,8 @@ def list_misreadings(description: Description) -> Iterator[CopyWarning]:
     yield from family.list_limits(options, has_quantized_experts=any(experts), has_skipped_experts=not all(experts))
     yield from list_doubts(family, modules.source, layout.method, modules.quantized, modules.skipped)
     yield from warn_of_dtype(modules.source.config, modules.source.tensors.values())
+    if layout.method == MODELOPT and (quantization := find_quantization(modules.source)):
+        yield from list_modelopt_limits(quantization)
     if layout.method == COMPRESSED and family.renamed_otherwise:
         yield NAMES_UNKNOWN
     if description.misleads_text_model:

@@ -1,6 +1,7 @@
 """All of a copy that is not a tensor. A file that a loader may read must say what the original's says."""
 
 import contextlib
+import glob
 import hashlib
 import json
 import re
@@ -164,6 +165,8 @@ class FileComparison:
             yield f"transformers reads only {LONE_SHARD}, and not the other shards"
         if odd := sorted(name for name in shards if not name.endswith(".safetensors")):
             yield f"loaders do not take {odd[0]} for safetensors"
+        if patterns := sorted(filter(glob.has_magic, shards)):
+            yield f"vLLM takes {patterns[0]} for a pattern, and may not download it"
         if sought := sorted(filter(re.compile(SOUGHT).search, shards - set(self.original.weight_map.values()))):
             yield f"a loader may take {sought[0]} for something else than a shard"
         before = self.original.read_object(INDEX).get("metadata") if self.original.weight_map else {}

@@ -1,0 +1,50 @@
+"""ModelOpt's configs that only some versions of vLLM read rightly."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+from checkpoints import ROOT, edit_json, load
+from prove.audit.copies import ours
+
+from clef_fp8 import verify
+from clef_fp8.checkpoint.quantization import MODELOPT_SCHEMES, QuantizationConfig
+from clef_fp8.prove.audit.config.modelopt import SKIPPED_IF_MIXED, list_modelopt_limits
+
+BY_ROW = "FP8_PER_CHANNEL_PER_TOKEN"
+
+
+@pytest.mark.parametrize(("version", "environment"), [("0.22", ".venv-vllm-mi210"), ("0.36", ".venv-vllm")])
+def test_the_table_of_skipped_algorithms_is_vllms(version, environment):
+    if not (python := ROOT / environment / "bin" / "python").exists():
+        pytest.skip("`make vllm vllm-mi210` installs it")
+    command = [python, Path(__file__).with_name("modelopt_in_vllm.py"), *MODELOPT_SCHEMES, "INT8_PB_WO"]
+    answer = subprocess.run(command, capture_output=True, check=True, text=True).stdout.splitlines()[-1]
+    assert tuple(map(set, json.loads(answer))) == SKIPPED_IF_MIXED[version]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "key", "words"),
+    [
+        (BY_ROW, "ignore", ""),
+        (BY_ROW, "exclude_modules", "0.22 reads only ignore"),
+        ("MIXED_PRECISION", "ignore", "0.22 lacks the quant_algo"),
+    ],
+)
+def test_what_the_older_vllm_misreads_is_warned_of(original, tmp_path, algorithm, key, words):
+    copy = ours(original, tmp_path / "copy", "fp8-channel")
+    modules = [name.removesuffix(".weight_scale") for name in load(copy) if name.endswith(".weight_scale")]
+    layers = {module: {"quant_algo": BY_ROW} for module in modules}
+    settings = {"quant_method": "modelopt", "quant_algo": algorithm, key: ["lm_head"], "quantized_layers": layers}
+    edit_json(copy / "config.json", quantization_config=settings)
+    verdict = verify(copy, src=original)
+    of_vllm = [warning for warning in verdict.warnings if warning.startswith("vLLM")]
+    assert (verdict.ok, [words in warning for warning in of_vllm]) == (True, [True] if words else [])
+
+
+@pytest.mark.parametrize(("activations", "codes"), [(None, ["input-scales-awaited"]), ({"num_bits": 4}, [])])
+def test_and_so_is_nvfp4_whose_groups_leave_the_activations(activations, codes):
+    groups = {"group_0": {"weights": {"num_bits": 4}, "input_activations": activations}}
+    config = QuantizationConfig({"quant_method": "modelopt", "quant_algo": "NVFP4", "config_groups": groups})
+    assert [warning.code for warning in list_modelopt_limits(config)] == codes
