@@ -89,7 +89,7 @@ QUANTIZED_MIXERS = fails_in_vllm("mixers", "cannot load these mixers quantized. 
 NOT_AS_TEXT_MODEL = CopyWarning(
     "text-model",
     "The config has only the whole model's names. Loaded as a text model (AutoModelForCausalLM), this copy gets wrong "
-    "weights, such as in_proj_a, with no error. Load the whole model, or use the scheme fp8-block.",
+    "weights in skipped layers, with no error. Load the whole model, or use the default scheme of convert-weights.",
 )
 OLD_READERS = CopyWarning(
     "old-readers",

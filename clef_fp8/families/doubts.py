@@ -17,7 +17,6 @@ from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, leaf, with_wildcards
 from clef_fp8.families.family import Family
 from clef_fp8.families.learned import NEVER_IN_VLLM
-from clef_fp8.kernels.floats import FLOAT_DECODERS
 
 
 def pick_examples(modules: Iterable[str]) -> list[str]:
@@ -64,7 +63,7 @@ def list_untried_modules(family: Family, quantized: Iterable[str], skipped: Iter
 def warn_of_dtype(config: Json, tensors: Iterable[Tensor]) -> Iterator[CopyWarning]:
     """transformers takes that of the first shard's first tensor, and vLLM one that holds them all."""
     if not (config.get("dtype") or config.get("torch_dtype")):
-        dtypes = sorted({tensor.dtype for tensor in tensors} & FLOAT_DECODERS.keys())
+        dtypes = sorted({tensor.dtype for tensor in tensors} & {"BF16", "F16", "F32"})
         if len(dtypes) > 1:
             yield DTYPE_UNSTATED.about(dtypes=" and ".join(dtypes))
 

@@ -59,6 +59,11 @@ ORDINARY = Family(
 
 CONV1D: Json = {"not_linears": CONV1D_NAMES, "skipped": {r"\.c_(attn|proj|fc)$": "a Conv1D, not a Linear"}}
 LLAVA_NAMES = {r"^language_model\.model\.": "language_model.", r"^(?!model\.|lm_head)": "model."}
+LLAMA_4: Json = {
+    "unstacks_compressed": True,
+    "reordered_rows": {"q_proj", "k_proj"},
+    "preference": (Options(scheme="fp8-channel"), "transformers reads no other FP8 copy of Llama 4"),
+}
 
 # Each row gives fields of `Family`, for what `make engines` cannot learn.
 FAMILIES: Mapping[str, Json] = {
@@ -88,9 +93,10 @@ FAMILIES: Mapping[str, Json] = {
     "bert roberta xlm-roberta": {
         "vllm_names": {r"^encoder\.": "model.encoder.", r"^roberta\.": "bert.", r"\.self\.": ".output."}
     },
-    "qwen3_5 qwen3_5_moe": {
+    "qwen3_5 qwen3_5_moe qwen4_exp qwen4_moe": {
         "transformers_names": {r"^model\.language_model\.": "model."}, "renamed_only_as_text": True
     },
+    "llama4": LLAMA_4 | {"transformers_names": {r"^language_model\.": ""}, "renamed_only_as_text": True},
     "qwen3_5_text qwen3_5_moe_text": {"transformers_names": {r"^model\.language_model\.": "model."}},
     # Gate and up are interleaved, so its stacks are not split. vLLM would rename a plain name that ends in down_proj.
     "gpt_oss": {"stacks": Stacks(), "vllm_names": {r".*\.down_proj$": r"re:\g<0>.*"}},
@@ -111,11 +117,7 @@ FAMILIES: Mapping[str, Json] = {
         "preference": (Options(scheme="fp8-block", scale_fmt="ue8m0"), "vLLM reads DeepSeek-V4 only so"),
     },
     # A trial shows that a scheme fails, but not which to choose instead.
-    "llama4 llama4_text": {
-        "unstacks_compressed": True,
-        "reordered_rows": {"q_proj", "k_proj"},
-        "preference": (Options(scheme="fp8-channel"), "transformers reads no other FP8 copy of Llama 4"),
-    },
+    "llama4_text": LLAMA_4,
     "mistral3": {
         "limits": (Limit(BLOCKS_REFUSED, lambda options: (options.scheme, options.format) == ("fp8-block", FP8)),),
         "preference": (Options(scheme="fp8-block", format=COMPRESSED), "vLLM refuses its blocks in the fp8 format"),

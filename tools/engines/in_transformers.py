@@ -98,14 +98,27 @@ def find_faults(model: Any, original: Any, limit: float) -> Iterator[str]:
             yield f"{name} is off by {error:.3g}"
 
 
+def list_missing_as_text(model: Path) -> list[str]:
+    return sorted(transformers.AutoModelForCausalLM.from_pretrained(model, output_loading_info=True)[1]["missing_keys"])
+
+
+def loads_as_text(folder: Path, original: Any) -> bool:
+    """Whether a second class takes the text model out of the whole, and so names its modules otherwise."""
+    second = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(original.config), type(original))
+    return second is not type(original) and not list_missing_as_text(folder / "original")
+
+
 def try_copies(folder: Path) -> Json:
     (original, answers), cells = load_original(folder), {}
+    has_text_model = loads_as_text(folder, original)
     for copy in sorted(folder.glob("copies/*/")):
         try:
             model = load_copy(folder, copy)
             limit = json.loads((copy / "MANIFEST.json").read_bytes())["relative_error_max"]
             is_finite = not answers or answer(model).isfinite().all()  # first, as that dequantizes a mix
             faults = list(find_faults(model, original, limit)) or ([] if is_finite else ["Its answer is not finite."])
+            if has_text_model and not faults:
+                faults = [f"As a text model, it lacks {name}." for name in list_missing_as_text(copy)]
         except Exception as error:
             faults = [describe_error(error)]
         cells[copy.name] = {"faults": faults}

@@ -205,6 +205,15 @@ def test_what_transformers_cannot_judge_must_be_the_same_json(pair, unknown, tmp
     assert not (tmp_path / "ran").exists()
 
 
+def test_what_transformers_cannot_judge_keeps_its_order(pair):
+    """New tokens get their ids in that order."""
+    tokens = {"image_token": "<img>", "audio_token": "<aud>"}
+    for folder, order in zip(pair, (tokens, dict(reversed(tokens.items()))), strict=True):
+        edit_json(folder / "config.json", auto_map={"AutoModel": "own.Model"})
+        edit_json(folder / "tokenizer_config.json", extra_special_tokens=order)
+    assert_different(verify(pair[1], src=pair[0]), "tokenizer_config.json", "another order")
+
+
 def test_a_config_cannot_send_the_judge_to_the_hub(pair, hub):
     source, copy = pair
     asked = []

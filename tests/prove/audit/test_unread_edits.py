@@ -201,10 +201,13 @@ def test_scales_that_transformers_ignores_are_warned_of(original, tmp_path):
     assert "ignores these scales" in verify(ours(original, tmp_path / "copy", "fp8-tensor"), src=original).warnings[0]
 
 
-def test_a_config_that_misleads_the_text_model_is_warned_of(tmp_path):
-    source = make_model("Qwen3.5, Clef", tmp_path / "source")
+@pytest.mark.parametrize("family", ["Qwen3.5, Clef", "Llama 4"])
+def test_a_config_that_misleads_the_text_model_is_warned_of(tmp_path, family):
+    source = save_miniature(FAMILIES[family], tmp_path / "source")
     copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
-    assert verify(copy, src=source).warnings == []
+    assert not transformers.AutoModelForCausalLM.from_pretrained(copy, output_loading_info=True)[1]["missing_keys"]
+    verdict = verify(copy, src=source)
+    assert (verdict.grade, verdict.warnings) == ("EXACT", [])
     edit_quantization(copy, lambda q, _: q.update(ignore=[x for x in q["ignore"] if not x.startswith("model.layers")]))
     assert transformers.AutoModelForCausalLM.from_pretrained(copy, output_loading_info=True)[1]["missing_keys"]
     assert "Loaded as a text model" in verify(copy, src=source).warnings[0]

@@ -112,7 +112,8 @@ class Transformers(Reader):
         """In the fp8 format an entry is renamed as a module is. It is then an ending, or an expression for a start."""
         if self.method == COMPRESSED:
             return [entry]
-        spellings = {entry, *self.modules.family.in_transformers([entry])}
+        family = self.modules.family
+        spellings = {entry} if family.renamed_only_as_text else {entry, *family.in_transformers([entry])}
         ends = [""] if self.version == "5.12" or entry.endswith(".") else ["$", r"\."]
         return [*(f"re:.*{re.escape(it)}$" for it in spellings), *(f"re:{it}{end}" for it in spellings for end in ends)]
 

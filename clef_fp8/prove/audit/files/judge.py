@@ -206,8 +206,10 @@ class Judge:
         if name not in self.copy or name not in self.original:
             return ["not in the original" if name in self.copy else "the original has it"]
         try:
-            changes = list_changes(json.loads(self.original[name]), json.loads(self.copy[name]))
-            return [str(each) for each in changes if not is_minor_upgrade(name, each)]
+            before, after = json.loads(self.original[name]), json.loads(self.copy[name])
+            changes = [str(each) for each in list_changes(before, after) if not is_minor_upgrade(name, each)]
+            is_reordered = name not in (CONFIG, GENERATION) and json.dumps(before) != json.dumps(after)
+            return changes or (["its keys are in another order"] if is_reordered else [])
         except (ValueError, RecursionError):
             return ["not the original's"]
 
