@@ -437,14 +437,16 @@ def test_modelopts_file_must_name_its_own_method(original, tmp_path):
     assert_different(verify(copy, src=original), "hf_quant_config.json", "quant_method")
 
 
-def test_modelopts_mxfp8_needs_exponents_for_scales(original, own):
-    def widen(tensors):
-        tensors |= {name: (each.float() - 127).exp2() for name, each in tensors.items() if name.endswith("_scale")}
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e8m0fnu])
+def test_modelopts_mxfp8_needs_exponents_for_scales(original, own, dtype):
+    def recast(tensors):
+        for name in [name for name in tensors if name.endswith("_scale")]:
+            tensors[name] = tensors[name].view(torch.float8_e8m0fnu).to(dtype)
 
     copy, settings = own("MXFP8"), {"quant_method": "modelopt", "quant_algo": "MXFP8", "ignore": ["lm_head"]}
     edit_json(copy / "config.json", quantization_config=settings)
     assert verify(copy, src=original).ok
-    assert_different(verify(edit_tensors(copy, widen), src=original), "config.json", "does not describe the tensors")
+    assert_different(verify(edit_tensors(copy, recast), src=original), "config.json", "does not describe the tensors")
 
 
 def test_a_shard_may_not_be_named_like_a_vocabulary(original, own):

@@ -34,6 +34,7 @@ from clef_fp8.prove.audit.layout import Layout, QuantizedWeight
 CACHE_SCALE = re.compile(r"\.\w*att\w*(\.[kv]_proj)?\.[kv]_scale$")
 KEY_PROJECTIONS = {"k_proj", "qkv_proj", "kv_a_proj_with_mqa", "query_key_value", "c_attn", "W_pack", "wk", "wkv"}
 KEY_PROJECTIONS |= {"wqkv", "Wqkv"}
+MODELOPT_SCALE_DTYPES = {MXFP8: ["U8"], NVFP4: ["F8_E4M3"]}  # vLLM 0.22 casts any other by value
 MISDESCRIBED = "it does not describe the tensors of"
 
 
@@ -175,7 +176,7 @@ class Description:
             wanted = [name, f"{name}_scale", f"{name}_scale_2"][: 3 if qweight.args == NVFP4 else 2]
             is_named = [tensor.name for tensor in qweight.tensors] == wanted and len(qweight.weight.shape) == 2
             is_sized = (layer or {}).get("group_size") in (None, NVFP4.block[1], qweight.args.block[1])
-            is_typed = (scale.dtype in FLOAT_DECODERS) != (qweight.args in (MXFP8, NVFP4))
+            is_typed = scale.dtype in MODELOPT_SCALE_DTYPES.get(qweight.args, FLOAT_DECODERS)
             if not (scheme and scheme.weights == qweight.args and is_named and is_sized and is_typed):
                 self.add(MISDESCRIBED, module)
             elif layers and (odd := unexpected(layer or {}, may_have.MODELOPT_LAYER)):
