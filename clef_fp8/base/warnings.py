@@ -157,6 +157,10 @@ MODULES_UNTRIED = CopyWarning(
     "No trial of this family had modules such as {modules}, or none had them quantized. An engine may build them "
     "otherwise than the config says, and load wrong weights with no error.",
 )
+REDIRECTED = CopyWarning(CAUTION, "By {modules} in the config, transformers loads other files than those written here.")
+OUTSIDE_INDEX = CopyWarning(
+    CAUTION, "The copy has an index, and the original none. So vLLM no longer reads {modules}, and gives no error."
+)
 DTYPE_UNSTATED = CopyWarning(
     "dtype-unstated",
     "The config states no dtype, and the copy holds {dtypes}. Engines then choose by its tensors, and may run it in "

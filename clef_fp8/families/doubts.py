@@ -10,9 +10,11 @@ from clef_fp8.base.warnings import (
     DTYPE_UNSTATED,
     MODULES_UNTRIED,
     NEVER_QUANTIZED,
+    OUTSIDE_INDEX,
     PREFIX_UNTRIED,
     CopyWarning,
 )
+from clef_fp8.checkpoint.files import INDEX
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, leaf, with_wildcards
 from clef_fp8.families.family import Family
@@ -66,6 +68,18 @@ def warn_of_dtype(config: Json, tensors: Iterable[Tensor]) -> Iterator[CopyWarni
         dtypes = sorted({tensor.dtype for tensor in tensors} & {"BF16", "F16", "F32"})
         if len(dtypes) > 1:
             yield DTYPE_UNSTATED.about(dtypes=" and ".join(dtypes))
+
+
+def list_redirections(config: Json) -> list[str]:
+    return [key for key in ("transformers_weights", "configuration_files") if key in config]
+
+
+def warn_of_new_index(original: Source) -> Iterator[CopyWarning]:
+    """Without an index, vLLM reads every file of tensors."""
+    shards, names = {tensor.file for tensor in original.tensors.values()}, original.store.names()
+    others = {name for name in names if name.endswith(".safetensors") and "/" not in name} - shards
+    if INDEX not in names and (copied := others - original.left_behind.keys()):
+        yield OUTSIDE_INDEX.about(copied)
 
 
 def list_doubts(

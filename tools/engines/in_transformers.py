@@ -5,6 +5,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,20 @@ def load_original(folder: Path) -> tuple[Any, bool]:
         return model, False
 
 
+def ties_head(model_class: Any, config: Any) -> bool:
+    """Where the config asks for that. Some classes ignore it."""
+    config = deepcopy(config)
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = True
+    try:
+        with torch.device("meta"):
+            model = model_class(config)
+        head = model.get_output_embeddings()
+        return head is None or head.weight is model.get_input_embeddings().weight
+    except Exception as error:
+        describe_error(error)
+        return False
+
+
 def ask(folder: Path) -> Json:
     original, _ = load_original(folder)
     tensors = tag_matrices(read_tensors(folder / "original"))
@@ -65,7 +80,8 @@ def ask(folder: Path) -> Json:
     prefix, saved_as = original.base_model_prefix, {}
     if {f"{prefix}.{name}" for name in tensors} <= original.state_dict().keys():
         saved_as = {part: f"{prefix}.{part}" for part in sorted({name.partition(".")[0] for name in tensors})}
-    return {"modules": modules, "shapes": shapes, "reads_only_stacks": reads_only_stacks, "saved_as": saved_as}
+    report = {"modules": modules, "shapes": shapes, "reads_only_stacks": reads_only_stacks, "saved_as": saved_as}
+    return report | {"ties_head": ties_head(type(original), original.config)}
 
 
 def load_copy(folder: Path, copy: Path) -> Any:

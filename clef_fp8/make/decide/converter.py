@@ -15,6 +15,7 @@ from clef_fp8.base.warnings import (
     OLD_READERS,
     OTHER_DECISIONS,
     OTHER_SCHEMES,
+    REDIRECTED,
     REFUSED_TODAY,
     STACKS_ONLY,
     TRANSFORMERS,
@@ -27,7 +28,7 @@ from clef_fp8.checkpoint.patterns import find_modules
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, without_quantization
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf
-from clef_fp8.families.doubts import list_doubts, warn_of_dtype
+from clef_fp8.families.doubts import list_doubts, list_redirections, warn_of_dtype, warn_of_new_index
 from clef_fp8.families.family import Family, Stacks
 from clef_fp8.families.table import family_of
 from clef_fp8.formats.base import Format
@@ -153,6 +154,9 @@ class Converter(ABC):
         if self.options.block != DEFAULT_BLOCK and has_quantized_experts:
             yield ODD_EXPERT_BLOCKS
         yield from warn_of_dtype(self.source.config, (tensor for job in jobs for tensor in job.outputs))
+        yield from warn_of_new_index(self.source)
+        if keys := list_redirections(self.source.config):
+            yield REDIRECTED.about(keys)
         has_skipped_experts = any(is_of_experts(job.outputs[0]) for job in jobs if not job.converts)
         if self.format.method:
             quantized = {weight.module for weight in weights}

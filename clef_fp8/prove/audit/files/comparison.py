@@ -20,6 +20,7 @@ from clef_fp8.checkpoint.manifest import hash_own_scripts
 from clef_fp8.checkpoint.quantization import MODELOPT, MODELOPT_CONFIG, without_quantization
 from clef_fp8.checkpoint.source import find_quantization
 from clef_fp8.checkpoint.tensors import Tensor
+from clef_fp8.families.doubts import list_redirections, warn_of_new_index
 from clef_fp8.families.table import family_of
 from clef_fp8.prove.audit.files.json_diff import list_changes, spell
 from clef_fp8.prove.audit.files.judge import JUDGED, Judge, list_changed_settings, list_loaded, name_judge
@@ -82,8 +83,11 @@ class FileComparison:
         self.fail(INDEX, list(self.faults_in_index()))
         if not quantization and MODELOPT_CONFIG in self.copy.others:
             self.fail(MODELOPT_CONFIG, ["by this file, vLLM would take the unquantized weights for quantized"])
-        if "transformers_weights" in self.copy.source.config:
-            self.fail(CONFIG, ["transformers_weights sends the loader to another file"])
+        self.fail(
+            CONFIG, [f"{key} sends the loader to another file" for key in list_redirections(self.copy.source.config)]
+        )
+        if self.copy.weight_map:
+            self.warnings += warn_of_new_index(self.original.source)
         changed = self.find_changed((self.original.others | self.copy.others).difference(declaring))
         judged = {name for name in changed if JUDGED.fullmatch(name)}
         self.ask_transformers(judged)

@@ -90,7 +90,9 @@ def find_repeated_embedding(head: Tensor, copy: Source, layout: Layout) -> Tenso
 
 
 def is_computed(name: str, original: Source) -> bool:
-    """A bias that has a weight beside it is no mask."""
+    """A bias that has a weight beside it is no mask. A model's own code may load any of them."""
+    if "auto_map" in original.config:
+        return False
     return bool(COMPUTED.search(name)) and f"{name.rpartition('.')[0]}.weight" not in original.tensors
 
 

@@ -1,0 +1,41 @@
+"""Originals that engines load otherwise than most, so that an honest copy may go wrong."""
+
+import pytest
+import torch
+from checkpoints import edit_json
+from prove.audit.copies import assert_different, edit_tensors, ours, tiny_llama
+from safetensors.torch import save_file
+
+from clef_fp8 import plan, verify
+
+
+def test_a_config_may_not_name_another(tmp_path):
+    """transformers then reads that one, and takes the quantized values for the weights."""
+    source = tiny_llama(tmp_path / "source")
+    edit_json(source / "config.json", configuration_files=["config.4.0.0.json"])
+    assert "By configuration_files" in str(plan(source, scheme="W8A8").warnings)
+    assert_different(verify(ours(source, tmp_path / "copy", "W8A8"), src=source), "config.json", "another file")
+
+
+def test_a_file_that_a_new_index_hides_is_warned_of(tmp_path):
+    source, head = tiny_llama(tmp_path / "source", tie_word_embeddings=False), {}
+    edit_tensors(source, lambda tensors: head.update({"lm_head.weight": tensors.pop("lm_head.weight")}))
+    save_file(head, source / "lm_head.safetensors")
+    for result in (verify(ours(source, tmp_path / "copy", "W8A8"), src=source), plan(source, scheme="W8A8")):
+        assert "no longer reads lm_head.safetensors" in str(result.warnings)
+
+
+@pytest.mark.parametrize(("config", "is_ok"), [({}, True), ({"auto_map": {"AutoModel": "own.Model"}}, False)])
+def test_a_models_own_code_may_need_a_stored_buffer(tmp_path, config, is_ok):
+    source, name = tiny_llama(tmp_path / "source"), "model.rotary_emb.inv_freq"
+    edit_json(edit_tensors(source, lambda tensors: tensors.update({name: torch.ones(32)})) / "config.json", **config)
+    copy = edit_tensors(ours(source, tmp_path / "copy", "W8A8"), lambda tensors: tensors.pop(name))
+    assert verify(copy, src=source).differences == ({} if is_ok else {name: "dropped"})
+
+
+def test_a_head_that_transformers_never_ties_may_not_go(tmp_path):
+    source = tiny_llama(tmp_path / "source")
+    edit_json(source / "config.json", model_type="cosmos3_edge")
+    edit_tensors(source, lambda tensors: tensors.update({"lm_head.weight": tensors["model.embed_tokens.weight"] + 0}))
+    copy = edit_tensors(ours(source, tmp_path / "copy", "W8A8"), lambda tensors: tensors.pop("lm_head.weight"))
+    assert_different(verify(copy, src=source), "lm_head.weight", "dropped")
