@@ -95,8 +95,8 @@ def load(loader: Loader, texts: Texts) -> Loaded:
 
 def list_loaded(names: Collection[str]) -> list[str]:
     """Given no vocabulary, transformers makes up an empty tokenizer, so it gets any file that may hold one."""
-    may_hold = filter(VOCABULARY.fullmatch, names) if TOKENIZER not in names else ()
-    return [*filter(JUDGED.fullmatch, names), *may_hold]
+    needs_vocabulary = TOKENIZER not in names
+    return [name for name in names if JUDGED.fullmatch(name) or (needs_vocabulary and VOCABULARY.fullmatch(name))]
 
 
 def read_ties(config: Json) -> set[bool]:
