@@ -4,30 +4,30 @@
 Contents, by line. The data goes: store -> origin -> decide -> plan -> stream -> read back -> publish.
 
 The recipe, 325 lines:
-  2029  kernels/scalars               rounding to E4M3
-  2177  kernels/blocks                the loops over a block
-  2294  kernels/recipe                each block's scale, and each value
-  2611  make/decide/selection         which weights are skipped
-  3009  make/decide/recipe            the tensors, config.json and recipe.yaml
+  2030  kernels/scalars               rounding to E4M3
+  2178  kernels/blocks                the loops over a block
+  2295  kernels/recipe                each block's scale, and each value
+  2613  make/decide/selection         which weights are skipped
+  3011  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   106  base/errors                     1683  checkpoint/inventory            3498  make/workdir
-   141  base/threads                    1791  checkpoint/quantization         3683  make/run
-   254  base/log                        1849  checkpoint/source               3764  make/results
-   324  base/jsonfile                   1990  kernels/caching                 3814  make/commands
-   385  checkpoint/files                2086  kernels/jobs                    3959  make/editions/quantization_md
-   422  checkpoint/tensors              2312  base/warnings                   4059  make/editions/rules
-   559  checkpoint/store                2400  checkpoint/patterns             4105  prove/results
-   693  checkpoint/clef                 2449  families/modules                4124  prove/check
-   726  checkpoint/hashes               2568  formats/compressed_tensors      4289  prove/record
-   863  base/disk                       2657  make/editions/tables            4330  prove/resume
-   891  checkpoint/hub/cursors          2754  make/decide/advice              4362  prove/commands
-   955  checkpoint/hub/model            2813  make/decide/conversion          4502  prove/reference
-  1167  base/options                    2871  make/readme                     4592  cli/arguments
-  1256  checkpoint/manifest             2991  make/rules                      4686  cli/display
-  1390  checkpoint/origin               3106  make/plan                       4772  cli/run
-  1590  checkpoint/card                 3192  make/stream                     4876  cli/quantize_fp8
-  1617  checkpoint/headers              3391  make/output
+   106  base/errors                     1684  checkpoint/inventory            3500  make/workdir
+   141  base/threads                    1792  checkpoint/quantization         3685  make/run
+   254  base/log                        1850  checkpoint/source               3766  make/results
+   324  base/jsonfile                   1991  kernels/caching                 3816  make/commands
+   385  checkpoint/files                2087  kernels/jobs                    3961  make/editions/quantization_md
+   422  checkpoint/tensors              2313  base/warnings                   4061  make/editions/rules
+   560  checkpoint/store                2401  checkpoint/patterns             4107  prove/results
+   694  checkpoint/clef                 2451  families/modules                4126  prove/check
+   727  checkpoint/hashes               2570  formats/compressed_tensors      4291  prove/record
+   864  base/disk                       2659  make/editions/tables            4332  prove/resume
+   892  checkpoint/hub/cursors          2756  make/decide/advice              4364  prove/commands
+   956  checkpoint/hub/model            2815  make/decide/conversion          4504  prove/reference
+  1168  base/options                    2873  make/readme                     4594  cli/arguments
+  1257  checkpoint/manifest             2993  make/rules                      4688  cli/display
+  1391  checkpoint/origin               3108  make/plan                       4774  cli/run
+  1591  checkpoint/card                 3194  make/stream                     4878  cli/quantize_fp8
+  1618  checkpoint/headers              3393  make/output
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -426,6 +426,7 @@ DTYPE_BITS = {
     "F8_E4M3FNUZ": 8, "F8_E5M2FNUZ": 8, "I16": 16, "U16": 16, "F16": 16, "BF16": 16, "I32": 32, "U32": 32, "F32": 32,
     "C64": 64, "F64": 64, "I64": 64, "U64": 64, "U4": 4,  # no file has U4, but packed integers are read as that
 }  # fmt: skip
+FLOAT_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # of unquantized weights, with torch's names
 SHAPE_MISMATCH = "does not fit"
 DTYPE_RANK = {dtype: rank for rank, dtype in enumerate(DTYPE_BITS)}
 
@@ -2412,6 +2413,7 @@ def match_apart(expressions: Sequence[str], names: Collection[str]) -> list[list
     """The names that each expression matches. `re` can backtrack for ever, and only a process can be stopped."""
     if not expressions:
         return []
+    require_patterns([f"re:{expression}" for expression in expressions], "As an engine reads it,")
     command = [sys.executable, "-I", "-S", "-c", MATCH_PROGRAM]
     given = json.dumps([expressions, list(names)]).encode()
     patience = MATCH_SECONDS + len(expressions) * len(names) / 50_000
@@ -2802,7 +2804,7 @@ def point_to_converter(source: Source, modules: ModuleRules) -> str:
         known = {"gate_up_proj", "down_proj", "input_linear", "output_linear"}
         takes = stacks <= known and source.config.get("model_type") != "gpt_oss"  # which interleaves gate and up
     else:
-        names = (each.module for each in tensors if len(each.shape) == 2 and each.dtype in ("BF16", "F16", "F32"))
+        names = (each.module for each in tensors if len(each.shape) == 2 and each.dtype in FLOAT_DTYPES)
         takes = any(leaf(name) in OLD_LINEARS and not modules.always_skipped.search(name) for name in names)
     if not takes or (not quantization and any(tensor.dtype.startswith("F8") for tensor in tensors)):
         return ""

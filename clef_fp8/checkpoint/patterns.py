@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from clef_fp8.base.errors import ConversionError
+from clef_fp8.base.options import require_patterns
 
 DEFAULT_IGNORE = ("lm_head", "re:.*visual.*", "re:.*linear_attn.in_proj_a$", "re:.*linear_attn.in_proj_b$")
 
@@ -25,6 +26,7 @@ def match_apart(expressions: Sequence[str], names: Collection[str]) -> list[list
     """The names that each expression matches. `re` can backtrack for ever, and only a process can be stopped."""
     if not expressions:
         return []
+    require_patterns([f"re:{expression}" for expression in expressions], "As an engine reads it,")
     command = [sys.executable, "-I", "-S", "-c", MATCH_PROGRAM]
     given = json.dumps([expressions, list(names)]).encode()
     patience = MATCH_SECONDS + len(expressions) * len(names) / 50_000

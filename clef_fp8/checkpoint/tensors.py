@@ -22,6 +22,7 @@ DTYPE_BITS = {
     "F8_E4M3FNUZ": 8, "F8_E5M2FNUZ": 8, "I16": 16, "U16": 16, "F16": 16, "BF16": 16, "I32": 32, "U32": 32, "F32": 32,
     "C64": 64, "F64": 64, "I64": 64, "U64": 64, "U4": 4,  # no file has U4, but packed integers are read as that
 }  # fmt: skip
+FLOAT_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # of unquantized weights, with torch's names
 SHAPE_MISMATCH = "does not fit"
 DTYPE_RANK = {dtype: rank for rank, dtype in enumerate(DTYPE_BITS)}
 

@@ -16,7 +16,7 @@ from clef_fp8.base.warnings import (
 )
 from clef_fp8.checkpoint.files import INDEX
 from clef_fp8.checkpoint.source import Source
-from clef_fp8.checkpoint.tensors import Tensor, leaf, with_wildcards
+from clef_fp8.checkpoint.tensors import FLOAT_DTYPES, Tensor, leaf, with_wildcards
 from clef_fp8.families.family import Family
 from clef_fp8.families.learned import NEVER_IN_VLLM
 
@@ -65,7 +65,7 @@ def list_untried_modules(family: Family, quantized: Iterable[str], skipped: Iter
 def warn_of_dtype(config: Json, tensors: Iterable[Tensor]) -> Iterator[CopyWarning]:
     """transformers takes that of the first shard's first tensor, and vLLM one that holds them all."""
     if not (config.get("dtype") or config.get("torch_dtype")):
-        dtypes = sorted({tensor.dtype for tensor in tensors} & {"BF16", "F16", "F32"})
+        dtypes = sorted({tensor.dtype for tensor in tensors} & FLOAT_DTYPES.keys())
         if len(dtypes) > 1:
             yield DTYPE_UNSTATED.about(dtypes=" and ".join(dtypes))
 
@@ -76,10 +76,9 @@ def list_redirections(config: Json) -> list[str]:
 
 def warn_of_new_index(original: Source) -> Iterator[CopyWarning]:
     """Without an index, vLLM reads every file of tensors."""
-    shards, names = {tensor.file for tensor in original.tensors.values()}, original.store.names()
-    others = {name for name in names if name.endswith(".safetensors") and "/" not in name} - shards
-    if INDEX not in names and (copied := others - original.left_behind.keys()):
-        yield OUTSIDE_INDEX.about(copied)
+    others = [name for name in original.copied if name.endswith(".safetensors") and "/" not in name]
+    if others and INDEX not in original.prefixes:
+        yield OUTSIDE_INDEX.about(others)
 
 
 def list_doubts(

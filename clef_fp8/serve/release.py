@@ -19,14 +19,13 @@ from clef_fp8.checkpoint.files import CONFIG, INDEX, LONE_SHARD
 from clef_fp8.checkpoint.headers import read_checkpoint
 from clef_fp8.checkpoint.quantization import COMPRESSED, QuantizationConfig, Scheme
 from clef_fp8.checkpoint.store import Folder
-from clef_fp8.checkpoint.tensors import Tensor
+from clef_fp8.checkpoint.tensors import FLOAT_DTYPES, Tensor
 
 HEAD_WEIGHTS, HEAD_CONFIG, HEAD_CODE = "joint_head.safetensors", "joint_head_config.json", CLEF_CODE
 LM_HEAD, TOKENIZER = "lm_head.weight", "tokenizer.json"
 NEEDED_FILES = (CONFIG, HEAD_WEIGHTS, HEAD_CONFIG, HEAD_CODE, TOKENIZER, "processor_config.json")
 
 MODULE = re.compile(r"\w+(\.\w+)+")
-FLOAT_DTYPES = {"BF16", "F16", "F32"}
 # The sizes in text_config from which the server works out its memory.
 TEXT_SIZES = (
     "hidden_size", "intermediate_size", "head_dim", "num_key_value_heads", "linear_conv_kernel_dim",

@@ -10,7 +10,7 @@ from clef_fp8.base.log import format_size
 from clef_fp8.base.warnings import MUCH_MISMATCHED, MUCH_UNKNOWN, SAVES_LITTLE, CopyWarning
 from clef_fp8.checkpoint.quantization import READABLE_METHODS
 from clef_fp8.checkpoint.source import Source, find_quantization
-from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf, mismatch_reason
+from clef_fp8.checkpoint.tensors import FLOAT_DTYPES, Tensor, is_expert_stack, leaf, mismatch_reason
 from clef_fp8.families.modules import ModuleRules, list_gpus
 from clef_fp8.kernels.jobs import Job, count_output
 from clef_fp8.make.decide.selection import FUSED_WITH_SKIPPED, UNKNOWN
@@ -66,7 +66,7 @@ def point_to_converter(source: Source, modules: ModuleRules) -> str:
         known = {"gate_up_proj", "down_proj", "input_linear", "output_linear"}
         takes = stacks <= known and source.config.get("model_type") != "gpt_oss"  # which interleaves gate and up
     else:
-        names = (each.module for each in tensors if len(each.shape) == 2 and each.dtype in ("BF16", "F16", "F32"))
+        names = (each.module for each in tensors if len(each.shape) == 2 and each.dtype in FLOAT_DTYPES)
         takes = any(leaf(name) in OLD_LINEARS and not modules.always_skipped.search(name) for name in names)
     if not takes or (not quantization and any(tensor.dtype.startswith("F8") for tensor in tensors)):
         return ""

@@ -1,13 +1,16 @@
 """Modules whose names in an engine are not what they seem."""
 
+import re
+
 import pytest
 import torch
 import transformers
 from checkpoints import edit_json
 from families.miniatures import FAMILIES, save_miniature
 from prove.audit.copies import assert_different, edit_quantization, ours, tiny_llama
+from transformers.quantizers.quantizers_utils import should_convert_module
 
-from clef_fp8 import verify
+from clef_fp8 import ConversionError, verify
 
 
 @pytest.mark.parametrize("is_quantized", [True, False])
@@ -45,3 +48,13 @@ def test_a_router_that_vllm_never_quantizes_may_be_listed_as_it_is_stored(tmp_pa
     assert verify(copy, src=source).grade == "EXACT"
     drop((".gate", ".router.proj"))
     assert_different(verify(copy, src=source), "config.json", "would take unquantized modules as quantized")
+
+
+@pytest.mark.parametrize("entry", ["*lm_head", "*.mlp.gate", "lm_head["])
+def test_a_glob_in_the_fp8_format_is_named_as_no_expression(original, own, entry):
+    copy = own("fp8-block", "ours")
+    edit_quantization(copy, lambda quantization, _: quantization["modules_to_not_convert"].append(entry))
+    with pytest.raises(re.error):
+        should_convert_module("model.norm", [entry])
+    with pytest.raises(ConversionError, match=f"{re.escape(entry)}.* is not a regular expression"):
+        verify(copy, src=original)

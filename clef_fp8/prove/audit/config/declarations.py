@@ -29,8 +29,7 @@ def list_config_faults(config: Json, description: Description) -> Iterator[str]:
     if not (layout.quantized or layout.unread):
         yield "no weight is quantized" if layout.method else "it has no quantization_config"
     has_quantized_head = any(leaf(module) in HEADS for module in description.modules.quantized)
-    is_said_tied = any(section.get("tie_word_embeddings") for section in sections)
-    if has_quantized_head and (is_said_tied or read_ties(config) != {False}):
+    if has_quantized_head and read_ties(config) != {False}:
         yield "its head is quantized, yet tie_word_embeddings, or its default, may put the embedding in its place"
     expert_bits = {each.args.bits for name, each in layout.quantized.items() if ".experts." in name}
     # vLLM takes DeepSeek-V4's experts for 4 bits unless it is told otherwise.

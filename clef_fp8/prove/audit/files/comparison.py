@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from clef_fp8.base.errors import DamagedError
-from clef_fp8.base.jsonfile import without_conflicts
 from clef_fp8.base.log import some_of
 from clef_fp8.base.warnings import OWN_CONFIG_CLASS, CopyWarning
 from clef_fp8.checkpoint.files import CONFIG, HARMLESS, INDEX, LONE_SHARD, NOT_SOUGHT, SCRIPTS, SOUGHT
@@ -19,10 +18,10 @@ from clef_fp8.checkpoint.inventory import SECOND_SET, TOO_LARGE, UNREAD
 from clef_fp8.checkpoint.manifest import hash_own_scripts
 from clef_fp8.checkpoint.quantization import MODELOPT, MODELOPT_CONFIG, without_quantization
 from clef_fp8.checkpoint.source import find_quantization
-from clef_fp8.checkpoint.tensors import Tensor
+from clef_fp8.checkpoint.tensors import FLOAT_DTYPES, Tensor
 from clef_fp8.families.doubts import list_redirections, warn_of_new_index
 from clef_fp8.families.table import family_of
-from clef_fp8.prove.audit.files.json_diff import list_changes, spell
+from clef_fp8.prove.audit.files.json_diff import compare_texts, list_changes, spell
 from clef_fp8.prove.audit.files.judge import JUDGED, Judge, list_changed_settings, list_loaded, name_judge
 from clef_fp8.prove.audit.sides import SMALL_BYTES, Side
 from clef_fp8.prove.audit.tensors.spans import Original
@@ -138,7 +137,7 @@ class FileComparison:
             for side, config in ((self.original, wanted), (self.copy, found))
         )
         largest = max(self.original.source.tensors.values(), key=lambda tensor: tensor.size)
-        dtype = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}.get(largest.dtype)
+        dtype = FLOAT_DTYPES.get(largest.dtype)
         faults, self.judged_by = defaultdict(list), name_judge()
         for name, fault in Judge(original, copy, dtype, bool(family.own_config_in)).find_faults(changed):
             faults[name].append(fault)
@@ -187,16 +186,12 @@ class FileComparison:
             return ["the original has it, and a loader may read it"]
         if name in SCRIPTS and hashlib.sha256(self.copy.read(name)).hexdigest() == hash_own_scripts().get(name):
             return []
-        with contextlib.suppress(DamagedError, ValueError, RecursionError):
+        with contextlib.suppress(DamagedError):
             if name == "quantization_config.json":
                 repeated = self.copy.source.config.get("quantization_config")
                 return [f"it does not repeat what {CONFIG} says"] if self.copy.read_object(name) != repeated else []
             if name.endswith(".json") and name in self.original.others:
-                sides = self.original, self.copy
-                before, after = (json.loads(side.read(name), object_pairs_hook=without_conflicts) for side in sides)
-                if json.dumps(before) == json.dumps(after):
-                    return []
-                return list(map(str, list_changes(before, after))) or ["its keys are in another order"]
+                return compare_texts(self.original.read(name), self.copy.read(name))
             is_new_shard = NUMBERED_SHARD.fullmatch(name) and name not in self.original.others
             if is_new_shard and not self.copy.source.store.header(name).tensors:
                 return []

@@ -1,10 +1,10 @@
 """How two JSON documents differ."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from clef_fp8.base.jsonfile import Json
+from clef_fp8.base.jsonfile import Json, without_conflicts
 
 ABSENT = object()
 
@@ -38,6 +38,18 @@ def list_changes(before: Any, after: Any, path: tuple[str, ...] = (), *, by_key:
             yield from list_changes(before.get(key, ABSENT), after.get(key, ABSENT), (*path, key), by_key=by_key)
     else:
         yield Change(path, before, after)
+
+
+def compare_texts(
+    before: bytes, after: bytes, *, in_order: bool = True, excuses: Callable[[Change], bool] = lambda change: False
+) -> list[str]:
+    """Of files whose meaning is not known. A reader may then go by the order of their keys."""
+    try:
+        old, new = (json.loads(text, object_pairs_hook=without_conflicts) for text in (before, after))
+        changes = [str(change) for change in list_changes(old, new) if not excuses(change)]
+        return changes or (["its keys are in another order"] if in_order and json.dumps(old) != json.dumps(new) else [])
+    except (ValueError, RecursionError):
+        return ["not the original's"]
 
 
 def list_sections(config: Json) -> list[Json]:

@@ -24,7 +24,7 @@ from clef_fp8.base.log import printable
 from clef_fp8.checkpoint.files import CONFIG, OF_A_TOKENIZER
 from clef_fp8.checkpoint.quantization import without_quantization
 from clef_fp8.prove.audit.files import loading
-from clef_fp8.prove.audit.files.json_diff import ABSENT, Change, list_changes, list_sections, spell
+from clef_fp8.prove.audit.files.json_diff import ABSENT, Change, compare_texts, list_changes, list_sections, spell
 from clef_fp8.prove.audit.files.loading import (
     AS_SAVED,
     GENERATION,
@@ -108,7 +108,7 @@ def read_ties(config: Json) -> set[bool]:
         except Exception:
             return set()
         top, *inner = list_sections(loaded.state[CONFIG])
-        stated = [top.get(TIED), *(section[TIED] for section in inner if TIED in section)]
+        stated = [*filter(None, stated), top.get(TIED), *(section[TIED] for section in inner if TIED in section)]
     return set(map(bool, stated))
 
 
@@ -137,10 +137,10 @@ def list_changed_settings(original: Json, copy: Json) -> list[str]:
     return [printable(".".join(path)) for path in paths if path[-1] not in ("dtype", "torch_dtype")]
 
 
-def is_minor_upgrade(name: str, change: Change) -> bool:
+def is_minor_upgrade(change: Change) -> bool:
     """By the major version that saved a config, transformers decides whether to mend a tokenizer."""
     majors = {str(version).partition(".")[0] for version in change[1:]}
-    return name in (CONFIG, GENERATION) and change.path == ("transformers_version",) and len(majors) == 1
+    return change.path == ("transformers_version",) and len(majors) == 1
 
 
 def is_left_to_default(change: Change, found: Loaded) -> bool:
@@ -205,13 +205,9 @@ class Judge:
     def list_text_changes(self, name: str) -> list[str]:
         if name not in self.copy or name not in self.original:
             return ["not in the original" if name in self.copy else "the original has it"]
-        try:
-            before, after = json.loads(self.original[name]), json.loads(self.copy[name])
-            changes = [str(each) for each in list_changes(before, after) if not is_minor_upgrade(name, each)]
-            is_reordered = name not in (CONFIG, GENERATION) and json.dumps(before) != json.dumps(after)
-            return changes or (["its keys are in another order"] if is_reordered else [])
-        except (ValueError, RecursionError):
-            return ["not the original's"]
+        if name in (CONFIG, GENERATION):
+            return compare_texts(self.original[name], self.copy[name], in_order=False, excuses=is_minor_upgrade)
+        return compare_texts(self.original[name], self.copy[name])
 
     def fills_gap(self, name: str, change: Change, wanted: Loaded) -> bool:
         """Saving writes out the dtype that a part was loaded in, and gives tokenizer and processor one template."""
