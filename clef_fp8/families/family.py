@@ -9,7 +9,7 @@ from clef_fp8.base.options import Options
 from clef_fp8.base.warnings import CopyWarning
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
 from clef_fp8.checkpoint.tensors import Tensor, leaf, with_wildcards
-from clef_fp8.families.mappers import VllmNames
+from clef_fp8.families.mappers import VllmNames, with_values
 from clef_fp8.families.modules import ModuleRules
 
 
@@ -76,6 +76,9 @@ class Family(ModuleRules):
     def in_vllm(self, modules: Iterable[str], all_names: Iterable[str]) -> set[str]:
         names = super().in_vllm(modules, all_names)
         return {rename_prefix(name, table) for name in names for table in self.vllm_prefixes} or names
+
+    def with_engine_names(self, linears: set[str], skipped: Sequence[Tensor], every: Sequence[Tensor] = ()) -> set[str]:
+        return super().with_engine_names(with_values(linears), skipped, every)
 
     def find_vllm_names(self, version: str, method: str | None) -> VllmNames:
         usual = self.vllm_layers.get(version, VllmNames())

@@ -29,6 +29,11 @@ class VllmNames(NamedTuple):
     unreached: Sequence[str] = ()  # the endings of stored names whose layers no usual entry of an ignore list reaches
 
 
+def with_values(modules: Iterable[str]) -> set[str]:
+    """vLLM asks for v_proj even in a layer that has none, because its keys are its values too, as in Gemma 4."""
+    return {name for module in modules for name in (module, re.sub(r"(?<=self_attn\.)k_proj$", "v_proj", module))}
+
+
 def map_name(rules: Iterable[Rule], name: str) -> str:
     for kind, old, new in rules:
         if kind == "regex":

@@ -40,6 +40,7 @@ from vllm.model_executor.models import registry
 from vllm.transformers_utils.config import _CONFIG_REGISTRY
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from clef_fp8.families.mappers import with_values
 from tools.engines.held_by_vllm import compare_weights
 from tools.engines.jobs import Json, describe_error, read_report, run_each
 from tools.engines.tags import EXPERT_NAMES, find_tags, read_tensors, split_stacks, tag_matrices
@@ -191,7 +192,7 @@ def ask_in_format(folder: Path, settings: Json, list_attribute: str, reader: str
         ):
             parents = [stored[0].rpartition(".")[0], *list_spellings(stored[0].rpartition(".")[0], parent)]
             for names in ([f"{each}.{leaf}" if each else leaf for leaf in leaves] for each in parents):
-                if len(names) == len(stored) and reaches(layer, names):
+                if len(names) == len(stored) and reaches(layer, [*with_values(names)]):
                     return names
         return None
 

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 import transformers
-from checkpoints import edit_json
+from checkpoints import edit_json, load
 from families.miniatures import FAMILIES, save_miniature
 from prove.audit.copies import assert_different, edit_quantization, ours, tiny_llama
 from transformers.quantizers.quantizers_utils import should_convert_module
@@ -58,3 +58,18 @@ def test_a_glob_in_the_fp8_format_is_named_as_no_expression(original, own, entry
         should_convert_module("model.norm", [entry])
     with pytest.raises(ConversionError, match=f"{re.escape(entry)}.* is not a regular expression"):
         verify(copy, src=original)
+
+
+@pytest.mark.parametrize(("name", "has_values"), [("Gemma 4", True), ("Gemma 4 MoE", False)])
+def test_vllm_asks_for_v_proj_even_where_the_keys_are_the_values(tmp_path, name, has_values):
+    source = save_miniature(FAMILIES[name], tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "fp8-channel", ignore=[r"re:.*\.[qkv]_proj$"])
+    assert verify(copy, src=source).grade == "EXACT"
+    stored = load(source)
+
+    def is_kept(entry):
+        return not entry.endswith("v_proj") or f"{entry}.weight" in stored
+
+    edit_quantization(copy, lambda q, _: q.update(ignore=list(filter(is_kept, q["ignore"]))))
+    verdict = verify(copy, src=source)
+    assert (verdict.ok, "layers.1.self_attn.v_proj" in str(verdict.differences)) == (has_values, not has_values)

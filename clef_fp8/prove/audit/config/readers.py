@@ -12,7 +12,7 @@ from clef_fp8.checkpoint.patterns import match_each
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, MODELOPT
 from clef_fp8.checkpoint.tensors import leaf
 from clef_fp8.families.family import rename_prefix
-from clef_fp8.families.mappers import VllmNames, map_expression, map_module, map_name
+from clef_fp8.families.mappers import VllmNames, map_expression, map_module, map_name, with_values
 from clef_fp8.formats.targeting import ANY_LINEAR, FUSED_NAMES, choose_in_transformers, choose_in_vllm
 from clef_fp8.prove.audit.config.modules import HEADS, ROUTER, Modules, has_head
 
@@ -155,7 +155,10 @@ class Vllm(Reader):
             return
         if leaf(module) in HEADS and self.rule_count == len(self.learned.rules):
             yield from (Lookup(module, [name], is_linear=is_linear) for name in self.learned.heads)
-        for name in self.name_layer(module):
+        # Any one member names the algorithm of a ModelOpt layer.
+        is_enough = self.method == MODELOPT and module in self.modules.quantized
+        unstored = set() if is_enough else with_values([module]) - self.modules.linears - {module}
+        for name in set().union(*map(self.name_layer, [module, *unstored])):
             parent, _, own = name.rpartition(".")
             for layer in self.learned.fused.get(own, [FUSED_NAMES.get(own, own)]):
                 fused = f"{parent}.{layer}" if layer != own else None
