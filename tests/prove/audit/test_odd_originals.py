@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from checkpoints import edit_json
+from checkpoints import edit_json, load
 from prove.audit.copies import assert_different, edit_tensors, ours, tiny_llama
 from safetensors.torch import save_file
 
@@ -39,3 +39,14 @@ def test_a_head_that_transformers_never_ties_may_not_go(tmp_path):
     edit_tensors(source, lambda tensors: tensors.update({"lm_head.weight": tensors["model.embed_tokens.weight"] + 0}))
     copy = edit_tensors(ours(source, tmp_path / "copy", "W8A8"), lambda tensors: tensors.pop("lm_head.weight"))
     assert_different(verify(copy, src=source), "lm_head.weight", "dropped")
+
+
+@pytest.mark.parametrize("own_head", ["language_model.lm_head.weight", "output.weight"])
+def test_a_tied_head_may_not_be_added_beside_a_stored_one(tmp_path, own_head):
+    """vLLM 0.36 loads both into one parameter in Mistral Small 3, and the later wins."""
+    source = tiny_llama(tmp_path / "source")
+    embedding = load(source)["model.embed_tokens.weight"]
+    edit_tensors(source, lambda tensors: tensors.update({own_head: embedding * 2}))
+    copy = ours(source, tmp_path / "copy", "fp8-channel")
+    edit_tensors(copy, lambda tensors: tensors.update({"lm_head.weight": embedding}))
+    assert verify(copy, src=source).differences == {"lm_head.weight": "added"}

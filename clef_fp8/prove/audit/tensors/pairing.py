@@ -85,6 +85,9 @@ def find_repeated_embedding(head: Tensor, copy: Source, layout: Layout) -> Tenso
     embedding = find_tied_embedding(head, copy, layout) if head.module == "lm_head" else None
     if not embedding or embedding.name in layout.decoded:
         return None
+    others = (each for each in layout.original.tensors.values() if each.is_weight and each.name != embedding.name)
+    if any(leaf(each.module) in HEADS or each.shape == head.shape for each in others):
+        return None  # an engine may load both into one parameter
     original = layout.original.tensors.get(embedding.name)
     return original if original and describe(original) == describe(head) else None
 
