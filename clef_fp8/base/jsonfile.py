@@ -64,5 +64,9 @@ def encode_json(document: Json, *, sort_keys: bool = False) -> bytes:
     return (json.dumps(document, indent=2, sort_keys=sort_keys) + "\n").encode()
 
 
+def list_sections(config: Json) -> list[Json]:
+    return [each for each in (config, config.get("text_config")) if isinstance(each, dict)]
+
+
 def list_changed_keys(first: Mapping[str, object], second: Mapping[str, object]) -> list[str]:
     return sorted(key for key in {*first, *second} if first.get(key) != second.get(key))

@@ -161,6 +161,11 @@ REDIRECTED = CopyWarning(CAUTION, "By {modules} in the config, transformers load
 OUTSIDE_INDEX = CopyWarning(
     CAUTION, "The copy has an index, and the original none. So vLLM no longer reads {modules}, and gives no error."
 )
+UNLIKE_HEAD = CopyWarning(
+    CAUTION,
+    "The config ties {modules} to the embedding, yet the two differ. vLLM may keep whichever it loads last, so a copy "
+    "with other shards may answer otherwise. Set tie_word_embeddings to false in the original, or remove that head.",
+)
 DTYPE_UNSTATED = CopyWarning(
     "dtype-unstated",
     "The config states no dtype, and the copy holds {dtypes}. Engines then choose by its tensors, and may run it in "

@@ -1,7 +1,7 @@
 """Where a copy's choice of modules goes beyond what `make engines` tried, or against what it found."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from clef_fp8.base.jsonfile import Json
@@ -12,13 +12,17 @@ from clef_fp8.base.warnings import (
     NEVER_QUANTIZED,
     OUTSIDE_INDEX,
     PREFIX_UNTRIED,
+    UNLIKE_HEAD,
     CopyWarning,
 )
 from clef_fp8.checkpoint.files import INDEX
 from clef_fp8.checkpoint.source import Source
+from clef_fp8.checkpoint.store import Store, read_range
 from clef_fp8.checkpoint.tensors import FLOAT_DTYPES, Tensor, leaf, with_wildcards
 from clef_fp8.families.family import Family
 from clef_fp8.families.learned import NEVER_IN_VLLM
+
+HEADS = {"lm_head", "output_projection", "proj_out", "embed_out"}
 
 
 def pick_examples(modules: Iterable[str]) -> list[str]:
@@ -79,6 +83,21 @@ def warn_of_new_index(original: Source) -> Iterator[CopyWarning]:
     others = [name for name in original.copied if name.endswith(".safetensors") and "/" not in name]
     if others and INDEX not in original.prefixes:
         yield OUTSIDE_INDEX.about(others)
+
+
+def pair_heads(tensors: Collection[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each stored head, with an embedding to which a config may tie it."""
+    for head in (each for each in tensors if each.is_weight and leaf(each.module) in HEADS):
+        alike = (each for each in tensors if each.shape == head.shape and each != head)
+        yield from ((head, each) for each in alike if re.search("embed|wte|shared", leaf(each.module)))
+
+
+def warn_of_unlike_head(store: Store, tied: Iterable[tuple[Tensor, Tensor]]) -> Iterator[CopyWarning]:
+    """A head that was trained apart differs all over, so a little of each is read."""
+    for pair in tied:
+        parts = {read_range(store, it.file, it.offset + it.size // 2, min(it.size // 2, 4096)).tobytes() for it in pair}
+        if len(parts) > 1:
+            yield UNLIKE_HEAD.about([pair[0].name])
 
 
 def list_doubts(

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from clef_fp8.base.errors import ConversionError
-from clef_fp8.base.jsonfile import Json, list_changed_keys
+from clef_fp8.base.jsonfile import Json, list_changed_keys, list_sections
 from clef_fp8.base.options import DEFAULT_BLOCK, Options
 from clef_fp8.base.warnings import (
     ODD_EXPERT_BLOCKS,
@@ -28,7 +28,14 @@ from clef_fp8.checkpoint.patterns import find_modules
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, without_quantization
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf
-from clef_fp8.families.doubts import list_doubts, list_redirections, warn_of_dtype, warn_of_new_index
+from clef_fp8.families.doubts import (
+    list_doubts,
+    list_redirections,
+    pair_heads,
+    warn_of_dtype,
+    warn_of_new_index,
+    warn_of_unlike_head,
+)
 from clef_fp8.families.family import Family, Stacks
 from clef_fp8.families.table import family_of
 from clef_fp8.formats.base import Format
@@ -155,6 +162,8 @@ class Converter(ABC):
             yield ODD_EXPERT_BLOCKS
         yield from warn_of_dtype(self.source.config, (tensor for job in jobs for tensor in job.outputs))
         yield from warn_of_new_index(self.source)
+        if any(section.get("tie_word_embeddings") for section in list_sections(self.source.config)):
+            yield from warn_of_unlike_head(self.source.store, pair_heads(self.source.tensors.values()))
         if keys := list_redirections(self.source.config):
             yield REDIRECTED.about(keys)
         has_skipped_experts = any(is_of_experts(job.outputs[0]) for job in jobs if not job.converts)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from checkpoints import edit_json, load
+from checkpoints import INDEX, edit_json, load
 from prove.audit.copies import assert_different, edit_tensors, ours, tiny_llama
 from safetensors.torch import save_file
 
@@ -50,3 +50,22 @@ def test_a_tied_head_may_not_be_added_beside_a_stored_one(tmp_path, own_head):
     copy = ours(source, tmp_path / "copy", "fp8-channel")
     edit_tensors(copy, lambda tensors: tensors.update({"lm_head.weight": embedding}))
     assert verify(copy, src=source).differences == {"lm_head.weight": "added"}
+
+
+@pytest.mark.parametrize(("factor", "is_tied"), [(2, True), (1, True), (2, False)])
+def test_new_shards_for_a_tied_head_that_is_not_the_embedding_are_warned_of(tmp_path, factor, is_tied):
+    """In Mixtral, Qwen3.5 and others, vLLM 0.22 loads both into one parameter."""
+    source = edit_tensors(tiny_llama(tmp_path / "source", tie_word_embeddings=is_tied), lambda tensors: None)
+    head = {"lm_head.weight": load(source)["model.embed_tokens.weight"] * factor}
+    copy = ours(edit_tensors(source, lambda tensors: tensors.update(head)), tmp_path / "copy", "fp8-channel")
+    assert verify(copy, src=source).warnings == []
+    shards = {
+        "a.safetensors": {name: each for name, each in load(copy).items() if name not in head},
+        "b.safetensors": head,
+    }
+    for name, tensors in shards.items():
+        save_file(tensors, copy / name)
+    (copy / "model.safetensors").unlink()
+    edit_json(copy / INDEX, weight_map={name: file for file in shards for name in shards[file]})
+    for result in (verify(copy, src=source), plan(source, scheme="fp8-channel")):
+        assert ("whichever it loads last" in str(result.warnings)) == (is_tied and factor != 1)

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from clef_fp8.base.jsonfile import Json
+from clef_fp8.base.jsonfile import Json, list_sections
 from clef_fp8.checkpoint.files import CONFIG
 from clef_fp8.checkpoint.quantization import COMPRESSED, MODELOPT, MODELOPT_CONFIG
 from clef_fp8.checkpoint.tensors import leaf
+from clef_fp8.families.doubts import HEADS
 from clef_fp8.families.family import Family
 from clef_fp8.prove.audit.config.description import Description
-from clef_fp8.prove.audit.config.modules import HEADS, list_modules
-from clef_fp8.prove.audit.files.json_diff import list_sections
+from clef_fp8.prove.audit.config.modules import list_modules
 from clef_fp8.prove.audit.files.judge import read_ties
 from clef_fp8.prove.audit.layout import Layout
 from clef_fp8.prove.audit.sides import Side

@@ -18,15 +18,16 @@ from clef_fp8.base.warnings import (
     CopyWarning,
 )
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, MODELOPT, ROW, TENSOR, Scheme
-from clef_fp8.checkpoint.source import find_quantization
-from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack
-from clef_fp8.families.doubts import list_doubts, warn_of_dtype
+from clef_fp8.checkpoint.source import Source, find_quantization
+from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, natural_key
+from clef_fp8.families.doubts import list_doubts, pair_heads, warn_of_dtype, warn_of_unlike_head
 from clef_fp8.families.family import Family
 from clef_fp8.formats.fp8 import warn_of_kept_in_f32
 from clef_fp8.formats.hardware import list_dropping_experts, warn_of_static_latents
 from clef_fp8.make.decide.converter import is_of_experts
 from clef_fp8.prove.audit.config.description import Description
 from clef_fp8.prove.audit.config.modelopt import list_modelopt_limits
+from clef_fp8.prove.audit.files.judge import read_ties
 from clef_fp8.prove.audit.layout import Layout, QuantizedWeight
 
 
@@ -89,6 +90,18 @@ def name_scheme(qweight: QuantizedWeight) -> str:
     return {"I8": "int8", "I32": "W4A16"}.get(values, "NVFP4A16")
 
 
+def list_reordered_ties(layout: Layout, copy: Source) -> Iterator[tuple[Tensor, Tensor]]:
+    """Tied heads and embeddings that vLLM loads in another order than the original's."""
+
+    def list_in_order(*tensors: Tensor) -> list[str]:
+        return [each.name for each in sorted(tensors, key=lambda each: (natural_key(each.file), each.name))]
+
+    for pair in pair_heads(layout.unquantized.values()):
+        before = [layout.original.tensors.get(each.name, each) for each in pair]
+        if list_in_order(*pair) != list_in_order(*before) and True in read_ties(copy.config):
+            yield pair
+
+
 def list_misreadings(description: Description) -> Iterator[CopyWarning]:
     """What the verdict on the copy's origin does not say. Our own copies get the same warnings."""
     layout, modules, family = description.layout, description.modules, description.modules.family
@@ -100,6 +113,7 @@ def list_misreadings(description: Description) -> Iterator[CopyWarning]:
     yield from family.list_limits(options, has_quantized_experts=any(experts), has_skipped_experts=not all(experts))
     yield from list_doubts(family, modules.source, layout.method, modules.quantized, modules.skipped)
     yield from warn_of_dtype(modules.source.config, modules.source.tensors.values())
+    yield from warn_of_unlike_head(modules.source.store, list_reordered_ties(layout, modules.source))
     if layout.method == MODELOPT and (quantization := find_quantization(modules.source)):
         yield from list_modelopt_limits(quantization)
     if layout.method == COMPRESSED and family.renamed_otherwise:

@@ -8,6 +8,7 @@ from functools import cached_property
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf
+from clef_fp8.families.doubts import HEADS
 from clef_fp8.families.family import Family
 from clef_fp8.families.table import ORDINARY
 
@@ -16,7 +17,6 @@ OTHER_LINEARS = {"in_proj_a", "in_proj_b", "in_proj_ba", "qkv", "proj", "linear_
 OTHER_LINEARS |= {"per_layer_model_projection"}
 # Our own copies list these with the skipped Linears.
 OTHER_EMBEDDINGS = {"embed", "embed_in", "relative_attention_bias"}
-HEADS = {"lm_head", "output_projection", "proj_out", "embed_out"}
 CLASSES_WITH_HEAD = ("CausalLM", "ConditionalGeneration", "LMHead")
 ROUTER = re.compile(r"(^|\.)(router|gate|shared_expert_gate)($|\.)")
 

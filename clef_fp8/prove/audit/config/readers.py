@@ -11,10 +11,11 @@ from clef_fp8.base.warnings import TRANSFORMERS, VERSIONS, VLLM
 from clef_fp8.checkpoint.patterns import match_each
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, MODELOPT
 from clef_fp8.checkpoint.tensors import leaf
+from clef_fp8.families.doubts import HEADS
 from clef_fp8.families.family import rename_prefix
 from clef_fp8.families.mappers import VllmNames, map_expression, map_module, map_name, with_values
 from clef_fp8.formats.targeting import ANY_LINEAR, FUSED_NAMES, choose_in_transformers, choose_in_vllm
-from clef_fp8.prove.audit.config.modules import HEADS, ROUTER, Modules, has_head
+from clef_fp8.prove.audit.config.modules import ROUTER, Modules, has_head
 
 EXPERT_MATRICES = "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"
 NEVER_IN_MODELOPT = "vision_tower", "vision_model", "vit_large_projector"  # vLLM skips these, listed or not

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from clef_fp8.base.jsonfile import Json, without_conflicts
+from clef_fp8.base.jsonfile import without_conflicts
 
 ABSENT = object()
 
@@ -50,7 +50,3 @@ def compare_texts(
         return changes or (["its keys are in another order"] if in_order and json.dumps(old) != json.dumps(new) else [])
     except (ValueError, RecursionError):
         return ["not the original's"]
-
-
-def list_sections(config: Json) -> list[Json]:
-    return [each for each in (config, config.get("text_config")) if isinstance(each, dict)]

@@ -19,12 +19,12 @@ from typing import Any
 from huggingface_hub import constants
 
 from clef_fp8.base.errors import ConversionError
-from clef_fp8.base.jsonfile import Json
+from clef_fp8.base.jsonfile import Json, list_sections
 from clef_fp8.base.log import printable
 from clef_fp8.checkpoint.files import CONFIG, OF_A_TOKENIZER
 from clef_fp8.checkpoint.quantization import without_quantization
 from clef_fp8.prove.audit.files import loading
-from clef_fp8.prove.audit.files.json_diff import ABSENT, Change, compare_texts, list_changes, list_sections, spell
+from clef_fp8.prove.audit.files.json_diff import ABSENT, Change, compare_texts, list_changes, spell
 from clef_fp8.prove.audit.files.loading import (
     AS_SAVED,
     GENERATION,

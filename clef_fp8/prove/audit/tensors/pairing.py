@@ -8,6 +8,7 @@ from clef_fp8.base.log import some_of
 from clef_fp8.checkpoint.quantization import NVFP4
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf
+from clef_fp8.families.doubts import HEADS
 from clef_fp8.families.family import Family
 from clef_fp8.formats.nvfp4 import list_fused_layers
 from clef_fp8.formats.reading import list_experts, one_expert
@@ -15,7 +16,7 @@ from clef_fp8.formats.stored import StoredWeight
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.make.decide.stacking import Split, split_stack
 from clef_fp8.prove.audit.config.misreading import find_stacks_left
-from clef_fp8.prove.audit.config.modules import HEADS, is_embedding
+from clef_fp8.prove.audit.config.modules import is_embedding
 from clef_fp8.prove.audit.files.judge import read_ties
 from clef_fp8.prove.audit.layout import Layout, QuantizedWeight, describe
 from clef_fp8.prove.audit.tensors.asymmetric import AsymmetricPair
