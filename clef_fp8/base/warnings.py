@@ -47,9 +47,10 @@ MODULES_RENAMED = fails_in_transformers(
 PARTIAL_BLOCKS = fails_in_transformers(
     "partial-blocks", "refuses or misreads partial blocks, as in {modules}. Use vLLM or SGLang."
 )
+UNLESS_DEQUANTIZED = "Unless it dequantizes while loading, "
 KEPT_IN_F32 = CopyWarning(
     "kept-in-f32",
-    "Unless it dequantizes while loading, transformers drops the scales of {modules}, with no error. Skip them, or use "
+    UNLESS_DEQUANTIZED + "transformers drops the scales of {modules}, with no error. Skip them, or use "
     "compressed-tensors' format.",
 )
 LIST_COVERS_MORE = CopyWarning(
@@ -189,6 +190,10 @@ INPUT_SCALES_AWAITED = in_vllm(
 )
 NEVER_QUANTIZED = in_vllm("never-quantized", "vLLM builds {modules} unquantized, and may refuse or misread them.")
 FAILED_TRIAL = CopyWarning("failed-trial", "could not run this family's miniature in {scheme}: {error}")
+FAILED_QUANTIZED = CopyWarning(
+    "failed-quantized",
+    UNLESS_DEQUANTIZED + "transformers {tried} misreads this family's miniature in {scheme}, with no error: {error}.",
+)
 
 # Of what was decided.
 GLOBAL_SCALE_SHARED = CopyWarning(

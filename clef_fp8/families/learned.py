@@ -9,7 +9,7 @@ from importlib.resources import files
 
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.options import Options
-from clef_fp8.base.warnings import FAILED_TRIAL, VERSIONS, VLLM
+from clef_fp8.base.warnings import FAILED_QUANTIZED, FAILED_TRIAL, UNLESS_DEQUANTIZED, VERSIONS, VLLM, CopyWarning
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
 from clef_fp8.families.family import Family, Limit, Stacks
 from clef_fp8.families.mappers import VllmNames
@@ -60,11 +60,20 @@ def name_trial(options: Options) -> str:
     return next((trial for trial, like in TRIALS.items() if re.match(like, str(options.scheme))), "int8")
 
 
+def warn_of_trial(trial: str, by_engine: Json) -> Iterator[CopyWarning]:
+    """A copy's own lines dequantize, so they still hold where only the other way fails."""
+    for engine, errors in by_engine.items():
+        partly = sorted(version for version in errors if errors[version].startswith(UNLESS_DEQUANTIZED))
+        if wholly := sorted(errors.keys() - partly):
+            yield replace(FAILED_TRIAL, engine=engine, versions=wholly).about(scheme=trial, error=errors[wholly[-1]])
+        if partly:
+            error = errors[partly[-1]].removeprefix(UNLESS_DEQUANTIZED)
+            yield FAILED_QUANTIZED.about(tried=" to ".join(partly), scheme=trial, error=error)
+
+
 def list_failures(row: Json) -> Iterator[Limit]:
     for trial, by_engine in row.get("fails", {}).items():
-        for engine, errors in by_engine.items():
-            warning = replace(FAILED_TRIAL, engine=engine, versions=sorted(errors))
-            warning = warning.about(scheme=trial, error=errors[max(errors)])
+        for warning in warn_of_trial(trial, by_engine):
             if trial == EXPERTS_SKIPPED:
                 yield Limit(warning, lambda options: options.format == COMPRESSED, "skipped experts")
             else:

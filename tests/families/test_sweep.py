@@ -28,6 +28,7 @@ from presets import EXHAUSTIVE, PRESETS
 from safetensors.torch import save_file
 
 import convert_weights
+from tools.engines.trials import is_warned_of
 
 BF16_ROUNDING = 2**-7  # transformers rounds a scale, and then value × scale, to BF16
 NEAR_LOGITS = 0.15  # these random models are 0.005 to 0.12 from their FP8 copies
@@ -151,7 +152,8 @@ def test_so_it_is_in_the_newest_transformers(sweep):
     report, wrong = sweep.try_in("transformers"), {}
     for cell, outcome in outcomes.items():
         faults = report[outcome.folder]["faults"] if outcome.folder else None
-        if faults and not outcome.warns_of(NEWEST_TRANSFORMERS):
+        warnings = re.findall("Warning: (.*)", outcome.said)
+        if faults and not is_warned_of(faults[0], "transformers", "5.27", warnings):
             wrong[cell] = faults[0]
         if faults == [] and outcome.is_sure_to_fail_in(NEWEST_TRANSFORMERS):
             wrong[cell] = "the warning is no longer true"

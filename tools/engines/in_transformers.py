@@ -8,10 +8,13 @@ from collections.abc import Iterator
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
+from clef_fp8.base.warnings import UNLESS_DEQUANTIZED
 from tools.engines.jobs import Json, describe_error, read_report, run_each
 from tools.engines.tags import EXPERT_NAMES, find_tags, read_tensors, split_stacks, tag_matrices
 
@@ -124,6 +127,18 @@ def loads_as_text(folder: Path, original: Any) -> bool:
     return second is not type(original) and not list_missing_as_text(folder / "original")
 
 
+def list_unloaded(folder: Path, copy: Path) -> list[str]:
+    """As a GPU loads it. Dequantizing reads no ignore list in the fp8 format, and may take 1 for a missing scale."""
+    try:
+        with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
+            report = class_of(folder).from_pretrained(copy, output_loading_info=True)[1]
+    except Exception as error:  # no wrong weights, then
+        describe_error(error)
+        return []
+    dropped = [f"drops {name}" for name in sorted(report["unexpected_keys"]) if re.search(r"_(scale|packed)", name)]
+    return dropped + [f"lacks {name}" for name in sorted(report["missing_keys"])]
+
+
 def try_copies(folder: Path) -> Json:
     (original, answers), cells = load_original(folder), {}
     has_text_model = loads_as_text(folder, original)
@@ -135,6 +150,7 @@ def try_copies(folder: Path) -> Json:
             faults = list(find_faults(model, original, limit)) or ([] if is_finite else ["Its answer is not finite."])
             if has_text_model and not faults:
                 faults = [f"As a text model, it lacks {name}." for name in list_missing_as_text(copy)]
+            faults = faults or [f"{UNLESS_DEQUANTIZED}it {each}" for each in list_unloaded(folder, copy)]
         except Exception as error:
             faults = [describe_error(error)]
         cells[copy.name] = {"faults": faults}

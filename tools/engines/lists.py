@@ -16,7 +16,6 @@ from unittest import mock
 from safetensors.torch import load_file, save_file
 
 import clef_fp8
-from clef_fp8.base.warnings import NOT_AS_TEXT_MODEL
 from clef_fp8.checkpoint.store import Folder
 from clef_fp8.checkpoint.tensors import leaf
 from clef_fp8.families.table import family_of
@@ -162,6 +161,5 @@ def list_misread(place: Path, *, loudly: bool = False) -> Iterator[str]:
                 if bool(re.match(r"\w+Error:", fault)) != loudly:
                     continue
                 verdict = clef_fp8.verify(place / "copies" / name, src=place / "original", allow_faithful=True)
-                is_text_warned = fault.startswith("As a text model") and str(NOT_AS_TEXT_MODEL) in verdict.warnings
-                if not (is_text_warned or is_warned_of(engine, version, verdict.warnings)):
+                if not is_warned_of(fault, engine, version, verdict.warnings):
                     yield f"{place.parent.name}, {name}, {report.stem}: {fault}"

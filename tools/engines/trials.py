@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import clef_fp8
 from clef_fp8.base.options import Options
-from clef_fp8.base.warnings import TRANSFORMERS, VERSIONS
+from clef_fp8.base.warnings import NOT_AS_TEXT_MODEL, TRANSFORMERS, UNLESS_DEQUANTIZED, VERSIONS
 from clef_fp8.checkpoint.headers import read_checkpoint
 from clef_fp8.checkpoint.store import Folder
 from clef_fp8.families.learned import EXPERTS_SKIPPED, name_trial
@@ -66,8 +66,13 @@ def list_cells(folders: Iterable[Path]) -> Iterator[Cell]:
                 yield Cell(folder, column, engine, version, next(iter(cell["faults"]), None))
 
 
-def is_warned_of(engine: str, version: str, warnings: Iterable[str]) -> bool:
-    return any(re.match(rf"(?i){engine} ([\d.]+ to )?{re.escape(version)} ", warning) for warning in warnings)
+def is_warned_of(fault: str, engine: str, version: str, warnings: Iterable[str]) -> bool:
+    openings = [rf"{engine} ([\d.]+ to )?{re.escape(version)} "]
+    if fault.startswith(UNLESS_DEQUANTIZED):
+        openings += [UNLESS_DEQUANTIZED + openings[0], f"{UNLESS_DEQUANTIZED}{engine} drops"]
+    if fault.startswith("As a text model"):
+        openings.append(re.escape(str(NOT_AS_TEXT_MODEL)))
+    return any(re.match("|".join(openings), warning, re.IGNORECASE) for warning in warnings)
 
 
 def record_trials(folders: Sequence[Path]) -> Json:
@@ -79,13 +84,15 @@ def record_trials(folders: Sequence[Path]) -> Json:
     fails: Json = {}
     for cell in list_cells(folders):
         copy = read_report(cell.folder, "copies")[cell.column]
-        if cell.fault and not is_warned_of(cell.engine, cell.version, copy["limits"]):
+        if cell.fault and not is_warned_of(cell.fault, cell.engine, cell.version, copy["limits"]):
             errors = fails.setdefault(copy["trial"], {}).setdefault(cell.engine, {})
-            errors[cell.version] = cell.fault[:100]
+            versions = {cell.version}
             if cell.engine == TRANSFORMERS:  # a version that cannot load the original is no way out
-                errors |= dict.fromkeys(
-                    set(VERSIONS[TRANSFORMERS]).difference(tried_in[TRANSFORMERS]), cell.fault[:100]
-                )
+                versions |= set(VERSIONS[TRANSFORMERS]).difference(tried_in[TRANSFORMERS])
+            if cell.fault.startswith(UNLESS_DEQUANTIZED):  # the lesser fault, so it replaces none
+                errors.setdefault(cell.version, cell.fault)
+            else:
+                errors |= dict.fromkeys(sorted(versions), cell.fault[:100])
     row = {"tried_in": tried_in, "fails": fails}
     return {key: value for key, value in row.items() if value}
 
@@ -105,5 +112,5 @@ def list_wrong_oks(folders: Iterable[Path]) -> Iterator[str]:
     for cell in list_cells(folders):
         if cell.fault:
             limits = clef_fp8.plan(cell.folder / "original", **list_options(cell.folder)[cell.column]).known_limits
-            if not is_warned_of(cell.engine, cell.version, limits):
+            if not is_warned_of(cell.fault, cell.engine, cell.version, limits):
                 yield f"{cell.folder.name}, {cell.column}, {cell.engine} {cell.version}: {cell.fault}"

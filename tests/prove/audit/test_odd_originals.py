@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+import transformers
 from checkpoints import INDEX, edit_json, load
 from prove.audit.copies import assert_different, edit_tensors, ours, tiny_llama
 from safetensors.torch import save_file
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from clef_fp8 import plan, verify
 
@@ -69,3 +71,15 @@ def test_new_shards_for_a_tied_head_that_is_not_the_embedding_are_warned_of(tmp_
     edit_json(copy / INDEX, weight_map={name: file for file in shards for name in shards[file]})
     for result in (verify(copy, src=source), plan(source, scheme="fp8-channel")):
         assert ("whichever it loads last" in str(result.warnings)) == (is_tied and factor != 1)
+
+
+def test_a_family_that_transformers_reads_only_by_dequantizing_is_warned_of(tmp_path, monkeypatch):
+    """Falcon's Linears have a class of their own, which the fp8 format passes over."""
+    config = transformers.FalconConfig(hidden_size=256, num_attention_heads=2, num_hidden_layers=1, vocab_size=320)
+    transformers.FalconForCausalLM(config).bfloat16().save_pretrained(source := tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "fp8-block")
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)  # as on a GPU
+    assert transformers.AutoModelForCausalLM.from_pretrained(copy, output_loading_info=True)[1]["unexpected_keys"]
+    for result in (verify(copy, src=source), plan(source, scheme="fp8-block")):
+        assert "Unless it dequantizes while loading, transformers 5.12 to 5.27 misreads" in str(result.warnings)
+    assert "dequantize=True" in (copy / "QUANTIZATION.md").read_text()
