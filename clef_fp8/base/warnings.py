@@ -246,6 +246,9 @@ GLOBAL_SCALE_UNSHARED = in_vllm(
     "Layers that vLLM fuses do not share their global scale, so it makes some of them too small: {modules}. "
     "That is a fault of llm-compressor's; --scheme NVFP4A16 avoids it.",
 )
+TABLES_REORDERED = in_vllm(
+    "tables-reordered", "The entries of {modules} are in another order. Of several ropes, vLLM takes the last's length."
+)
 SCALES_ZEROED = in_vllm("scales-zeroed", "vLLM's Marlin kernel zeroes the many subnormal scales of {modules}.")
 STACKS_UNTRIED = in_vllm("stacks-untried", "Not every class of vLLM reads the scales of stacked experts.")
 NAMES_UNKNOWN = CopyWarning(

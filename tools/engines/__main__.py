@@ -11,7 +11,8 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from clef_fp8.base.warnings import TRANSFORMERS, VERSIONS, VLLM
@@ -70,9 +71,9 @@ def write_learned(rows: Json) -> None:
 def try_other_lists(folders: Sequence[Path]) -> list[str]:
     seed = int(os.environ.get("CLEF_ENGINES_SEED", 0))
     places = [folder / f"lists-{seed}" for folder in folders]
-    for folder, place in zip(folders, places, strict=True):
-        if not place.exists():
-            make_respelled(folder, place, seed)
+    missing = [place for place in places if not place.exists()]
+    with ProcessPoolExecutor(2) as pool:
+        list(pool.map(partial(make_respelled, seed=seed), [place.parent for place in missing], missing))
     run_engines("try", places)
     refused = [fault for place in places for fault in list_misread(place, loudly=True)]
     print(*refused, f"An engine refuses {len(refused)} lists that the audit accepts.", sep="\n")

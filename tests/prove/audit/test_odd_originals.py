@@ -4,7 +4,8 @@ import pytest
 import torch
 import transformers
 from checkpoints import INDEX, edit_json, load
-from prove.audit.copies import assert_different, edit_tensors, ours, tiny_llama
+from compare_support import make_model
+from prove.audit.copies import assert_different, edit_file, edit_tensors, ours, tiny_llama
 from safetensors.torch import save_file
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
@@ -83,3 +84,26 @@ def test_a_family_that_transformers_reads_only_by_dequantizing_is_warned_of(tmp_
     for result in (verify(copy, src=source), plan(source, scheme="fp8-block")):
         assert "Unless it dequantizes while loading, transformers 5.12 to 5.27 misreads" in str(result.warnings)
     assert "dequantize=True" in (copy / "QUANTIZATION.md").read_text()
+
+
+@pytest.mark.parametrize(("key", "is_ok"), [("image_mean", False), ("rescale_factor", True)])
+def test_a_default_may_be_written_out_only_if_it_is_vllms_too(tmp_path, key, is_ok):
+    """With no image_mean, vLLM 0.36 normalizes no pixel."""
+    source, name = make_model("Qwen2.5-VL", tmp_path / "source"), "preprocessor_config.json"
+    transformers.Qwen2VLImageProcessor().save_pretrained(source)
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
+    edit_file(source / name, lambda settings: settings.pop(key))
+    differences = verify(copy, src=source).differences
+    assert differences == (
+        {} if is_ok else {name: f"{key} is written out, and vLLM has another default for the original"}
+    )
+
+
+def test_ropes_in_another_order_are_warned_of(tmp_path):
+    """vLLM 0.36 multiplies the context's length by the last factor."""
+    ropes = {"full_attention": {"factor": 8.0}, "sliding_attention": {"factor": 1.0}}
+    edit_json((source := tiny_llama(tmp_path / "source")) / "config.json", rope_parameters=ropes)
+    copy = ours(source, tmp_path / "copy", "W8A8")
+    assert verify(copy, src=source).warnings == []
+    edit_json(copy / "config.json", rope_parameters=dict(reversed(ropes.items())))
+    assert "rope_parameters are in another order" in str(verify(copy, src=source).warnings)

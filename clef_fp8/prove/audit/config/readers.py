@@ -100,6 +100,8 @@ class Transformers(Reader):
             names = stored
         elif module.startswith("layers.") and source.is_sentence_transformer:
             names |= stored
+        if self.method == FP8 and module in self.modules.quantized:  # a part of a stored name may be renamed as well
+            names |= stored
         # The head stays outside the inner model.
         names = {"lm_head" if name == "model.language_model.lm_head" else name for name in names}
         if module in self.modules.others:

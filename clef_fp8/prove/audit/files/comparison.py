@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from clef_fp8.base.errors import DamagedError
-from clef_fp8.base.log import some_of
-from clef_fp8.base.warnings import OWN_CONFIG_CLASS, CopyWarning
+from clef_fp8.base.log import printable, some_of
+from clef_fp8.base.warnings import OWN_CONFIG_CLASS, TABLES_REORDERED, CopyWarning
 from clef_fp8.checkpoint.files import CONFIG, HARMLESS, INDEX, LONE_SHARD, NOT_SOUGHT, SCRIPTS, SOUGHT
 from clef_fp8.checkpoint.hub.model import HubModel
 from clef_fp8.checkpoint.inventory import SECOND_SET, TOO_LARGE, UNREAD
@@ -21,7 +21,7 @@ from clef_fp8.checkpoint.source import find_quantization
 from clef_fp8.checkpoint.tensors import FLOAT_DTYPES, Tensor
 from clef_fp8.families.doubts import list_redirections, warn_of_new_index
 from clef_fp8.families.table import family_of
-from clef_fp8.prove.audit.files.json_diff import compare_texts, list_changes, spell
+from clef_fp8.prove.audit.files.json_diff import compare_texts, list_changes, list_reordered, spell
 from clef_fp8.prove.audit.files.judge import JUDGED, Judge, list_changed_settings, list_loaded, name_judge
 from clef_fp8.prove.audit.sides import SMALL_BYTES, Side
 from clef_fp8.prove.audit.tensors.spans import Original
@@ -127,6 +127,8 @@ class FileComparison:
         wanted, found = (without_quantization(side.source.config) for side in (self.original, self.copy))
         family = family_of(wanted)
         wanted |= {key: value for key, value in family.more_config.items() if found.get(key) == value}
+        if tables := list(list_reordered(wanted, found)):
+            self.warnings.append(TABLES_REORDERED.about(map(printable, tables)))
         if not (changed := changed if spell(wanted) == spell(found) else changed | {CONFIG}):
             return
         if family.own_config_in and (keys := list_changed_settings(wanted, found)):

@@ -40,6 +40,16 @@ def list_changes(before: Any, after: Any, path: tuple[str, ...] = (), *, by_key:
         yield Change(path, before, after)
 
 
+def list_reordered(before: Any, after: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
+    """Tables, that is objects of objects, whose entries are in another order."""
+    if isinstance(before, dict) and isinstance(after, dict):
+        old, new = ([key for key in each if key in before and key in after] for each in (before, after))
+        if path and old != new and all(isinstance(before[key], dict) for key in old):
+            yield ".".join(path)
+        for key in old:
+            yield from list_reordered(before[key], after[key], (*path, key))
+
+
 def compare_texts(
     before: bytes, after: bytes, *, in_order: bool = True, excuses: Callable[[Change], bool] = lambda change: False
 ) -> list[str]:

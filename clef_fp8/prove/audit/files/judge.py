@@ -28,6 +28,7 @@ from clef_fp8.prove.audit.files.json_diff import ABSENT, Change, compare_texts, 
 from clef_fp8.prove.audit.files.loading import (
     AS_SAVED,
     GENERATION,
+    PREPROCESSOR,
     PROCESSOR,
     PROCESSOR_PARTS,
     TEMPLATE,
@@ -67,6 +68,12 @@ IN_EVERY_CONFIG = {
     "output_hidden_states",
     *MAY_DIFFER,
 }
+PIXELS_IN_VLLM = {
+    "do_normalize": True,
+    "do_rescale": True,
+    "rescale_factor": 1 / 255,
+    "image_mean": None,
+}  # if unstated
 OWN_CODE = re.compile(r'"(auto_map|trust_remote_code)": ')
 LOADING = threading.Lock()  # a load changes settings of the whole process
 
@@ -222,10 +229,13 @@ class Judge:
     def list_unstated(self, found: Loaded) -> Iterator[str]:
         """vLLM reads a processor's files itself, and with no image_mean there it normalizes no pixel."""
         for name in PROCESSOR_PARTS.keys() & found.repeated.keys():
-            before, saved = list_stated(self.original, name), found.repeated[name].keys()
+            before, saved = list_stated(self.original, name), found.repeated[name]
             for stated in list_stated(self.copy, name) or [set()]:
                 if stated not in before and (lost := set().union(*before).intersection(saved) - stated):
                     yield f"{min(lost)} is left to its default, which vLLM does not take from transformers"
+                for key, default in PIXELS_IN_VLLM.items() if name == PREPROCESSOR and stated not in before else ():
+                    if key in stated and any(key not in each for each in before) and saved.get(key) != default:
+                        yield f"{key} is written out, and vLLM has another default for the original"
 
     def list_unloaded(self, name: str, found: Loaded) -> Iterator[str]:
         """What the copy's file says that is neither the original's nor what was loaded."""
