@@ -9,7 +9,7 @@ from clef_fp8.base.options import Options
 from clef_fp8.base.warnings import CopyWarning
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
 from clef_fp8.checkpoint.tensors import Tensor, leaf, with_wildcards
-from clef_fp8.families.mappers import VllmNames, with_values
+from clef_fp8.families.mappers import Renaming, VllmNames, with_values
 from clef_fp8.families.modules import ModuleRules
 
 
@@ -52,6 +52,8 @@ class Family(ModuleRules):
     transformers_prefixes: Sequence[Mapping[str, str]] = ()
     vllm_prefixes: Sequence[Mapping[str, str]] = ()
     saved_as: Mapping[str, str] = field(default_factory=dict)  # if a release lacks the prefix that its class adds
+    renamings: Mapping[str, Sequence[Renaming]] = field(default_factory=dict)  # by the version of transformers
+    unstored_modules: Sequence[str] = ()  # transformers' Linears and embeddings to which no stored name leads
     names_kept_in: Sequence[str] = ()  # the versions of transformers to which no table applies
     vllm_versions: Sequence[str] = ()  # that were tried
     own_config_in: Sequence[str] = ()  # the versions of vLLM that do not read its config with transformers' class

@@ -12,7 +12,7 @@ from clef_fp8.base.options import Options
 from clef_fp8.base.warnings import FAILED_QUANTIZED, FAILED_TRIAL, UNLESS_DEQUANTIZED, VERSIONS, VLLM, CopyWarning
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
 from clef_fp8.families.family import Family, Limit, Stacks
-from clef_fp8.families.mappers import VllmNames
+from clef_fp8.families.mappers import Renaming, VllmNames
 
 EXPERTS_SKIPPED = "int8 with its experts skipped"
 NEVER_IN_VLLM = "vLLM never quantizes it"
@@ -96,6 +96,12 @@ def with_learned_names(family: Family, row: Json) -> Family:
         vllm_prefixes=read_tables("vllm_prefixes"),
         spellings=set(row.get("spellings", ())),
         saved_as=row.get("saved_as", {}),
+        renamings={
+            version: [Renaming(*each) for each in renamings]
+            for versions, renamings in row.get("renamings", {}).items()
+            for version in versions.split()
+        },
+        unstored_modules=row.get("unstored_modules", ()),
         names_kept_in=row.get("names_kept_in", ()),
         own_config_in=row.get("own_config_in", ()),
         vllm_versions=row.get("tried_in", {}).get(VLLM, ()),

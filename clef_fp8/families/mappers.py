@@ -1,4 +1,4 @@
-"""How vLLM's class for a family renames the entries of a config's lists. `make engines` learns the rules."""
+"""How each engine's class for a family renames the entries of a config's lists. `make engines` learns the rules."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,6 +13,14 @@ class Rule(NamedTuple):
     kind: str  # regex, substr, prefix or suffix
     old: str
     new: str
+
+
+class Renaming(NamedTuple):
+    """One of transformers' rules."""
+
+    scopes: Sequence[str]  # it applies to what follows the first of these that begins the name
+    pattern: str  # a named group for each alternative
+    target: str
 
 
 class VllmNames(NamedTuple):
@@ -32,6 +40,15 @@ class VllmNames(NamedTuple):
 def with_values(modules: Iterable[str]) -> set[str]:
     """vLLM asks for v_proj even in a layer that has none, because its keys are its values too, as in Gemma 4."""
     return {name for module in modules for name in (module, re.sub(r"(?<=self_attn\.)k_proj$", "v_proj", module))}
+
+
+def apply_renamings(renamings: Iterable[Renaming], name: str) -> str:
+    for scopes, pattern, target in renamings:
+        scope = next(filter(name.startswith, scopes), None)
+        if scope is not None and (found := re.search(pattern, name.removeprefix(scope))):
+            inner = found[found.re.groupindex[str(found.lastgroup)] + 1] if r"\1" in target else ""
+            name = scope + name.removeprefix(scope).replace(found[0], target.replace(r"\1", inner), 1)
+    return name
 
 
 def map_name(rules: Iterable[Rule], name: str) -> str:

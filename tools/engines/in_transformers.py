@@ -12,6 +12,8 @@ from unittest import mock
 
 import torch
 import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightTransform
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from clef_fp8.base.warnings import UNLESS_DEQUANTIZED
@@ -63,6 +65,20 @@ def ties_head(model_class: Any, config: Any) -> bool:
         return False
 
 
+def list_renamings(model: Any) -> list[Any] | None:
+    """As `Renaming`s. None if one has code of its own."""
+    renamings = []
+    for each in get_model_conversion_mapping(model, add_legacy=False):
+        if type(each).rename_source_key is not WeightTransform.rename_source_key:
+            return None
+        scopes = [""]
+        if each.scope_prefix is not None:
+            base, scope = (f"{prefix}." if prefix else "" for prefix in (each.base_model_prefix, each.scope_prefix))
+            scopes = [base + scope, scope]
+        renamings.append([scopes, each.compiled_sources.pattern, each.target_patterns[0]])
+    return renamings
+
+
 def ask(folder: Path) -> Json:
     original, _ = load_original(folder)
     tensors = tag_matrices(read_tensors(folder / "original"))
@@ -84,6 +100,8 @@ def ask(folder: Path) -> Json:
     if {f"{prefix}.{name}" for name in tensors} <= original.state_dict().keys():
         saved_as = {part: f"{prefix}.{part}" for part in sorted({name.partition(".")[0] for name in tensors})}
     report = {"modules": modules, "shapes": shapes, "reads_only_stacks": reads_only_stacks, "saved_as": saved_as}
+    matrices = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear | torch.nn.Embedding)]
+    report |= {"renamings": list_renamings(original), "matrices": matrices}
     return report | {"ties_head": ties_head(type(original), original.config)}
 
 
@@ -127,11 +145,11 @@ def loads_as_text(folder: Path, original: Any) -> bool:
     return second is not type(original) and not list_missing_as_text(folder / "original")
 
 
-def list_unloaded(folder: Path, copy: Path) -> list[str]:
+def list_unloaded(model_class: Any, copy: Path) -> list[str]:
     """As a GPU loads it. Dequantizing reads no ignore list in the fp8 format, and may take 1 for a missing scale."""
     try:
         with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
-            report = class_of(folder).from_pretrained(copy, output_loading_info=True)[1]
+            report = model_class.from_pretrained(copy, output_loading_info=True)[1]
     except Exception as error:  # no wrong weights, then
         describe_error(error)
         return []
@@ -149,8 +167,10 @@ def try_copies(folder: Path) -> Json:
             is_finite = not answers or answer(model).isfinite().all()  # first, as that dequantizes a mix
             faults = list(find_faults(model, original, limit)) or ([] if is_finite else ["Its answer is not finite."])
             if has_text_model and not faults:
-                faults = [f"As a text model, it lacks {name}." for name in list_missing_as_text(copy)]
-            faults = faults or [f"{UNLESS_DEQUANTIZED}it {each}" for each in list_unloaded(folder, copy)]
+                faults = [f"lacks {name}" for name in list_missing_as_text(copy)]
+                faults += list_unloaded(transformers.AutoModelForCausalLM, copy)
+                faults = [f"As a text model, it {each}." for each in faults]
+            faults = faults or [f"{UNLESS_DEQUANTIZED}it {each}" for each in list_unloaded(class_of(folder), copy)]
         except Exception as error:
             faults = [describe_error(error)]
         cells[copy.name] = {"faults": faults}

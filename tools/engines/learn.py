@@ -85,6 +85,23 @@ def learn_transformers_names(answers: Iterable[Json]) -> list[dict[str, str]]:
     )
 
 
+def learn_renamings(folders: Sequence[Path]) -> dict[str, Any]:
+    """By the versions that have the same. One that lacks the family is taken to be as the other."""
+    found = {}
+    for version in VERSIONS[TRANSFORMERS]:
+        answers = read_answers(folders, "transformers", version) or read_answers(folders, "transformers")
+        if (each := [answer["renamings"] for answer in answers]) and None not in each:
+            found[version] = max(each, key=len)
+    return {" ".join(version for version in found if found[version] == each): each for each in found.values()}
+
+
+def list_unstored(answer: Json, tables: Sequence[Mapping[str, str]]) -> Iterator[str]:
+    """Such as a tied embedding, or a Linear that is stored under no name ending in `.weight`."""
+    stored = rename((name.removesuffix(".weight") for name in answer["shapes"]), IN_EVERY_ENGINE)
+    reached = {rename_prefix(name, table) for name in stored for table in (*tables, {})}
+    yield from (with_wildcards(name) for name in answer["matrices"] if name not in reached and name != "lm_head")
+
+
 def list_vllm_names(layers: Sequence[Json]) -> Iterator[tuple[str, str]]:
     """Not another layer's name, as Bamba's class asks for: transformers would then take that layer for skipped."""
     stored = {name for layer in layers for name in layer["stored"]}
@@ -230,6 +247,8 @@ def learn_family(folders: Sequence[Path]) -> Json:
         "reads_only_stacks": any(answer["reads_only_stacks"] for answer in in_transformers),
         "saved_as": {old: new for answer in in_transformers for old, new in answer["saved_as"].items()},
         "transformers_prefixes": (renamed := learn_transformers_names(in_transformers)),
+        "renamings": learn_renamings(folders),
+        "unstored_modules": sorted({name for answer in in_transformers for name in list_unstored(answer, renamed)}),
         "names_kept_in": [
             version
             for version in VERSIONS[TRANSFORMERS]

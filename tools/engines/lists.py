@@ -103,7 +103,10 @@ def respell(
 
     def is_accepted(entries: list[str]) -> bool:
         side.source.config["quantization_config"] = with_entries(own, entries)
-        return not any(check_declarations(side, family, layout)[1].values())
+        try:
+            return not any(check_declarations(side, family, layout)[1].values())
+        except clef_fp8.ConversionError:  # transformers would rename an entry to no expression
+            return False
 
     if not is_accepted(start):
         return

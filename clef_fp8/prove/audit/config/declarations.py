@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from clef_fp8.base.jsonfile import Json, list_sections
 from clef_fp8.checkpoint.files import CONFIG
-from clef_fp8.checkpoint.quantization import COMPRESSED, MODELOPT, MODELOPT_CONFIG
+from clef_fp8.checkpoint.quantization import MODELOPT, MODELOPT_CONFIG
 from clef_fp8.checkpoint.tensors import leaf
 from clef_fp8.families.doubts import HEADS
 from clef_fp8.families.family import Family
@@ -53,8 +53,8 @@ def check_declarations(
         said = [(each.activations, each.activation_scales) for each in (first, description)]
         if first.activations and said[0] != said[1]:  # vLLM may read either
             faults[MODELOPT_CONFIG].append(f"it quantizes activations or the KV cache otherwise than {CONFIG}")
-    if family.renamed_only_as_text and layout.method == COMPRESSED:
-        as_text = replace(family, renamed_only_as_text=False)
+    if family.renamed_only_as_text and layout.method != MODELOPT:
+        as_text = replace(family, renamed_only_as_text=False, renamings={}, unstored_modules=())
         _, faults_as_text = check_declarations(copy, as_text, layout, any_activations=any_activations)
         description.misleads_text_model = faults_as_text != faults
     return description, faults

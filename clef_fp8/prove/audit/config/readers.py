@@ -13,7 +13,7 @@ from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, MODELOPT
 from clef_fp8.checkpoint.tensors import leaf
 from clef_fp8.families.doubts import HEADS
 from clef_fp8.families.family import rename_prefix
-from clef_fp8.families.mappers import VllmNames, map_expression, map_module, map_name, with_values
+from clef_fp8.families.mappers import VllmNames, apply_renamings, map_expression, map_module, map_name, with_values
 from clef_fp8.formats.targeting import ANY_LINEAR, FUSED_NAMES, choose_in_transformers, choose_in_vllm
 from clef_fp8.prove.audit.config.modules import ROUTER, Modules, has_head
 
@@ -86,6 +86,14 @@ class Reader:
 class Transformers(Reader):
     engine = TRANSFORMERS
 
+    @cached_property
+    def lookups(self) -> list[Lookup]:
+        numbers = {part for name in self.modules.source.tensors for part in re.findall(r"\.(\d+)\.", name)[:1]} or {"0"}
+        unstored = {name.replace("*", number) for name in self.modules.family.unstored_modules for number in numbers}
+        usual = super().lookups
+        unstored -= {name for each in usual for name in each.names}
+        return usual + [Lookup(name, [name], is_linear=False) for name in unstored if self.method == COMPRESSED]
+
     def look_up(self, module: str) -> Iterable[Lookup]:
         family, source = self.modules.family, self.modules.source
         layer, is_expert, member = f"{module}.".partition(".experts.")
@@ -100,8 +108,12 @@ class Transformers(Reader):
             names = stored
         elif module.startswith("layers.") and source.is_sentence_transformer:
             names |= stored
-        if self.method == FP8 and module in self.modules.quantized:  # a part of a stored name may be renamed as well
-            names |= stored
+        if is_expert and not is_kept:  # the tables have only Linears
+            names |= set(map(self.rename_module, stored | names))
+        elif self.method == FP8 and ROUTER.search(module):
+            names = set(map(self.rename_module, names))
+        if self.method == FP8 and module in self.modules.quantized and self.version not in family.renamings:
+            names |= stored  # a part of which may be renamed as well
         # The head stays outside the inner model.
         names = {"lm_head" if name == "model.language_model.lm_head" else name for name in names}
         if module in self.modules.others:
@@ -111,12 +123,16 @@ class Transformers(Reader):
             return [Lookup(module, [module, *names])]
         return [Lookup(module, sorted(names))] if is_expert else [Lookup(module, [name]) for name in names]
 
+    def rename_module(self, module: str, end: str = ".") -> str:
+        return apply_renamings(self.modules.family.renamings.get(self.version, ()), module + end).removesuffix(end)
+
     def read_ignored(self, entry: str) -> Iterable[str]:
-        """In the fp8 format an entry is renamed as a module is. It is then an ending, or an expression for a start."""
+        """In the fp8 format an entry is renamed as a weight is. It is then an ending, or an expression for a start."""
         if self.method == COMPRESSED:
             return [entry]
-        family = self.modules.family
-        spellings = {entry} if family.renamed_only_as_text else {entry, *family.in_transformers([entry])}
+        family, spellings = self.modules.family, {self.rename_module(entry, "" if self.version == "5.12" else ".")}
+        if self.version not in family.renamings:  # as an expression, none can start with a repeat
+            spellings |= {each.lstrip("*") or ".*" for each in family.in_transformers([entry])}
         ends = [""] if self.version == "5.12" or entry.endswith(".") else ["$", r"\."]
         return [*(f"re:.*{re.escape(it)}$" for it in spellings), *(f"re:{it}{end}" for it in spellings for end in ends)]
 
