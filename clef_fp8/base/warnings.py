@@ -89,8 +89,8 @@ REORDERED_ROWS = fails_in_vllm("reordered-rows", "refuses its q_proj and k_proj.
 QUANTIZED_MIXERS = fails_in_vllm("mixers", "cannot load these mixers quantized. The scheme fp8-block skips them.")
 NOT_AS_TEXT_MODEL = CopyWarning(
     "text-model",
-    "The config has only the whole model's names. Loaded as a text model (AutoModelForCausalLM), this copy gets wrong "
-    "weights in skipped layers, with no error. Load the whole model, or use the default scheme of convert-weights.",
+    "The config suits only the whole model's names. Loaded as a text model (AutoModelForCausalLM), this copy gets "
+    "wrong weights in some layers, with no error. Load the whole model, or use the default scheme of convert-weights.",
 )
 OLD_READERS = CopyWarning(
     "old-readers",

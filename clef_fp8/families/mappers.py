@@ -42,12 +42,17 @@ def with_values(modules: Iterable[str]) -> set[str]:
     return {name for module in modules for name in (module, re.sub(r"(?<=self_attn\.)k_proj$", "v_proj", module))}
 
 
+def fill_groups(target: str, found: re.Match[str]) -> str:
+    """Their numbers count from the alternative that matched."""
+    first = found.re.groupindex[str(found.lastgroup)]
+    return re.sub(r"\\(\d)", lambda number: found[first + int(number[1])] or "", target)
+
+
 def apply_renamings(renamings: Iterable[Renaming], name: str) -> str:
     for scopes, pattern, target in renamings:
         scope = next(filter(name.startswith, scopes), None)
         if scope is not None and (found := re.search(pattern, name.removeprefix(scope))):
-            inner = found[found.re.groupindex[str(found.lastgroup)] + 1] if r"\1" in target else ""
-            name = scope + name.removeprefix(scope).replace(found[0], target.replace(r"\1", inner), 1)
+            name = scope + name.removeprefix(scope).replace(found[0], fill_groups(target, found), 1)
     return name
 
 

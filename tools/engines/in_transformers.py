@@ -68,7 +68,9 @@ def ties_head(model_class: Any, config: Any) -> bool:
 def list_renamings(model: Any) -> list[Any] | None:
     """As `Renaming`s. None if one has code of its own."""
     renamings = []
-    for each in get_model_conversion_mapping(model, add_legacy=False):
+    for each in get_model_conversion_mapping(model):
+        if re.search(r"LayerNorm|weight_[gv]", each.source_patterns[0]):  # every class has these, and none is a module
+            continue
         if type(each).rename_source_key is not WeightTransform.rename_source_key:
             return None
         scopes = [""]

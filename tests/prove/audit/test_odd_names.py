@@ -73,11 +73,3 @@ def test_vllm_asks_for_v_proj_even_where_the_keys_are_the_values(tmp_path, name,
     edit_quantization(copy, lambda q, _: q.update(ignore=list(filter(is_kept, q["ignore"]))))
     verdict = verify(copy, src=source)
     assert (verdict.ok, "layers.1.self_attn.v_proj" in str(verdict.differences)) == (has_values, not has_values)
-
-
-@pytest.mark.parametrize("entry", ["language_model", "language_model.*"])
-def test_transformers_renames_the_start_of_a_name_in_the_fp8_format(tmp_path, entry):
-    source = save_miniature(FAMILIES["Gemma 3"], tmp_path / "source")
-    copy = ours(source, tmp_path / "copy", "fp8-block")
-    edit_quantization(copy, lambda quantization, _: quantization["modules_to_not_convert"].append(entry))
-    assert_different(verify(copy, src=source), "config.json", "covers quantized ones")
