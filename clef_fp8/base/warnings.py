@@ -162,6 +162,12 @@ REDIRECTED = CopyWarning(CAUTION, "By {modules} in the config, transformers load
 OUTSIDE_INDEX = CopyWarning(
     CAUTION, "The copy has an index, and the original none. So vLLM no longer reads {modules}, and gives no error."
 )
+MISTRAL_FORMAT = CopyWarning(
+    CAUTION,
+    "Seeing {modules}, vLLM serves the original by params.json and Mistral's own tokenizer. It serves the copy by "
+    "transformers' files, and then takes [INST] or </s> in a user's text for control tokens. Give it --tokenizer-mode "
+    "mistral.",
+)
 UNLIKE_HEAD = CopyWarning(
     CAUTION,
     "The config ties {modules} to the embedding, yet the two differ. vLLM may keep whichever it loads last, so a copy "

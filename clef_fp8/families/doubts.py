@@ -8,6 +8,7 @@ from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.warnings import (
     CANNOT_BE_SKIPPED,
     DTYPE_UNSTATED,
+    MISTRAL_FORMAT,
     MODULES_UNTRIED,
     NEVER_QUANTIZED,
     OUTSIDE_INDEX,
@@ -83,6 +84,11 @@ def warn_of_new_index(original: Source) -> Iterator[CopyWarning]:
     others = [name for name in original.copied if name.endswith(".safetensors") and "/" not in name]
     if others and INDEX not in original.prefixes:
         yield OUTSIDE_INDEX.about(others)
+
+
+def warn_of_mistral_format(original: Source) -> Iterator[CopyWarning]:
+    if names := [name for name in original.left_behind if re.search(r"(^|/)consolidated[^/]*\.safetensors$", name)]:
+        yield MISTRAL_FORMAT.about(names)
 
 
 def pair_heads(tensors: Collection[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:

@@ -33,6 +33,7 @@ from clef_fp8.families.doubts import (
     list_redirections,
     pair_heads,
     warn_of_dtype,
+    warn_of_mistral_format,
     warn_of_new_index,
     warn_of_unlike_head,
 )
@@ -162,6 +163,7 @@ class Converter(ABC):
             yield ODD_EXPERT_BLOCKS
         yield from warn_of_dtype(self.source.config, (tensor for job in jobs for tensor in job.outputs))
         yield from warn_of_new_index(self.source)
+        yield from warn_of_mistral_format(self.source)
         if any(section.get("tie_word_embeddings") for section in list_sections(self.source.config)):
             yield from warn_of_unlike_head(self.source.store, pair_heads(self.source.tensors.values()))
         if keys := list_redirections(self.source.config):

@@ -5,6 +5,7 @@ import torch
 import transformers
 from checkpoints import INDEX, edit_json, load
 from compare_support import make_model
+from families.miniatures import FAMILIES, save_miniature
 from prove.audit.copies import assert_different, edit_file, edit_tensors, ours, tiny_llama
 from safetensors.torch import save_file
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
@@ -107,3 +108,23 @@ def test_ropes_in_another_order_are_warned_of(tmp_path):
     assert verify(copy, src=source).warnings == []
     edit_json(copy / "config.json", rope_parameters=dict(reversed(ropes.items())))
     assert "rope_parameters are in another order" in str(verify(copy, src=source).warnings)
+
+
+def test_a_copy_of_a_release_in_mistrals_format_too_is_warned_of(tmp_path):
+    """vLLM takes Mistral's tokenizer only where it sees that file."""
+    source = tiny_llama(tmp_path / "source")
+    save_file({"output.weight": torch.ones(2, 2)}, source / "consolidated.safetensors")
+    verdict = verify(ours(source, tmp_path / "copy", "W8A8"), src=source)
+    assert verdict.ok
+    for result in (verdict, plan(source, scheme="W8A8")):
+        assert "--tokenizer-mode mistral" in str(result.warnings)
+
+
+@pytest.mark.parametrize("scaling", [{}, {"rope_type": "linear", "factor": 4.0}])
+def test_a_leftover_key_may_not_stand_beside_a_scaled_rope(tmp_path, scaling):
+    """With it, vLLM allows a quarter of the context."""
+    source = save_miniature(FAMILIES["Gemma 4"], tmp_path / "source")
+    edit_file(source / "config.json", lambda it: it["text_config"]["rope_parameters"]["full_attention"].update(scaling))
+    copy = ours(source, tmp_path / "copy", "fp8-channel")
+    edit_file(copy / "config.json", lambda it: it["text_config"]["rope_parameters"].update(rope_type="default"))
+    assert verify(copy, src=source).ok == (not scaling)

@@ -221,7 +221,9 @@ class Judge:
         if name == CONFIG and "rope_parameters" in change.path[-2:-1] and change.before is ABSENT:
             rope = look_up(wanted.state[CONFIG], change.path[:-1])  # 5.12 leaves these beside the layers' own ropes
             is_leftover = (change.path[-1], change.after) in (("rope_theta", None), ("rope_type", "default"))
-            return is_leftover and all(isinstance(each, dict) for each in rope.values())
+            # vLLM then misses the layers' factors, and shortens the context. It takes none of Gemma 3's.
+            is_scaled = '"factor"' in spell(rope) and "gemma3" not in wanted.state[CONFIG]["model_type"]
+            return is_leftover and not is_scaled and all(isinstance(each, dict) for each in rope.values())
         if name == CONFIG and change.path[-1] == "dtype":
             return change.before is None and change.after == (wanted.state[CONFIG]["dtype"] or self.dtype)
         return name == TEMPLATE and change.before is None and change.after in wanted.state[TEMPLATE].values()
