@@ -73,6 +73,9 @@ STACK_SCALES_DROPPED = fails_in_transformers(
 SHARED_WEIGHTS = fails_in_transformers(
     "shared-weights", "may take skipped layers that share their weights as quantized (read, not run)."
 )
+SCALES_UNSHARED = fails_in_transformers(
+    "scales-unshared", "gives the encoder the decoder's weights without their scales, with no error. Use vLLM."
+)
 NEEDS_SCALE_FMT = fails_in_vllm(
     "scale-fmt", "needs a scale_fmt for DeepSeek-V4. Use convert-weights --scheme fp8-block --scale-fmt ue8m0."
 )

@@ -8,7 +8,14 @@ from collections.abc import Mapping
 
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.options import Options
-from clef_fp8.base.warnings import BLOCKS_REFUSED, EXPERTS_NEED_GATE, NEEDS_SCALE_FMT, SHARED_WEIGHTS, UNTRIED
+from clef_fp8.base.warnings import (
+    BLOCKS_REFUSED,
+    EXPERTS_NEED_GATE,
+    NEEDS_SCALE_FMT,
+    SCALES_UNSHARED,
+    SHARED_WEIGHTS,
+    UNTRIED,
+)
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
 from clef_fp8.families.family import Family, Limit, Stacks
 from clef_fp8.families.learned import learned_row, list_failures, list_untried, with_learned_layers, with_learned_names
@@ -102,6 +109,8 @@ FAMILIES: Mapping[str, Json] = {
     "gpt_oss": {"stacks": Stacks(), "vllm_names": {r".*\.down_proj$": r"re:\g<0>.*"}},
     # Layers share weights, which shows only in a model deeper than a miniature.
     "zamba zamba2": {"limits": (Limit(SHARED_WEIGHTS, lambda options: options.format == COMPRESSED),)},
+    # In the fp8 format this shows only with its experts skipped, which is no trial of its own.
+    "diffusion_gemma": {"limits": (Limit(SCALES_UNSHARED, lambda options: True),)},
     # vLLM gives its layers other numbers.
     "falcon_h1": {"numbers_mixers_last": True},
     # vLLM builds it only on a GPU, so this was read in its code.

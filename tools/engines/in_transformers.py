@@ -155,7 +155,9 @@ def list_unloaded(model_class: Any, copy: Path) -> list[str]:
     except Exception as error:  # no wrong weights, then
         describe_error(error)
         return []
-    dropped = [f"drops {name}" for name in sorted(report["unexpected_keys"]) if re.search(r"_(scale|packed)", name)]
+    unread = sorted(report["unexpected_keys"])
+    absent = {name.rpartition(".")[0] for name in unread if name.endswith((".weight", ".weight_packed"))}  # a tower
+    dropped = [f"drops {name}" for name in unread if "_scale" in name and name.rpartition(".")[0] not in absent]
     return dropped + [f"lacks {name}" for name in sorted(report["missing_keys"])]
 
 
