@@ -73,3 +73,10 @@ def test_vllm_asks_for_v_proj_even_where_the_keys_are_the_values(tmp_path, name,
     edit_quantization(copy, lambda q, _: q.update(ignore=list(filter(is_kept, q["ignore"]))))
     verdict = verify(copy, src=source)
     assert (verdict.ok, "layers.1.self_attn.v_proj" in str(verdict.differences)) == (has_values, not has_values)
+
+
+def test_vllm_takes_a_target_for_a_part_of_a_classs_name(tmp_path):
+    edit_json((source := tiny_llama(tmp_path / "source")) / "config.json", model_type="exaone_moe")
+    copy = ours(source, tmp_path / "copy", "fp8-channel")
+    edit_quantization(copy, lambda _, group: group["targets"].append(""))  # as it calls this family's head
+    assert_different(verify(copy, src=source), "config.json", "targets the class")

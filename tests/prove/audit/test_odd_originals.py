@@ -128,3 +128,17 @@ def test_a_leftover_key_may_not_stand_beside_a_scaled_rope(tmp_path, scaling):
     copy = ours(source, tmp_path / "copy", "fp8-channel")
     edit_file(copy / "config.json", lambda it: it["text_config"]["rope_parameters"].update(rope_type="default"))
     assert verify(copy, src=source).ok == (not scaling)
+
+
+def test_llama_4s_whole_stacks_are_warned_of_in_compressed_tensors(tmp_path):
+    source = save_miniature(FAMILIES["Llama 4"], tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "fp8-channel", ignore=[r"re:.*\.experts.*"])
+
+    def restack(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            del tensors[name]
+        tensors.update({name: stack for name, stack in load(source).items() if ".experts." in name})
+
+    model_class = transformers.Llama4ForConditionalGeneration
+    assert model_class.from_pretrained(edit_tensors(copy, restack), output_loading_info=True)[1]["missing_keys"]
+    assert "loads random experts" in str(verify(copy, src=source).warnings)

@@ -11,6 +11,7 @@ from clef_fp8.base.warnings import (
     NOT_AS_TEXT_MODEL,
     NOT_KNOWN_LINEARS,
     PARTIAL_BLOCKS,
+    RANDOM_EXPERTS,
     STACK_SCALES_DROPPED,
     STACKS_ONLY,
     STACKS_UNTRIED,
@@ -57,6 +58,8 @@ def list_expert_limits(layout: Layout, family: Family) -> Iterator[CopyWarning]:
             yield replace(EXPERT_SCALES_DROPPED, versions=versions)
     elif singles and family.reads_only_stacks and not (layout.method == COMPRESSED and family.unstacks_compressed):
         yield STACKS_ONLY
+    if layout.method == COMPRESSED and family.unstacks_compressed and len(singles) < len(experts):
+        yield RANDOM_EXPERTS
     if layout.method == FP8 and any(is_expert_stack(qweight.weight) for qweight in quantized):
         yield from (STACK_SCALES_DROPPED, STACKS_UNTRIED)
 

@@ -84,9 +84,11 @@ class Targeting:
         expressions = {target for target in self.targets if target.startswith("re:")}
         if unknown := set(self.targets) - expressions - known - {ANY_LINEAR}:
             yield f"it targets {min(unknown)}, which is no Linear of the copy"
-        own_classes = (each.classes for each in family.vllm_layers.values())
-        if classes := list(match_each(expressions, VLLM_CLASSES.union(*own_classes))):
-            yield f"in vLLM, one of its expressions targets the class {min(classes)}"
+        in_vllm = VLLM_CLASSES.union(*(each.classes for each in family.vllm_layers.values()))
+        parts = {target.lower() for target in self.targets if target != ANY_LINEAR}  # of a class's name will do
+        containing = (name for name in in_vllm if any(part in name.lower() for part in parts))
+        if classes := [*match_each(expressions, in_vllm), *containing]:
+            yield f"in vLLM, one of its groups targets the class {min(classes)}"
 
     def find_unknown(self, names: Iterable[str]) -> Iterator[str]:
         """Entries with a part that no name has. transformers' renaming could make any name of one."""
