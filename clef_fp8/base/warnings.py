@@ -163,7 +163,10 @@ MODULES_UNTRIED = CopyWarning(
 )
 REDIRECTED = CopyWarning(CAUTION, "By {modules} in the config, transformers loads other files than those written here.")
 OUTSIDE_INDEX = CopyWarning(
-    CAUTION, "The copy has an index, and the original none. So vLLM no longer reads {modules}, and gives no error."
+    CAUTION, "The original has no index. In the copy, vLLM no longer reads {modules}, and gives no error."
+)
+INDEX_DROPPED = CopyWarning(
+    CAUTION, "The original has an index, and the copy none. So vLLM now reads {modules} too, maybe over the weights."
 )
 MISTRAL_FORMAT = CopyWarning(
     CAUTION,

@@ -8,6 +8,7 @@ from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.warnings import (
     CANNOT_BE_SKIPPED,
     DTYPE_UNSTATED,
+    INDEX_DROPPED,
     MISTRAL_FORMAT,
     MODULES_UNTRIED,
     NEVER_QUANTIZED,
@@ -79,11 +80,17 @@ def list_redirections(config: Json) -> list[str]:
     return [key for key in ("transformers_weights", "configuration_files") if key in config]
 
 
-def warn_of_new_index(original: Source) -> Iterator[CopyWarning]:
+def warn_of_side_files(original: Source, *, is_copy_indexed: bool = True) -> Iterator[CopyWarning]:
     """Without an index, vLLM reads every file of tensors."""
-    others = [name for name in original.copied if name.endswith(".safetensors") and "/" not in name]
-    if others and INDEX not in original.prefixes:
-        yield OUTSIDE_INDEX.about(others)
+    copied, left = (
+        {name for name in names if re.fullmatch(r"(?!\.|consolidated)[^/]*\.safetensors", name)}
+        for names in (original.copied, original.left_behind)
+    )
+    if INDEX in original.prefixes:
+        if copied and not is_copy_indexed:
+            yield INDEX_DROPPED.about(copied)
+    elif unread := left | copied if is_copy_indexed else left:
+        yield OUTSIDE_INDEX.about(unread)
 
 
 def warn_of_mistral_format(original: Source) -> Iterator[CopyWarning]:

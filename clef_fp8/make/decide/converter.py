@@ -34,7 +34,7 @@ from clef_fp8.families.doubts import (
     pair_heads,
     warn_of_dtype,
     warn_of_mistral_format,
-    warn_of_new_index,
+    warn_of_side_files,
     warn_of_unlike_head,
 )
 from clef_fp8.families.family import Family, Stacks
@@ -162,7 +162,7 @@ class Converter(ABC):
         if self.options.block != DEFAULT_BLOCK and has_quantized_experts:
             yield ODD_EXPERT_BLOCKS
         yield from warn_of_dtype(self.source.config, (tensor for job in jobs for tensor in job.outputs))
-        yield from warn_of_new_index(self.source)
+        yield from warn_of_side_files(self.source)
         yield from warn_of_mistral_format(self.source)
         if any(section.get("tie_word_embeddings") for section in list_sections(self.source.config)):
             yield from warn_of_unlike_head(self.source.store, pair_heads(self.source.tensors.values()))

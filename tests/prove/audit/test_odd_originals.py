@@ -100,13 +100,18 @@ def test_a_default_may_be_written_out_only_if_it_is_vllms_too(tmp_path, key, is_
     )
 
 
-def test_ropes_in_another_order_are_warned_of(tmp_path):
+@pytest.mark.parametrize("key", ["rope_parameters", "rope_scaling"])
+def test_ropes_in_another_order_are_warned_of(tmp_path, key):
     """vLLM 0.36 multiplies the context's length by the last factor."""
-    ropes = {"full_attention": {"factor": 8.0}, "sliding_attention": {"factor": 1.0}}
-    edit_json((source := tiny_llama(tmp_path / "source")) / "config.json", rope_parameters=ropes)
-    copy = ours(source, tmp_path / "copy", "W8A8")
+    source, linear = (
+        save_miniature(FAMILIES["Gemma 4"], tmp_path / "source"),
+        {"rope_type": "linear", "rope_theta": 1e4},
+    )
+    ropes = {"full_attention": linear | {"factor": 8.0}, "sliding_attention": linear | {"factor": 1.0}}
+    edit_file(source / "config.json", lambda it: it["text_config"].update(rope_parameters=ropes))
+    copy = ours(source, tmp_path / "copy", "fp8-channel")
     assert verify(copy, src=source).warnings == []
-    edit_json(copy / "config.json", rope_parameters=dict(reversed(ropes.items())))
+    edit_file(copy / "config.json", lambda it: it["text_config"].update({key: dict(reversed(ropes.items()))}))
     assert "rope_parameters are in another order" in str(verify(copy, src=source).warnings)
 
 
@@ -142,3 +147,19 @@ def test_llama_4s_whole_stacks_are_warned_of_in_compressed_tensors(tmp_path):
     model_class = transformers.Llama4ForConditionalGeneration
     assert model_class.from_pretrained(edit_tensors(copy, restack), output_loading_info=True)[1]["missing_keys"]
     assert "loads random experts" in str(verify(copy, src=source).warnings)
+
+
+def test_a_file_that_a_dropped_index_hid_is_warned_of(tmp_path):
+    source = tiny_llama(tmp_path / "source")
+    save_file({"lm_head.weight": torch.ones(320, 256)}, source / "task_head.safetensors")
+    copy = ours(source, tmp_path / "copy", "W8A8")
+    assert verify(copy, src=source).warnings == []
+    (copy / INDEX).unlink()
+    assert "now reads task_head.safetensors" in str(verify(copy, src=source).warnings)
+
+
+def test_and_so_is_a_second_set_that_no_index_hid(tmp_path):
+    source = edit_tensors(tiny_llama(tmp_path / "source"), lambda tensors: None)
+    save_file({"model.norm.weight": torch.ones(256)}, source / "patch.safetensors")
+    copy = edit_tensors(ours(source, tmp_path / "copy", "W8A8"), lambda tensors: None)
+    assert "no longer reads patch.safetensors" in str(verify(copy, src=source).warnings)

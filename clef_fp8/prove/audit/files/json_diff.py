@@ -46,6 +46,8 @@ def list_reordered(before: Any, after: Any, path: tuple[str, ...] = ()) -> Itera
         old, new = ([key for key in each if key in before and key in after] for each in (before, after))
         if path and old != new and all(isinstance(before[key], dict) for key in old):
             yield ".".join(path)
+        ropes = [each.get("rope_scaling") or each.get("rope_parameters") for each in (before, after)]  # as it is loaded
+        yield from list_reordered(ropes[0], ropes[1], (*path, "rope_parameters"))
         for key in old:
             yield from list_reordered(before[key], after[key], (*path, key))
 
