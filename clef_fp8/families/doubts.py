@@ -86,10 +86,11 @@ def warn_of_side_files(original: Source, *, is_copy_indexed: bool = True) -> Ite
         {name for name in names if re.fullmatch(r"(?!\.|consolidated)[^/]*\.safetensors", name)}
         for names in (original.copied, original.left_behind)
     )
-    if INDEX in original.prefixes:
-        if copied and not is_copy_indexed:
-            yield INDEX_DROPPED.about(copied)
-    elif unread := left | copied if is_copy_indexed else left:
+    read_in_original = set() if INDEX in original.prefixes else copied | left
+    read_in_copy = set() if is_copy_indexed else copied
+    if added := read_in_copy - read_in_original:
+        yield INDEX_DROPPED.about(added)
+    if unread := read_in_original - read_in_copy:
         yield OUTSIDE_INDEX.about(unread)
 
 

@@ -88,11 +88,13 @@ class Transformers(Reader):
 
     @cached_property
     def lookups(self) -> list[Lookup]:
+        usual, templates = super().lookups, self.modules.family.unstored_modules
+        if not templates or self.method != COMPRESSED:
+            return usual
         numbers = {part for name in self.modules.source.tensors for part in re.findall(r"\.(\d+)\.", name)[:1]} or {"0"}
-        unstored = {name.replace("*", number) for name in self.modules.family.unstored_modules for number in numbers}
-        usual = super().lookups
+        unstored = {name.replace("*", number) for name in templates for number in numbers}
         unstored -= {name for each in usual for name in each.names}
-        return usual + [Lookup(name, [name], is_linear=False) for name in unstored if self.method == COMPRESSED]
+        return usual + [Lookup(name, [name], is_linear=False) for name in unstored]
 
     def look_up(self, module: str) -> Iterable[Lookup]:
         family, source = self.modules.family, self.modules.source

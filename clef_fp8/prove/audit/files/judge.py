@@ -68,12 +68,8 @@ IN_EVERY_CONFIG = {
     "output_hidden_states",
     *MAY_DIFFER,
 }
-PIXELS_IN_VLLM = {
-    "do_normalize": True,
-    "do_rescale": True,
-    "rescale_factor": 1 / 255,
-    "image_mean": None,
-}  # if unstated
+# What vLLM assumes where a processor's file states none.
+PIXELS_IN_VLLM = {"do_normalize": True, "do_rescale": True, "rescale_factor": 1 / 255, "image_mean": None}
 OWN_CODE = re.compile(r'"(auto_map|trust_remote_code)": ')
 LOADING = threading.Lock()  # a load changes settings of the whole process
 
@@ -233,9 +229,11 @@ class Judge:
         for name in PROCESSOR_PARTS.keys() & found.repeated.keys():
             before, saved = list_stated(self.original, name), found.repeated[name]
             for stated in list_stated(self.copy, name) or [set()]:
-                if stated not in before and (lost := set().union(*before).intersection(saved) - stated):
+                if stated in before:
+                    continue
+                if lost := set().union(*before).intersection(saved) - stated:
                     yield f"{min(lost)} is left to its default, which vLLM does not take from transformers"
-                for key, default in PIXELS_IN_VLLM.items() if name == PREPROCESSOR and stated not in before else ():
+                for key, default in PIXELS_IN_VLLM.items() if name == PREPROCESSOR else ():
                     if key in stated and any(key not in each for each in before) and saved.get(key) != default:
                         yield f"{key} is written out, and vLLM has another default for the original"
 
