@@ -200,6 +200,12 @@ EXCLUSIONS_UNREAD = in_vllm(
 INPUT_SCALES_AWAITED = in_vllm(
     "input-scales-awaited", "quantizes this copy's activations, with scales that it never loads.", versions=["0.22"]
 )
+KEYS_AWAITED = in_vllm(
+    "keys-awaited",
+    "builds a k_proj and a v_proj that {modules} lack. It then refuses a skipped q_proj there, and may misread one in "
+    "NVFP4, with no error.",
+    versions=["0.22"],
+)
 NEVER_QUANTIZED = in_vllm("never-quantized", "vLLM builds {modules} unquantized, and may refuse or misread them.")
 FAILED_TRIAL = CopyWarning("failed-trial", "could not run this family's miniature in {scheme}: {error}")
 FAILED_QUANTIZED = CopyWarning(
@@ -260,6 +266,9 @@ GLOBAL_SCALE_UNSHARED = in_vllm(
 )
 TABLES_REORDERED = in_vllm(
     "tables-reordered", "The entries of {modules} are in another order. Of several ropes, vLLM takes the last's length."
+)
+CACHE_SHARED = in_vllm(
+    "cache-shared", "vLLM scales an earlier layer's KV cache by {modules}. They must be the scales of that layer."
 )
 SCALES_ZEROED = in_vllm("scales-zeroed", "vLLM's Marlin kernel zeroes the many subnormal scales of {modules}.")
 STACKS_UNTRIED = in_vllm("stacks-untried", "Not every class of vLLM reads the scales of stacked experts.")

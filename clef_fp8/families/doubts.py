@@ -8,23 +8,16 @@ from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.warnings import (
     CANNOT_BE_SKIPPED,
     DTYPE_UNSTATED,
-    INDEX_DROPPED,
-    MISTRAL_FORMAT,
     MODULES_UNTRIED,
     NEVER_QUANTIZED,
-    OUTSIDE_INDEX,
     PREFIX_UNTRIED,
-    UNLIKE_HEAD,
     CopyWarning,
 )
-from clef_fp8.checkpoint.files import INDEX
 from clef_fp8.checkpoint.source import Source
-from clef_fp8.checkpoint.store import Store, read_range
 from clef_fp8.checkpoint.tensors import FLOAT_DTYPES, Tensor, leaf, with_wildcards
 from clef_fp8.families.family import Family
 from clef_fp8.families.learned import NEVER_IN_VLLM
-
-HEADS = {"lm_head", "output_projection", "proj_out", "embed_out"}
+from clef_fp8.families.shared_cache import warn_of_lone_queries
 
 
 def pick_examples(modules: Iterable[str]) -> list[str]:
@@ -76,49 +69,11 @@ def warn_of_dtype(config: Json, tensors: Iterable[Tensor]) -> Iterator[CopyWarni
             yield DTYPE_UNSTATED.about(dtypes=" and ".join(dtypes))
 
 
-def list_redirections(config: Json) -> list[str]:
-    return [key for key in ("transformers_weights", "configuration_files") if key in config]
-
-
-def warn_of_side_files(original: Source, *, is_copy_indexed: bool = True) -> Iterator[CopyWarning]:
-    """Without an index, vLLM reads every file of tensors."""
-    copied, left = (
-        {name for name in names if re.fullmatch(r"(?!\.|consolidated)[^/]*\.safetensors", name)}
-        for names in (original.copied, original.left_behind)
-    )
-    read_in_original = set() if INDEX in original.prefixes else copied | left
-    read_in_copy = set() if is_copy_indexed else copied
-    if added := read_in_copy - read_in_original:
-        yield INDEX_DROPPED.about(added)
-    if unread := read_in_original - read_in_copy:
-        yield OUTSIDE_INDEX.about(unread)
-
-
-def warn_of_mistral_format(original: Source) -> Iterator[CopyWarning]:
-    if names := [name for name in original.left_behind if re.search(r"(^|/)consolidated[^/]*\.safetensors$", name)]:
-        yield MISTRAL_FORMAT.about(names)
-
-
-def pair_heads(tensors: Collection[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each stored head, with an embedding to which a config may tie it."""
-    for head in (each for each in tensors if each.is_weight and leaf(each.module) in HEADS):
-        alike = (each for each in tensors if each.shape == head.shape and each != head)
-        yield from ((head, each) for each in alike if re.search("embed|wte|shared", leaf(each.module)))
-
-
-def warn_of_unlike_head(store: Store, tied: Iterable[tuple[Tensor, Tensor]]) -> Iterator[CopyWarning]:
-    """A head that was trained apart differs all over, so a little of each is read."""
-    for pair in tied:
-        parts = {read_range(store, it.file, it.offset + it.size // 2, min(it.size // 2, 4096)).tobytes() for it in pair}
-        if len(parts) > 1:
-            yield UNLIKE_HEAD.about([pair[0].name])
-
-
 def list_doubts(
-    family: Family, source: Source, method: str | None, quantized: Iterable[str], skipped: Iterable[str]
+    family: Family, source: Source, method: str | None, quantized: Collection[str], skipped: Collection[str]
 ) -> Iterator[CopyWarning]:
-    """Each warning names the first layer's modules, which stand for all."""
-    quantized, skipped = pick_examples(quantized), pick_examples(skipped)
+    yield from warn_of_lone_queries(source.config, [*quantized, *skipped])
+    quantized, skipped = pick_examples(quantized), pick_examples(skipped)  # the first layer's stand for all
     if prefixes := list(list_untried_prefixes(family, source, quantized)):
         yield PREFIX_UNTRIED.about(prefixes)
     if never := {module for module in quantized if family.why_never_quantize(module) == NEVER_IN_VLLM}:

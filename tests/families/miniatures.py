@@ -67,6 +67,7 @@ class Family:
     stacked: bool = False  # the release stacks its experts, as transformers does in memory
     transposed: str = ""  # tensors that the release stores as [experts, in, out], and save_pretrained does not
     renames: dict = field(default_factory=dict)  # from what save_pretrained writes to what the release has
+    repeats: dict = field(default_factory=dict)  # from a tensor to one like it that only the release has
     runs_in_f32: bool = False  # transformers cannot run the original in BF16
     vllm: bool = True  # its CPU build can make the model
     vllm_settings: dict = field(default_factory=dict)
@@ -172,6 +173,17 @@ FAMILIES = {
         "model.language_model.layers.0.per_layer_input_gate.weight model.embed_vision.embedding_projection.weight "
         "model.vision_tower.encoder.layers.0.mlp.up_proj.linear.weight",
         VISION,
+    ),
+    "Gemma 4 E2B": Family(
+        "gemma4",
+        {
+            "text_config": TEXT | GEMMA4 | {"num_hidden_layers": 3, "num_kv_shared_layers": 1}
+            | {"layer_types": [*GEMMA4["layer_types"], "full_attention"], "use_double_wide_mlp": True},
+            "vision_config": GEMMA4_TOWER,
+        },
+        "model.language_model.layers.2.self_attn.v_proj.weight model.language_model.layers.2.self_attn.k_norm.weight",
+        VISION,
+        repeats={r"(?<=language_model\.layers\.)1(?=\.self_attn\.[kv]_)": "2"},
     ),
     "Gemma 4 MoE": Family(
         "gemma4",
@@ -308,6 +320,8 @@ def save_miniature(family, folder):
         for pattern, replacement in family.renames.items():
             name = re.sub(pattern, replacement, name)
         tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
+    for pattern, replacement in family.repeats.items():
+        tensors = {re.sub(pattern, replacement, name): tensor.clone() for name, tensor in tensors.items()} | tensors
     assert set(family.landmarks.split()) <= tensors.keys(), sorted(tensors)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder

@@ -28,16 +28,10 @@ from clef_fp8.checkpoint.patterns import find_modules
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, without_quantization
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf
-from clef_fp8.families.doubts import (
-    list_doubts,
-    list_redirections,
-    pair_heads,
-    warn_of_dtype,
-    warn_of_mistral_format,
-    warn_of_side_files,
-    warn_of_unlike_head,
-)
+from clef_fp8.families.doubts import list_doubts, warn_of_dtype
 from clef_fp8.families.family import Family, Stacks
+from clef_fp8.families.heads import pair_heads, warn_of_unlike_head
+from clef_fp8.families.side_files import list_redirections, warn_of_side_files
 from clef_fp8.families.table import family_of
 from clef_fp8.formats.base import Format
 from clef_fp8.formats.compressed_tensors import list_compressed_limits
@@ -163,7 +157,6 @@ class Converter(ABC):
             yield ODD_EXPERT_BLOCKS
         yield from warn_of_dtype(self.source.config, (tensor for job in jobs for tensor in job.outputs))
         yield from warn_of_side_files(self.source)
-        yield from warn_of_mistral_format(self.source)
         if any(section.get("tie_word_embeddings") for section in list_sections(self.source.config)):
             yield from warn_of_unlike_head(self.source.store, pair_heads(self.source.tensors.values()))
         if keys := list_redirections(self.source.config):

@@ -7,8 +7,8 @@ from clef_fp8.base.jsonfile import Json, list_sections
 from clef_fp8.checkpoint.files import CONFIG
 from clef_fp8.checkpoint.quantization import MODELOPT, MODELOPT_CONFIG
 from clef_fp8.checkpoint.tensors import leaf
-from clef_fp8.families.doubts import HEADS
 from clef_fp8.families.family import Family
+from clef_fp8.families.heads import HEADS
 from clef_fp8.prove.audit.config.description import Description
 from clef_fp8.prove.audit.config.modules import list_modules
 from clef_fp8.prove.audit.files.judge import read_ties

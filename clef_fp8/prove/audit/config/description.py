@@ -32,8 +32,9 @@ from clef_fp8.prove.audit.files.json_diff import ABSENT
 from clef_fp8.prove.audit.layout import Layout, QuantizedWeight
 
 CACHE_SCALE = re.compile(r"\.\w*att\w*(\.[kv]_proj)?\.[kv]_scale$")
-KEY_PROJECTIONS = {"k_proj", "qkv_proj", "kv_a_proj_with_mqa", "query_key_value", "c_attn", "W_pack", "wk", "wkv"}
-KEY_PROJECTIONS |= {"wqkv", "Wqkv"}
+# A layer that reads another's cache has only queries, and vLLM takes 1 for a scale that it lacks.
+IN_ATTENTION = {"q_proj", "k_proj", "qkv_proj", "kv_a_proj_with_mqa", "query_key_value", "c_attn", "W_pack", "wk"}
+IN_ATTENTION |= {"wkv", "wqkv", "Wqkv"}
 MODELOPT_SCALE_DTYPES = {MXFP8: ["U8"], NVFP4: ["F8_E4M3"]}  # vLLM 0.22 casts any other by value
 MISDESCRIBED = "it does not describe the tensors of"
 
@@ -102,7 +103,7 @@ class Description:
         self.activations.add("KV cache in 8-bit float")
         self.activation_scales.update(filter(self.is_one_number, filter(CACHE_SCALE.search, self.layout.unquantized)))
         # Those of a tower or a draft layer need none.
-        keys = (module for module in self.modules.linears if leaf(module) in KEY_PROJECTIONS)
+        keys = (module for module in self.modules.linears if leaf(module) in IN_ATTENTION)
         layers = {module.rpartition(".")[0] for module in keys if not ORDINARY.always_skipped.search(module)}
         if not layers:
             yield "it quantizes the KV cache, and no attention layer is known here to hold its scales"

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from clef_fp8.base.options import Options
 from clef_fp8.base.warnings import (
+    CACHE_SHARED,
     EXPERT_SCALES_DROPPED,
     MODELOPT_IGNORED,
     NAMES_UNKNOWN,
@@ -21,12 +22,14 @@ from clef_fp8.base.warnings import (
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, MODELOPT, ROW, TENSOR, Scheme
 from clef_fp8.checkpoint.source import Source, find_quantization
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, natural_key
-from clef_fp8.families.doubts import list_doubts, pair_heads, warn_of_dtype, warn_of_unlike_head
+from clef_fp8.families.doubts import list_doubts, warn_of_dtype
 from clef_fp8.families.family import Family
+from clef_fp8.families.heads import pair_heads, warn_of_unlike_head
+from clef_fp8.families.shared_cache import shares_cache
 from clef_fp8.formats.fp8 import warn_of_kept_in_f32
 from clef_fp8.formats.hardware import list_dropping_experts, warn_of_static_latents
 from clef_fp8.make.decide.converter import is_of_experts
-from clef_fp8.prove.audit.config.description import Description
+from clef_fp8.prove.audit.config.description import CACHE_SCALE, Description
 from clef_fp8.prove.audit.config.modelopt import list_modelopt_limits
 from clef_fp8.prove.audit.files.judge import read_ties
 from clef_fp8.prove.audit.layout import Layout, QuantizedWeight
@@ -110,6 +113,9 @@ def list_misreadings(description: Description) -> Iterator[CopyWarning]:
     layout, modules, family = description.layout, description.modules, description.modules.family
     yield from list_format_limits(layout, family)
     yield from warn_of_static_latents(name.rpartition(".")[0] for name in description.activation_scales)
+    cache_scales = filter(CACHE_SCALE.search, description.activation_scales)
+    if shared := [name for name in cache_scales if shares_cache(name, modules.source.config)]:
+        yield CACHE_SHARED.about(shared)
     schemes = set(map(name_scheme, layout.quantized.values()))
     options = [Options(scheme=each, format=layout.method, scale_fmt=layout.scale_fmt) for each in schemes]
     experts = [tensor.name in layout.quantized for tensor in list_experts_of(layout)]

@@ -8,15 +8,12 @@ from functools import cached_property
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf
-from clef_fp8.families.doubts import HEADS
 from clef_fp8.families.family import Family
-from clef_fp8.families.table import ORDINARY
+from clef_fp8.families.heads import HEADS, is_embedding
 
 # We skip these, and others need not.
 OTHER_LINEARS = {"in_proj_a", "in_proj_b", "in_proj_ba", "qkv", "proj", "linear_fc1", "linear_fc2"}
 OTHER_LINEARS |= {"per_layer_model_projection"}
-# Our own copies list these with the skipped Linears.
-OTHER_EMBEDDINGS = {"embed", "embed_in", "relative_attention_bias"}
 CLASSES_WITH_HEAD = ("CausalLM", "ConditionalGeneration", "LMHead")
 ROUTER = re.compile(r"(^|\.)(router|gate|shared_expert_gate)($|\.)")
 
@@ -34,10 +31,6 @@ class Modules:
     @cached_property
     def linears(self) -> set[str]:
         return self.quantized | self.skipped
-
-
-def is_embedding(module: str) -> bool:
-    return bool(ORDINARY.embeddings.search(module)) or leaf(module) in OTHER_EMBEDDINGS
 
 
 def has_head(config: Json) -> bool:

@@ -11,8 +11,8 @@ from clef_fp8.base.warnings import TRANSFORMERS, VERSIONS, VLLM
 from clef_fp8.checkpoint.patterns import match_each
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, MODELOPT
 from clef_fp8.checkpoint.tensors import leaf
-from clef_fp8.families.doubts import HEADS
 from clef_fp8.families.family import rename_prefix
+from clef_fp8.families.heads import HEADS
 from clef_fp8.families.mappers import VllmNames, apply_renamings, map_expression, map_module, map_name, with_values
 from clef_fp8.formats.targeting import ANY_LINEAR, FUSED_NAMES, choose_in_transformers, choose_in_vllm
 from clef_fp8.prove.audit.config.modules import ROUTER, Modules, has_head

@@ -19,7 +19,7 @@ from clef_fp8.checkpoint.manifest import hash_own_scripts
 from clef_fp8.checkpoint.quantization import MODELOPT, MODELOPT_CONFIG, without_quantization
 from clef_fp8.checkpoint.source import find_quantization
 from clef_fp8.checkpoint.tensors import FLOAT_DTYPES, Tensor
-from clef_fp8.families.doubts import list_redirections, warn_of_mistral_format, warn_of_side_files
+from clef_fp8.families.side_files import list_redirections, warn_of_side_files
 from clef_fp8.families.table import family_of
 from clef_fp8.prove.audit.files.json_diff import compare_texts, list_changes, list_reordered, spell
 from clef_fp8.prove.audit.files.judge import JUDGED, Judge, list_changed_settings, list_loaded, name_judge
@@ -85,7 +85,6 @@ class FileComparison:
         self.fail(
             CONFIG, [f"{key} sends the loader to another file" for key in list_redirections(self.copy.source.config)]
         )
-        self.warnings += warn_of_mistral_format(self.original.source)
         self.warnings += warn_of_side_files(self.original.source, is_copy_indexed=bool(self.copy.weight_map))
         changed = self.find_changed((self.original.others | self.copy.others).difference(declaring))
         judged = {name for name in changed if JUDGED.fullmatch(name)}

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from clef_fp8.base.log import some_of
 from clef_fp8.checkpoint.quantization import NVFP4
 from clef_fp8.checkpoint.source import Source
-from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf
-from clef_fp8.families.doubts import HEADS
+from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack
 from clef_fp8.families.family import Family
+from clef_fp8.families.heads import is_head, list_embeddings
+from clef_fp8.families.shared_cache import is_unused
 from clef_fp8.formats.nvfp4 import list_fused_layers
 from clef_fp8.formats.reading import list_experts, one_expert
 from clef_fp8.formats.stored import StoredWeight
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.make.decide.stacking import Split, split_stack
 from clef_fp8.prove.audit.config.misreading import find_stacks_left
-from clef_fp8.prove.audit.config.modules import is_embedding
 from clef_fp8.prove.audit.files.judge import read_ties
 from clef_fp8.prove.audit.layout import Layout, QuantizedWeight, describe
 from clef_fp8.prove.audit.tensors.asymmetric import AsymmetricPair
@@ -73,11 +73,9 @@ def unstack(layout: Layout, copy: Source, family: Family) -> tuple[dict[str, Ten
 
 def find_tied_embedding(head: Tensor, copy: Source, layout: Layout) -> Tensor | None:
     """The copy's tensor that some engine puts in the place of this one of the original's."""
-    if not (head.is_weight and leaf(head.module) in HEADS and True in read_ties(copy.config)):
+    if not (is_head(head) and True in read_ties(copy.config)):
         return None
-    alike = [
-        each for each in layout.unquantized.values() if is_embedding(each.module) and describe(each) == describe(head)
-    ]
+    alike = [each for each in list_embeddings(head, layout.unquantized.values()) if each.dtype == head.dtype]
     return alike[0] if len(alike) == 1 and head.name not in layout.decoded else None
 
 
@@ -87,17 +85,18 @@ def find_repeated_embedding(head: Tensor, copy: Source, layout: Layout) -> Tenso
     if not embedding or embedding.name in layout.decoded:
         return None
     others = (each for each in layout.original.tensors.values() if each.is_weight and each.name != embedding.name)
-    if any(leaf(each.module) in HEADS or each.shape == head.shape for each in others):
+    if any(is_head(each) or each.shape == head.shape for each in others):
         return None  # an engine may load both into one parameter
     original = layout.original.tensors.get(embedding.name)
     return original if original and describe(original) == describe(head) else None
 
 
-def is_computed(name: str, original: Source) -> bool:
+def is_unneeded(name: str, original: Source) -> bool:
     """A bias that has a weight beside it is no mask. A model's own code may load any of them."""
     if "auto_map" in original.config:
         return False
-    return bool(COMPUTED.search(name)) and f"{name.rpartition('.')[0]}.weight" not in original.tensors
+    is_computed = bool(COMPUTED.search(name)) and f"{name.rpartition('.')[0]}.weight" not in original.tensors
+    return is_computed or is_unused(name, original.config)
 
 
 def pair_tensors(copy: Source, family: Family, layout: Layout, activation_scales: Collection[str]) -> Pairing:
@@ -141,16 +140,16 @@ def pair_tensors(copy: Source, family: Family, layout: Layout, activation_scales
         elif name not in activation_scales:
             pairing.differences[name] = "added"
 
-    computed = []
+    unneeded = []
     for name, tensor in unpaired.items():
         embedding = find_tied_embedding(tensor, copy, layout)
         if embedding and not family.needs_stored_head and False not in read_ties(copy.config):
             pairing.pairs.append(UnquantizedPair(source, tensor, copy.store, embedding))
             pairing.notes.append(f"{name} is tied and left out. The original's was held against {embedding.name}.")
-        elif is_computed(name, layout.original):
-            computed.append(name)
+        elif is_unneeded(name, layout.original):
+            unneeded.append(name)
         else:
             pairing.differences[name] = "dropped"
-    if computed:
-        pairing.notes.append(f"The copy leaves out what engines compute: {some_of(computed, 3)}.")
+    if unneeded:
+        pairing.notes.append(f"The copy leaves out what engines compute or never use: {some_of(unneeded, 3)}.")
     return pairing
