@@ -105,7 +105,7 @@ def respell(
         side.source.config["quantization_config"] = with_entries(own, entries)
         try:
             return not any(check_declarations(side, family, layout)[1].values())
-        except clef_fp8.ConversionError:  # transformers would rename an entry to no expression
+        except clef_fp8.ConversionError:  # an entry is no valid expression
             return False
 
     if not is_accepted(start):

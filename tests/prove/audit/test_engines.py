@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import edit_json
-from families.miniatures import FAMILIES, SQUARE_IMAGES, TOWER, save_miniature
+from families.miniatures import DELTA_NET, FAMILIES, SQUARE_IMAGES, TEXT, TOWER, Family, save_miniature
 from prove.audit.copies import (
     CONFIG,
     LAYER,
@@ -17,7 +17,9 @@ from prove.audit.copies import (
     model_free,
     oneshot,
     ours,
+    static,
     tiny_llama,
+    with_tokenizer,
 )
 
 from clef_fp8 import verify
@@ -101,6 +103,13 @@ def test_a_config_where_transformers_does_not_look_is_none(original, own, move):
 def test_a_quantized_cache_needs_both_scales(original, own, dropped):
     copy = edit_tensors(own("FP8", "static"), lambda t: [t.pop(f"{LAYER}.self_attn.{name}") for name in dropped])
     assert_different(verify(copy, src=original), "config.json", f"one v_scale in {LAYER}.self_attn")
+
+
+def test_linear_attention_has_no_cache_to_quantize(original, tmp_path):
+    sizes = {key: TEXT[key] for key in TEXT.keys() - {"head_dim"}} | {"layer_types": DELTA_NET["layer_types"]}
+    source = with_tokenizer(original, save_miniature(Family("olmo_hybrid", sizes, ""), tmp_path / "source"))
+    verdict = verify(static(source, tmp_path / "copy", "FP8"), src=source)
+    assert "kv_cache_scheme" not in str(verdict.differences) and "KV cache in 8-bit float" in verdict.activations
 
 
 def test_oneshot_may_drop_a_tied_head_and_what_engines_compute(tmp_path):

@@ -102,9 +102,10 @@ class Description:
         yield from (f"in {key}, {each}" for each in unexpected(with_defaults(scheme), may_have.FP8_CACHE))
         self.activations.add("KV cache in 8-bit float")
         self.activation_scales.update(filter(self.is_one_number, filter(CACHE_SCALE.search, self.layout.unquantized)))
-        # Those of a tower or a draft layer need none.
+        # Those of a tower or a draft layer need none, and some modules have keys but no KV cache.
         keys = (module for module in self.modules.linears if leaf(module) in IN_ATTENTION)
         layers = {module.rpartition(".")[0] for module in keys if not ORDINARY.always_skipped.search(module)}
+        layers = {layer for layer in layers if leaf(layer) not in ("linear_attn", "indexer")}
         if not layers:
             yield "it quantizes the KV cache, and no attention layer is known here to hold its scales"
         for layer, part in itertools.product(layers, parts):
