@@ -141,6 +141,11 @@ STATIC_LATENTS = in_vllm(
     "vLLM reads {modules} by passing ones through it. A calibrated input scale rounds or clips those, and so scales "
     "the whole weight, with no error. Skip kv_b_proj, or use dynamic activations.",
 )
+INT8_LATENTS = in_vllm(
+    "int8-latents",
+    "On a GPU, vLLM casts the input of {modules} to INT8 when it continues a prompt from its cache, and then crashes "
+    "(read in its code, not run). Skip kv_b_proj.",
+)
 F16_GLOBAL_SCALE = in_vllm(
     "f16-global-scale",
     "In F16, the global scale of a weight with no value above 0.041 overflows and is left at 1, as in llm-compressor. "

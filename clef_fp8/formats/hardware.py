@@ -7,6 +7,7 @@ from clef_fp8.base.warnings import (
     EXPERTS_NEED_AMX,
     FP8_HARDWARE,
     INT8_HARDWARE,
+    INT8_LATENTS,
     MXFP4_HARDWARE,
     MXFP8_HARDWARE,
     NOT_IN_SGLANG,
@@ -21,6 +22,7 @@ from clef_fp8.base.warnings import (
     CopyWarning,
 )
 from clef_fp8.checkpoint.quantization import FP8_ROWS, Scheme
+from clef_fp8.checkpoint.tensors import Tensor, leaf
 from clef_fp8.families.family import Family
 
 GROUP_SIZES = (128, 64, 32)  # that GPU kernels take
@@ -47,10 +49,13 @@ def list_dropping_experts(scheme: Scheme, family: Family) -> Sequence[str]:
     return VERSIONS[TRANSFORMERS][:1] if is_mended else VERSIONS[TRANSFORMERS]
 
 
-def warn_of_static_latents(modules: Iterable[str]) -> Iterator[CopyWarning]:
-    """Of modules whose inputs have calibrated scales."""
-    if latents := {module for module in modules if module.endswith(".kv_b_proj")}:
-        yield STATIC_LATENTS.about(latents)
+def warn_of_latents(stored: Iterable[Tensor]) -> Iterator[CopyWarning]:
+    """vLLM treats the kv_b_proj of latent attention unlike other Linears."""
+    latents = [tensor for tensor in stored if ".kv_b_proj." in tensor.name]
+    if static := {tensor.name.rpartition(".")[0] for tensor in latents if leaf(tensor.name).startswith("input_")}:
+        yield STATIC_LATENTS.about(static)
+    if in_int8 := {tensor.module for tensor in latents if tensor.is_weight and tensor.dtype == "I8"}:
+        yield INT8_LATENTS.about(in_int8)
 
 
 def list_hardware_limits(scheme: Scheme, *, has_experts: bool) -> Iterator[CopyWarning]:

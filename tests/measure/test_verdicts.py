@@ -411,8 +411,8 @@ def test_scales_that_are_called_powers_of_two_must_be_so(compare, original, tmp_
 
 def test_scales_that_cancel_in_f32_bar_a_pass(compare, original, copy):
     def rescale(tensors):
-        tensors["model.layers.0.mlp.up_proj.weight_scale"] *= 2**20
-        tensors["model.layers.0.mlp.down_proj.weight_scale"] /= 2**20
+        tensors["model.layers.0.mlp.up_proj.weight_scale"] *= 2**10
+        tensors["model.layers.0.mlp.down_proj.weight_scale"] /= 2**10
 
     status, result, _ = compare(original, edit_tensors(copy, rescale), *LAX)
     assert (status, result["kl_mean"] < 0.01, len(result["unmeasured"])) == (1, True, 2)
@@ -466,13 +466,16 @@ def test_modelopts_file_may_not_outlast_its_scales(compare, original, tmp_path):
     assert (status, "take the unquantized weights for quantized" in said) == (1, True)
 
 
-def test_a_scale_that_overflows_in_16_bits_bars_a_pass(compare, original, copy):
-    def overflow(tensors):
-        tensors[f"{DOWN}.weight"][0] = 0
-        tensors[f"{DOWN}.weight_scale"] = tensors[f"{DOWN}.weight_scale"].float().index_fill(0, torch.tensor(0), 3.4e38)
-
-    status, _, said = compare(original, edit_tensors(copy, overflow), *LAX)
-    assert (status, "may overflow in 16 bits" in said) == (1, True)
+@pytest.mark.parametrize(
+    ("scheme", "harmless", "large"), [("FP8_DYNAMIC", 1, 256), ("W8A8", 256, 3e38), ("MXFP8", 127, 127 + 8)]
+)
+def test_a_scale_that_overflows_in_16_bits_bars_a_pass(compare, original, tmp_path, scheme, harmless, large):
+    copy = ours(original, tmp_path / "copy", scheme)
+    edit_tensors(copy, lambda tensors: tensors[f"{DOWN}.weight"].view(torch.uint8)[0].zero_())
+    for scale in (harmless, large):
+        edit_tensors(copy, lambda tensors, scale=scale: tensors[f"{DOWN}.weight_scale"][0].fill_(scale))
+        status, _, said = compare(original, copy, *LAX)
+        assert (status, "may overflow in 16 bits" in said) == (scale == large, scale == large)
 
 
 def test_so_does_a_quantized_indexer(compare, tmp_path):

@@ -246,20 +246,19 @@ def ties_head(folder: Path) -> bool:
 
 
 def ask(folder: Path) -> Json:
-    load_original(folder)
+    model_type = json.loads((folder / "original" / "config.json").read_bytes())["model_type"]
+    report = {"has_own_config": model_type in _CONFIG_REGISTRY}  # known even of a model that only a GPU builds
+    try:
+        load_original(folder)
+    except Exception as error:
+        return report | {"error": describe_error(error)}
     layers: dict[str, list[Json]] = {}
     for settings, *rest in FORMATS:
         try:
             layers[str(settings["quant_method"])] = ask_in_format(folder, settings, *rest)
         except Exception as error:  # a copy in that format will fail likewise, and be warned of
             describe_error(error)
-    model_type = json.loads((folder / "original" / "config.json").read_bytes())["model_type"]
-    return {
-        "layers": layers,
-        "expert_names": find_expert_names(folder),
-        "ties_head": ties_head(folder),
-        "has_own_config": model_type in _CONFIG_REGISTRY,
-    }
+    return report | {"layers": layers, "expert_names": find_expert_names(folder), "ties_head": ties_head(folder)}
 
 
 def can_split(folder: Path, gpus: int) -> bool:

@@ -259,7 +259,7 @@ def learn_family(folders: Sequence[Path]) -> Json:
         "own_config_in": [
             version
             for version in VERSIONS[VLLM]
-            if any(answer["has_own_config"] for answer in read_answers(folders, "vllm", version))
+            if any(read_report(folder, f"ask-vllm-{version}").get("has_own_config") for folder in folders)
         ],
         "vllm_prefixes": learn_names(list(list_vllm_names(layers)) for layers in layer_lists),
         "in_vllm": dict(learn_vllm_names(folders)),

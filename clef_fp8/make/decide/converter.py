@@ -36,7 +36,7 @@ from clef_fp8.families.table import family_of
 from clef_fp8.formats.base import Format
 from clef_fp8.formats.compressed_tensors import list_compressed_limits
 from clef_fp8.formats.fp8 import warn_of_covered
-from clef_fp8.formats.hardware import list_dropping_experts, list_hardware_limits, warn_of_static_latents
+from clef_fp8.formats.hardware import list_dropping_experts, list_hardware_limits, warn_of_latents
 from clef_fp8.formats.table import SCHEMES
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.kernels.jobs import Job
@@ -147,7 +147,6 @@ class Converter(ABC):
             elif experts and family.reads_only_stacks:
                 yield STACKS_ONLY
             yield from format.list_limits(own)
-            yield from warn_of_static_latents(weight.module for weight in own if format.is_static)
             yield from list_hardware_limits(format, has_experts=has_quantized_experts)
             if format.name.isupper():
                 yield OLD_READERS
@@ -155,7 +154,9 @@ class Converter(ABC):
             yield from warn_of_covered(decisions.ignore, (each.module for each in weights if not is_of_experts(each)))
         if self.options.block != DEFAULT_BLOCK and has_quantized_experts:
             yield ODD_EXPERT_BLOCKS
-        yield from warn_of_dtype(self.source.config, (tensor for job in jobs for tensor in job.outputs))
+        stored = [tensor for job in jobs for tensor in job.outputs]
+        yield from warn_of_latents(stored)
+        yield from warn_of_dtype(self.source.config, stored)
         yield from warn_of_side_files(self.source)
         if any(section.get("tie_word_embeddings") for section in list_sections(self.source.config)):
             yield from warn_of_unlike_head(self.source.store, pair_heads(self.source.tensors.values()))

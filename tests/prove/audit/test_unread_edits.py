@@ -387,6 +387,16 @@ def test_an_exact_f16_copy_whose_global_scale_overflowed_is_warned_of(tmp_path, 
     assert "Marlin" in str(plan(source, scheme="NVFP4A16").warnings)
 
 
+@pytest.mark.parametrize(
+    ("scheme", "ignore", "crashes"), [("int8", [], True), ("int8", ["re:.*kv_b_proj"], False), ("W8A16", [], False)]
+)
+def test_kv_b_proj_in_int8_is_warned_of(tmp_path, scheme, ignore, crashes):
+    source = make_model("DeepSeek-V3", tmp_path / "source")
+    verdict = verify(ours(source, tmp_path / "copy", scheme, ignore=ignore), src=source)
+    for warnings in (verdict.warnings, plan(source, scheme=scheme, ignore=ignore).known_limits):
+        assert ("kv_b_proj to INT8" in str(warnings)) == crashes
+
+
 def test_a_calibrated_input_of_kv_b_proj_is_warned_of(tmp_path):
     source = make_model("DeepSeek-V3", tmp_path / "source")
     copy = ours(source, tmp_path / "copy", "fp8-tensor")

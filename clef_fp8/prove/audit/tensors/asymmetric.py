@@ -33,7 +33,7 @@ class AsymmetricPair(QuantizedPair):
         is_exact = tensors[1].dtype == dtype
         for (first, count), rows in zip(strips, self.read(strips), strict=True):
             try:
-                scales = self.read_scales(rows)[..., None]
+                scales = self.read_scales(rows.stored[1:])[..., None]
             except ConversionError as fault:
                 return Outcome(fault=str(fault).removesuffix("."))
             zeros = read_zero_points(tensors[-1], rows.stored[-1], element.bits, first, count)[..., None]

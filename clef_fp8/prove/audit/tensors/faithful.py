@@ -133,5 +133,5 @@ def find_unfit_scales(element: Element, scales: Array, absmaxes: Array, restored
     # The MX standard rounds its exponents down, which lets an absmax come up to the next power of two.
     most = scales * SCALE_ROUNDING * (2 ** math.ceil(math.log2(top)) if stored_as in {"U8", "F8_E8M0"} else beyond_top)
     is_negligible = np.maximum(absmaxes, restored) <= NEGLIGIBLE * absmaxes.max()
-    is_harmless = is_negligible & (scales >= 0) & (scales <= max(1, absmaxes.max()))
+    is_harmless = is_negligible & (scales >= 0) & (scales <= max(1, absmaxes.max() / top))
     return np.asarray(~(((least <= absmaxes) & (absmaxes <= most)) | is_harmless))

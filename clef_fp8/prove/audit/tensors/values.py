@@ -28,7 +28,7 @@ from clef_fp8.prove.audit.tensors.spans import Original, Span, as_f32, in_bytes,
 
 MAX_BAND_VALUES = 1 << 24  # a row of blocks is held whole
 PLAUSIBLE_ABSMAX = 64  # times a sampled strip's own. If a weight's scale implies more, the whole weight is read.
-LARGEST_SCALE = 65504  # that F16 holds
+F16_MAX = 65504
 UNSHARED = "its global scale is not that of the layers that engines fuse it with"
 ZEROED = "vLLM's Marlin kernel zeroes its subnormal scales, which are not far below the others"
 
@@ -173,12 +173,12 @@ class QuantizedPair:
 
     def find_misread_scales(self) -> str | None:
         """For a caller that does not compare the values: why an engine would not use the scales as they are stored."""
-        if (scale := self.qweight.tensors[1]).dtype in FLOAT_DECODERS:
-            scales = as_f32(scale.dtype, read_whole(self.store, scale))
-            if self.ue8m0 and not faithful.is_power_of_two(scales).all():
-                return "engines round its scales, which the config calls powers of two"
-            if (np.abs(scales) > LARGEST_SCALE).any():
-                return "its scales may overflow in 16 bits"
+        scales = self.read_scales([read_whole(self.store, tensor) for tensor in self.qweight.tensors[1:]])
+        if self.ue8m0 and not faithful.is_power_of_two(scales).all():
+            return "engines round its scales, which the config calls powers of two"
+        # Kernels move a part of the values' range into the scale: Marlin multiplies FP8's by 256, or in BF16 by 2¹²⁰.
+        if (np.abs(scales) > F16_MAX / faithful.neighbours_of(self.qweight.decoder.element).top).any():
+            return "its scales may overflow in 16 bits"
         if self.loses_blocks(self.strips()):
             return ZEROED
         return UNSHARED if self.is_unshared() else None
@@ -191,7 +191,7 @@ class QuantizedPair:
         for rows in self.read(strips) if possible else ():
             with np.errstate(all="ignore"):
                 possible = [each for each in possible if self.gives(each, rows, space, sampling=sampling)]
-            if self.ue8m0 and not faithful.is_power_of_two(self.read_scales(rows)).all():
+            if self.ue8m0 and not faithful.is_power_of_two(self.read_scales(rows.stored[1:])).all():
                 possible = []
             if not possible:
                 break
@@ -204,9 +204,9 @@ class QuantizedPair:
             return Outcome(fault=ZEROED, error=outcome.error)
         return Outcome(fault=outcome.fault or UNSHARED, error=outcome.error) if is_unshared else outcome
 
-    def read_scales(self, rows: Rows) -> Array:
+    def read_scales(self, sides: Sequence[Array]) -> Array:
         """In F32, as a loader gets them."""
-        job, sides = Job(self.qweight.weight, (), None, self.qweight.tensors[1:]), rows.stored[1:]
+        job = Job(self.qweight.weight, (), None, self.qweight.tensors[1:])
         with np.errstate(all="ignore"):
             scales = self.qweight.decoder.read_scales(job, sides, sides[0])
         return scales.reshape(-1, count_blocks(self.original.shape, self.qweight.args.block)[1])
@@ -215,7 +215,7 @@ class QuantizedPair:
         decoder, error, far_values, unfit_scales = self.qweight.decoder, faithful.Error(), 0, 0
         for rows in self.read(strips):
             try:
-                scales = self.read_scales(rows)
+                scales = self.read_scales(rows.stored[1:])
             except ConversionError as fault:
                 return Outcome(fault=str(fault).removesuffix("."))
             original = as_f32(self.original.dtype, rows.original).reshape(-1, self.original.shape[1])
