@@ -67,7 +67,7 @@ class Family:
     stacked: bool = False  # the release stacks its experts, as transformers does in memory
     transposed: str = ""  # tensors that the release stores as [experts, in, out], and save_pretrained does not
     renames: dict = field(default_factory=dict)  # from what save_pretrained writes to what the release has
-    repeats: dict = field(default_factory=dict)  # from a tensor to one like it that only the release has
+    unused: tuple = ()  # how the names of tensors begin that only the release has, shaped as the layer before has them
     runs_in_f32: bool = False  # transformers cannot run the original in BF16
     vllm: bool = True  # its CPU build can make the model
     vllm_settings: dict = field(default_factory=dict)
@@ -183,7 +183,7 @@ FAMILIES = {
         },
         "model.language_model.layers.2.self_attn.v_proj.weight model.language_model.layers.2.self_attn.k_norm.weight",
         VISION,
-        repeats={r"(?<=language_model\.layers\.)1(?=\.self_attn\.[kv]_)": "2"},
+        unused=("model.language_model.layers.2.self_attn.k_", "model.language_model.layers.2.self_attn.v_"),
     ),
     "Gemma 4 MoE": Family(
         "gemma4",
@@ -320,8 +320,10 @@ def save_miniature(family, folder):
         for pattern, replacement in family.renames.items():
             name = re.sub(pattern, replacement, name)
         tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
-    for pattern, replacement in family.repeats.items():
-        tensors = {re.sub(pattern, replacement, name): tensor.clone() for name, tensor in tensors.items()} | tensors
+    for name, tensor in list(tensors.items()):
+        in_next_layer = re.sub(r"(?<=layers\.)\d+", lambda number: str(int(number[0]) + 1), name)
+        if in_next_layer.startswith(family.unused):
+            tensors[in_next_layer] = tensor.clone()
     assert set(family.landmarks.split()) <= tensors.keys(), sorted(tensors)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder

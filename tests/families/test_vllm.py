@@ -69,7 +69,8 @@ def test_every_weight_and_scale_is_loaded_unless_a_warning_says_otherwise(sweep,
         assert report[outcome.folder]["faults"] or not outcome.is_sure_to_fail_in(VLLM), "the warning is no longer true"
     else:
         assert report[outcome.folder]["faults"] == []
-        tensors = load(outcome.folder).items()
+        unused = FAMILIES[family].unused
+        tensors = [(name, t) for name, t in load(outcome.folder).items() if not name.startswith(unused)]
         quantized = [
             t for name, t in tensors if "scale" not in name and (t.element_size() == 1 or t.dtype == torch.int32)
         ]
