@@ -181,8 +181,9 @@ MISTRAL_FORMAT = CopyWarning(
 )
 UNLIKE_HEAD = CopyWarning(
     CAUTION,
-    "The config ties {modules} to the embedding, yet the two differ. vLLM may keep whichever it loads last, so a copy "
-    "with other shards may answer otherwise. Set tie_word_embeddings to false in the original, or remove that head.",
+    "The config, or its default, may tie {modules} to the embedding, yet the two differ. vLLM may keep whichever it "
+    "loads last, so a copy with other shards may answer otherwise. Set tie_word_embeddings to false in the original, "
+    "or remove that head.",
 )
 DTYPE_UNSTATED = CopyWarning(
     "dtype-unstated",

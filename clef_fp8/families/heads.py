@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
+from clef_fp8.base.jsonfile import Json, list_sections
 from clef_fp8.base.warnings import UNLIKE_HEAD, CopyWarning
 from clef_fp8.checkpoint.store import Store, read_range
 from clef_fp8.checkpoint.tensors import Tensor, leaf
@@ -22,6 +23,12 @@ def is_embedding(module: str) -> bool:
 
 def list_embeddings(head: Tensor, tensors: Iterable[Tensor]) -> list[Tensor]:
     return [each for each in tensors if each.shape == head.shape and is_embedding(each.module)]
+
+
+def may_be_tied(config: Json) -> bool:
+    """transformers 4 leaves the key out where it is true by default, as for Gemma, and always saves a false one."""
+    stated = [section["tie_word_embeddings"] for section in list_sections(config) if "tie_word_embeddings" in section]
+    return any(stated) or not stated
 
 
 def pair_heads(tensors: Collection[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:

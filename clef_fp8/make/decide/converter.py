@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from clef_fp8.base.errors import ConversionError
-from clef_fp8.base.jsonfile import Json, list_changed_keys, list_sections
+from clef_fp8.base.jsonfile import Json, list_changed_keys
 from clef_fp8.base.options import DEFAULT_BLOCK, Options
 from clef_fp8.base.warnings import (
     ODD_EXPERT_BLOCKS,
@@ -30,7 +30,7 @@ from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf
 from clef_fp8.families.doubts import list_doubts, warn_of_dtype
 from clef_fp8.families.family import Family, Stacks
-from clef_fp8.families.heads import pair_heads, warn_of_unlike_head
+from clef_fp8.families.heads import may_be_tied, pair_heads, warn_of_unlike_head
 from clef_fp8.families.side_files import list_redirections, warn_of_side_files
 from clef_fp8.families.table import family_of
 from clef_fp8.formats.base import Format
@@ -158,7 +158,7 @@ class Converter(ABC):
         yield from warn_of_latents(stored)
         yield from warn_of_dtype(self.source.config, stored)
         yield from warn_of_side_files(self.source)
-        if any(section.get("tie_word_embeddings") for section in list_sections(self.source.config)):
+        if may_be_tied(self.source.config):
             yield from warn_of_unlike_head(self.source.store, pair_heads(self.source.tensors.values()))
         if keys := list_redirections(self.source.config):
             yield REDIRECTED.about(keys)

@@ -75,6 +75,16 @@ def test_new_shards_for_a_tied_head_that_is_not_the_embedding_are_warned_of(tmp_
         assert ("whichever it loads last" in str(result.warnings)) == (is_tied and factor != 1)
 
 
+def test_a_head_that_is_tied_by_default_and_is_not_the_embedding_is_warned_of(tmp_path):
+    source = save_miniature(FAMILIES["Gemma 3"], tmp_path / "source")
+    for section in (lambda config: config), (lambda config: config["text_config"]):
+        edit_file(source / "config.json", lambda config, section=section: section(config).pop("tie_word_embeddings"))
+    assert transformers.AutoConfig.from_pretrained(source).tie_word_embeddings
+    head = load(source)["language_model.model.embed_tokens.weight"] * 2
+    edit_tensors(source, lambda tensors: tensors.update({"language_model.lm_head.weight": head}))
+    assert "whichever it loads last" in str(plan(source, scheme="fp8-channel").warnings)
+
+
 def test_a_family_that_transformers_reads_only_by_dequantizing_is_warned_of(tmp_path, monkeypatch):
     """Falcon's Linears have a class of their own, which the fp8 format passes over."""
     config = transformers.FalconConfig(hidden_size=256, num_attention_heads=2, num_hidden_layers=1, vocab_size=320)
