@@ -45,6 +45,7 @@ class Family(ModuleRules):
     calibrated_scales: re.Pattern[str]  # of activations and the KV cache. They go with a source's quantization.
     skipped: Mapping[str, str] = field(default_factory=dict)  # the reason for the modules that each expression finds
     tied_heads: frozenset[str] = frozenset()  # Linears that leave no trace in a checkpoint, besides lm_head
+    ties_by_default: bool = False  # if the config does not say
     needs_stored_head: bool = False  # an engine's class ties none, whatever the config says
     spellings: frozenset[str] = frozenset()  # the prefixes under which its layers were tried
     module_kinds: frozenset[str] = frozenset()  # that its miniatures have, as `doubts.name_kind` names them

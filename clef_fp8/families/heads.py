@@ -6,7 +6,7 @@ from clef_fp8.base.jsonfile import Json, list_sections
 from clef_fp8.base.warnings import UNLIKE_HEAD, CopyWarning
 from clef_fp8.checkpoint.store import Store, read_range
 from clef_fp8.checkpoint.tensors import Tensor, leaf
-from clef_fp8.families.table import ORDINARY
+from clef_fp8.families.table import ORDINARY, family_of
 
 HEADS = {"lm_head", "output_projection", "proj_out", "embed_out"}
 # Our own copies list these with the skipped Linears.
@@ -26,9 +26,8 @@ def list_embeddings(head: Tensor, tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def may_be_tied(config: Json) -> bool:
-    """transformers 4 leaves the key out where it is true by default, as for Gemma, and always saves a false one."""
     stated = [section["tie_word_embeddings"] for section in list_sections(config) if "tie_word_embeddings" in section]
-    return any(stated) or not stated
+    return any(stated) if stated else family_of(config).ties_by_default
 
 
 def pair_heads(tensors: Collection[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:

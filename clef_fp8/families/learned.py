@@ -92,6 +92,7 @@ def with_learned_names(family: Family, row: Json) -> Family:
 
     return family.extended(
         tied_heads=set(row.get("tied_heads", ())),
+        ties_by_default=row.get("ties_by_default", False),
         transformers_prefixes=read_tables("transformers_prefixes"),
         vllm_prefixes=read_tables("vllm_prefixes"),
         spellings=set(row.get("spellings", ())),

@@ -104,6 +104,8 @@ def ask(folder: Path) -> Json:
     report = {"modules": modules, "shapes": shapes, "reads_only_stacks": reads_only_stacks, "saved_as": saved_as}
     matrices = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear | torch.nn.Embedding)]
     report |= {"renamings": list_renamings(original), "matrices": matrices}
+    config_classes = type(original.config), type(original.config.get_text_config())
+    report["ties_by_default"] = any(getattr(each, "tie_word_embeddings", False) for each in config_classes)
     return report | {"ties_head": ties_head(type(original), original.config)}
 
 

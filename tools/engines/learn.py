@@ -242,6 +242,7 @@ def learn_family(folders: Sequence[Path]) -> Json:
         "skipped": shorten(skipped, known - skipped.keys()),
         "fused": sorted(sorted(group) for group in groups if len(group) > 1 and group not in ORDINARY.fused),
         "tied_heads": sorted({name for answer in in_transformers for name in list_tied_heads(answer)}),
+        "ties_by_default": any(answer["ties_by_default"] for answer in in_transformers),
         "needs_stored_head": not all(answer["ties_head"] for answer in (*in_transformers, *in_vllm)),
         "stacks": max(filter(None, stacks), key=len, default=None),
         "reads_only_stacks": any(answer["reads_only_stacks"] for answer in in_transformers),

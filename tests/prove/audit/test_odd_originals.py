@@ -1,5 +1,7 @@
 """Originals that engines load otherwise than most, so that an honest copy may go wrong."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -75,14 +77,13 @@ def test_new_shards_for_a_tied_head_that_is_not_the_embedding_are_warned_of(tmp_
         assert ("whichever it loads last" in str(result.warnings)) == (is_tied and factor != 1)
 
 
-def test_a_head_that_is_tied_by_default_and_is_not_the_embedding_is_warned_of(tmp_path):
-    source = save_miniature(FAMILIES["Gemma 3"], tmp_path / "source")
-    for section in (lambda config: config), (lambda config: config["text_config"]):
-        edit_file(source / "config.json", lambda config, section=section: section(config).pop("tie_word_embeddings"))
-    assert transformers.AutoConfig.from_pretrained(source).tie_word_embeddings
-    head = load(source)["language_model.model.embed_tokens.weight"] * 2
-    edit_tensors(source, lambda tensors: tensors.update({"language_model.lm_head.weight": head}))
-    assert "whichever it loads last" in str(plan(source, scheme="fp8-channel").warnings)
+@pytest.mark.parametrize(("model_type", "is_tied"), [("gemma", True), ("llama", False)])
+def test_an_unlike_head_is_warned_of_if_it_is_tied_by_default(tmp_path, model_type, is_tied):
+    source = tiny_llama(tmp_path / "source", tie_word_embeddings=False)
+    edit_json(source / "config.json", model_type=model_type)
+    edit_file(source / "config.json", lambda config: config.pop("tie_word_embeddings"))
+    assert transformers.AutoConfig.from_pretrained(source).tie_word_embeddings == is_tied
+    assert ("whichever it loads last" in str(plan(source, scheme="fp8-channel").warnings)) == is_tied
 
 
 def test_a_family_that_transformers_reads_only_by_dequantizing_is_warned_of(tmp_path, monkeypatch):
@@ -108,6 +109,41 @@ def test_a_default_may_be_written_out_only_if_it_is_vllms_too(tmp_path, key, is_
     assert differences == (
         {} if is_ok else {name: f"{key} is written out, and vLLM has another default for the original"}
     )
+
+
+def test_a_processor_may_not_be_cut_to_the_keys_of_a_file_that_it_hides(tmp_path):
+    """vLLM 0.36 then gives the tower pixels from 0 to 255."""
+    source = make_model("Qwen2.5-VL", tmp_path / "source")
+    parts = transformers.Qwen2VLImageProcessor(), transformers.AutoTokenizer.from_pretrained(source)
+    transformers.Qwen2_5_VLProcessor(*parts, transformers.Qwen2VLVideoProcessor()).save_pretrained(source)
+    short = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 14}
+    (source / "preprocessor_config.json").write_text(json.dumps(short))
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
+    assert verify(copy, src=source).ok
+    edit_json(copy / "processor_config.json", image_processor=short)
+    assert_different(verify(copy, src=source), "processor_config.json", "is left to its default")
+
+
+@pytest.mark.parametrize("keys", [("max_len", "model_max_length"), ("model_max_length", "max_len")])
+def test_a_tokenizers_length_may_not_gain_or_lose_its_newer_name(tmp_path, keys):
+    """vLLM limits an embedding model's context by the newer name alone."""
+    source, name = tiny_llama(tmp_path / "source"), "tokenizer_config.json"
+    copy = ours(source, tmp_path / "copy", "W8A8")
+    for folder, key in zip((source, copy), keys, strict=True):
+        edit_file(folder / name, lambda settings: settings.pop("model_max_length", None))
+        edit_json(folder / name, **{"max_len": 128, key: 128})
+        assert transformers.AutoTokenizer.from_pretrained(folder).model_max_length == 128
+    assert_different(verify(copy, src=source), name, "model_max_length, in vLLM,")
+
+
+def test_the_dtype_of_an_index_may_not_be_dropped(tmp_path):
+    source = tiny_llama(tmp_path / "source")
+    edit_file(source / "config.json", lambda config: config.pop("torch_dtype"))
+    edit_json(source / INDEX, metadata={"dtype": "float32"})
+    copy = ours(source, tmp_path / "copy", "W8A8")
+    dtypes = [transformers.AutoModelForCausalLM.from_pretrained(folder).dtype for folder in (source, copy)]
+    assert dtypes == [torch.float32, torch.bfloat16]
+    assert_different(verify(copy, src=source), INDEX, "dtype is absent")
 
 
 @pytest.mark.parametrize("key", ["rope_parameters", "rope_scaling"])

@@ -22,7 +22,7 @@ from clef_fp8.checkpoint.tensors import FLOAT_DTYPES, Tensor
 from clef_fp8.families.side_files import list_redirections, warn_of_side_files
 from clef_fp8.families.table import family_of
 from clef_fp8.prove.audit.files.json_diff import compare_texts, list_changes, list_reordered, spell
-from clef_fp8.prove.audit.files.judge import JUDGED, Judge, list_changed_settings, list_loaded, name_judge
+from clef_fp8.prove.audit.files.judge import JUDGED, Judge, list_changed_settings, list_loaded, look_up, name_judge
 from clef_fp8.prove.audit.sides import SMALL_BYTES, Side
 from clef_fp8.prove.audit.tensors.spans import Original
 from clef_fp8.prove.audit.tensors.values import Outcome, UnquantizedPair
@@ -177,9 +177,8 @@ class FileComparison:
         after = self.copy.read_object(INDEX).get("metadata") if self.copy.weight_map else {}
         if isinstance(before, dict) and not isinstance(after, dict):
             yield "transformers cannot load it, as it has no metadata"
-        elif isinstance(after, dict) and "dtype" in after:  # it stands in for the config's
-            dtype = before.get("dtype") if isinstance(before, dict) else None
-            yield from map(str, list_changes(dtype, after["dtype"], ("dtype",)))
+        # It stands in for the config's.
+        yield from map(str, list_changes(look_up(before, ["dtype"]), look_up(after, ["dtype"]), ("dtype",)))
 
     def list_faults(self, name: str) -> list[str]:
         """Of a file that transformers does not load."""

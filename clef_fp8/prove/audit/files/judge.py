@@ -227,11 +227,11 @@ class Judge:
     def list_unstated(self, found: Loaded) -> Iterator[str]:
         """vLLM reads a processor's files itself, and with no image_mean there it normalizes no pixel."""
         for name in PROCESSOR_PARTS.keys() & found.repeated.keys():
-            before, saved = list_stated(self.original, name), found.repeated[name]
-            for stated in list_stated(self.copy, name) or [set()]:
-                if stated in before:
-                    continue
-                if lost := set().union(*before).intersection(saved) - stated:
+            before, after, saved = list_stated(self.original, name), list_stated(self.copy, name), found.repeated[name]
+            if after == before:
+                continue
+            for stated in after or [set()]:  # one place may hide another, and readers differ in which
+                if lost := set().union(*before).intersection({*saved, *PIXELS_IN_VLLM}) - stated:
                     yield f"{min(lost)} is left to its default, which vLLM does not take from transformers"
                 for key, default in PIXELS_IN_VLLM.items() if name == PREPROCESSOR else ():
                     if key in stated and any(key not in each for each in before) and saved.get(key) != default:

@@ -65,7 +65,9 @@ def load_generation(folder: Path) -> Loaded:
 
 def load_tokenizer(folder: Path) -> Loaded:
     from transformers import AutoTokenizer, ProcessorMixin
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
     from transformers.processing_utils import TextKwargs
+    from transformers.tokenization_utils_base import VERY_LARGE_INTEGER
 
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     backend, template = parse(TOKENIZER, tokenizer.backend_tokenizer.to_str().encode()), tokenizer.chat_template
@@ -79,6 +81,8 @@ def load_tokenizer(folder: Path) -> Loaded:
     processors = [read_json(path) for path in sorted(folder.glob("*processor_config.json"))]
     classes = [tokenizer._processor_class, *(each.get("processor_class") for each in processors)]  # any may name it
     settings |= {"tokenizer_class": type(tokenizer).__name__, "processor_class": next(filter(None, classes), None)}
+    # By this key, and not by its older name, vLLM limits an embedding model's context.
+    settings["model_max_length, in vLLM,"] = get_tokenizer_config(folder).get("model_max_length") or VERY_LARGE_INTEGER
 
     has_processor = processors or (folder / PROCESSOR_TEMPLATE).exists()
     if has_processor:  # it passes any setting that is there, even a null, on to each of its parts
