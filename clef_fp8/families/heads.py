@@ -30,6 +30,12 @@ def may_be_tied(config: Json) -> bool:
     return any(stated) if stated else family_of(config).ties_by_default
 
 
+def is_untied_in_vllm(store: Store) -> bool:
+    """Whatever the config says, if any file holds a name like a head's, even a draft model's."""
+    files = (name for name in store.names() if name.endswith(".safetensors") and "/" not in name)
+    return any(each.name.endswith("lm_head.weight") for file in files for each in store.header(file).tensors)
+
+
 def pair_heads(tensors: Collection[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
     for head in filter(is_head, tensors):
         yield from ((head, embedding) for embedding in list_embeddings(head, tensors))

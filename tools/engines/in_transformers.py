@@ -65,6 +65,11 @@ def ties_head(model_class: Any, config: Any) -> bool:
         return False
 
 
+def ties_by_default(folder: Path) -> bool:
+    config = transformers.AutoConfig.from_pretrained(folder / "original")  # a model's class may name another
+    return any(getattr(type(each), "tie_word_embeddings", False) for each in (config, config.get_text_config()))
+
+
 def list_renamings(model: Any) -> list[Any] | None:
     """As `Renaming`s. None if one has code of its own."""
     renamings = []
@@ -104,9 +109,10 @@ def ask(folder: Path) -> Json:
     report = {"modules": modules, "shapes": shapes, "reads_only_stacks": reads_only_stacks, "saved_as": saved_as}
     matrices = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear | torch.nn.Embedding)]
     report |= {"renamings": list_renamings(original), "matrices": matrices}
-    config_classes = type(original.config), type(original.config.get_text_config())
-    report["ties_by_default"] = any(getattr(each, "tie_word_embeddings", False) for each in config_classes)
-    return report | {"ties_head": ties_head(type(original), original.config)}
+    return report | {
+        "ties_head": ties_head(type(original), original.config),
+        "ties_by_default": ties_by_default(folder),
+    }
 
 
 def load_copy(folder: Path, copy: Path) -> Any:

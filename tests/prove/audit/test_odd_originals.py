@@ -86,6 +86,22 @@ def test_an_unlike_head_is_warned_of_if_it_is_tied_by_default(tmp_path, model_ty
     assert ("whichever it loads last" in str(plan(source, scheme="fp8-channel").warnings)) == is_tied
 
 
+@pytest.mark.parametrize("other", [None, "shard", "file"])
+def test_a_tied_head_may_not_be_dropped_beside_a_draft_models(tmp_path, other):
+    """vLLM 0.36 then builds a head of its own, and leaves it empty."""
+    source, draft = (
+        tiny_llama(tmp_path / "source", tie_word_embeddings=True),
+        {"draft.lm_head.weight": torch.ones(4, 4)},
+    )
+    head = {"lm_head.weight": load(source)["model.embed_tokens.weight"]}
+    edit_tensors(source, lambda tensors: tensors.update(head | (draft if other == "shard" else {})))
+    copy = ours(source, tmp_path / "copy", "W8A8")
+    edit_tensors(copy, lambda tensors: tensors.pop("lm_head.weight"))
+    for folder in (source, copy) if other == "file" else ():
+        save_file(draft, folder / "draft.safetensors")
+    assert verify(copy, src=source).differences == ({"lm_head.weight": "dropped"} if other else {})
+
+
 def test_a_family_that_transformers_reads_only_by_dequantizing_is_warned_of(tmp_path, monkeypatch):
     """Falcon's Linears have a class of their own, which the fp8 format passes over."""
     config = transformers.FalconConfig(hidden_size=256, num_attention_heads=2, num_hidden_layers=1, vocab_size=320)

@@ -9,7 +9,7 @@ from clef_fp8.checkpoint.quantization import NVFP4
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack
 from clef_fp8.families.family import Family
-from clef_fp8.families.heads import is_head, list_embeddings
+from clef_fp8.families.heads import is_head, is_untied_in_vllm, list_embeddings
 from clef_fp8.families.shared_cache import is_unused
 from clef_fp8.formats.nvfp4 import list_fused_layers
 from clef_fp8.formats.reading import list_experts, one_expert
@@ -143,7 +143,8 @@ def pair_tensors(copy: Source, family: Family, layout: Layout, activation_scales
     unneeded = []
     for name, tensor in unpaired.items():
         embedding = find_tied_embedding(tensor, copy, layout)
-        if embedding and not family.needs_stored_head and False not in read_ties(copy.config):
+        is_tied = embedding and not family.needs_stored_head and False not in read_ties(copy.config)
+        if embedding and is_tied and not is_untied_in_vllm(copy.store):
             pairing.pairs.append(UnquantizedPair(source, tensor, copy.store, embedding))
             pairing.notes.append(f"{name} is tied and left out. The original's was held against {embedding.name}.")
         elif is_unneeded(name, layout.original):
