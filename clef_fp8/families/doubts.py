@@ -24,19 +24,20 @@ def pick_examples(modules: Iterable[str]) -> list[str]:
     return list({with_wildcards(module): module for module in sorted(modules, reverse=True)}.values())
 
 
-def list_prefixes(modules: Iterable[str], classes: object) -> dict[str, str]:
-    """What stands before the layers' numbers, each with an example. A class with no head has names of its own."""
-    note = " in a class with no head" if re.search(r"(?<!Head)Model'", str(classes)) else ""
+def list_prefixes(modules: Iterable[str], config: Json) -> dict[str, str]:
+    """What stands before the layers' numbers, each with an example. Each class of a family has names of its own."""
+    classes = config.get("architectures")
+    note = f" in {' and '.join(map(str, classes))}" if classes and isinstance(classes, list) else ""
     return {match[1] + note: module for module in modules if (match := re.match(r"(.*?)\.\d+\.", module))}
 
 
 def list_untried_prefixes(family: Family, source: Source, quantized: Iterable[str]) -> Iterator[str]:
     """Engines add or strip a class's own prefix as they load the weights, and leave the config's lists be."""
-    classes = source.config.get("architectures")
-    for prefix, module in list_prefixes(quantized, classes).items() if family.spellings else ():
+    tried = family.spellings | {each.partition(" in ")[0] for each in family.spellings}  # a config may name no class
+    for prefix, module in list_prefixes(quantized, source.config).items() if tried else ():
         is_stripped = source.is_sentence_transformer and prefix.startswith("model.")
-        renamed = list_prefixes(family.in_transformers([module]), classes)
-        if is_stripped or family.spellings.isdisjoint([prefix, *renamed]):
+        renamed = list_prefixes(family.in_transformers([module]), source.config)
+        if is_stripped or tried.isdisjoint([prefix, *renamed]):
             yield prefix
 
 

@@ -47,7 +47,7 @@ class Family(ModuleRules):
     tied_heads: frozenset[str] = frozenset()  # Linears that leave no trace in a checkpoint, besides lm_head
     ties_by_default: bool = False  # if the config does not say
     needs_stored_head: bool = False  # an engine's class ties none, whatever the config says
-    spellings: frozenset[str] = frozenset()  # the prefixes under which its layers were tried
+    spellings: frozenset[str] = frozenset()  # the prefixes and classes in which its layers were tried
     module_kinds: frozenset[str] = frozenset()  # that its miniatures have, as `doubts.name_kind` names them
     # Learned replacements of names' prefixes, made after the substitutions: a table for each version that differs.
     transformers_prefixes: Sequence[Mapping[str, str]] = ()

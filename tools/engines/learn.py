@@ -190,9 +190,10 @@ def shorten(skipped: Mapping[str, str], others: Iterable[str]) -> dict[str, str]
 
 def list_spellings(folder: Path) -> Iterator[str]:
     """As the miniature is stored, and as transformers has it, since a release may be stored so."""
+    config = json.loads((folder / "original" / "config.json").read_bytes())
     for answer in read_answers([folder], "transformers"):
         names = (*answer["shapes"], *(module["name"] for module in answer["modules"]))
-        yield from list_prefixes(names, [read_report(folder, "built")["class"]])
+        yield from list_prefixes(names, config)
 
 
 def list_module_kinds(answer: Json) -> Iterator[str]:

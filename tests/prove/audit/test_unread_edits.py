@@ -558,6 +558,7 @@ def test_a_text_model_that_was_saved_out_of_qwen3_5_keeps_its_skipped_layers(tmp
         ("", "ForCausalLM", False),
         ("x.", "ForCausalLM", True),
         ("model.", "Model", True),
+        ("model.", "ForRanking", True),  # vLLM's JinaVLForRanking, a Qwen2-VL, asks for names that no list has
     ],
 )
 def test_layers_under_a_prefix_that_was_not_tried_are_warned_of(tmp_path, prefix, kind, is_warned):
