@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import ROOT
-from compare_support import edit_json, save_tokenizer, with_tensors
+from compare_support import edit_json, make_model, save_tokenizer, with_tensors
 from families.miniatures import FAMILIES, save_miniature
 from prove.audit.copies import edit_quantization, edit_tensors, ours
 from safetensors.torch import load_file
@@ -486,3 +486,14 @@ def test_so_does_a_quantized_indexer(compare, tmp_path):
     status, result, _ = compare(source, ours(source, tmp_path / "copy", "FP8_DYNAMIC"), *LAX)
     assert (status, ".indexer." in str(result["unmeasured"])) == (1, True)
     assert compare(source, ours(source, tmp_path / "skipped", "FP8_DYNAMIC", ignore=["re:.*indexer"]), *LAX)[0] == 0
+
+
+def test_a_copy_with_no_quantized_weight_may_not_ask_for_quantization(compare, tmp_path):
+    """By this key, vLLM quantizes the weights as it loads them."""
+    original = make_model("Gemma 3", tmp_path / "original")
+    copy = shutil.copytree(original, tmp_path / "copy")
+    assert compare(original, copy, *LAX)[0] == 0
+    edit_json(copy / "config.json", lambda it: it["text_config"].update(compression_config={"quant_method": "fp8"}))
+    status, _, said = compare(original, copy, *LAX)
+    assert status == 1
+    assert "no quantization_config at its top level" in said

@@ -15,7 +15,7 @@ from clef_fp8.checkpoint.tensors import natural_key
 from clef_fp8.families.table import family_of
 from clef_fp8.make.commands import Request
 from clef_fp8.make.stream import REMOTE_FILES_AT_ONCE
-from clef_fp8.prove.audit.config.declarations import check_declarations
+from clef_fp8.prove.audit.config.declarations import UNDECLARED, check_declarations
 from clef_fp8.prove.audit.config.misreading import list_misreadings
 from clef_fp8.prove.audit.files.comparison import FileComparison
 from clef_fp8.prove.audit.layout import Layout, read_beside, read_layout, see_as_unquantized
@@ -76,8 +76,8 @@ def check_around_weights(original_store: Store, copy_store: Store) -> tuple[File
         pairing, faults, warnings = Pairing(), {}, []
     else:
         warnings = list(map(str, [*files.warnings, *list_misreadings(description)]))
-        for name, found in misdeclared.items() if layout.method else ():
-            files.fail(name, found)
+        for name, found in misdeclared.items():
+            files.fail(name, [fault for fault in found if fault != UNDECLARED])  # the copy need not be quantized
         dequantized = layout.decoded.keys() & layout.unquantized.keys()
         faults = {name: fault for name, fault in pairing.differences.items() if name not in dequantized}
         scales = [layout.unquantized[name] for name in description.activation_scales]

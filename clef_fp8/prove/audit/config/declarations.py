@@ -15,6 +15,8 @@ from clef_fp8.prove.audit.files.judge import read_ties
 from clef_fp8.prove.audit.layout import Layout
 from clef_fp8.prove.audit.sides import Side
 
+UNDECLARED = "it has no quantization_config"
+
 
 def list_config_faults(config: Json, description: Description) -> Iterator[str]:
     sections, keys = list_sections(config), ("quantization_config", "compression_config")  # where any loader looks
@@ -27,7 +29,7 @@ def list_config_faults(config: Json, description: Description) -> Iterator[str]:
         yield from description.check(found[0])
     layout = description.layout
     if not (layout.quantized or layout.unread):
-        yield "no weight is quantized" if layout.method else "it has no quantization_config"
+        yield "no weight is quantized" if layout.method else UNDECLARED
     has_quantized_head = any(leaf(module) in HEADS for module in description.modules.quantized)
     if has_quantized_head and read_ties(config) != {False}:
         yield "its head is quantized, yet tie_word_embeddings, or its default, may put the embedding in its place"
