@@ -173,6 +173,11 @@ OUTSIDE_INDEX = CopyWarning(
 INDEX_DROPPED = CopyWarning(
     CAUTION, "The original has an index, and the copy none. So vLLM now reads {modules} too, maybe over the weights."
 )
+NEWLY_INDEXED = CopyWarning(
+    CAUTION,
+    "The original has {modules} outside its shards, and not in a draft layer. The copy's index lists them, so an "
+    "engine may load them over the model's own weights.",
+)
 MISTRAL_FORMAT = CopyWarning(
     CAUTION,
     "Seeing {modules}, vLLM serves the original by params.json and Mistral's own tokenizer. It serves the copy by "

@@ -1,14 +1,41 @@
 """Files beside the shards that change what an engine loads."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
-from clef_fp8.base.jsonfile import Json
+from clef_fp8.base.jsonfile import Json, list_sections
 from clef_fp8.base.warnings import INDEX_DROPPED, MISTRAL_FORMAT, OUTSIDE_INDEX, CopyWarning
-from clef_fp8.checkpoint.files import INDEX
+from clef_fp8.checkpoint.files import INDEX, LONE_SHARD
+from clef_fp8.checkpoint.headers import Checkpoint
 from clef_fp8.checkpoint.source import Source
 
 CONSOLIDATED = re.compile(r"(^|/)consolidated[^/]*\.safetensors$")
+DRAFT = re.compile(r"(.*\.)?(mtp|nextn)[._]")
+LAYER = re.compile(r"model\.(?:language_model\.)?layers\.(\d{1,9})\.")
+
+
+def read_weight_map(source: Source) -> Mapping[str, str]:
+    checkpoint = Checkpoint(source.store)
+    if INDEX in source.prefixes:
+        checkpoint.read_index()
+    return checkpoint.weight_map
+
+
+def list_outside_shards(source: Source, weight_map: Mapping[str, str]) -> set[str]:
+    """The tensors that transformers does not read. It reads a shard whole, whatever the index lists."""
+    shards = set(weight_map.values()) or {LONE_SHARD}
+    return {tensor.name for tensor in source.tensors.values() if tensor.file not in shards}
+
+
+def without_draft_layers(names: Iterable[str], config: Json) -> list[str]:
+    """A loader may take the rest for the model's own weights, even under a name that lacks its prefix."""
+    count = list_sections(config)[-1].get("num_hidden_layers")
+
+    def is_draft(name: str) -> bool:
+        layer = LAYER.match(name)
+        return bool(DRAFT.match(name) or (layer and type(count) is int and int(layer[1]) >= count))
+
+    return sorted(name for name in names if not is_draft(name))
 
 
 def list_redirections(config: Json) -> list[str]:

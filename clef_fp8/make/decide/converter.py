@@ -11,6 +11,7 @@ from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json, list_changed_keys
 from clef_fp8.base.options import DEFAULT_BLOCK, Options
 from clef_fp8.base.warnings import (
+    NEWLY_INDEXED,
     ODD_EXPERT_BLOCKS,
     OLD_READERS,
     OTHER_DECISIONS,
@@ -31,7 +32,13 @@ from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf
 from clef_fp8.families.doubts import list_doubts, warn_of_dtype
 from clef_fp8.families.family import Family, Stacks
 from clef_fp8.families.heads import may_be_tied, pair_heads, warn_of_unlike_head
-from clef_fp8.families.side_files import list_redirections, warn_of_side_files
+from clef_fp8.families.side_files import (
+    list_outside_shards,
+    list_redirections,
+    read_weight_map,
+    warn_of_side_files,
+    without_draft_layers,
+)
 from clef_fp8.families.table import family_of
 from clef_fp8.formats.base import Format
 from clef_fp8.formats.compressed_tensors import list_compressed_limits
@@ -158,6 +165,9 @@ class Converter(ABC):
         yield from warn_of_latents(stored)
         yield from warn_of_dtype(self.source.config, stored)
         yield from warn_of_side_files(self.source)
+        outside = list_outside_shards(self.source, read_weight_map(self.source))
+        if strays := without_draft_layers(outside, self.source.config):
+            yield NEWLY_INDEXED.about(strays)
         if may_be_tied(self.source.config):
             yield from warn_of_unlike_head(self.source.store, pair_heads(self.source.tensors.values()))
         if keys := list_redirections(self.source.config):

@@ -10,14 +10,14 @@ from clef_fp8.base.jsonfile import Json, parse_json_object, require_json_size
 from clef_fp8.base.threads import Stream, no_task, run_streams
 from clef_fp8.checkpoint.card import read_card
 from clef_fp8.checkpoint.clef import CLEF_FLASH_EXTRAS
-from clef_fp8.checkpoint.files import CARD, INDEX, LONE_SHARD
+from clef_fp8.checkpoint.files import CARD, LONE_SHARD
 from clef_fp8.checkpoint.hashes import ExpectedHash
-from clef_fp8.checkpoint.headers import Checkpoint
 from clef_fp8.checkpoint.hub.model import HUB_NAME, HubModel, for_walking
 from clef_fp8.checkpoint.origin import Origin, Trust, decide_origin
 from clef_fp8.checkpoint.source import Source, check_hashes, open_source
 from clef_fp8.checkpoint.store import Store, read_range
 from clef_fp8.checkpoint.tensors import Header
+from clef_fp8.families.side_files import list_outside_shards, read_weight_map
 from clef_fp8.make.commands import Request, fetch_if_room
 from clef_fp8.prove.check import stat_files
 
@@ -71,16 +71,12 @@ class Side:
     def read_object(self, name: str) -> Json:
         return parse_json_object(self.read(name), f"{self.source.store}/{name}")
 
-    def unlisted_modules(self) -> set[str]:
-        """Those with a tensor that the index lacks or, with no index, that is outside the lone shard."""
-        tensors = self.source.tensors.values()
-        listed = self.weight_map or {tensor.name for tensor in tensors if tensor.file == LONE_SHARD}
-        return {tensor.name.rpartition(".")[0] for tensor in tensors if tensor.name not in listed}
+    def list_unlisted(self) -> set[str]:
+        """The tensors that the index lacks or, with no index, that are outside the lone shard."""
+        return self.source.tensors.keys() - self.weight_map.keys() if self.weight_map else self.list_unread()
 
-    def unread_modules(self) -> set[str]:
-        """Those of them in a file that is no shard. Loaders read a shard whole."""
-        shards = set(self.weight_map.values()) or {LONE_SHARD}
-        return {tensor.name.rpartition(".")[0] for tensor in self.source.tensors.values() if tensor.file not in shards}
+    def list_unread(self) -> set[str]:
+        return list_outside_shards(self.source, self.weight_map)
 
     @contextlib.contextmanager
     def for_walking(self) -> Iterator["Side"]:
@@ -90,13 +86,6 @@ class Side:
     def require_unchanged(self) -> None:
         if stat_files(store := self.source.store) != self.stats:
             raise ConversionError(f"{store} changed while it was being checked. Check it when it is at rest.")
-
-
-def read_weight_map(source: Source) -> Mapping[str, str]:
-    checkpoint = Checkpoint(source.store)
-    if INDEX in source.prefixes:
-        checkpoint.read_index()
-    return checkpoint.weight_map
 
 
 def open_side(store: Store, origin: Origin, threads: int) -> Side:

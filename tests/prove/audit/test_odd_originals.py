@@ -102,6 +102,35 @@ def test_a_tied_head_may_not_be_dropped_beside_a_draft_models(tmp_path, other):
     assert verify(copy, src=source).differences == ({"lm_head.weight": "dropped"} if other else {})
 
 
+def test_a_scale_outside_the_index_does_not_excuse_its_weight(tmp_path):
+    """vLLM would run without that weight."""
+    source, module = tiny_llama(tmp_path / "source"), "model.layers.0.mlp.down_proj"
+    copy, moved = ours(source, tmp_path / "copy", "FP8_DYNAMIC"), {}
+    edit_tensors(
+        copy, lambda tensors: moved.update({name: tensors.pop(name) for name in list(tensors) if module in name})
+    )
+    (copy / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": dict.fromkeys(load(copy), "a.safetensors")}))
+    (copy / "model.safetensors").rename(copy / "a.safetensors")
+    scale = {f"{module}.input_scale": torch.ones(1)}
+    save_file(scale, source / "scales.safetensors")
+    save_file(scale | moved, copy / "scales.safetensors")
+    assert_different(verify(copy, src=source), INDEX, f"does not list: {module}.weight")
+
+
+@pytest.mark.parametrize("name", ["lm_head.weight", "embed_tokens.weight", "mtp.embed_tokens.weight"])
+def test_only_draft_layers_may_come_into_the_shards(tmp_path, name):
+    source = tiny_llama(tmp_path / "source", tie_word_embeddings=True)
+    edit_tensors(source, lambda tensors: tensors.pop("lm_head.weight", None))
+    other = -load(source)["model.embed_tokens.weight"]
+    save_file({"mtp.norm.weight": other[0].clone(), name: other}, source / "mtp.safetensors")
+    copy = ours(source, tmp_path / "copy", "W8A8")
+    heads = [transformers.AutoModelForCausalLM.from_pretrained(each).lm_head.weight for each in (source, copy)]
+    is_same = torch.equal(*heads)
+    assert is_same == name.startswith("mtp.")
+    assert verify(copy, src=source).ok == is_same
+    assert ("over the model's own weights" in str(plan(source, scheme="W8A8").warnings)) != is_same
+
+
 def test_a_family_that_transformers_reads_only_by_dequantizing_is_warned_of(tmp_path, monkeypatch):
     """Falcon's Linears have a class of their own, which the fp8 format passes over."""
     config = transformers.FalconConfig(hidden_size=256, num_attention_heads=2, num_hidden_layers=1, vocab_size=320)

@@ -19,7 +19,7 @@ from clef_fp8.checkpoint.manifest import hash_own_scripts
 from clef_fp8.checkpoint.quantization import MODELOPT, MODELOPT_CONFIG, without_quantization
 from clef_fp8.checkpoint.source import find_quantization
 from clef_fp8.checkpoint.tensors import FLOAT_DTYPES, Tensor
-from clef_fp8.families.side_files import list_redirections, warn_of_side_files
+from clef_fp8.families.side_files import list_redirections, warn_of_side_files, without_draft_layers
 from clef_fp8.families.table import family_of
 from clef_fp8.prove.audit.files.json_diff import compare_texts, list_changes, list_reordered, spell
 from clef_fp8.prove.audit.files.judge import JUDGED, Judge, list_changed_settings, list_loaded, look_up, name_judge
@@ -155,15 +155,24 @@ class FileComparison:
             elif sampling:
                 self.findings.excuse(pair.stored.name, "has the original's size, and was sampled as the tensors were.")
 
+    def list_new(self, of_copy: set[str], of_original: set[str]) -> set[str]:
+        """What quantizing adds, such as a scale, goes with its module's weight."""
+        stored = self.original.source.tensors
+        owners = {name: name if name in stored else f"{name.rpartition('.')[0]}.weight" for name in of_copy}
+        return {name for name, owner in owners.items() if owner not in of_original}
+
     def faults_in_index(self) -> Iterator[str]:
         """Loaders find tensors by the index, so each must be where that says, or outside it as in the original."""
         listed, tensors = self.copy.weight_map, self.copy.source.tensors
         if moved := [name for name, file in listed.items() if tensors[name].file != file]:
             yield f"it names another shard than the one that holds {some_of(moved, 3)}"
         is_newly_indexed = listed and not self.original.weight_map  # without an index, vLLM reads every file
-        outside = self.copy.unlisted_modules() - (set() if is_newly_indexed else self.original.unlisted_modules())
-        if outside := outside | (self.copy.unread_modules() - self.original.unread_modules()):
+        outside = self.list_new(self.copy.list_unlisted(), set() if is_newly_indexed else self.original.list_unlisted())
+        unread, was_unread = self.copy.list_unread(), self.original.list_unread()
+        if outside := outside | self.list_new(unread, was_unread):
             yield f"a loader may miss what it does not list: {some_of(sorted(outside), 3)}"
+        if strays := without_draft_layers(was_unread - unread, self.original.source.config):
+            yield f"a loader may take for the model's own what was outside the original's shards: {some_of(strays, 3)}"
         shards = set(listed.values())
         if LONE_SHARD in shards and len(shards) > 1:
             yield f"transformers reads only {LONE_SHARD}, and not the other shards"
