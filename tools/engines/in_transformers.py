@@ -97,7 +97,7 @@ def ask(folder: Path) -> Json:
     model, _ = load(tensors)
     modules = [
         {"name": name, "class": "Linear" if isinstance(module, torch.nn.Linear) else type(module).__name__}
-        | {"stored": stored}
+        | {"stored": stored, "is_head": module is model.get_output_embeddings()}
         for name, module, stored in find_tags(model, list(tensors))
     ]
     single = dict(split_stacks(tensors, EXPERT_NAMES[0]))

@@ -154,7 +154,9 @@ def learn_vllm_names(folders: Sequence[Path]) -> Iterator[tuple[str, Json]]:
 def list_tied_heads(answer: Json) -> Iterator[str]:
     embeddings = {name for module in answer["modules"] if "Embed" in module["class"] for name in module["stored"]}
     for module in answer["modules"]:
-        may_be_tied = embeddings.intersection(module["stored"]) or leaf(module["name"]) == "lm_head"
+        may_be_tied = (
+            embeddings.intersection(module["stored"]) or leaf(module["name"]) == "lm_head" or module["is_head"]
+        )
         if module["class"] == "Linear" and may_be_tied and module["name"] != "lm_head":
             yield module["name"]
 

@@ -8,7 +8,7 @@ import transformers
 from checkpoints import INDEX, edit_json, load
 from compare_support import make_model
 from families.miniatures import FAMILIES, save_miniature
-from prove.audit.copies import assert_different, edit_file, edit_tensors, ours, tiny_llama
+from prove.audit.copies import assert_different, edit_file, edit_quantization, edit_tensors, ours, tiny_llama
 from safetensors.torch import save_file
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
@@ -100,6 +100,28 @@ def test_a_tied_head_may_not_be_dropped_beside_a_draft_models(tmp_path, other):
     for folder in (source, copy) if other == "file" else ():
         save_file(draft, folder / "draft.safetensors")
     assert verify(copy, src=source).differences == ({"lm_head.weight": "dropped"} if other else {})
+
+
+def test_a_draft_models_head_does_not_stand_for_the_tied_one(tmp_path):
+    source = tiny_llama(tmp_path / "source", tie_word_embeddings=True)
+    edit_tensors(source, lambda tensors: tensors.pop("lm_head.weight", None))
+    edit_tensors(source, lambda tensors: tensors.update({"mtp.lm_head.weight": torch.ones(4, 4).bfloat16()}))
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
+    assert verify(copy, src=source).ok
+    edit_quantization(copy, lambda settings, _: settings["ignore"].remove("lm_head"))
+    assert transformers.AutoModelForCausalLM.from_pretrained(copy, output_loading_info=True)[1]["missing_keys"]
+    assert_different(verify(copy, src=source), "config.json", "lm_head")
+
+
+def test_a_tied_head_is_listed_by_its_own_name(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = transformers.GPTNeoXConfig(**sizes, vocab_size=320, tie_word_embeddings=True)
+    transformers.GPTNeoXForCausalLM(config).bfloat16().save_pretrained(source := tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
+    assert not transformers.AutoModelForCausalLM.from_pretrained(copy, output_loading_info=True)[1]["missing_keys"]
+    assert verify(copy, src=source).ok
+    edit_quantization(copy, lambda settings, _: settings["ignore"].remove("embed_out"))
+    assert_different(verify(copy, src=source), "config.json", "embed_out")
 
 
 def test_a_scale_outside_the_index_does_not_excuse_its_weight(tmp_path):

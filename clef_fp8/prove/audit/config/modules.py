@@ -9,7 +9,7 @@ from clef_fp8.base.jsonfile import Json
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf
 from clef_fp8.families.family import Family
-from clef_fp8.families.heads import HEADS, is_embedding
+from clef_fp8.families.heads import HEADS, is_embedding, may_be_tied
 
 # We skip these, and others need not.
 OTHER_LINEARS = {"in_proj_a", "in_proj_b", "in_proj_ba", "qkv", "proj", "linear_fc1", "linear_fc2"}
@@ -50,7 +50,12 @@ def list_modules(copy: Source, family: Family, weights: Iterable[Tensor], skippe
     linears = {name for name in matrices if not is_embedding(name) and family.is_linear(name) is not False}
     linears |= {each.module for each in skipped if len(each.shape) == 2 and family.linear_embeddings.search(each.name)}
     linears |= family.list_tied_heads(copy.tensors)
-    if has_head(copy.config) and not any(leaf(module) in HEADS for module in quantized | linears):
+    heads = {module for module in quantized | linears if leaf(module) in HEADS}
+    if may_be_tied(copy.config):  # a draft layer or a tower may have a head's name too
+        heads = {
+            each for each in heads if each in family.tied_heads or "lm_head" in {each, *family.in_transformers([each])}
+        }
+    if has_head(copy.config) and not heads:
         linears.add("lm_head")  # a tied head is not stored
     for stack in filter(is_expert_stack, skipped):
         linears.add(f"{stack.module.rpartition('.')[0].removesuffix('.experts')}.experts")
