@@ -173,6 +173,11 @@ OUTSIDE_INDEX = CopyWarning(
 INDEX_DROPPED = CopyWarning(
     CAUTION, "The original has an index, and the copy none. So vLLM now reads {modules} too, maybe over the weights."
 )
+ADAPTER_APPLIED = CopyWarning(
+    CAUTION,
+    "By {modules}, transformers applies an adapter, which may act otherwise on quantized weights. Merge it into the "
+    "original first.",
+)
 NEWLY_INDEXED = CopyWarning(
     CAUTION,
     "The original has {modules} outside its shards, and not in a draft layer. The copy's index lists them, so an "

@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from clef_fp8.base.jsonfile import Json, list_sections
-from clef_fp8.base.warnings import INDEX_DROPPED, MISTRAL_FORMAT, OUTSIDE_INDEX, CopyWarning
+from clef_fp8.base.warnings import ADAPTER_APPLIED, INDEX_DROPPED, MISTRAL_FORMAT, OUTSIDE_INDEX, CopyWarning
 from clef_fp8.checkpoint.files import INDEX, LONE_SHARD
 from clef_fp8.checkpoint.headers import Checkpoint
 from clef_fp8.checkpoint.source import Source
 
 CONSOLIDATED = re.compile(r"(^|/)consolidated[^/]*\.safetensors$")
+ADAPTER = "adapter_config.json"
 DRAFT = re.compile(r"(.*\.)?(mtp|nextn)[._]")
 LAYER = re.compile(r"model\.(?:language_model\.)?layers\.(\d{1,9})\.")
 
@@ -44,6 +45,8 @@ def list_redirections(config: Json) -> list[str]:
 
 def warn_of_side_files(original: Source, *, is_copy_indexed: bool = True) -> Iterator[CopyWarning]:
     """Without an index, vLLM reads every file of tensors; but Mistral's it reads alone."""
+    if ADAPTER in original.copied:
+        yield ADAPTER_APPLIED.about([ADAPTER])
     if of_mistral := list(filter(CONSOLIDATED.search, original.left_behind)):
         yield MISTRAL_FORMAT.about(of_mistral)
     copied, left = (

@@ -497,3 +497,12 @@ def test_a_copy_with_no_quantized_weight_may_not_ask_for_quantization(compare, t
     status, _, said = compare(original, copy, *LAX)
     assert status == 1
     assert "no quantization_config at its top level" in said
+
+
+def test_an_adapter_that_both_have_is_not_measured(compare, original, copy, tmp_path):
+    original = shutil.copytree(original, tmp_path / "original")
+    for folder in (original, copy):
+        (folder / "adapter_config.json").write_text("{}")
+    status, _, said = compare(original, copy, *LAX)
+    assert status == 1
+    assert "was not applied here" in said

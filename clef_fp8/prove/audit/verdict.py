@@ -12,6 +12,7 @@ from clef_fp8.checkpoint.hub.model import HubModel
 from clef_fp8.checkpoint.source import count_download
 from clef_fp8.checkpoint.store import Store
 from clef_fp8.checkpoint.tensors import natural_key
+from clef_fp8.families.side_files import ADAPTER
 from clef_fp8.families.table import family_of
 from clef_fp8.make.commands import Request
 from clef_fp8.make.stream import REMOTE_FILES_AT_ONCE
@@ -67,6 +68,8 @@ def check_around_weights(original_store: Store, copy_store: Store) -> tuple[File
     original, copy = (open_copy_side(store, threads=1, sampling=False) for store in (original_store, copy_store))
     family, files = family_of(original.source.config), FileComparison(original, copy)
     files.compare()
+    if ADAPTER in original.others:
+        files.fail(ADAPTER, ["transformers applies an adapter, and it was not applied here"])
     try:
         layout = read_beside(copy.source, *see_as_unquantized(original.source))
         description, misdeclared = check_declarations(copy, family, layout, any_activations=True)

@@ -124,6 +124,32 @@ def test_a_tied_head_is_listed_by_its_own_name(tmp_path):
     assert_different(verify(copy, src=source), "config.json", "embed_out")
 
 
+def test_a_group_may_not_be_spelled_as_a_block(tmp_path):
+    """vLLM then takes the exponents of MXFP8's experts for their scales."""
+    source, as_block = tiny_llama(tmp_path / "source"), {"strategy": "block", "block_structure": [1, 32]}
+    copy = ours(source, tmp_path / "copy", "MXFP8")
+    edit_quantization(copy, lambda _, group: group["weights"].update(as_block, group_size=None))
+    assert_different(verify(copy, src=source), "config.json", 'strategy is "block"')
+
+
+def test_generation_settings_in_the_config_count_where_their_own_file_is_unreadable(tmp_path):
+    source = tiny_llama(tmp_path / "source")
+    (source / "generation_config.json").write_text("{}", encoding="utf-8-sig")
+    edit_json(source / "config.json", repetition_penalty=1.5)
+    copy = ours(source, tmp_path / "copy", "W8A8")
+    assert verify(copy, src=source).ok
+    edit_file(copy / "config.json", lambda config: config.pop("repetition_penalty"))
+    assert transformers.AutoModelForCausalLM.from_pretrained(source).generation_config.repetition_penalty == 1.5
+    assert_different(verify(copy, src=source), "config.json", "repetition_penalty is absent")
+
+
+def test_an_adapter_in_the_original_is_warned_of(tmp_path):
+    source = tiny_llama(tmp_path / "source")
+    (source / "adapter_config.json").write_text("{}")
+    for result in (verify(ours(source, tmp_path / "copy", "W8A8"), src=source), plan(source, scheme="W8A8")):
+        assert "applies an adapter" in str(result.warnings)
+
+
 def test_a_scale_outside_the_index_does_not_excuse_its_weight(tmp_path):
     """vLLM would run without that weight."""
     source, module = tiny_llama(tmp_path / "source"), "model.layers.0.mlp.down_proj"

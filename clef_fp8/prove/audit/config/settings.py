@@ -87,9 +87,11 @@ def check_weights(common_layout: object, group: Json, qweight: QuantizedWeight) 
         yield "its format does not describe the tensors of"
     elif read_args(weights) != args or (strategy == "tensor_group") != (layout == Nvfp4.layout):
         yield "its type, bits or blocks do not describe the tensors of"
+    # vLLM chooses its method by this word, so a group may not be spelled as a block of one row.
+    may_be_block = layout != PackedInt.layout and args.block[0] != 1
     allowed = {
         **common_args(qweight),
-        "strategy": ["tensor", "channel", "group", "tensor_group", *(["block"] if layout != PackedInt.layout else [])],
+        "strategy": ["tensor", "channel", "group", "tensor_group", *(["block"] if may_be_block else [])],
         "symmetric": [args.symmetric or layout != PackedInt.layout],  # vLLM takes zero points only if packed
         "zp_dtype": ARGS["zp_dtype"] if args.symmetric else [None, "torch.int8"],
         "actorder": [None, False, "weight", "static"],

@@ -190,7 +190,8 @@ class Judge:
             wanted = load(loader, self.original)
         except Exception as error:
             reason = f"{name_judge()} cannot judge the original: {explain(error)}"
-            faults = [(name, fault) for name in changed for fault in self.list_text_changes(name)]
+            unjudged = [*changed, CONFIG] if loader is loading.load_generation else changed  # it may hold them too
+            faults = [(name, fault) for name in unjudged for fault in self.list_text_changes(name)]
             return [(faults[0][0], reason), *faults] if faults else []
         try:
             found = load(loader, self.copy)
