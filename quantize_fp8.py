@@ -4,30 +4,30 @@
 Contents, by line. The data goes: store -> origin -> decide -> plan -> stream -> read back -> publish.
 
 The recipe, 325 lines:
-  2030  kernels/scalars               rounding to E4M3
-  2178  kernels/blocks                the loops over a block
-  2295  kernels/recipe                each block's scale, and each value
-  2613  make/decide/selection         which weights are skipped
-  3011  make/decide/recipe            the tensors, config.json and recipe.yaml
+  2031  kernels/scalars               rounding to E4M3
+  2179  kernels/blocks                the loops over a block
+  2296  kernels/recipe                each block's scale, and each value
+  2614  make/decide/selection         which weights are skipped
+  3012  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   106  base/errors                     1684  checkpoint/inventory            3500  make/workdir
-   141  base/threads                    1792  checkpoint/quantization         3685  make/run
-   254  base/log                        1850  checkpoint/source               3766  make/results
-   324  base/jsonfile                   1991  kernels/caching                 3816  make/commands
-   385  checkpoint/files                2087  kernels/jobs                    3961  make/editions/quantization_md
-   422  checkpoint/tensors              2313  base/warnings                   4061  make/editions/rules
-   560  checkpoint/store                2401  checkpoint/patterns             4107  prove/results
-   694  checkpoint/clef                 2451  families/modules                4126  prove/check
-   727  checkpoint/hashes               2570  formats/compressed_tensors      4291  prove/record
-   864  base/disk                       2659  make/editions/tables            4332  prove/resume
-   892  checkpoint/hub/cursors          2756  make/decide/advice              4364  prove/commands
-   956  checkpoint/hub/model            2815  make/decide/conversion          4504  prove/reference
-  1168  base/options                    2873  make/readme                     4594  cli/arguments
-  1257  checkpoint/manifest             2993  make/rules                      4688  cli/display
-  1391  checkpoint/origin               3108  make/plan                       4774  cli/run
-  1591  checkpoint/card                 3194  make/stream                     4878  cli/quantize_fp8
-  1618  checkpoint/headers              3393  make/output
+   106  base/errors                     1684  checkpoint/inventory            3501  make/workdir
+   141  base/threads                    1792  checkpoint/quantization         3686  make/run
+   254  base/log                        1850  checkpoint/source               3767  make/results
+   324  base/jsonfile                   1992  kernels/caching                 3817  make/commands
+   385  checkpoint/files                2088  kernels/jobs                    3962  make/editions/quantization_md
+   422  checkpoint/tensors              2314  base/warnings                   4062  make/editions/rules
+   560  checkpoint/store                2402  checkpoint/patterns             4108  prove/results
+   694  checkpoint/clef                 2452  families/modules                4127  prove/check
+   727  checkpoint/hashes               2571  formats/compressed_tensors      4292  prove/record
+   864  base/disk                       2660  make/editions/tables            4333  prove/resume
+   892  checkpoint/hub/cursors          2757  make/decide/advice              4365  prove/commands
+   956  checkpoint/hub/model            2816  make/decide/conversion          4505  prove/reference
+  1168  base/options                    2874  make/readme                     4595  cli/arguments
+  1257  checkpoint/manifest             2994  make/rules                      4689  cli/display
+  1391  checkpoint/origin               3109  make/plan                       4775  cli/run
+  1591  checkpoint/card                 3195  make/stream                     4879  cli/quantize_fp8
+  1618  checkpoint/headers              3394  make/output
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -1864,6 +1864,7 @@ class Source:
     left_behind: Mapping[str, str] = field(default_factory=dict)  # the reason for each file
     card: Json = field(default_factory=dict)  # the metadata of its model card
     warnings: Sequence[str] = ()
+    weight_map: Mapping[str, str] = field(default_factory=dict)  # empty without an index
 
     @property
     def is_sentence_transformer(self) -> bool:
@@ -1916,8 +1917,8 @@ def read_source(store: Store, origin: Origin, rules: FileRules, threads: int) ->
         warnings.append(f"{store} names no licence. Find out whether you may publish the copy.")
     prefixes = {name: (len(text), checksum(text)) for name, text in checkpoint.prefixes.items()}
     copied = [name for name in stats if name not in prefixes]
-    config, tensors = checkpoint.config, checkpoint.tensors
-    return Source(store, origin, config, tensors, stats, prefixes, copied, left_behind, card, warnings)
+    config, tensors, weight_map = checkpoint.config, checkpoint.tensors, checkpoint.weight_map
+    return Source(store, origin, config, tensors, stats, prefixes, copied, left_behind, card, warnings, weight_map)
 
 
 def find_fault(store: Store, name: str, expected: ExpectedHash | None) -> str | None:

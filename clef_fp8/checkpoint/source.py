@@ -44,6 +44,7 @@ class Source:
     left_behind: Mapping[str, str] = field(default_factory=dict)  # the reason for each file
     card: Json = field(default_factory=dict)  # the metadata of its model card
     warnings: Sequence[str] = ()
+    weight_map: Mapping[str, str] = field(default_factory=dict)  # empty without an index
 
     @property
     def is_sentence_transformer(self) -> bool:
@@ -96,8 +97,8 @@ def read_source(store: Store, origin: Origin, rules: FileRules, threads: int) ->
         warnings.append(f"{store} names no licence. Find out whether you may publish the copy.")
     prefixes = {name: (len(text), checksum(text)) for name, text in checkpoint.prefixes.items()}
     copied = [name for name in stats if name not in prefixes]
-    config, tensors = checkpoint.config, checkpoint.tensors
-    return Source(store, origin, config, tensors, stats, prefixes, copied, left_behind, card, warnings)
+    config, tensors, weight_map = checkpoint.config, checkpoint.tensors, checkpoint.weight_map
+    return Source(store, origin, config, tensors, stats, prefixes, copied, left_behind, card, warnings, weight_map)
 
 
 def find_fault(store: Store, name: str, expected: ExpectedHash | None) -> str | None:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from clef_fp8.base.jsonfile import Json
+from clef_fp8.base.jsonfile import Json, list_sections
 from clef_fp8.base.warnings import KEYS_AWAITED, CopyWarning
 
 MODEL_TYPES = "gemma3n_text", "gemma4_text", "gemma4_unified_text"
@@ -12,7 +12,7 @@ IN_ATTENTION = re.compile(r"(model\.)?(language_model\.)?layers\.(\d{1,9})\.self
 
 def shares_cache(name: str, config: Json) -> bool:
     """Whether a module or tensor belongs to the attention of such a layer."""
-    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    text = list_sections(config)[-1]
     layers, shared = text.get("num_hidden_layers"), text.get("num_kv_shared_layers")
     if text.get("model_type") not in MODEL_TYPES or type(layers) is not int or type(shared) is not int:
         return False

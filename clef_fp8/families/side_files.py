@@ -1,12 +1,11 @@
 """Files beside the shards that change what an engine loads."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from clef_fp8.base.jsonfile import Json, list_sections
 from clef_fp8.base.warnings import ADAPTER_APPLIED, INDEX_DROPPED, MISTRAL_FORMAT, OUTSIDE_INDEX, CopyWarning
 from clef_fp8.checkpoint.files import INDEX, LONE_SHARD
-from clef_fp8.checkpoint.headers import Checkpoint
 from clef_fp8.checkpoint.source import Source
 
 CONSOLIDATED = re.compile(r"(^|/)consolidated[^/]*\.safetensors$")
@@ -15,16 +14,9 @@ DRAFT = re.compile(r"(.*\.)?(mtp|nextn)[._]")
 LAYER = re.compile(r"model\.(?:language_model\.)?layers\.(\d{1,9})\.")
 
 
-def read_weight_map(source: Source) -> Mapping[str, str]:
-    checkpoint = Checkpoint(source.store)
-    if INDEX in source.prefixes:
-        checkpoint.read_index()
-    return checkpoint.weight_map
-
-
-def list_outside_shards(source: Source, weight_map: Mapping[str, str]) -> set[str]:
+def list_outside_shards(source: Source) -> set[str]:
     """The tensors that transformers does not read. It reads a shard whole, whatever the index lists."""
-    shards = set(weight_map.values()) or {LONE_SHARD}
+    shards = set(source.weight_map.values()) or {LONE_SHARD}
     return {tensor.name for tensor in source.tensors.values() if tensor.file not in shards}
 
 

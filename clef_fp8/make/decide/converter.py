@@ -35,7 +35,6 @@ from clef_fp8.families.heads import may_be_tied, pair_heads, warn_of_unlike_head
 from clef_fp8.families.side_files import (
     list_outside_shards,
     list_redirections,
-    read_weight_map,
     warn_of_side_files,
     without_draft_layers,
 )
@@ -165,8 +164,7 @@ class Converter(ABC):
         yield from warn_of_latents(stored)
         yield from warn_of_dtype(self.source.config, stored)
         yield from warn_of_side_files(self.source)
-        outside = list_outside_shards(self.source, read_weight_map(self.source))
-        if strays := without_draft_layers(outside, self.source.config):
+        if strays := without_draft_layers(list_outside_shards(self.source), self.source.config):
             yield NEWLY_INDEXED.about(strays)
         if may_be_tied(self.source.config):
             yield from warn_of_unlike_head(self.source.store, pair_heads(self.source.tensors.values()))

@@ -17,7 +17,7 @@ from clef_fp8.checkpoint.origin import Origin, Trust, decide_origin
 from clef_fp8.checkpoint.source import Source, check_hashes, open_source
 from clef_fp8.checkpoint.store import Store, read_range
 from clef_fp8.checkpoint.tensors import Header
-from clef_fp8.families.side_files import list_outside_shards, read_weight_map
+from clef_fp8.families.side_files import list_outside_shards
 from clef_fp8.make.commands import Request, fetch_if_room
 from clef_fp8.prove.check import stat_files
 
@@ -56,12 +56,15 @@ def prefetch_headers(store: Store, *, sampling: bool) -> Store:
 class Side:
     source: Source
     stats: Mapping[str, object]  # from before anything was read
-    weight_map: Mapping[str, str]  # empty without an index
     others: set[str]  # the files that are not the config, the index or a shard
 
     @property
     def name(self) -> str:
         return self.source.origin.name or str(self.source.store)
+
+    @property
+    def weight_map(self) -> Mapping[str, str]:
+        return self.source.weight_map
 
     def read(self, name: str) -> bytes:
         store = self.source.store
@@ -76,7 +79,7 @@ class Side:
         return self.source.tensors.keys() - self.weight_map.keys() if self.weight_map else self.list_unread()
 
     def list_unread(self) -> set[str]:
-        return list_outside_shards(self.source, self.weight_map)
+        return list_outside_shards(self.source)
 
     @contextlib.contextmanager
     def for_walking(self) -> Iterator["Side"]:
@@ -94,7 +97,7 @@ def open_side(store: Store, origin: Origin, threads: int) -> Side:
     others = set(store.names()) - source.prefixes.keys()
     if origin.kind is not Trust.UNVERIFIED and not isinstance(store, HubModel):
         others &= origin.expected.keys() | origin.unhashed  # a file that nothing vouches for is not the original's
-    return Side(source, stats, read_weight_map(source), others)
+    return Side(source, stats, others)
 
 
 def open_copy_side(store: Store, threads: int, *, sampling: bool) -> Side:

@@ -79,6 +79,10 @@ def find_tied_embedding(head: Tensor, copy: Source, layout: Layout) -> Tensor | 
     return alike[0] if len(alike) == 1 and head.name not in layout.decoded else None
 
 
+def is_tied_in_every_engine(copy: Source, family: Family) -> bool:
+    return not family.needs_stored_head and False not in read_ties(copy.config) and not is_untied_in_vllm(copy.store)
+
+
 def find_repeated_embedding(head: Tensor, copy: Source, layout: Layout) -> Tensor | None:
     """The original's tensor that a head must equal, if only the copy stores one."""
     embedding = find_tied_embedding(head, copy, layout) if head.module == "lm_head" else None
@@ -143,8 +147,7 @@ def pair_tensors(copy: Source, family: Family, layout: Layout, activation_scales
     unneeded = []
     for name, tensor in unpaired.items():
         embedding = find_tied_embedding(tensor, copy, layout)
-        is_tied = embedding and not family.needs_stored_head and False not in read_ties(copy.config)
-        if embedding and is_tied and not is_untied_in_vllm(copy.store):
+        if embedding and is_tied_in_every_engine(copy, family):
             pairing.pairs.append(UnquantizedPair(source, tensor, copy.store, embedding))
             pairing.notes.append(f"{name} is tied and left out. The original's was held against {embedding.name}.")
         elif is_unneeded(name, layout.original):
