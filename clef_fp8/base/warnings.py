@@ -58,6 +58,11 @@ LIST_COVERS_MORE = CopyWarning(
     "In the fp8 format, transformers takes an entry of the ignore list for the start or end of a name too. So it may "
     "drop the scales of {modules}, with no error. Skip them, or use compressed-tensors' format.",
 )
+LAST_LINEAR_SKIPPED = CopyWarning(
+    "last-linear",
+    UNLESS_DEQUANTIZED + "transformers drops the scales of the last Linear of a model with no head or a tied one, with "
+    "no error. It skips that module where the config has no modules_to_not_convert.",
+)
 TENSOR_SCALES_IGNORED = fails_in_transformers(
     "tensor-scales", "ignores these scales and loads wrong weights, with no error. Use vLLM or SGLang."
 )

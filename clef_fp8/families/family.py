@@ -47,6 +47,7 @@ class Family(ModuleRules):
     tied_heads: frozenset[str] = frozenset()  # Linears that leave no trace in a checkpoint, besides lm_head
     ties_by_default: bool = False  # if the config does not say
     needs_stored_head: bool = False  # an engine's class ties none, whatever the config says
+    ends_in_linear: bool = False  # its last layer does, with no norm after it
     spellings: frozenset[str] = frozenset()  # the prefixes and classes in which its layers were tried
     module_kinds: frozenset[str] = frozenset()  # that its miniatures have, as `doubts.name_kind` names them
     # Learned replacements of names' prefixes, made after the substitutions: a table for each version that differs.
@@ -60,7 +61,7 @@ class Family(ModuleRules):
     own_config_in: Sequence[str] = ()  # the versions of vLLM that do not read its config with transformers' class
     vllm_layers: Mapping[str, VllmNames] = field(default_factory=dict)  # by version, or by version and format
     renamed_only_as_text: bool = False  # `transformers_names` apply only when it is loaded as a text model
-    router_is_linear: bool = True  # in transformers
+    own_routers: Sequence[str] = ()  # the kinds of module that have a class of their own in transformers, not Linear
 
     stacks: Stacks = field(default_factory=Stacks)
     reads_only_stacks: bool = False  # said of transformers

@@ -48,6 +48,7 @@ def with_learned_layers(family: Family, row: Json) -> Family:
         skipped={rf"(^|\.){pattern}$": reason for pattern, reason in skipped.items()},
         fused=merge_groups([*family.fused, *row.get("fused", ())]),
         needs_stored_head=family.needs_stored_head or "needs_stored_head" in row,
+        ends_in_linear=family.ends_in_linear or "ends_in_linear" in row,
         stacks=Stacks(**row["stacks"]) if "stacks" in row else family.stacks,
         reads_only_stacks=family.reads_only_stacks or "reads_only_stacks" in row,
     )
@@ -103,6 +104,7 @@ def with_learned_names(family: Family, row: Json) -> Family:
             for version in versions.split()
         },
         unstored_modules=row.get("unstored_modules", ()),
+        own_routers=row.get("own_routers", ()),
         names_kept_in=row.get("names_kept_in", ()),
         own_config_in=row.get("own_config_in", ()),
         vllm_versions=row.get("tried_in", {}).get(VLLM, ()),

@@ -132,7 +132,6 @@ FAMILIES: Mapping[str, Json] = {
         "preference": (Options(scheme="fp8-block", format=COMPRESSED), "vLLM refuses its blocks in the fp8 format"),
     },
     "nemotron_h": {
-        "router_is_linear": False,
         "limits": (Limit(EXPERTS_NEED_GATE, lambda options: options.format == FP8, "quantized experts"),),
         "preference": (Options(scheme="fp8-channel"), "vLLM misreads Nemotron's experts in the fp8 format"),
     },

@@ -17,9 +17,10 @@ from pathlib import Path
 
 from clef_fp8.base.warnings import TRANSFORMERS, VERSIONS, VLLM
 from clef_fp8.families.learned import read_learned
-from tools.engines.jobs import Json, read_report
+from tools.engines.jobs import Json, read_report, run_each
 from tools.engines.learn import learn_family
 from tools.engines.lists import list_misread, make_respelled
+from tools.engines.oneshot import list_misjudged, make_with_oneshot
 from tools.engines.page import write_page
 from tools.engines.trials import list_false_alarms, list_wrong_oks, make_copies, record_trials
 
@@ -80,6 +81,13 @@ def try_other_lists(folders: Sequence[Path]) -> list[str]:
     return [fault for place in places for fault in list_misread(place)]
 
 
+def try_oneshot(folders: Sequence[Path]) -> list[str]:
+    places = [folder / "oneshot" for folder in folders]
+    run_each(make_with_oneshot, places, "made")
+    run_engines("try", [place for place in places if any(place.glob("copies/*"))])
+    return [fault for place in places for fault in list_misjudged(place)]
+
+
 def learn_and_try(model_types: Sequence[str]) -> int:
     families: dict[str, list[Path]] = {}
     for original in sorted(WORK.glob("*/original")):
@@ -100,7 +108,9 @@ def learn_and_try(model_types: Sequence[str]) -> int:
     print(*alarms, f"The audit rejects {len(alarms)} of our copies that run.", sep="\n")
     wrong = [*list_wrong_oks(folders), *try_other_lists(folders)]
     print(*wrong, f"{len(wrong)} copies end in OK with no warning, and do not run.", sep="\n")
-    return 1 if wrong or alarms else 0
+    misjudged = try_oneshot(folders)
+    print(*misjudged, f"The audit misjudges {len(misjudged)} of oneshot's copies.", sep="\n")
+    return 1 if wrong or alarms or misjudged else 0
 
 
 if __name__ == "__main__":

@@ -14,9 +14,11 @@ import torch
 import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightTransform
+from transformers.quantizers.base import get_keys_to_not_convert
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from clef_fp8.base.warnings import UNLESS_DEQUANTIZED
+from tools.engines.held_by_vllm import LARGEST_ERROR
 from tools.engines.jobs import Json, describe_error, read_report, run_each
 from tools.engines.tags import EXPERT_NAMES, find_tags, read_tensors, split_stacks, tag_matrices
 
@@ -70,6 +72,13 @@ def ties_by_default(folder: Path) -> bool:
     return any(getattr(type(each), "tie_word_embeddings", False) for each in (config, config.get_text_config()))
 
 
+def list_skipped_by_default(model: Any) -> Iterator[str]:
+    """What this class or its base skips where an fp8 config has no list, and would otherwise quantize."""
+    for each in (model, model.base_model):
+        linears = {name for name, module in each.named_modules() if isinstance(module, torch.nn.Linear)}
+        yield from linears.intersection(get_keys_to_not_convert(each))
+
+
 def list_renamings(model: Any) -> list[Any] | None:
     """As `Renaming`s. None if one has code of its own."""
     renamings = []
@@ -112,12 +121,14 @@ def ask(folder: Path) -> Json:
     return report | {
         "ties_head": ties_head(type(original), original.config),
         "ties_by_default": ties_by_default(folder),
+        "skipped_by_default": sorted(list_skipped_by_default(original)),
     }
 
 
 def load_copy(folder: Path, copy: Path) -> Any:
     """By its own lines. One that has none, as it is warned of, is tried all the same."""
-    if lines := re.search(r"```python\n(.*?)```", (copy / "QUANTIZATION.md").read_text(), re.DOTALL):
+    advice = "".join(path.read_text() for path in copy.glob("QUANTIZATION.md"))
+    if lines := re.search(r"```python\n(.*?)```", advice, re.DOTALL):
         names: dict[str, Any] = {}
         with contextlib.chdir(copy):
             exec(lines[1], names)
@@ -175,7 +186,8 @@ def try_copies(folder: Path) -> Json:
     for copy in sorted(folder.glob("copies/*/")):
         try:
             model = load_copy(folder, copy)
-            limit = json.loads((copy / "MANIFEST.json").read_bytes())["relative_error_max"]
+            is_ours = (copy / "MANIFEST.json").exists()
+            limit = read_report(copy, "MANIFEST")["relative_error_max"] if is_ours else LARGEST_ERROR[4]
             is_finite = not answers or answer(model).isfinite().all()  # first, as that dequantizes a mix
             faults = list(find_faults(model, original, limit)) or ([] if is_finite else ["Its answer is not finite."])
             if has_text_model and not faults:

@@ -22,6 +22,11 @@ def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}"[:200]
 
 
+def is_error(fault: str) -> bool:
+    """Whether the engine said so itself, and loaded no wrong weights."""
+    return bool(re.match(r"\w+Error:", fault))
+
+
 def work_through(job: Callable[[Path], Json], reports: Sequence[Path]) -> None:
     for report in reports:
         report.parent.mkdir(parents=True, exist_ok=True)

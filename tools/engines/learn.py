@@ -12,6 +12,7 @@ from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
 from clef_fp8.checkpoint.tensors import leaf, with_wildcards
 from clef_fp8.families.doubts import list_prefixes, name_kind
 from clef_fp8.families.family import Stacks, rename_prefix
+from clef_fp8.families.heads import is_embedding
 from clef_fp8.families.learned import NEVER_IN_VLLM, merge_groups
 from clef_fp8.families.mappers import VLLM_CLASSES, Rule, map_module, map_name
 from clef_fp8.families.modules import rename
@@ -161,6 +162,13 @@ def list_tied_heads(answer: Json) -> Iterator[str]:
             yield module["name"]
 
 
+def list_odd_embeddings(answer: Json) -> Iterator[str]:
+    """Those that no name gives away."""
+    stored = (name for module in answer["modules"] if module["class"] == "Embedding" for name in module["stored"])
+    modules = (name.removesuffix(".weight") for name in stored)
+    yield from (leaf(module) for module in modules if not is_embedding(module))
+
+
 def learn_stacks(shapes: Mapping[str, Sequence[int]], expert_names: str | None) -> Json | None:
     stacks = {}
     for name, shape in shapes.items():
@@ -210,6 +218,8 @@ def learn_family(folders: Sequence[Path]) -> Json:
     in_transformers, in_vllm = read_answers(folders, "transformers"), read_answers(folders, "vllm")
     matrices = [matrix for answer in in_transformers for matrix in list_matrices(answer)]
     candidates = [(name, module["class"], shape) for name, module, shape in matrices if is_candidate(name)]
+    routers = [(name_kind(name), module["class"]) for name, module, _ in matrices if ROUTER.search(name)]
+    not_linears = {leaf(name) for name, _, _ in candidates}.union(*map(list_odd_embeddings, in_transformers))
     layer_lists = [layers for answer in in_vllm for layers in answer["layers"].values()]
     layers = [layer for layers in layer_lists for layer in layers]
 
@@ -240,12 +250,14 @@ def learn_family(folders: Sequence[Path]) -> Json:
         "module_kinds": " ".join(sorted({kind for answer in in_transformers for kind in list_module_kinds(answer)})),
         "linears": sorted(linears),
         "not_linears": sorted(
-            {leaf(name) for name, _, _ in candidates} - {leaf(name) for name, kind, _ in candidates if kind == "Linear"}
+            not_linears - {leaf(name) for name, module, _ in matrices if module["class"] == "Linear"}
         ),
+        "own_routers": sorted({name for name, _ in routers} - {name for name, kind in routers if kind == "Linear"}),
         "skipped": shorten(skipped, known - skipped.keys()),
         "fused": sorted(sorted(group) for group in groups if len(group) > 1 and group not in ORDINARY.fused),
         "tied_heads": sorted({name for answer in in_transformers for name in list_tied_heads(answer)}),
         "ties_by_default": any(answer["ties_by_default"] for answer in in_transformers),
+        "ends_in_linear": any(numbers_in(name) for answer in in_transformers for name in answer["skipped_by_default"]),
         "needs_stored_head": not all(answer["ties_head"] for answer in (*in_transformers, *in_vllm)),
         "stacks": max(filter(None, stacks), key=len, default=None),
         "reads_only_stacks": any(answer["reads_only_stacks"] for answer in in_transformers),

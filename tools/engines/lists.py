@@ -22,7 +22,7 @@ from clef_fp8.families.table import family_of
 from clef_fp8.prove.audit.config.declarations import check_declarations
 from clef_fp8.prove.audit.layout import read_layout
 from clef_fp8.prove.audit.sides import open_copy_side
-from tools.engines.jobs import Json
+from tools.engines.jobs import Json, is_error
 from tools.engines.learn import read_answers
 from tools.engines.trials import is_warned_of
 
@@ -161,7 +161,7 @@ def list_misread(place: Path, *, loudly: bool = False) -> Iterator[str]:
             if loudly and cells[f"{name.partition('-')[0]}-base"]["faults"]:
                 continue  # it refuses the format, and not the list
             for fault in cell["faults"][:1]:
-                if bool(re.match(r"\w+Error:", fault)) != loudly:
+                if is_error(fault) != loudly:
                     continue
                 verdict = clef_fp8.verify(place / "copies" / name, src=place / "original", allow_faithful=True)
                 if not is_warned_of(fault, engine, version, verdict.warnings):

@@ -8,8 +8,7 @@ import sys
 import pytest
 import transformers
 from checkpoints import INDEX, ROOT, edit_json, read
-from compare_support import make_model
-from prove.audit.copies import TEMPLATE, assert_different, edit_file, ours, with_tokenizer
+from prove.audit.copies import TEMPLATE, assert_different, edit_file, with_tokenizer
 
 from clef_fp8 import verify
 
@@ -300,18 +299,6 @@ def test_a_second_token_with_the_same_id_always_counts(pair, side):
         assert_different(verify(copy, src=source), WHOLE, "Paris")
 
 
-def test_a_setting_that_a_processor_does_not_save_may_not_go(tmp_path):
-    source = make_model("Llama 4", tmp_path / "source")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    transformers.Llama4Processor(transformers.Llama4ImageProcessor(), tokenizer).save_pretrained(source)
-    edit_json(source / "processor_config.json", pixel_shuffle_ratio=0.25)
-    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
-    edit_json(copy / "processor_config.json")
-    assert verify(copy, src=source).ok
-    edit_file(copy / "processor_config.json", lambda settings: settings.pop("pixel_shuffle_ratio"))
-    assert_different(verify(copy, src=source), "processor_config.json", "downsample_ratio is 4")
-
-
 def test_a_file_that_only_others_read_may_be_indented_but_not_reordered(pair):
     source, copy = pair
     (source / "modules.json").write_text('[{"a": true, "b": true}]')
@@ -319,37 +306,6 @@ def test_a_file_that_only_others_read_may_be_indented_but_not_reordered(pair):
     assert verify(copy, src=source).ok
     (copy / "modules.json").write_text('[{"b": true, "a": true}]')  # of several ways to pool, vLLM takes the first
     assert_different(verify(copy, src=source), "modules.json", "another order")
-
-
-@pytest.mark.parametrize("setting", [{"do_rescale": None}, {"padding_side": "right"}])
-def test_a_processor_reads_even_the_tokenizers_nulls_and_defaults(tmp_path, setting):
-    source = make_model("Mistral Small 3", tmp_path / "source")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    transformers.LlavaProcessor(transformers.CLIPImageProcessor(), tokenizer, patch_size=14).save_pretrained(source)
-    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
-    transformers.AutoProcessor.from_pretrained(source).save_pretrained(copy)
-    assert verify(copy, src=source).ok
-    edit_json(copy / SETTINGS, **setting)
-    assert_different(verify(copy, src=source), SETTINGS, "for the processor")
-
-
-@pytest.mark.parametrize(
-    ("name", "edit", "words"),
-    [
-        ("preprocessor_config.json", lambda settings: settings.pop("image_mean"), "image_mean is left to its default"),
-        ("processor_config.json", lambda settings: settings.update(do_rescale=None), "do_rescale is null"),
-    ],
-)
-def test_a_processors_defaults_are_not_vllms(tmp_path, name, edit, words):
-    """After either edit, vLLM 0.36 gives the tower pixels from 0 to 255."""
-    source = make_model("Qwen2.5-VL", tmp_path / "source")
-    transformers.Qwen2VLImageProcessor().save_pretrained(source)
-    (source / "processor_config.json").write_text('{"processor_class": "Qwen2_5_VLProcessor"}')
-    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
-    edit_file(copy / name, edit)
-    before, after = (transformers.AutoProcessor.from_pretrained(each).to_dict() for each in (source, copy))
-    assert before == after
-    assert_different(verify(copy, src=source), name, words)
 
 
 def test_a_rope_that_another_key_overrides_is_not_taken_for_loaded(pair):

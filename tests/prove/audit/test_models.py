@@ -1,5 +1,6 @@
 """Other architectures than Llama and, with CLEF_PRESETS=all, every family and the real SmolLM2-135M."""
 
+import json
 import re
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from prove.audit.copies import assert_different, edit_tensors, gptq, model_free,
 from prove.audit.spellings import SAVED_BY_5, spell_as_released
 
 from clef_fp8 import plan, verify
+from tools.engines.miniatures import build
+from tools.engines.oneshot import make_with_oneshot
 
 slow = pytest.mark.skipif(not EXHAUSTIVE, reason="CLEF_PRESETS is not `all`")
 WRITTEN = [name for name in FAMILIES if "gpt-oss" not in name]
@@ -51,6 +54,22 @@ def test_oneshots_copy_is_exact_unless_an_engine_misreads_it(tmp_path, family):
     assert not re.search("in the original|cannot judge|cannot load", str(faults)), verdict.differences
     is_incomplete = auto.from_pretrained(copy, output_loading_info=True)[1]["missing_keys"]
     assert is_incomplete or sweep.try_in("vllm")[copy]["faults"], verdict.differences
+
+
+@pytest.mark.parametrize(
+    ("model_type", "class_name"),
+    [
+        ("hy_v3", "HYV3ForCausalLM"),  # transformers renames its router
+        ("qwen3_omni_moe_thinker", "Qwen3OmniMoeThinkerForConditionalGeneration"),  # only 5.27 renames its router
+        ("qwen2_5_omni_thinker", "Qwen2_5OmniThinkerForConditionalGeneration"),  # audio_bos_eos_token is an embedding
+    ],
+)
+def test_oneshot_need_not_list_what_is_no_linear_under_every_name(tmp_path, model_type, class_name):
+    folder = tmp_path / model_type
+    built = build({model_type: (class_name, class_name)}, folder)
+    (folder / "built.json").write_text(json.dumps(built))
+    assert "fp8-all" not in make_with_oneshot(folder / "oneshot")
+    assert "config.json" not in verify(folder / "oneshot" / "copies" / "fp8-all", src=folder / "original").differences
 
 
 @pytest.mark.parametrize("family", ["Qwen3.5-MoE", "Qwen3-VL-MoE"])

@@ -6,7 +6,6 @@ import pytest
 import torch
 import transformers
 from checkpoints import INDEX, edit_json, load
-from compare_support import make_model
 from families.miniatures import FAMILIES, save_miniature
 from prove.audit.copies import assert_different, edit_file, edit_quantization, edit_tensors, ours, tiny_llama
 from safetensors.torch import save_file
@@ -191,32 +190,6 @@ def test_a_family_that_transformers_reads_only_by_dequantizing_is_warned_of(tmp_
     assert "dequantize=True" in (copy / "QUANTIZATION.md").read_text()
 
 
-@pytest.mark.parametrize(("key", "is_ok"), [("image_mean", False), ("rescale_factor", True)])
-def test_a_default_may_be_written_out_only_if_it_is_vllms_too(tmp_path, key, is_ok):
-    """With no image_mean, vLLM 0.36 normalizes no pixel."""
-    source, name = make_model("Qwen2.5-VL", tmp_path / "source"), "preprocessor_config.json"
-    transformers.Qwen2VLImageProcessor().save_pretrained(source)
-    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
-    edit_file(source / name, lambda settings: settings.pop(key))
-    differences = verify(copy, src=source).differences
-    assert differences == (
-        {} if is_ok else {name: f"{key} is written out, and vLLM has another default for the original"}
-    )
-
-
-def test_a_processor_may_not_be_cut_to_the_keys_of_a_file_that_it_hides(tmp_path):
-    """vLLM 0.36 then gives the tower pixels from 0 to 255."""
-    source = make_model("Qwen2.5-VL", tmp_path / "source")
-    parts = transformers.Qwen2VLImageProcessor(), transformers.AutoTokenizer.from_pretrained(source)
-    transformers.Qwen2_5_VLProcessor(*parts, transformers.Qwen2VLVideoProcessor()).save_pretrained(source)
-    short = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 14}
-    (source / "preprocessor_config.json").write_text(json.dumps(short))
-    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
-    assert verify(copy, src=source).ok
-    edit_json(copy / "processor_config.json", image_processor=short)
-    assert_different(verify(copy, src=source), "processor_config.json", "is left to its default")
-
-
 @pytest.mark.parametrize("keys", [("max_len", "model_max_length"), ("model_max_length", "max_len")])
 def test_a_tokenizers_length_may_not_gain_or_lose_its_newer_name(tmp_path, keys):
     """vLLM limits an embedding model's context by the newer name alone."""
@@ -302,3 +275,18 @@ def test_and_so_is_a_second_set_that_no_index_hid(tmp_path):
     save_file({"model.norm.weight": torch.ones(256)}, source / "patch.safetensors")
     copy = edit_tensors(ours(source, tmp_path / "copy", "W8A8"), lambda tensors: None)
     assert "no longer reads patch.safetensors" in str(verify(copy, src=source).warnings)
+
+
+@pytest.mark.parametrize("model_type", ["olmo", "llama"])
+@pytest.mark.parametrize("lists", [{}, {"modules_to_not_convert": ["lm_head"]}, {"ignored_layers": ["lm_head"]}])
+def test_a_last_linear_that_transformers_skips_by_default_is_warned_of(tmp_path, monkeypatch, model_type, lists):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(model_type, vocab_size=320, eos_token_id=1, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config, dtype="bfloat16").save_pretrained(tmp_path / "source")
+    copy = ours(tmp_path / "source", tmp_path / "copy", "fp8-block")
+    edit_quantization(copy, lambda settings, _: (settings.pop("modules_to_not_convert"), settings.update(lists)))
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    unread = transformers.AutoModel.from_pretrained(copy, output_loading_info=True)[1]["unexpected_keys"]
+    verdict = verify(copy, src=tmp_path / "source")
+    assert verdict.ok
+    assert ("last Linear" in str(verdict.warnings)) == ("scale" in str(unread)) == (model_type == "olmo" and not lists)

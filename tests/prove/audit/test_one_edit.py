@@ -37,7 +37,7 @@ def release(tmp_path_factory):
         "chat_template.json": {"chat_template": TEMPLATE},
         "processor_config.json": {"processor_class": "Gemma3Processor", "image_seq_length": 4},
         "preprocessor_config.json": {"image_processor_type": "Gemma3ImageProcessor", "do_normalize": True}
-        | {"size": {"height": 28, "width": 28}, "image_mean": [0.4] * 3, "resample": 2},
+        | {"size": {"height": 28, "width": 28}, "image_mean": [0.4] * 3, "image_std": [0.3] * 3, "resample": 2},
     }
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))

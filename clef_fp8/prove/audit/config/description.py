@@ -36,6 +36,7 @@ CACHE_SCALE = re.compile(r"\.\w*att\w*(\.[kv]_proj)?\.[kv]_scale$")
 IN_ATTENTION = {"q_proj", "k_proj", "qkv_proj", "kv_a_proj_with_mqa", "query_key_value", "c_attn", "W_pack", "wk"}
 IN_ATTENTION |= {"wkv", "wqkv", "Wqkv"}
 MODELOPT_SCALE_DTYPES = {MXFP8: ["U8"], NVFP4: ["F8_E4M3"]}  # vLLM 0.22 casts any other by value
+FP8_LISTS = "modules_to_not_convert", "ignored_layers"
 MISDESCRIBED = "it does not describe the tensors of"
 
 
@@ -117,10 +118,9 @@ class Description:
 
     def check_fp8(self, quantization: Json) -> Iterator[str]:
         block: Any = tuple(quantization.get("weight_block_size") or TENSOR)
-        keys = "modules_to_not_convert", "ignored_layers"
         allowed: Allowed = {
             **may_have.UNUSED,
-            **dict.fromkeys((*keys, "weight_block_size"), (None, list)),
+            **dict.fromkeys((*FP8_LISTS, "weight_block_size"), (None, list)),
             "quant_method": [FP8],
             "fmt": [None, "e4m3", "float8_e4m3fn"],
             "activation_scheme": ["dynamic", "static"] if block == TENSOR else ["dynamic"],
@@ -128,7 +128,7 @@ class Description:
             "dequantize": [None, False],
         }
         yield from unexpected(quantization, allowed)
-        lists = {tuple(quantization[key]) for key in keys if quantization.get(key) is not None}
+        lists = {tuple(quantization[key]) for key in FP8_LISTS if quantization.get(key) is not None}
         for listed in sorted(lists) or [("lm_head",)]:
             targeting = Targeting(self.modules, FP8, [ANY_LINEAR], listed)
             yield from targeting.list_faults()

@@ -7,6 +7,7 @@ from clef_fp8.base.options import Options
 from clef_fp8.base.warnings import (
     CACHE_SHARED,
     EXPERT_SCALES_DROPPED,
+    LAST_LINEAR_SKIPPED,
     MODELOPT_IGNORED,
     NAMES_UNKNOWN,
     NOT_AS_TEXT_MODEL,
@@ -29,7 +30,7 @@ from clef_fp8.families.shared_cache import shares_cache
 from clef_fp8.formats.fp8 import warn_of_kept_in_f32
 from clef_fp8.formats.hardware import list_dropping_experts, warn_of_latents
 from clef_fp8.make.decide.converter import is_of_experts
-from clef_fp8.prove.audit.config.description import CACHE_SCALE, Description
+from clef_fp8.prove.audit.config.description import CACHE_SCALE, FP8_LISTS, Description
 from clef_fp8.prove.audit.config.modelopt import list_modelopt_limits
 from clef_fp8.prove.audit.files.judge import read_ties
 from clef_fp8.prove.audit.layout import Layout, QuantizedWeight
@@ -123,8 +124,12 @@ def list_misreadings(description: Description) -> Iterator[CopyWarning]:
     yield from list_doubts(family, modules.source, layout.method, modules.quantized, modules.skipped)
     yield from warn_of_dtype(modules.source.config, modules.source.tensors.values())
     yield from warn_of_unlike_head(modules.source.store, list_reordered_ties(layout, modules.source))
-    if layout.method == MODELOPT and (quantization := find_quantization(modules.source)):
+    quantization = find_quantization(modules.source)
+    if quantization and layout.method == MODELOPT:
         yield from list_modelopt_limits(quantization)
+    if quantization and layout.method == FP8 and family.ends_in_linear:
+        has_list = any(quantization.settings.get(key) is not None for key in FP8_LISTS)
+        yield from [] if has_list else [LAST_LINEAR_SKIPPED]
     if layout.method == COMPRESSED and family.renamed_otherwise:
         yield NAMES_UNKNOWN
     if description.misleads_text_model:

@@ -11,6 +11,7 @@ from clef_fp8.base.warnings import TRANSFORMERS, VERSIONS, VLLM
 from clef_fp8.checkpoint.patterns import match_each
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, MODELOPT
 from clef_fp8.checkpoint.tensors import leaf
+from clef_fp8.families.doubts import name_kind
 from clef_fp8.families.family import rename_prefix
 from clef_fp8.families.heads import HEADS
 from clef_fp8.families.mappers import VllmNames, apply_renamings, map_expression, map_module, map_name, with_values
@@ -43,6 +44,11 @@ class Reader:
 
     def rename(self, entry: str) -> str:
         return entry
+
+    def name_router(self, module: str) -> list[str]:
+        """One that this engine never quantizes may be listed as it is stored, or as transformers has it."""
+        by_version = self.modules.family.renamings.values()
+        return [module, *(apply_renamings(each, f"{module}.weight").removesuffix(".weight") for each in by_version)]
 
     def read_ignored(self, entry: str) -> Iterable[str]:
         """What the entry reaches, as names and `re:` expressions."""
@@ -121,8 +127,8 @@ class Transformers(Reader):
         if module in self.modules.others:
             names |= {rename_prefix(module, family.saved_as)}
             return [Lookup(module, [name], is_linear=False) for name in names]
-        if not family.router_is_linear and ROUTER.search(module):  # so either name will do
-            return [Lookup(module, [module, *names])]
+        if module in self.modules.skipped and name_kind(module) in family.own_routers:
+            return [Lookup(module, [*self.name_router(module), *names])]
         return [Lookup(module, sorted(names))] if is_expert else [Lookup(module, [name]) for name in names]
 
     def rename_module(self, module: str, end: str = ".") -> str:
@@ -171,8 +177,9 @@ class Vllm(Reader):
             yield from self.look_up_experts(module)
             return
         if self.learned.skips_routers and ROUTER.search(module) and module in self.modules.skipped:
-            # Not all formats were asked, so it must still be listed, under either name.
-            yield from (Lookup(module, [name, self.rename(module)]) for name in self.name_layer(module))
+            # Not all formats were asked, so it must still be listed.
+            listed = list(map(self.rename, self.name_router(module)))
+            yield from (Lookup(module, [name, *listed]) for name in self.name_layer(module))
             return
         if leaf(module) in HEADS and self.rule_count == len(self.learned.rules):
             yield from (Lookup(module, [name], is_linear=is_linear) for name in self.learned.heads)

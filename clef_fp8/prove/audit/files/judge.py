@@ -28,7 +28,6 @@ from clef_fp8.prove.audit.files.json_diff import ABSENT, Change, compare_texts, 
 from clef_fp8.prove.audit.files.loading import (
     AS_SAVED,
     GENERATION,
-    PREPROCESSOR,
     PROCESSOR,
     PROCESSOR_PARTS,
     TEMPLATE,
@@ -48,8 +47,9 @@ LOADERS: dict[Loader, str] = {
         | (vocab|merges)\.txt | (tokenizer|spiece|sentencepiece\.bpe)\.model | normalizer\.json
         | (chat_template|additional_chat_templates/[^/]+)\.jinja""",
     loading.load_processor: r"(video_)?(pre)?processor_config\.json",
+    loading.load_pixel_scaling: "",  # it has no file of its own
 }
-JUDGED = re.compile("|".join(LOADERS.values()), re.VERBOSE)
+JUDGED = re.compile("|".join(filter(None, LOADERS.values())), re.VERBOSE)
 VOCABULARY = re.compile(rf"(?!.*\.(py|pkl|bin|pth?|safetensors)$)({OF_A_TOKENIZER})", re.VERBOSE)  # no code or weights
 TIED = "tie_word_embeddings"
 READ_BY_KEY = re.compile(r".*config\.json|special_tokens_map\.json|added_tokens\.json")  # the others count as a whole
@@ -68,8 +68,6 @@ IN_EVERY_CONFIG = {
     "output_hidden_states",
     *MAY_DIFFER,
 }
-# What vLLM assumes where a processor's file states none.
-PIXELS_IN_VLLM = {"do_normalize": True, "do_rescale": True, "rescale_factor": 1 / 255, "image_mean": None}
 OWN_CODE = re.compile(r'"(auto_map|trust_remote_code)": ')
 LOADING = threading.Lock()  # a load changes settings of the whole process
 
@@ -181,7 +179,7 @@ class Judge:
         for loader, pattern in LOADERS.items():
             own = sorted(name for name in changed if re.fullmatch(pattern, name, re.VERBOSE))
             if own or not faults:  # each loader reads the others' files too
-                faults += self.compare(loader, own, min(own or changed))
+                faults += self.compare(loader, own, min(own or set(changed) & PROCESSOR_PARTS.keys() or changed))
         return list(dict.fromkeys(faults))
 
     def compare(self, loader: Loader, changed: Sequence[str], blamed: str) -> list[Fault]:
@@ -226,17 +224,14 @@ class Judge:
         return name == TEMPLATE and change.before is None and change.after in wanted.state[TEMPLATE].values()
 
     def list_unstated(self, found: Loaded) -> Iterator[str]:
-        """vLLM reads a processor's files itself, and with no image_mean there it normalizes no pixel."""
+        """vLLM's classes read keys from a processor's files themselves."""
         for name in PROCESSOR_PARTS.keys() & found.repeated.keys():
             before, after, saved = list_stated(self.original, name), list_stated(self.copy, name), found.repeated[name]
             if after == before:
                 continue
             for stated in after or [set()]:  # one place may hide another, and readers differ in which
-                if lost := set().union(*before).intersection({*saved, *PIXELS_IN_VLLM}) - stated:
+                if lost := set().union(*before).intersection(saved) - stated:
                     yield f"{min(lost)} is left to its default, which vLLM does not take from transformers"
-                for key, default in PIXELS_IN_VLLM.items() if name == PREPROCESSOR else ():
-                    if key in stated and any(key not in each for each in before) and saved.get(key) != default:
-                        yield f"{key} is written out, and vLLM has another default for the original"
 
     def list_unloaded(self, name: str, found: Loaded) -> Iterator[str]:
         """What the copy's file says that is neither the original's nor what was loaded."""

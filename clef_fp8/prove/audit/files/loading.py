@@ -116,7 +116,25 @@ def load_processor(folder: Path) -> Loaded:
     whole = as_json({key: held[key] for key in held.keys() - {"chat_template"}} | processor.to_dict())
     repeated: Json = {name: next(filter(None, map(whole.get, keys)), {}) for name, keys in PROCESSOR_PARTS.items()}
     repeated |= {PROCESSOR: whole, PREPROCESSOR: repeated[PREPROCESSOR] or whole}
-    return Loaded({PROCESSOR: whole}, repeated)
+    holders = {"processor": processor, "tokenizer": getattr(processor, "tokenizer", None)}  # a class may bring its own
+    templates = {f"the {name}'s chat template": getattr(each, "chat_template", None) for name, each in holders.items()}
+    return Loaded({PROCESSOR: whole, TEMPLATE: templates}, repeated)
+
+
+def load_pixel_scaling(folder: Path) -> Loaded:
+    """vLLM reads this from the files itself, with no processor's defaults. A test holds the two together."""
+    paths = (folder / name for name in (PROCESSOR, PREPROCESSOR, SETTINGS))
+    nested, flat, of_tokenizer = (read_json(path) if path.exists() else {} for path in paths)
+    stated = next((each for each in (nested, flat, of_tokenizer) if "processor_class" in each), {})
+    stated = stated.get("image_processor", stated)
+    if stated.keys().isdisjoint(["do_normalize", "do_rescale", "image_mean", "image_std"]):
+        stated = flat if nested.get("image_processor") is None else nested["image_processor"]
+    stated = stated.get("media_proc_cfg", stated)
+    is_whole = "image_mean" in stated and "image_std" in stated
+    factor = stated.get("rescale_factor", 1 / 255) if stated.get("do_rescale", is_whole) else 1
+    normalizes = stated.get("do_normalize", is_whole)
+    scaling = {"rescale_factor": factor} | {key: stated.get(key) for key in ("image_mean", "image_std") if normalizes}
+    return Loaded({PREPROCESSOR: {f"in vLLM, {key}": value for key, value in scaling.items()}}, {})
 
 
 def parse(name: str, data: bytes) -> Any:
