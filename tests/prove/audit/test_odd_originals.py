@@ -7,7 +7,7 @@ import torch
 import transformers
 from checkpoints import INDEX, edit_json, load
 from families.miniatures import FAMILIES, save_miniature
-from prove.audit.copies import assert_different, edit_file, edit_quantization, edit_tensors, ours, tiny_llama
+from prove.audit.copies import DOWN, assert_different, edit_file, edit_quantization, edit_tensors, ours, tiny_llama
 from safetensors.torch import save_file
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
@@ -290,3 +290,15 @@ def test_a_last_linear_that_transformers_skips_by_default_is_warned_of(tmp_path,
     verdict = verify(copy, src=tmp_path / "source")
     assert verdict.ok
     assert ("last Linear" in str(verdict.warnings)) == ("scale" in str(unread)) == (model_type == "olmo" and not lists)
+
+
+def test_one_huge_row_does_not_make_the_others_negligible(tmp_path):
+    def enlarge(tensors):
+        tensors[f"{DOWN}.weight"][0] *= 2**15
+
+    def erase(tensors):
+        tensors[f"{DOWN}.weight"][1:], tensors[f"{DOWN}.weight_scale"][1:] = 0, 1
+
+    source = edit_tensors(tiny_llama(tmp_path / "source"), enlarge)
+    copy = edit_tensors(ours(source, tmp_path / "copy", "W8A8"), erase)
+    assert_different(verify(copy, src=source, allow_faithful=True), f"{DOWN}.weight", "unfit scales")

@@ -149,3 +149,12 @@ def test_a_processor_does_not_take_the_tokenizers_template(release, tmp_path):
     with pytest.raises(ValueError, match="chat template"):
         transformers.AutoProcessor.from_pretrained(copy).apply_chat_template([{"role": "user", "content": "a"}])
     assert_different(verify(copy, src=release), "chat_template.json", "the processor's chat template is null")
+
+
+@pytest.mark.parametrize(("key", "is_same"), [("pixel_values", False), ("input_ids", False), ("min_p", True)])
+def test_a_null_generation_setting_counts_unless_it_is_a_known_one(release, tmp_path, key, is_same):
+    copy, twin = ours(release, tmp_path / "copy", "W4A16"), shutil.copytree(release, tmp_path / "twin")
+    for folder in (copy, twin):
+        edit_json(folder / "generation_config.json", _from_model_config=False, **{key: None})
+    assert (observe(twin) == observe(release)) == is_same
+    assert verify(copy, src=release).ok == is_same

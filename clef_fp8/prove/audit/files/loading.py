@@ -48,7 +48,9 @@ def load_generation(folder: Path) -> Loaded:
     from transformers import AutoConfig, GenerationConfig
 
     def list_set(settings: Any) -> Json:
-        return {key: value for key, value in as_json(settings.to_dict()).items() if value is not None}
+        """A key of another name counts even if it is null: generate() then withholds that argument from the model."""
+        stated = as_json(settings.to_dict())
+        return {key: value for key, value in stated.items() if value is not None or key not in known}
 
     known, config = GenerationConfig().to_dict(), read_json(folder / CONFIG)
     older = list_set(GenerationConfig.from_model_config(config))
@@ -60,7 +62,8 @@ def load_generation(folder: Path) -> Loaded:
     defaults = GenerationConfig._get_default_generation_params()
     both = {key: (defaults | older | newer).get(key) for key in defaults.keys() & known.keys()}
     off = dict.fromkeys(("output_attentions", "output_hidden_states"), False)
-    return Loaded({GENERATION: off | newer, CONFIG: both, f"in vLLM, {GENERATION}": off | in_vllm}, {})
+    state = {GENERATION: off | newer, CONFIG: both, f"in vLLM, {GENERATION}": off | in_vllm}
+    return Loaded(state, {GENERATION: dict.fromkeys(known) | off | newer})
 
 
 def load_tokenizer(folder: Path) -> Loaded:

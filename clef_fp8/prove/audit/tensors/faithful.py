@@ -20,7 +20,7 @@ SCALE_ROUNDING = 1.01
 LARGEST_DRIFT = 0.05
 # GPTQ moves each value to make up for the error of others. That costs up to this many times the error of rounding.
 CALIBRATION_COST, LARGEST_CALIBRATED_ERROR = 3, 0.5
-NEGLIGIBLE = 1e-4  # of a strip's absmax. Below this, scales underflow or are held at a floor.
+NEGLIGIBLE = 1e-4  # below this, scales underflow or are held at a floor
 
 
 @dataclass
@@ -132,6 +132,7 @@ def find_unfit_scales(element: Element, scales: Array, absmaxes: Array, restored
     least = scales * top * np.where(is_coarse, FILLED_BY_COARSE_SCALE, FILLED)
     # The MX standard rounds its exponents down, which lets an absmax come up to the next power of two.
     most = scales * SCALE_ROUNDING * (2 ** math.ceil(math.log2(top)) if stored_as in {"U8", "F8_E8M0"} else beyond_top)
-    is_negligible = np.maximum(absmaxes, restored) <= NEGLIGIBLE * absmaxes.max()
+    largest = absmaxes.max() if stored_as == "F8_E4M3" else min(1, absmaxes.max())  # only NVFP4's floor is relative
+    is_negligible = np.maximum(absmaxes, restored) <= NEGLIGIBLE * largest
     is_harmless = is_negligible & (scales >= 0) & (scales <= max(1, absmaxes.max() / top))
     return np.asarray(~(((least <= absmaxes) & (absmaxes <= most)) | is_harmless))
