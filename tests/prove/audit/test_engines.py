@@ -17,8 +17,10 @@ from prove.audit.copies import (
     model_free,
     oneshot,
     ours,
+    save_tokenizer,
     static,
     tiny_llama,
+    with_data,
     with_tokenizer,
 )
 
@@ -141,3 +143,13 @@ def test_gpt_neoxs_embedding_is_no_linear(tmp_path):
     assert verify(kept, src=source).grade == "EXACT"
     coded = model_free(source, tmp_path / "coded", "FP8_DYNAMIC", ["embed_out"])
     assert_different(verify(coded, src=source), "config.json", "would misread gpt_neox.embed_in")
+
+
+def test_only_the_oldest_transformers_is_said_to_drop_the_scales_of_experts_in_packed_rows(tmp_path):
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+
+    source = save_miniature(FAMILIES["Qwen3-MoE"], tmp_path / "source")
+    save_tokenizer(source)
+    groups = {"group_0": {"targets": ["Linear"], "weights": {"type": "int", "num_bits": 4, "strategy": "channel"}}}
+    copy = with_data(source, tmp_path / "copy", QuantizationModifier(config_groups=groups, ignore=["lm_head"]))
+    assert "transformers 5.12 drops the scales of experts" in str(verify(copy, src=source).warnings)

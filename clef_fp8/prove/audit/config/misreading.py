@@ -55,7 +55,8 @@ def list_expert_limits(layout: Layout, family: Family) -> Iterator[CopyWarning]:
     quantized = [layout.quantized[tensor.name] for tensor in experts if tensor.name in layout.quantized]
     if layout.method == COMPRESSED and quantized:
         args, *others = {qweight.args for qweight in layout.quantized.values()}
-        scheme = Scheme(COMPRESSED, "channel" if args.block == ROW else "group", args)
+        is_packed = quantized[0].tensors[0].dtype == "I32"  # as only our schemes with groups are
+        scheme = Scheme(COMPRESSED, "group" if is_packed else "channel", args)
         if others or not args.symmetric:
             yield EXPERT_SCALES_DROPPED
         elif versions := list_dropping_experts(scheme, family):

@@ -86,7 +86,7 @@ def check_weights(common_layout: object, group: Json, qweight: QuantizedWeight) 
     elif not layout or declared not in formats or common_layout not in (*formats, "mixed-precision"):
         yield "its format does not describe the tensors of"
     elif read_args(weights) != args or (strategy == "tensor_group") != (layout == Nvfp4.layout):
-        yield "its type, bits or blocks do not describe the tensors of"
+        yield f"its type, bits or blocks do not describe what is read here as {qweight.kind}, in"
     # vLLM chooses its method by this word, so a group may not be spelled as a block of one row.
     may_be_block = layout != PackedInt.layout and args.block[0] != 1
     allowed = {
