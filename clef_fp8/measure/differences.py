@@ -1,5 +1,6 @@
 """Ways in which a copy differs from its original that running the two does not measure. Each one bars a PASS."""
 
+import re
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -12,6 +13,7 @@ from clef_fp8.prove.audit.verdict import check_around_weights
 
 BEYOND_ROUNDING = 0.5  # a relative error that no format that we read reaches
 NEGLIGIBLE = 1e-5  # the rows of unused tokens may be too small for a format to hold
+EXPERT = re.compile(r"(.*experts)\.(\d+)\.")  # where each is a module of its own
 
 
 def compare_around_weights(original: ModelFiles, copy: ModelFiles) -> tuple[list[str], list[str], str | None]:
@@ -41,7 +43,7 @@ def compare_unused(original: StreamedModel, copy: StreamedModel) -> Iterator[str
     """What never ran, such as a vision tower or a draft layer, is compared with the original's values."""
     before, after = ({**each.model.weights, **each.model.unexpected} for each in (original, copy))
     # An indexer runs, but picks among the tokens only once there are thousands.
-    measured = {name for name in copy.ran | copy.loaded if ".indexer." not in name}
+    measured = {name for name in copy.ran | find_idle_experts(copy).keys() if ".indexer." not in name}
     shared = (after.keys() & before.keys()) - measured
     if changed := [after[name].stored_as[0] for name in sorted(shared) if not same_values(before[name], after[name])]:
         yield f"These tensors differ from the original's, and did not run or could not tell: {some_of(changed, 3)}."
@@ -80,8 +82,17 @@ def find_far(original: torch.Tensor, copy: torch.Tensor) -> int | None:
     return None
 
 
-def list_unused_experts(copy: StreamedModel) -> dict[str, list[int]]:
-    """Of the stacks from which the model picks experts one by one."""
-    counts = {name: copy.model.weights[name].shape[0] for name, reached in copy.reached.items() if reached}
-    unused = {name: sorted(set(range(count)) - copy.reached[name]) for name, count in counts.items()}
-    return {name: experts for name, experts in unused.items() if experts}
+def find_idle_experts(copy: StreamedModel) -> dict[str, tuple[str, int]]:
+    """The weights of experts that are modules, and were passed over for others. Each with its list and its number."""
+    in_use = {found[1] for found in map(EXPERT.match, copy.ran) if found}
+    idle = filter(None, map(EXPERT.match, copy.loaded - copy.ran))
+    return {found.string: (found[1], int(found[2])) for found in idle if found[1] in in_use}
+
+
+def count_unreached_experts(copy: StreamedModel) -> int:
+    """Where the model picks experts one by one."""
+    unreached = set(find_idle_experts(copy).values())
+    for name, reached in copy.reached.items():
+        every = range(copy.model.weights[name].shape[0] if reached else 0)
+        unreached |= {(name.rpartition(".")[0], expert) for expert in every if expert not in reached}
+    return len(unreached)

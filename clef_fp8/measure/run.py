@@ -13,7 +13,7 @@ from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.log import format_size, log, some_of
 from clef_fp8.base.options import DEFAULT_CONTEXT, DEFAULT_TOKENS
-from clef_fp8.measure.differences import compare_around_weights, compare_unused, list_unused_experts
+from clef_fp8.measure.differences import compare_around_weights, compare_unused, count_unreached_experts
 from clef_fp8.measure.errors import first_line
 from clef_fp8.measure.eval_set import ADVISED, COPY, NOISE, ORIGINAL, EvalSet
 from clef_fp8.measure.language import LanguageEvalSet
@@ -126,8 +126,7 @@ def find_warnings(eval_set: EvalSet, models: dict[str, StreamedModel], metrics: 
         yield "The original is itself quantized, so this change comes on top of its own."
     if original.unexpected:
         yield f"transformers has no use for the original's {some_of(list(original.unexpected), 3)}."
-    if unused := list_unused_experts(models[COPY]):
-        count = len({(name.rpartition(".")[0], expert) for name, experts in unused.items() for expert in experts})
+    if count := count_unreached_experts(models[COPY]):
         yield f"No token reached {parity.counted(count, 'expert')}. Only their weights were checked."
 
 

@@ -42,6 +42,25 @@ class WithSpare(Own):
         super().__init__(config)
         self.model.layers[1].spare = torch.nn.Linear(4, 4, bias=False)
 """
+PLACES = "spare", "idle", "experts.0", "experts.1"
+SPARE_PLACES = """
+import torch
+
+class WithSpares(Own):
+    def __init__(self, config):
+        super().__init__(config)
+        layer = self.model.layers[1]
+        layer.spare, layer.idle, *experts = (
+            torch.nn.ModuleDict({"up_proj": torch.nn.Linear(128, 128, bias=False)}) for _ in range(4)
+        )
+        layer.experts = torch.nn.ModuleList(experts)
+
+        def call_some(*_):
+            layer.idle.up_proj(torch.ones(0, 128))
+            layer.experts[0].up_proj(torch.ones(1, 128))
+
+        layer.mlp.register_forward_pre_hook(call_some)
+"""
 
 
 @pytest.fixture
@@ -240,6 +259,22 @@ def test_so_does_a_module_that_its_layer_never_calls(compare, original, tmp_path
     status, result, _ = compare(*folders, *LAX, "--trust-remote-code")
     assert (status, result["kl_mean"]) == (1, 0)
     assert spare in result["unmeasured"][0]
+
+
+@pytest.mark.parametrize(("place", "status"), [("spare", 1), ("idle", 1), ("experts.1", 0)])
+def test_a_quantized_module_that_gets_no_tokens_is_unmeasured_unless_it_is_an_expert(
+    compare, original, tmp_path, place, status
+):
+    spares = {f"model.layers.1.{each}.up_proj.weight": torch.eye(128) for each in PLACES}
+    source = with_tensors(original, tmp_path / "source", lambda each: each.update(spares))
+    (source / "own.py").write_text(OWN_CODE + SPARE_PLACES)
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.WithSpares"}
+    set_in("config.json", model_type="own", auto_map=classes)(source)
+    others = [f"model.layers.1.{each}.up_proj" for each in PLACES if each != place]
+    copy = ours(source, tmp_path / "copy", "int8", ignore=["lm_head", *others])
+    found, result, said = compare(source, copy, *LAX, "--trust-remote-code")
+    assert (found, place in str(result["unmeasured"])) == (status, bool(status))
+    assert "No token reached 1 expert." in said
 
 
 def test_another_sentencepiece_model_bars_a_pass(compare, original, tmp_path):

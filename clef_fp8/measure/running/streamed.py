@@ -62,7 +62,7 @@ class StreamedModel:
         self.model, self.dtype, self.device = model, dtype, device
         self.network = build_empty(model.config, dtype, model.trust_remote_code)
         self.advance: Advance = lambda size: None
-        self.ran: set[str] = set()  # the parameters whose own module was called
+        self.ran: set[str] = set()  # the parameters whose own module was called, with any tokens
         self.loaded: set[str] = set()  # those of the layers that were called, which need not use them all
         self.reached: dict[str, set[int]] = defaultdict(set)  # of each stack, the experts
         self.head, embedding = self.network.get_output_embeddings(), self.network.get_input_embeddings()
@@ -92,7 +92,11 @@ class StreamedModel:
         for name in model.weights:
             self.put(name, self.load(name) if name in resident else self.absent[name])
             owner = self.network.get_submodule(name.rpartition(".")[0])
-            owner.register_forward_pre_hook(lambda module, args, name=name: self.ran.add(name))
+            owner.register_forward_pre_hook(partial(self.note_call, name))
+
+    def note_call(self, name: str, module: Module, args: Sequence[Any]) -> None:
+        if not (args and isinstance(args[0], torch.Tensor)) or args[0].numel():
+            self.ran.add(name)
 
     def placeholder(self, name: str, like: torch.Tensor) -> torch.Tensor:
         """It takes no memory, and a weight that is used out of its turn cannot go unnoticed."""

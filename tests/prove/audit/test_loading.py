@@ -8,7 +8,16 @@ import sys
 import pytest
 import transformers
 from checkpoints import INDEX, ROOT, edit_json, read
-from prove.audit.copies import TEMPLATE, assert_different, edit_file, with_tokenizer
+from prove.audit.copies import (
+    TEMPLATE,
+    assert_different,
+    edit_file,
+    edit_tensors,
+    ours,
+    save_tokenizer,
+    tiny_llama,
+    with_tokenizer,
+)
 
 from clef_fp8 import verify
 
@@ -314,3 +323,24 @@ def test_a_rope_that_another_key_overrides_is_not_taken_for_loaded(pair):
     edit_json(copy / "config.json", rope_parameters=used | {"rope_theta": 7.0}, rope_scaling=used)
     assert transformers.AutoConfig.from_pretrained(copy).rope_parameters == used
     assert_different(verify(copy, src=source), "config.json", "does not load")
+
+
+def test_a_dtype_may_not_be_filled_in_where_the_original_has_several(tmp_path):
+    """Left to itself, vLLM 0.36 runs F16 beside BF16 in BF16."""
+    source, embedding = tiny_llama(tmp_path / "source", vocab_size=2000), "model.embed_tokens.weight"
+    edit_file(source / "config.json", lambda config: config.pop("torch_dtype"))
+    edit_tensors(source, lambda tensors: tensors.update({embedding: tensors[embedding].half()}))
+    copy = ours(source, tmp_path / "copy", "int8")
+    edit_json(copy / "config.json", dtype="float16")
+    assert_different(verify(copy, src=source), "config.json", "float16")
+
+
+def test_a_tokenizer_that_transformers_garbles_is_not_judged_by_it(tmp_path):
+    """Later versions read the original rightly, and the saved one not."""
+    source = tiny_llama(tmp_path / "source")
+    save_tokenizer(source, "LlamaTokenizerFast")
+    copy = ours(source, tmp_path / "copy", "int8")
+    assert verify(copy, src=source).ok
+    saved = transformers.AutoTokenizer.from_pretrained(with_tokenizer(source, copy))
+    assert saved.decode(saved.encode("a b"), skip_special_tokens=True) == "ab"
+    assert_different(verify(copy, src=source), "chat_template.jinja", "garbles")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from checkpoints import ROOT, edit_json, load
-from prove.audit.copies import ours
+from prove.audit.copies import assert_different, ours
 
 from clef_fp8 import verify
 from clef_fp8.checkpoint.quantization import MODELOPT_SCHEMES, QuantizationConfig
@@ -48,3 +48,12 @@ def test_and_so_is_nvfp4_whose_groups_leave_the_activations(activations, codes):
     groups = {"group_0": {"weights": {"num_bits": 4}, "input_activations": activations}}
     config = QuantizationConfig({"quant_method": "modelopt", "quant_algo": "NVFP4", "config_groups": groups})
     assert [warning.code for warning in list_modelopt_limits(config)] == codes
+
+
+@pytest.mark.parametrize("method", ["modelopt_mixed", "modelopt_fp4", "modelopt_mxfp8"])
+def test_the_method_may_not_be_that_of_another_algorithm(original, tmp_path, method):
+    """As a mix with none of its layers, vLLM 0.22 takes Qwen3.5's FP8 values for unquantized."""
+    copy, layers = ours(original, tmp_path / "copy", "fp8-channel"), {"a": {"quant_algo": "FP8"}}
+    settings = {"quant_method": method, "quant_algo": BY_ROW, "ignore": ["lm_head"], "quantized_layers": layers}
+    edit_json(copy / "config.json", quantization_config=settings)
+    assert_different(verify(copy, src=original), "config.json", f'quant_method is "{method}"')

@@ -150,12 +150,13 @@ class Description:
     def check_modelopt(self, quantization: Json) -> Iterator[str]:
         config, modules = QuantizationConfig(quantization | {"quant_method": MODELOPT}), self.modules
         settings, layers = config.settings, config.layers
-        yield from unexpected(quantization.get("quantization", quantization), may_have.MODELOPT_SETTINGS)
+        heading = may_have.modelopt_heading(settings.get("quant_algo"))
+        yield from unexpected(quantization.get("quantization", quantization), {**heading, **may_have.MODELOPT_SETTINGS})
         names_producer = "quantization" in quantization and QuantizationConfig(quantization).method == MODELOPT
         if not (quantization.get("quant_method") or names_producer):
             yield "it has no quant_method, so vLLM would take the model for unquantized"
         if "quantization" in quantization:  # vLLM reads beside it too
-            yield from unexpected(quantization, {**may_have.MODELOPT_HEADING, "quantization": [dict]})
+            yield from unexpected(quantization, {**heading, "quantization": [dict]})
         if layers is not None and settings.get("group_size") not in (None, NVFP4.block[1]):
             yield f"group_size is {settings['group_size']}"
         cache = {"type": "float", "num_bits": 8, "dynamic": False} if settings.get("kv_cache_quant_algo") else None

@@ -33,15 +33,18 @@ COMPRESSED_CONFIG: Allowed = {
     "format": [str], "ignore": [None, list], "kv_cache_scheme": [None, dict],
     "global_compression_ratio": [None, int, float], "version": ANY, "provider": ANY,
 }  # fmt: skip
-# vLLM goes by the quant_method, even in ModelOpt's own file.
-MODELOPT_HEADING: Allowed = {
-    "quant_method": [None, *(MODELOPT + ending for ending in ("", "_fp4", "_mxfp8", "_mixed"))], "producer": ANY
-}  # fmt: skip
+MODELOPT_ENDINGS = {"NVFP4": "_fp4", "W4A16_NVFP4": "_fp4", "MXFP8": "_mxfp8", "MIXED_PRECISION": "_mixed"}
 MODELOPT_LAYER: Allowed = {"quant_algo": [str], "group_size": [None, int]}
 MODELOPT_SETTINGS: Allowed = {
-    **UNUSED, **MODELOPT_HEADING, **MODELOPT_LAYER, "kv_cache_quant_algo": [None, "FP8"],
+    **UNUSED, **MODELOPT_LAYER, "kv_cache_quant_algo": [None, "FP8"],
     **dict.fromkeys(("quantized_layers", "config_groups", "kv_cache_scheme", "exclude_modules", "ignore"), ANY),
 }  # fmt: skip
+
+
+def modelopt_heading(algorithm: object) -> Allowed:
+    """vLLM may go by the quant_method and not the algorithm, even in ModelOpt's own file."""
+    ending = MODELOPT_ENDINGS.get(str(algorithm).upper(), "")
+    return {"quant_method": [None, MODELOPT, MODELOPT + ending], "producer": ANY}
 
 
 def identify(qvalues: Tensor, scale: Tensor) -> tuple[str, ...]:

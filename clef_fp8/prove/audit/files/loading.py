@@ -66,13 +66,21 @@ def load_generation(folder: Path) -> Loaded:
     return Loaded(state, {GENERATION: dict.fromkeys(known) | off | newer})
 
 
+def keeps_words(tokenizer: Any) -> bool:
+    return bool(tokenizer.decode(tokenizer.encode("a b", add_special_tokens=False).ids).strip() == "a b")
+
+
 def load_tokenizer(folder: Path) -> Loaded:
+    from tokenizers import Tokenizer
     from transformers import AutoTokenizer, ProcessorMixin
     from transformers.models.auto.tokenization_auto import get_tokenizer_config
     from transformers.processing_utils import TextKwargs
     from transformers.tokenization_utils_base import VERY_LARGE_INTEGER
 
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    is_garbled = (folder / TOKENIZER).exists() and not keeps_words(tokenizer.backend_tokenizer)
+    if is_garbled and keeps_words(Tokenizer.from_file(str(folder / TOKENIZER))):  # a garbled copy would look the same
+        raise ValueError(f"its {type(tokenizer).__name__} garbles text that {TOKENIZER} keeps")
     backend, template = parse(TOKENIZER, tokenizer.backend_tokenizer.to_str().encode()), tokenizer.chat_template
     if isinstance(backend["model"]["vocab"], dict):  # of two tokens with one id, to_str() writes either
         backend["model"]["vocab"] = tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False)
