@@ -202,8 +202,8 @@ UNLIKE_HEAD = CopyWarning(
 )
 DTYPE_UNSTATED = CopyWarning(
     "dtype-unstated",
-    "The config states no dtype, and the copy holds {dtypes}. Engines then choose by its tensors, and may run it in "
-    "another dtype than the original. Give them the dtype.",
+    "The config states no dtype, and there are tensors in {dtypes}. Engines then choose by those, and may run the copy "
+    "in another dtype than the original. Give them the dtype.",
 )
 
 CANNOT_BE_SKIPPED = fails_in_vllm(

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 import transformers
 from checkpoints import INDEX, ROOT, edit_json, read
 from prove.audit.copies import (
@@ -344,3 +345,29 @@ def test_a_tokenizer_that_transformers_garbles_is_not_judged_by_it(tmp_path):
     saved = transformers.AutoTokenizer.from_pretrained(with_tokenizer(source, copy))
     assert saved.decode(saved.encode("a b"), skip_special_tokens=True) == "ab"
     assert_different(verify(copy, src=source), "chat_template.jinja", "garbles")
+
+
+def test_a_dropped_buffer_that_chose_the_dtype_is_warned_of(tmp_path):
+    """With an F32 tensor among F16 ones, vLLM runs the model in BF16."""
+    source = tiny_llama(tmp_path / "source", torch.float16)
+    edit_file(source / "config.json", lambda config: config.pop("torch_dtype"))
+    copy = ours(source, tmp_path / "copy", "W8A8")
+    assert "states no dtype" not in str(verify(copy, src=source).warnings)
+    edit_tensors(source, lambda tensors: tensors.update({"model.rotary_emb.inv_freq": torch.ones(32)}))
+    assert "states no dtype" in str(verify(copy, src=source).warnings)
+
+
+@pytest.mark.parametrize(("saved_by", "is_ok"), [("5.0.0", True), ("5.0.0.dev0", False), ("4.57.1", False)])
+def test_a_prerelease_is_not_of_its_major_version(tmp_path, saved_by, is_ok):
+    source = tiny_llama(tmp_path / "source", transformers_version=saved_by, auto_map={"AutoConfig": "own.Config"})
+    copy = ours(source, tmp_path / "copy", "W8A8")
+    edit_json(copy / "config.json", transformers_version="5.12.1")
+    assert verify(copy, src=source).ok == is_ok
+
+
+def test_a_generation_setting_that_only_a_models_own_class_knows_may_not_go(tmp_path):
+    source = tiny_llama(tmp_path / "source")
+    edit_json(source / "generation_config.json", _from_model_config=True)
+    copy = ours(source, tmp_path / "copy", "W8A8")
+    edit_json(source / "generation_config.json", max_denoising_steps=8)
+    assert_different(verify(copy, src=source), "generation_config.json", "max_denoising_steps")

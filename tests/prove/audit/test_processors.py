@@ -126,3 +126,28 @@ def test_a_template_file_may_not_displace_the_one_that_a_processors_class_brings
     before, after = (transformers.AutoProcessor.from_pretrained(each).chat_template for each in (source, copy))
     assert "<|AUDIO|>" in before and "<|AUDIO|>" not in after
     assert_different(verify(copy, src=source), "chat_template.jinja", "the processor's chat template")
+
+
+@needs_vllm
+@pytest.mark.parametrize(("family", "is_same"), [("Qwen2.5-VL", True), ("Qwen3-VL", False)])
+def test_a_video_processor_may_be_written_out_only_if_it_is_the_one_that_vllm_infers(tmp_path, family, is_same):
+    source = make_model(family, tmp_path / "source")
+    transformers.Qwen2VLImageProcessor().save_pretrained(source)
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
+    transformers.AutoProcessor.from_pretrained(source).video_processor.save_pretrained(copy)
+    code = "import sys; from vllm.transformers_utils.processor import get_video_processor_cls_name_from_config as name"
+    command = [VLLM_PYTHON, "-c", f"{code}; print(name(sys.argv[1]) == name(sys.argv[2]))", source, copy]
+    assert subprocess.run(command, capture_output=True, check=True, text=True).stdout.split()[-1] == str(is_same)
+    differences = verify(copy, src=source).differences
+    assert ["in vLLM, video" in fault for fault in differences.values()] == ([] if is_same else [True])
+
+
+def test_a_setting_that_only_shapes_mel_filters_may_not_go(tmp_path):
+    source = tiny_llama(tmp_path / "source")
+    tokens = {"image_token": "<image>", "audio_token": "<audio>"}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, extra_special_tokens=tokens)
+    parts = transformers.Phi4MultimodalImageProcessor(), transformers.Phi4MultimodalFeatureExtractor()
+    transformers.Phi4MultimodalProcessor(*parts, tokenizer).save_pretrained(source)
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
+    edit_file(source / PROCESSOR, lambda settings: settings["audio_processor"].update(mel_max_frequency=4000))
+    assert_different(verify(copy, src=source), PROCESSOR, "mel_filters")

@@ -147,7 +147,7 @@ class FileComparison:
             faults[name].append(fault)
         for name in faults:
             self.fail(name, faults[name])
-        names, outcome = some_of(sorted(changed), 10), "" if faults else ", and found the original's meaning"
+        names, outcome = some_of(sorted(changed), 10), "" if faults else ", and found none that counts"
         self.findings.notes.append(f"{self.judged_by} judged the changes to {names}{outcome}.")
 
     def take_outcomes(self, outcomes: Sequence[Outcome | None], *, sampling: bool) -> None:

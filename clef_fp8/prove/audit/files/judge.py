@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants
+from packaging.version import InvalidVersion, Version
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json, list_sections
@@ -47,7 +48,8 @@ LOADERS: dict[Loader, str] = {
         | (vocab|merges)\.txt | (tokenizer|spiece|sentencepiece\.bpe)\.model | normalizer\.json
         | (chat_template|additional_chat_templates/[^/]+)\.jinja""",
     loading.load_processor: r"(video_)?(pre)?processor_config\.json",
-    loading.load_pixel_scaling: "",  # it has no file of its own
+    loading.load_pixel_scaling: "",  # these have no file of their own
+    loading.load_video_class: "",
 }
 JUDGED = re.compile("|".join(filter(None, LOADERS.values())), re.VERBOSE)
 VOCABULARY = re.compile(rf"(?!.*\.(py|pkl|bin|pth?|safetensors)$)({OF_A_TOKENIZER})", re.VERBOSE)  # no code or weights
@@ -139,9 +141,14 @@ def list_changed_settings(original: Json, copy: Json) -> list[str]:
 
 
 def is_minor_upgrade(change: Change) -> bool:
-    """By the major version that saved a config, transformers decides whether to mend a tokenizer."""
-    majors = {str(version).partition(".")[0] for version in change[1:]}
-    return change.path == ("transformers_version",) and len(majors) == 1
+    """transformers may mend the tokenizer of a config that was saved before 5.0.0, or by a prerelease of that."""
+    if change.path != ("transformers_version",):
+        return False
+    try:
+        versions = [Version(str(each)) for each in change[1:]]
+    except InvalidVersion:
+        return False
+    return len({(each.major, each < Version(str(each.major))) for each in versions}) == 1
 
 
 def is_left_to_default(change: Change, found: Loaded) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,13 +12,14 @@ from clef_fp8.checkpoint.files import CONFIG
 GENERATION, TOKENIZER, SETTINGS = "generation_config.json", "tokenizer.json", "tokenizer_config.json"
 SPECIAL_TOKENS, ADDED_TOKENS, MERGES = "special_tokens_map.json", "added_tokens.json", "merges.txt"
 TEMPLATE, PROCESSOR_TEMPLATE = "chat_template.jinja", "chat_template.json"
-PROCESSOR, PREPROCESSOR = "processor_config.json", "preprocessor_config.json"
+PROCESSOR, PREPROCESSOR, VIDEO = "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"
 # Each file of a processor, and the keys under which PROCESSOR may hold it instead.
 PROCESSOR_PARTS = {
     PROCESSOR: (),
     PREPROCESSOR: ("image_processor", "feature_extractor"),
-    "video_preprocessor_config.json": ("video_processor",),
+    VIDEO: ("video_processor",),
 }
+NAMES_A_CLASS = re.compile(r"(processor|extractor)_(type|class)$")  # to_dict() has the class that was loaded
 AS_SAVED = "the config as it would be saved"
 UNSET: tuple[object, ...] = None, [], {}
 
@@ -63,6 +65,8 @@ def load_generation(folder: Path) -> Loaded:
     both = {key: (defaults | older | newer).get(key) for key in defaults.keys() & known.keys()}
     off = dict.fromkeys(("output_attentions", "output_hidden_states"), False)
     state = {GENERATION: off | newer, CONFIG: both, f"in vLLM, {GENERATION}": off | in_vllm}
+    stated = read_json(folder / GENERATION) if (folder / GENERATION).exists() else {}
+    state[f"for the model's own class, {GENERATION}"] = {key: stated[key] for key in stated.keys() - known}
     return Loaded(state, {GENERATION: dict.fromkeys(known) | off | newer})
 
 
@@ -118,18 +122,27 @@ def load_tokenizer(folder: Path) -> Loaded:
     return Loaded({TOKENIZER: backend, SETTINGS: settings, TEMPLATE: templates}, repeated)
 
 
+def list_held(part: Any) -> Json:
+    """to_dict() leaves out what was computed from a setting, such as mel filters, or is kept under another name."""
+    settings = {key: value for key, value in vars(part).items() if not NAMES_A_CLASS.search(key)}
+    held = {key: value for key, value in settings.items() if isinstance(value, int | float | str | list | dict)}
+    arrays = {key: value for key, value in settings.items() if hasattr(value, "tolist")}
+    return held | {key: hashlib.sha256(str(value.tolist()).encode()).hexdigest() for key, value in arrays.items()}
+
+
 def load_processor(folder: Path) -> Loaded:
     from transformers import AutoProcessor
 
     processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-    # to_dict() leaves out what the processor computed from a setting, or keeps under another name.
-    held = {key: value for key, value in vars(processor).items() if isinstance(value, int | float | str | list | dict)}
+    held = list_held(processor)
+    parts = {key: part for key, part in vars(processor).items() if key.endswith(("_processor", "_extractor")) and part}
+    computed = {f"as computed, {key}": list_held(part) for key, part in parts.items()}
     whole = as_json({key: held[key] for key in held.keys() - {"chat_template"}} | processor.to_dict())
     repeated: Json = {name: next(filter(None, map(whole.get, keys)), {}) for name, keys in PROCESSOR_PARTS.items()}
     repeated |= {PROCESSOR: whole, PREPROCESSOR: repeated[PREPROCESSOR] or whole}
     holders = {"processor": processor, "tokenizer": getattr(processor, "tokenizer", None)}  # a class may bring its own
     templates = {f"the {name}'s chat template": getattr(each, "chat_template", None) for name, each in holders.items()}
-    return Loaded({PROCESSOR: whole, TEMPLATE: templates}, repeated)
+    return Loaded({PROCESSOR: whole | as_json(computed), TEMPLATE: templates}, repeated)
 
 
 def load_pixel_scaling(folder: Path) -> Loaded:
@@ -146,6 +159,18 @@ def load_pixel_scaling(folder: Path) -> Loaded:
     normalizes = stated.get("do_normalize", is_whole)
     scaling = {"rescale_factor": factor} | {key: stated.get(key) for key in ("image_mean", "image_std") if normalizes}
     return Loaded({PREPROCESSOR: {f"in vLLM, {key}": value for key, value in scaling.items()}}, {})
+
+
+def load_video_class(folder: Path) -> Loaded:
+    """By this name vLLM picks a video's frames. Unlike transformers, it infers none from the image processor's."""
+    from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPING_NAMES
+
+    files = (read_json(folder / name) for name in (VIDEO, PREPROCESSOR, PROCESSOR) if (folder / name).exists())
+    parts = (each["video_processor"] if isinstance(each.get("video_processor"), dict) else each for each in files)
+    stated = (part["video_processor_type"] for part in parts if "video_processor_type" in part)
+    default: Any = VIDEO_PROCESSOR_MAPPING_NAMES.get(read_json(folder / CONFIG).get("model_type", ""))
+    default = default.get("torchvision") if isinstance(default, dict) else default  # from transformers 5.19 on
+    return Loaded({VIDEO: {"in vLLM, video_processor_type": next(stated, default)}}, {})
 
 
 def parse(name: str, data: bytes) -> Any:
