@@ -371,3 +371,21 @@ def test_a_generation_setting_that_only_a_models_own_class_knows_may_not_go(tmp_
     copy = ours(source, tmp_path / "copy", "W8A8")
     edit_json(source / "generation_config.json", max_denoising_steps=8)
     assert_different(verify(copy, src=source), "generation_config.json", "max_denoising_steps")
+
+
+def test_a_dtype_may_not_be_filled_in_over_a_towers(tmp_path):
+    """vLLM takes the tower's if no other is stated."""
+    source = tiny_llama(tmp_path / "source")
+    edit_json(source / "config.json", torch_dtype=None, vision_config={"dtype": "float16"})
+    copy = ours(source, tmp_path / "copy", "int8")
+    edit_json(copy / "config.json", dtype="bfloat16")
+    assert_different(verify(copy, src=source), "config.json", "bfloat16")
+
+
+def test_the_tokenizers_class_may_not_be_left_to_the_default(tmp_path):
+    source = tiny_llama(tmp_path / "source")
+    save_tokenizer(source, "TokenizersBackend")
+    copy = ours(source, tmp_path / "copy", "int8")
+    edit_file(copy / SETTINGS, lambda settings: settings.pop("tokenizer_class"))
+    assert len({type(transformers.AutoTokenizer.from_pretrained(each)) for each in (source, copy)}) == 1
+    assert_different(verify(copy, src=source), SETTINGS, "other defaults")

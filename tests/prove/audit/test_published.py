@@ -74,6 +74,15 @@ def test_asymmetric_integers_are_exact_and_each_part_is_checked(original, tmp_pa
     assert verify(widened, src=original).grade == "FAITHFUL"
 
 
+def test_a_value_near_the_end_of_the_range_may_not_be_moved_there(original, tmp_path):
+    def push(tensors):
+        codes = tensors[f"{Q}.weight_packed"].view(torch.uint8)
+        codes[codes == 252] = 255
+
+    copy = edit_tensors(oneshot(original, tmp_path / "copy", ("W4A16_ASYM", ["Linear"], {"num_bits": 8})), push)
+    assert_different(verify(copy, src=original, allow_faithful=True), f"{Q}.weight", "no neighbour")
+
+
 @pytest.fixture(scope="module")
 def mixed(original):
     """The two groups overlap, and their tensors have headers of the same shapes."""

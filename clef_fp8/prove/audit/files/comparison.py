@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from clef_fp8.base.errors import DamagedError
-from clef_fp8.base.jsonfile import list_sections
 from clef_fp8.base.log import printable, some_of
 from clef_fp8.base.warnings import OWN_CONFIG_CLASS, TABLES_REORDERED, CopyWarning
 from clef_fp8.checkpoint.files import CONFIG, HARMLESS, INDEX, LONE_SHARD, NOT_SOUGHT, SCRIPTS, SOUGHT
@@ -139,7 +138,8 @@ class FileComparison:
             for side, config in ((self.original, wanted), (self.copy, found))
         )
         stored = (FLOAT_DTYPES.get(tensor.dtype) for tensor in self.original.source.tensors.values())
-        stated = (section.get("dtype") or section.get("torch_dtype") for section in list_sections(wanted))
+        sections = (each for each in (wanted, *wanted.values()) if isinstance(each, dict))  # vLLM asks a tower's too
+        stated = (section.get("dtype") or section.get("torch_dtype") for section in sections)
         dtypes = {str(each) for each in (*stored, *stated) if each}
         dtype = dtypes.pop() if len(dtypes) == 1 else None  # of several, engines choose differently
         faults, self.judged_by = defaultdict(list), name_judge()

@@ -259,6 +259,8 @@ class Judge:
         for change in list_changes(before, written, by_key=name == CONFIG):
             if name == CONFIG and is_left_to_default(change, found):
                 yield f"{change}; vLLM has config classes of its own, with other defaults"
+            if change.path == ("tokenizer_class",) and change.before is not ABSENT and change.after in (ABSENT, None):
+                yield f"{change}; versions of transformers have other defaults"
             is_unset = change.before is ABSENT and change.after in UNSET and name not in (GENERATION, *PROCESSOR_PARTS)
             is_empty = change.after is ABSENT or is_unset
             if is_empty or may_differ(name, change) or spell(change.after) == spell(look_up(shown, change.path)):

@@ -45,9 +45,10 @@ class AsymmetricPair(QuantizedPair):
                 is_exact = is_exact and all(map(np.array_equal, made, (values, scales, zeros)))
                 restored, steps = (values - zeros) * scales, np.abs(scales, dtype=f64)
                 differences = np.abs(restored - groups)
-                # At either end, the rounding of the scale adds up over all the steps.
+                # Beyond either end, the rounding of the scale adds up over all the steps.
                 is_end = np.abs(values + 0.5) > neighbours.top
-                reach = steps * np.where(is_end, 1 + (faithful.SCALE_ROUNDING - 1) * 2**element.bits, 1)
+                is_clipped = is_end & (np.sign(groups - restored) == np.sign(values * scales))
+                reach = steps * np.where(is_clipped, 1 + (faithful.SCALE_ROUNDING - 1) * 2**element.bits, 1)
                 far_values += int(np.count_nonzero(~((differences < reach) | (differences == 0))))
                 widths = (high - low) / 2, np.abs(restored).max(-1, keepdims=True)  # as if it were symmetric
                 unfit_scales += int(faithful.find_unfit_scales(element, steps, *widths, tensors[1].dtype).sum())
