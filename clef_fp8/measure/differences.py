@@ -31,12 +31,13 @@ def compare_around_weights(original: ModelFiles, copy: ModelFiles) -> tuple[list
     return differences, warnings, files.judged_by
 
 
-def same_values(first: Weight, second: Weight) -> bool:
-    """Or as near as a cast to the second's dtype leaves them."""
-    if first.shape != second.shape:
+def same_values(first: Weight | None, second: Weight) -> bool:
+    """Or as near as a cast to the second's type of float leaves them."""
+    if not first or first.shape != second.shape or first.rounding != second.rounding:
         return False
     before, after = first.read(), second.read()
-    return bool(torch.equal(before.to(after.dtype), after)) and first.rounding == second.rounding
+    is_comparable = after.is_floating_point() or after.dtype == before.dtype
+    return bool(is_comparable and torch.equal(before.to(after.dtype), after))
 
 
 def compare_unused(original: StreamedModel, copy: StreamedModel) -> Iterator[str]:
@@ -44,8 +45,8 @@ def compare_unused(original: StreamedModel, copy: StreamedModel) -> Iterator[str
     before, after = ({**each.model.weights, **each.model.unexpected} for each in (original, copy))
     # An indexer runs, but picks among the tokens only once there are thousands.
     measured = {name for name in copy.ran | find_idle_experts(copy).keys() if ".indexer." not in name}
-    shared = (after.keys() & before.keys()) - measured
-    if changed := [after[name].stored_as[0] for name in sorted(shared) if not same_values(before[name], after[name])]:
+    unused = sorted(after.keys() - measured)
+    if changed := [after[name].stored_as[0] for name in unused if not same_values(before.get(name), after[name])]:
         yield f"These tensors differ from the original's, and did not run or could not tell: {some_of(changed, 3)}."
     yield from compare_unreached(before, copy)
 
@@ -64,11 +65,20 @@ def compare_unreached(before: Mapping[str, Weight], copy: StreamedModel) -> Iter
     for name, part in parts.items():
         if name not in before or before[name].shape != after[name].shape:
             continue
-        values = before[name].read(), after[name].read()
-        far = find_far(*(each if part else each.reshape(1, -1) for each in values))
-        if far is not None:
-            which = f"{part} {far} of {name}" if part else name
+        if which := next(list_far(name, part, before[name], after[name]), None):
             yield f"The copy's {which} is far from the original's, and this run may not show what that does."
+
+
+def list_far(name: str, part: str | None, original: Weight, copy: Weight) -> Iterator[str]:
+    """Weights that transformers joins are compared as they are stored, or a true one would dilute a false one."""
+    before, after = ([(each.stored_as, each.shape) for each in weight.members] for weight in (original, copy))
+    if len(before) > 1 and before == after:
+        for pair in zip(original.members, copy.members, strict=True):
+            yield from list_far(pair[1].stored_as[0], "expert" if part and len(pair[1].shape) == 3 else None, *pair)
+        return
+    far = find_far(*(each.read() if part else each.read().reshape(1, -1) for each in (original, copy)))
+    if far is not None:
+        yield f"{part} {far} of {name}" if part else name
 
 
 def find_far(original: torch.Tensor, copy: torch.Tensor) -> int | None:

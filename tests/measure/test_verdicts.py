@@ -16,6 +16,8 @@ from prove.audit.copies import edit_quantization, edit_tensors, ours
 from safetensors.torch import load_file
 
 import clef_fp8
+from clef_fp8.measure.differences import same_values
+from clef_fp8.measure.running.weights import Weight
 
 LAX = ("--tokens", 260, "--no-noise", "--max-kl", 10)
 DOWN = "model.layers.1.mlp.down_proj"
@@ -210,15 +212,17 @@ def test_any_change_to_a_row_of_an_unquantized_tensor_bars_a_pass(compare, origi
     assert f"{name} (relative error" in result["unmeasured"][0]
 
 
-@pytest.mark.parametrize("scheme", [None, "int8"])
-def test_a_damaged_expert_that_no_token_reaches_bars_a_pass(compare, miniature, tmp_path, scheme):
+@pytest.mark.parametrize(("scheme", "matrix"), [(None, "down"), ("int8", "down"), ("int8", "up")])
+def test_a_damaged_expert_that_no_token_reaches_bars_a_pass(compare, miniature, tmp_path, scheme, matrix):
+    weight = f"model.layers.1.mlp.experts.21.{matrix}_proj.weight"
+
     def never_route(tensors):  # of equal scores, the same one always wins
         for layer in (0, 1):
             tensors[f"model.layers.{layer}.mlp.gate.weight"].zero_()
 
     def damage(tensors):
         never_route(tensors)
-        tensors["model.layers.1.mlp.experts.21.down_proj.weight"].zero_()
+        tensors[f"{weight}_scale" if scheme else weight].mul_(0.4)
 
     original = with_tensors(miniature("sparse"), tmp_path / "original", never_route)
     status, _, said = compare(original, with_tensors(miniature("sparse", scheme), tmp_path / "a", never_route), *LAX)
@@ -226,7 +230,7 @@ def test_a_damaged_expert_that_no_token_reaches_bars_a_pass(compare, miniature, 
     assert "No token reached 94 experts" in said
     status, _, said = compare(original, with_tensors(miniature("sparse", scheme), tmp_path / "b", damage), *LAX)
     assert status == 1
-    assert "expert 21 of model.layers.1.mlp.experts.down_proj" in said
+    assert f"{weight} is far" in said
 
 
 def test_so_does_one_of_a_model_that_calls_each_expert_with_or_without_tokens(compare, miniature, tmp_path):
@@ -275,6 +279,28 @@ def test_a_quantized_module_that_gets_no_tokens_is_unmeasured_unless_it_is_an_ex
     found, result, said = compare(source, copy, *LAX, "--trust-remote-code")
     assert (found, place in str(result["unmeasured"])) == (status, bool(status))
     assert "No token reached 1 expert." in said
+
+
+def test_a_draft_layers_experts_are_not_excused_by_being_split(compare, miniature, tmp_path):
+    layer, draft = "model.language_model.layers.1.mlp.experts.", "mtp.layers.0.mlp.experts."
+
+    def add_draft(tensors):
+        tensors |= {name.replace(layer, draft): tensors[name].clone() for name in tensors if name.startswith(layer)}
+
+    original = with_tensors(miniature("Qwen3.5-MoE"), tmp_path / "original", add_draft)
+    copy = with_tensors(miniature("Qwen3.5-MoE", "int8"), tmp_path / "copy", add_draft)
+    status, result, _ = compare(original, copy, *LAX)
+    assert status == 1
+    assert f"did not run or could not tell: {draft}0." in str(result["unmeasured"])
+
+
+def test_a_weight_is_not_the_same_as_its_cast_to_integers():
+    def holding(values):
+        return Weight(values.shape, lambda: values, ("a",))
+
+    values = torch.full((2, 2), 0.3)
+    assert same_values(holding(values), holding(values.bfloat16()))
+    assert not same_values(holding(values), holding(values.long()))
 
 
 def test_another_sentencepiece_model_bars_a_pass(compare, original, tmp_path):

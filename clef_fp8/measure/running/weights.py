@@ -51,12 +51,14 @@ class Weight(NamedTuple):
     stored_as: tuple[str, ...]  # the checkpoint's names for it, or for its members
     quantized: bool = False
     rounding: Rounding | None = None  # of what it is multiplied by
+    members: tuple["Weight", ...] = ()  # the stored weights that it is made of
 
 
 def combine(members: Sequence[Weight], shape: Sequence[int], read: Callable[[], torch.Tensor]) -> Weight:
     names = tuple(name for member in members for name in member.stored_as)
     rounding = widest([member.rounding for member in members])
-    return Weight(tuple(shape), read, names, any(member.quantized for member in members), rounding)
+    stored = tuple(each for member in members for each in member.members or [member])
+    return Weight(tuple(shape), read, names, any(member.quantized for member in members), rounding, stored)
 
 
 @dataclass(frozen=True)
