@@ -50,6 +50,18 @@ def test_and_so_is_nvfp4_whose_groups_leave_the_activations(activations, codes):
     assert [warning.code for warning in list_modelopt_limits(config)] == codes
 
 
+@pytest.mark.parametrize("empty", [{}, [], "", False])
+def test_an_empty_config_may_not_hide_modelopts_file(original, tmp_path, empty):
+    """vLLM 0.22 then takes Qwen3.5's FP8 values for unquantized."""
+    copy = ours(original, tmp_path / "copy", "fp8-channel")
+    settings = {"quant_method": "modelopt", "quant_algo": BY_ROW, "ignore": ["lm_head"]}
+    (copy / "hf_quant_config.json").write_text(json.dumps(settings))
+    edit_json(copy / "config.json", quantization_config=None)
+    assert verify(copy, src=original).ok
+    edit_json(copy / "config.json", quantization_config=empty)
+    assert_different(verify(copy, src=original), "config.json", "quantization_config is empty")
+
+
 @pytest.mark.parametrize("method", ["modelopt_mixed", "modelopt_fp4", "modelopt_mxfp8"])
 def test_the_method_may_not_be_that_of_another_algorithm(original, tmp_path, method):
     """As a mix with none of its layers, vLLM 0.22 takes Qwen3.5's FP8 values for unquantized."""

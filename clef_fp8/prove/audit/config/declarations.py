@@ -23,6 +23,9 @@ def list_config_faults(config: Json, description: Description) -> Iterator[str]:
     found = [section[key] for section in sections for key in keys if section.get(key)]
     if any(each != found[0] for each in found):
         yield "it has several quantization configs, which disagree"
+    empty = [key for section in sections for key in keys if section.get(key) is not None and not section[key]]
+    if empty and description.layout.method:  # vLLM looks further only after a null
+        yield f"its {empty[0]} is empty, which may hide the true one"
     if found and not config.get("quantization_config"):
         yield "it has no quantization_config at its top level, and transformers reads no other key"
     if found:
