@@ -288,6 +288,11 @@ GLOBAL_SCALE_UNSHARED = in_vllm(
 TABLES_REORDERED = in_vllm(
     "tables-reordered", "The entries of {modules} are in another order. Of several ropes, vLLM takes the last's length."
 )
+INDEXER_FUSED = in_vllm(
+    "indexer-fused",
+    "vLLM 0.36 fuses {modules} with q, k and v, and keeps one global scale for all four. Unless they share it, it "
+    "loads wrong weights. Use a scheme other than NVFP4.",
+)
 CACHE_SHARED = in_vllm(
     "cache-shared", "vLLM scales an earlier layer's KV cache by {modules}. They must be the scales of that layer."
 )

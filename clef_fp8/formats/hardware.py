@@ -1,11 +1,12 @@
 """Where an engine has no kernel or loader for a scheme. That follows from what the config declares, not its name."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from clef_fp8.base.warnings import (
     BLOCK_FP8_HARDWARE,
     EXPERTS_NEED_AMX,
     FP8_HARDWARE,
+    INDEXER_FUSED,
     INT8_HARDWARE,
     INT8_LATENTS,
     MXFP4_HARDWARE,
@@ -49,8 +50,11 @@ def list_dropping_experts(scheme: Scheme, family: Family) -> Sequence[str]:
     return VERSIONS[TRANSFORMERS][:1] if is_mended else VERSIONS[TRANSFORMERS]
 
 
-def warn_of_latents(stored: Iterable[Tensor]) -> Iterator[CopyWarning]:
-    """vLLM treats the kv_b_proj of latent attention unlike other Linears."""
+def warn_of_attention(stored: Collection[Tensor]) -> Iterator[CopyWarning]:
+    """vLLM treats Qwen4's indexer, and the kv_b_proj of latent attention, unlike other Linears."""
+    global_scales = (tensor.name for tensor in stored if leaf(tensor.name) in ("weight_global_scale", "weight_scale_2"))
+    if indexers := {name.rpartition(".")[0] for name in global_scales if ".index_qk_proj." in name}:
+        yield INDEXER_FUSED.about(indexers)
     latents = [tensor for tensor in stored if ".kv_b_proj." in tensor.name]
     if static := {tensor.name.rpartition(".")[0] for tensor in latents if leaf(tensor.name).startswith("input_")}:
         yield STATIC_LATENTS.about(static)

@@ -42,7 +42,7 @@ from clef_fp8.families.table import family_of
 from clef_fp8.formats.base import Format
 from clef_fp8.formats.compressed_tensors import list_compressed_limits
 from clef_fp8.formats.fp8 import warn_of_covered
-from clef_fp8.formats.hardware import list_dropping_experts, list_hardware_limits, warn_of_latents
+from clef_fp8.formats.hardware import list_dropping_experts, list_hardware_limits, warn_of_attention
 from clef_fp8.formats.table import SCHEMES
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.kernels.jobs import Job
@@ -161,7 +161,7 @@ class Converter(ABC):
         if self.options.block != DEFAULT_BLOCK and has_quantized_experts:
             yield ODD_EXPERT_BLOCKS
         stored = [tensor for job in jobs for tensor in job.outputs]
-        yield from warn_of_latents(stored)
+        yield from warn_of_attention(stored)
         yield from warn_of_dtype(self.source.config, stored)
         yield from warn_of_side_files(self.source)
         if strays := without_draft_layers(list_outside_shards(self.source), self.source.config):

@@ -151,3 +151,14 @@ def test_a_setting_that_only_shapes_mel_filters_may_not_go(tmp_path):
     copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
     edit_file(source / PROCESSOR, lambda settings: settings["audio_processor"].update(mel_max_frequency=4000))
     assert_different(verify(copy, src=source), PROCESSOR, "mel_filters")
+
+
+def test_a_processors_table_may_not_be_reordered(tmp_path):
+    source = tiny_llama(tmp_path / "source")
+    tokens = {"boi_token": "<a>", "eoi_token": "<b>", "image_token": "<c>"}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, extra_special_tokens=tokens)
+    transformers.ShieldGemma2Processor(transformers.Gemma3ImageProcessor(), tokenizer).save_pretrained(source)
+    edit_json(source / PROCESSOR, policy_definitions={"a": "One", "b": "Two"})
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
+    edit_json(copy / PROCESSOR, policy_definitions={"b": "Two", "a": "One"})
+    assert_different(verify(copy, src=source), PROCESSOR, "the order of policy_definitions")
