@@ -129,9 +129,9 @@ def list_misreadings(description: Description) -> Iterator[CopyWarning]:
     quantization = find_quantization(modules.source)
     if quantization and layout.method == MODELOPT:
         yield from list_modelopt_limits(quantization)
-    if quantization and layout.method == FP8 and family.ends_in_linear:
-        has_list = any(quantization.settings.get(key) is not None for key in FP8_LISTS)
-        yield from [] if has_list else [LAST_LINEAR_SKIPPED]
+    settings = quantization.settings if quantization and layout.method == FP8 else None
+    if settings and family.ends_in_linear and all(settings.get(key) is None for key in FP8_LISTS):
+        yield LAST_LINEAR_SKIPPED
     if layout.method == COMPRESSED and family.renamed_otherwise:
         yield NAMES_UNKNOWN
     if description.misleads_text_model:

@@ -58,15 +58,15 @@ def load_generation(folder: Path) -> Loaded:
     older = list_set(GenerationConfig.from_model_config(config))
     if (folder / GENERATION).exists():
         newer = in_vllm = list_set(GenerationConfig.from_pretrained(folder))
+        unknown = {key: value for key, value in read_json(folder / GENERATION).items() if key not in known}
     else:  # vLLM then asks the loaded config, which has defaults of its own and has dropped other settings
         loaded = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        newer, in_vllm = older, list_set(GenerationConfig.from_model_config(loaded))
+        newer, in_vllm, unknown = older, list_set(GenerationConfig.from_model_config(loaded)), {}
     defaults = GenerationConfig._get_default_generation_params()
     both = {key: (defaults | older | newer).get(key) for key in defaults.keys() & known.keys()}
     off = dict.fromkeys(("output_attentions", "output_hidden_states"), False)
     state = {GENERATION: off | newer, CONFIG: both, f"in vLLM, {GENERATION}": off | in_vllm}
-    stated = read_json(folder / GENERATION) if (folder / GENERATION).exists() else {}
-    state[f"for the model's own class, {GENERATION}"] = {key: stated[key] for key in stated.keys() - known}
+    state[f"for the model's own class, {GENERATION}"] = unknown
     return Loaded(state, {GENERATION: dict.fromkeys(known) | off | newer})
 
 
