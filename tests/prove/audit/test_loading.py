@@ -347,6 +347,15 @@ def test_a_tokenizer_that_transformers_garbles_is_not_judged_by_it(tmp_path):
     assert_different(verify(copy, src=source), "chat_template.jinja", "garbles")
 
 
+def test_nor_is_a_config_that_such_a_tokenizer_reads(tmp_path):
+    """By this version, transformers decides whether `fix_mistral_regex` replaces the pre-tokenizer."""
+    source = tiny_llama(tmp_path / "source", transformers_version=None)
+    save_tokenizer(source, "LlamaTokenizerFast")
+    copy = ours(source, tmp_path / "copy", "int8")
+    edit_json(copy / "config.json", transformers_version="5.12.1")
+    assert_different(verify(copy, src=source), "config.json", "garbles")
+
+
 def test_a_dropped_buffer_that_chose_the_dtype_is_warned_of(tmp_path):
     """With an F32 tensor among F16 ones, vLLM runs the model in BF16."""
     source = tiny_llama(tmp_path / "source", torch.float16)

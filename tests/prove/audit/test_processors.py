@@ -162,3 +162,16 @@ def test_a_processors_table_may_not_be_reordered(tmp_path):
     copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
     edit_json(copy / PROCESSOR, policy_definitions={"b": "Two", "a": "One"})
     assert_different(verify(copy, src=source), PROCESSOR, "the order of policy_definitions")
+
+
+def test_a_processors_templates_have_no_order(tmp_path):
+    source = make_model("Mistral Small 3", tmp_path / "source")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    transformers.LlavaProcessor(transformers.CLIPImageProcessor(), tokenizer, patch_size=14).save_pretrained(source)
+    (source / "chat_template.jinja").unlink()
+    templates = {"default": "{{ messages }}", "brief": "{{ messages[-1] }}"}
+    edit_json(source / PROCESSOR, chat_template=templates)
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
+    edit_json(copy / PROCESSOR, chat_template=dict(reversed(templates.items())))
+    assert transformers.AutoProcessor.from_pretrained(copy).chat_template == templates
+    assert verify(copy, src=source).differences == {}

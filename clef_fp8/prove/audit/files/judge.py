@@ -51,6 +51,8 @@ LOADERS: dict[Loader, str] = {
     loading.load_pixel_scaling: "",  # these have no file of their own
     loading.load_video_class: "",
 }
+# These read config.json too, where the model has this file: for older settings, and for `transformers_version`.
+READS_CONFIG: dict[Loader, str] = {loading.load_generation: CONFIG, loading.load_tokenizer: TOKENIZER}
 JUDGED = re.compile("|".join(filter(None, LOADERS.values())), re.VERBOSE)
 VOCABULARY = re.compile(rf"(?!.*\.(py|pkl|bin|pth?|safetensors)$)({OF_A_TOKENIZER})", re.VERBOSE)  # no code or weights
 TIED = "tie_word_embeddings"
@@ -195,7 +197,7 @@ class Judge:
             wanted = load(loader, self.original)
         except Exception as error:
             reason = f"{name_judge()} cannot judge the original: {explain(error)}"
-            unjudged = [*changed, CONFIG] if loader is loading.load_generation else changed  # it may hold them too
+            unjudged = [*changed, CONFIG] if READS_CONFIG.get(loader) in self.original else changed
             faults = [(name, fault) for name in unjudged for fault in self.list_text_changes(name)]
             return [(faults[0][0], reason), *faults] if faults else []
         try:

@@ -134,12 +134,12 @@ def load_processor(folder: Path) -> Loaded:
     from transformers import AutoProcessor
 
     processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-    held = list_held(processor)
+    held = {key: value for key, value in list_held(processor).items() if key != "chat_template"}
     parts = {key: part for key, part in vars(processor).items() if key.endswith(("_processor", "_extractor")) and part}
     computed = {f"as computed, {key}": list_held(part) for key, part in parts.items()}
     # A table's order may be that of the model's outputs, as in ShieldGemma 2.
     computed |= {f"the order of {key}": {"keys": list(value)} for key, value in held.items() if isinstance(value, dict)}
-    whole = as_json({key: held[key] for key in held.keys() - {"chat_template"}} | processor.to_dict())
+    whole = as_json(held | processor.to_dict())
     repeated: Json = {name: next(filter(None, map(whole.get, keys)), {}) for name, keys in PROCESSOR_PARTS.items()}
     repeated |= {PROCESSOR: whole, PREPROCESSOR: repeated[PREPROCESSOR] or whole}
     holders = {"processor": processor, "tokenizer": getattr(processor, "tokenizer", None)}  # a class may bring its own
