@@ -283,15 +283,10 @@ OTHER_FILES = CopyWarning("other-files", "This version would decide otherwise wh
 GLOBAL_SCALE_UNSHARED = in_vllm(
     "unshared-scale",
     "Layers that vLLM fuses do not share their global scale, so it makes some of them too small: {modules}. "
-    "That is a fault of llm-compressor's; --scheme NVFP4A16 avoids it.",
+    "A new copy with --scheme NVFP4A16 avoids that.",
 )
 TABLES_REORDERED = in_vllm(
     "tables-reordered", "The entries of {modules} are in another order. Of several ropes, vLLM takes the last's length."
-)
-INDEXER_FUSED = in_vllm(
-    "indexer-fused",
-    "vLLM 0.36 fuses {modules} with q, k and v, and keeps one global scale for all four. Unless they share it, it "
-    "loads wrong weights. Use a scheme other than NVFP4.",
 )
 CACHE_SHARED = in_vllm(
     "cache-shared", "vLLM scales an earlier layer's KV cache by {modules}. They must be the scales of that layer."

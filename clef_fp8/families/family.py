@@ -1,8 +1,9 @@
 """All that convert-weights knows of a family of models, as one value."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from clef_fp8.base.options import Options
@@ -38,7 +39,8 @@ class Family(ModuleRules):
     not_linears: frozenset[str] = frozenset()  # a name in neither set is unknown, and skipped unless --include has it
     stored_fused: frozenset[str]  # several Linears in one tensor
     may_end_ragged: frozenset[str]  # last in its fused layer, so that it may end in a partial block of rows
-    ignored_together: frozenset[str] = frozenset()  # fused, as far as --ignore and a global scale go
+    ignored_together: frozenset[str] = frozenset()  # fused, as far as --ignore and `joined_groups` go
+    joined: Sequence[Sequence[str]] = ()  # vLLM builds one of these apart, and fuses it if it is quantized as they are
     reordered_rows: frozenset[str] = frozenset()  # vLLM moves these Linears' rows, but not their blocks' scales
 
     task_heads: re.Pattern[str]
@@ -69,6 +71,21 @@ class Family(ModuleRules):
     more_config: Mapping[str, str] = field(default_factory=dict)  # keys for the config.json of a quantized copy
     limits: tuple[Limit, ...] = ()
     preference: tuple[Options, str] | None = None  # what to choose when the user names nothing, and why
+
+    @cached_property
+    def joined_groups(self) -> tuple[tuple[str, ...], ...]:
+        """Those members of a group that are quantized need one scheme, one global scale and one input scale."""
+        return merge_groups(filter(None, [*self.fused, sorted(self.ignored_together), *self.joined]))
+
+    @cached_property
+    def joined_names(self) -> dict[str, str]:
+        return {member: "/".join(group) for group in self.joined_groups for member in group}
+
+    def joined_group(self, module: str) -> str:
+        """As `fused_group`, for quantized modules."""
+        parent, name = split_member(module, self.joined_names)
+        is_joined = name in self.joined_names and ".experts." not in module
+        return f"{parent}.{self.joined_names[name]}" if is_joined else self.fused_group(module)
 
     def in_transformers(self, modules: Iterable[str]) -> set[str]:
         """A table that leaves a name as it is, where another does not, was learned from a miniature without it."""
@@ -116,6 +133,23 @@ class Family(ModuleRules):
             if module != name and len(tensor.shape) == 1 and f"{module}.weight" not in tensors:
                 heads.add(f"{module}.decoder" if leaf(module) in {"predictions", "lm_head"} else module)
         return heads
+
+
+def merge_groups(groups: Iterable[Sequence[str]]) -> tuple[tuple[str, ...], ...]:
+    """Groups that share a name become one."""
+    merged: list[tuple[str, ...]] = []
+    for group in groups:
+        overlapping = [each for each in merged if set(each) & set(group)]
+        merged = [each for each in merged if each not in overlapping]
+        merged.append(tuple(dict.fromkeys(name for each in (*overlapping, group) for name in each)))
+    return tuple(merged)
+
+
+def split_member(module: str, members: Container[str]) -> tuple[str, str]:
+    """Into its parent and its name in a group, which may have two parts, as `indexer.index_qk_proj` has."""
+    nested = ".".join(module.split(".")[-2:])
+    name = nested if nested in members else leaf(module)
+    return module.removesuffix(name).removesuffix("."), name
 
 
 def rename_prefix(module: str, table: Mapping[str, str]) -> str:

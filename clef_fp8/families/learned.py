@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
 from importlib.resources import files
@@ -11,7 +11,7 @@ from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.options import Options
 from clef_fp8.base.warnings import FAILED_QUANTIZED, FAILED_TRIAL, UNLESS_DEQUANTIZED, VERSIONS, VLLM, CopyWarning
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
-from clef_fp8.families.family import Family, Limit, Stacks
+from clef_fp8.families.family import Family, Limit, Stacks, merge_groups
 from clef_fp8.families.mappers import Renaming, VllmNames
 
 EXPERTS_SKIPPED = "int8 with its experts skipped"
@@ -28,16 +28,6 @@ def learned_row(model_type: object) -> Json:
     return dict(read_learned()["families"].get(model_type, {})) if isinstance(model_type, str) else {}
 
 
-def merge_groups(groups: Iterable[Sequence[str]]) -> tuple[tuple[str, ...], ...]:
-    """Groups that share a name become one."""
-    merged: list[tuple[str, ...]] = []
-    for group in groups:
-        overlapping = [each for each in merged if set(each) & set(group)]
-        merged = [each for each in merged if each not in overlapping]
-        merged.append(tuple(dict.fromkeys(name for each in (*overlapping, group) for name in each)))
-    return tuple(merged)
-
-
 def with_learned_layers(family: Family, row: Json) -> Family:
     """What holds wherever the layers are, and so for a text model inside another too."""
     skipped = {re.escape(name).replace(r"\*", r"\d+"): reason for name, reason in row.get("skipped", {}).items()}
@@ -47,6 +37,7 @@ def with_learned_layers(family: Family, row: Json) -> Family:
         module_kinds=set(row.get("module_kinds", "").split()),
         skipped={rf"(^|\.){pattern}$": reason for pattern, reason in skipped.items()},
         fused=merge_groups([*family.fused, *row.get("fused", ())]),
+        joined=[*family.joined, *row.get("joined", ())],
         needs_stored_head=family.needs_stored_head or "needs_stored_head" in row,
         ends_in_linear=family.ends_in_linear or "ends_in_linear" in row,
         stacks=Stacks(**row["stacks"]) if "stacks" in row else family.stacks,

@@ -42,6 +42,12 @@ def with_values(modules: Iterable[str]) -> set[str]:
     return {name for module in modules for name in (module, re.sub(r"(?<=self_attn\.)k_proj$", "v_proj", module))}
 
 
+def within_layers(module: str) -> str:
+    """From the first number on: what is left of a name when an engine changes its prefix."""
+    match = re.search(r"\.\d+\..*", module)
+    return match[0] if match else module
+
+
 def fill_groups(target: str, found: re.Match[str]) -> str:
     """Their numbers count from the alternative that matched."""
     first = found.re.groupindex[str(found.lastgroup)]

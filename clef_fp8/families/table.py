@@ -45,6 +45,7 @@ ORDINARY = Family(
     fused=(
         ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("in_proj_qkv", "in_proj_z"), ("w1", "w3"),
         ("q_a_proj", "kv_a_proj_with_mqa"), ("query", "key", "value"), ("wq", "wk", "wv"), ("q_lin", "k_lin", "v_lin"),
+        ("in_proj_a", "in_proj_b"),
     ),
     module_order="""model visual blocks attn qkv proj language_model layers linear_attn norm out_proj in_proj_qkv
         in_proj_z in_proj_b in_proj_a self_attn q_proj k_proj v_proj o_proj mlp gate_proj up_proj down_proj merger""",

@@ -6,7 +6,6 @@ from clef_fp8.base.warnings import (
     BLOCK_FP8_HARDWARE,
     EXPERTS_NEED_AMX,
     FP8_HARDWARE,
-    INDEXER_FUSED,
     INT8_HARDWARE,
     INT8_LATENTS,
     MXFP4_HARDWARE,
@@ -51,10 +50,7 @@ def list_dropping_experts(scheme: Scheme, family: Family) -> Sequence[str]:
 
 
 def warn_of_attention(stored: Collection[Tensor]) -> Iterator[CopyWarning]:
-    """vLLM treats Qwen4's indexer, and the kv_b_proj of latent attention, unlike other Linears."""
-    global_scales = (tensor.name for tensor in stored if leaf(tensor.name) in ("weight_global_scale", "weight_scale_2"))
-    if indexers := {name.rpartition(".")[0] for name in global_scales if ".index_qk_proj." in name}:
-        yield INDEXER_FUSED.about(indexers)
+    """vLLM treats the kv_b_proj of latent attention unlike other Linears."""
     latents = [tensor for tensor in stored if ".kv_b_proj." in tensor.name]
     if static := {tensor.name.rpartition(".")[0] for tensor in latents if leaf(tensor.name).startswith("input_")}:
         yield STATIC_LATENTS.about(static)

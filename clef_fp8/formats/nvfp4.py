@@ -17,6 +17,7 @@ from clef_fp8.base.warnings import F16_GLOBAL_SCALE, CopyWarning
 from clef_fp8.checkpoint.calibration import Inputs
 from clef_fp8.checkpoint.quantization import NVFP4
 from clef_fp8.checkpoint.tensors import Tensor
+from clef_fp8.families.family import split_member
 from clef_fp8.formats.base import Format
 from clef_fp8.formats.stored import Declared, StoredWeight, as_weight, find_scale, fits
 from clef_fp8.kernels.decoding import ScaledDecoder
@@ -207,6 +208,6 @@ def list_fused_layers(groups: Iterable[Iterable[str]], weights: Iterable[Tensor]
     numbers = {name: number for number, group in enumerate(groups) for name in group}
     layers = defaultdict(list)
     for weight in weights:
-        parent, _, name = weight.module.rpartition(".")
+        parent, name = split_member(weight.module, numbers)
         layers[parent, numbers.get(name, name)].append(weight)
     return {weight.name: layer for layer in map(tuple, layers.values()) for weight in layer}

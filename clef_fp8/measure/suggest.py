@@ -93,8 +93,7 @@ def list_groups(original: Model, copy: Model) -> list[Group]:
         if name not in original.weights or original.weights[name].shape != weight.shape:
             raise ConversionError(f"--suggest needs a copy with the original's layers, and {name} is not one of them.")
         if weight.quantized or not same_values(weight, original.weights[name]):
-            together = f"{module.rpartition('.')[0]}.{'/'.join(sorted(family.ignored_together))}"
-            members[together if leaf(module) in family.ignored_together else family.fused_group(module)].append(name)
+            members[family.joined_group(module)].append(name)
 
     groups = []
     for group, names in members.items():

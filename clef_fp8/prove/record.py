@@ -19,6 +19,7 @@ from clef_fp8.checkpoint.manifest import Manifest
 from clef_fp8.checkpoint.store import Folder, Store, read_range
 from clef_fp8.checkpoint.tensors import leaf, with_wildcards
 from clef_fp8.families.family import Stacks
+from clef_fp8.families.mappers import within_layers
 from clef_fp8.formats.targeting import ANY_LINEAR
 from clef_fp8.make.decide.conversion import Decisions
 from clef_fp8.make.decide.converter import Converter
@@ -26,7 +27,7 @@ from clef_fp8.make.editions.rules import EDITIONS
 from clef_fp8.make.editions.tables import FILES_2
 from clef_fp8.make.rules import Rules
 from clef_fp8.prove.audit.config.modules import list_modules
-from clef_fp8.prove.audit.config.targets import Targeting, within_layers
+from clef_fp8.prove.audit.config.targets import Targeting
 
 FILE_KEYS = ("shards", "copied")
 LAYER = re.compile(r"[\w.]*\.\d+\.[\w.]+", re.ASCII)

@@ -22,7 +22,7 @@ from tools.engines.learn import learn_family
 from tools.engines.lists import list_misread, make_respelled
 from tools.engines.oneshot import list_misjudged, make_with_oneshot
 from tools.engines.page import write_page
-from tools.engines.trials import list_false_alarms, list_wrong_oks, make_copies, record_trials
+from tools.engines.trials import list_false_alarms, list_unknown_fusions, list_wrong_oks, make_copies, record_trials
 
 ROOT = Path(__file__).parents[2]
 WORK = Path(os.environ.get("CLEF_ENGINES_WORK", ROOT / "build" / "engines"))
@@ -106,7 +106,7 @@ def learn_and_try(model_types: Sequence[str]) -> int:
         print(write_page(ROOT / "docs" / "models.md", folders, [name for name in built if "error" in built[name]]))
     alarms = list(list_false_alarms(folders))
     print(*alarms, f"The audit rejects {len(alarms)} of our copies that run.", sep="\n")
-    wrong = [*list_wrong_oks(folders), *try_other_lists(folders)]
+    wrong = [*list_unknown_fusions(folders), *list_wrong_oks(folders), *try_other_lists(folders)]
     print(*wrong, f"{len(wrong)} copies end in OK with no warning, and do not run.", sep="\n")
     misjudged = try_oneshot(folders)
     print(*misjudged, f"The audit misjudges {len(misjudged)} of oneshot's copies.", sep="\n")

@@ -40,7 +40,7 @@ from vllm.model_executor.models import registry
 from vllm.transformers_utils.config import _CONFIG_REGISTRY
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from clef_fp8.families.mappers import with_values
+from clef_fp8.families.mappers import with_values, within_layers
 from tools.engines.held_by_vllm import compare_weights
 from tools.engines.jobs import Json, describe_error, read_report, run_each
 from tools.engines.tags import EXPERT_NAMES, find_tags, read_tensors, split_stacks, tag_matrices
@@ -196,8 +196,18 @@ def ask_in_format(folder: Path, settings: Json, list_attribute: str, reader: str
                     return names
         return None
 
+    def list_as_built() -> Iterator[tuple[Any, list[str], list[str]]]:
+        """Each layer and what fills it. If it was built apart and then fused, also the members of the whole."""
+        kept = set(model.modules())
+        replaced = {within_layers(asked[layer][1]) + ".weight": layer for layer in asked if layer not in kept}
+        for _, layer, names in find_tags(model, list(tensors)):
+            apart = [name for name in names if len(names) > 1 and within_layers(name) in replaced]
+            for name in apart:
+                yield replaced[within_layers(name)], [name], [each.removesuffix(".weight") for each in names]
+            yield layer, [name for name in names if name not in apart], []
+
     layers = []
-    for _, layer, names in find_tags(model, list(tensors)):
+    for layer, names, joined in list_as_built():
         is_experts = hasattr(layer, "w2_weight")
         if is_experts:
             stored = [re.sub(r"(\.experts\..*|\.\w+(\.weight)?)$", ".experts", names[0], count=1)]
@@ -205,7 +215,7 @@ def ask_in_format(folder: Path, settings: Json, list_attribute: str, reader: str
             stored = [name.removesuffix(".weight") for name in names]
         is_quantizable = layer in asked and (is_experts or isinstance(layer, LinearBase))
         listed = find_names(layer, stored) if is_quantizable else None
-        layers.append({"stored": stored, "is_quantizable": is_quantizable, "listed_as": listed})
+        layers.append({"stored": stored, "is_quantizable": is_quantizable, "listed_as": listed, "joined": joined})
         if is_quantizable:
             _, prefix, mappers = asked[layer]
             rules = [rule for mapper in mappers for rule in list_rules(mapper)]

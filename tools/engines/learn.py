@@ -11,9 +11,9 @@ from clef_fp8.base.warnings import TRANSFORMERS, VERSIONS, VLLM
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
 from clef_fp8.checkpoint.tensors import leaf, with_wildcards
 from clef_fp8.families.doubts import list_prefixes, name_kind
-from clef_fp8.families.family import Stacks, rename_prefix
+from clef_fp8.families.family import Stacks, merge_groups, rename_prefix
 from clef_fp8.families.heads import is_embedding
-from clef_fp8.families.learned import NEVER_IN_VLLM, merge_groups
+from clef_fp8.families.learned import NEVER_IN_VLLM
 from clef_fp8.families.mappers import VLLM_CLASSES, Rule, map_module, map_name
 from clef_fp8.families.modules import rename
 from clef_fp8.families.table import IN_EVERY_ENGINE, ORDINARY
@@ -214,6 +214,12 @@ def list_module_kinds(answer: Json) -> Iterator[str]:
     yield from ["experts"] * bool(learn_stacks(answer["shapes"], None))
 
 
+def name_members(modules: Sequence[str]) -> tuple[str, ...]:
+    """From the outermost of their parents."""
+    parent = min((module.rpartition(".")[0] for module in modules), key=len)
+    return tuple(sorted(module.removeprefix(f"{parent}.") for module in modules))
+
+
 def learn_family(folders: Sequence[Path]) -> Json:
     in_transformers, in_vllm = read_answers(folders, "transformers"), read_answers(folders, "vllm")
     matrices = [matrix for answer in in_transformers for matrix in list_matrices(answer)]
@@ -255,6 +261,7 @@ def learn_family(folders: Sequence[Path]) -> Json:
         "own_routers": sorted({name for name, _ in routers} - {name for name, kind in routers if kind == "Linear"}),
         "skipped": shorten(skipped, known - skipped.keys()),
         "fused": sorted(sorted(group) for group in groups if len(group) > 1 and group not in ORDINARY.fused),
+        "joined": sorted({name_members(each["joined"]) for each in layers if each.get("joined")}),
         "tied_heads": sorted({name for answer in in_transformers for name in list_tied_heads(answer)}),
         "ties_by_default": any(answer["ties_by_default"] for answer in in_transformers),
         "ends_in_linear": any(numbers_in(name) for answer in in_transformers for name in answer["skipped_by_default"]),

@@ -7,6 +7,7 @@ import json
 import re
 import sys
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import torch
@@ -19,6 +20,7 @@ from tools.engines.jobs import Json, read_report, run_each
 
 TASKS = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 MOST_WEIGHTS = 40_000_000
+SIZES = 0.02, 0.01, 0.028, 0.014, 0.007
 
 
 def list_classes(work: Path) -> dict[str, tuple[str, str]]:
@@ -57,10 +59,10 @@ def build(classes: dict[str, tuple[str, str]], folder: Path) -> Json:
     torch.manual_seed(0)
     model = model_class._from_config(config, dtype=torch.bfloat16)
     with torch.no_grad():
-        for weight in model.parameters():
-            if weight.ndim > 1:
-                # Rows of unlike sizes give unlike scales, so that a scale in the wrong place shows.
-                weight.normal_(std=0.02).mul_(0.5 + torch.rand(*weight.shape[:-1], 1))
+        matrices = (weight for weight in model.parameters() if weight.ndim > 1)
+        # Matrices and rows of unlike sizes give unlike scales, so that a scale in the wrong place shows.
+        for weight, size in zip(matrices, cycle(SIZES)):
+            weight.normal_(std=size).mul_(0.5 + torch.rand(*weight.shape[:-1], 1))
     model.save_pretrained(folder / "original")
     respell_as_released(folder / "original", architecture)
     return {"class": class_name}

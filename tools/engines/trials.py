@@ -12,8 +12,10 @@ from clef_fp8.base.warnings import NOT_AS_TEXT_MODEL, TRANSFORMERS, UNLESS_DEQUA
 from clef_fp8.checkpoint.headers import read_checkpoint
 from clef_fp8.checkpoint.store import Folder
 from clef_fp8.families.learned import EXPERTS_SKIPPED, name_trial
+from clef_fp8.families.table import family_of
 from clef_fp8.make.decide.converter import is_of_experts
 from tools.engines.jobs import Json, read_report
+from tools.engines.learn import read_answers
 
 COLUMNS = "default", "fp8-channel", "int8", "W4A16", "NVFP4A16", "experts-skipped"
 ENGINES = [(engine, version) for engine, versions in VERSIONS.items() for version in versions]
@@ -105,6 +107,17 @@ def list_false_alarms(folders: Iterable[Path]) -> Iterator[str]:
             verdict = clef_fp8.verify(folder / "copies" / column, src=folder / "original", allow_faithful=True)
             if not (isinstance(verdict, clef_fp8.Audit) and verdict.grade == "EXACT"):
                 yield f"{folder.name}, {column}: {next(iter(verdict.differences.values()), verdict.summary)}"
+
+
+def list_unknown_fusions(folders: Iterable[Path]) -> Iterator[str]:
+    """Layers of vLLM whose members the family's groups do not hold together, be they quantized by us or not."""
+    for folder in folders:
+        family = family_of(json.loads((folder / "original" / "config.json").read_bytes()))
+        lists = (layers for answer in read_answers([folder], "vllm") for layers in answer["layers"].values())
+        fusions = {tuple(it["joined"] or it["stored"]) for layers in lists for it in layers if it["is_quantizable"]}
+        for members in sorted(fusions):
+            if len(set(map(family.joined_group, members))) > 1:
+                yield f"{folder.name}: vLLM fuses {', '.join(members)}"
 
 
 def list_wrong_oks(folders: Iterable[Path]) -> Iterator[str]:

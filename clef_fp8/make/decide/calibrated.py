@@ -106,7 +106,7 @@ class CalibratedQuantizer(Quantizer):
             return schemes, skipped
         tensors, groups = self.list_tensors(family.stacks), defaultdict(list)
         for weight in (tensor for tensor in tensors if tensor.name in schemes):
-            groups[name_group(weight.module, family)].append(weight)
+            groups[family.joined_group(weight.module)].append(weight)
         choices = {group: list(self.list_choices(weights)) for group, weights in groups.items()}
         fixed = count_bytes(tensor for tensor in tensors if tensor.name in skipped)
         chosen = spend(choices, self.options.max_size - fixed)
@@ -124,7 +124,7 @@ class CalibratedQuantizer(Quantizer):
         first: dict[str, str] = {}
         for weight in self.list_tensors(family.stacks):
             if scheme := schemes.get(weight.name):
-                is_alike = first.setdefault(family.fused_group(weight.module), scheme) == scheme
+                is_alike = first.setdefault(family.joined_group(weight.module), scheme) == scheme
                 if not (is_alike and scheme in self.offered and self.fits(weight, self.offered[scheme])):
                     yield weight.name
 
@@ -178,17 +178,11 @@ class CalibratedQuantizer(Quantizer):
             )
         if self.options.max_size:
             upgraded = [name for name, scheme in decisions.schemes.items() if scheme != self.format.name]
-            layers = {printable(self.family.fused_group(name.removesuffix(".weight"))) for name in upgraded}
+            layers = {printable(self.family.joined_group(name.removesuffix(".weight"))) for name in upgraded}
             choice = f"Within {format_size(self.options.max_size)}, these get {self.options.upgrade_to}: "
             choice = f"{choice}{list_by_kind(layers)}." if layers else None
         files, shards = {CALIBRATION: self.calibration.data}, self.calibration.about["shards"]
         return replace(conversion, summary=summary, choice=choice, texts=files, calibrated_on=shards)
-
-
-def name_group(module: str, family: Family) -> str:
-    if module.rpartition(".")[2] in family.ignored_together:
-        return f"{module.rpartition('.')[0]}.{'/'.join(sorted(family.ignored_together))}"
-    return family.fused_group(module)
 
 
 def list_by_kind(layers: Iterable[str]) -> str:

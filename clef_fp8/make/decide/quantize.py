@@ -2,16 +2,16 @@
 
 import re
 import shlex
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
 from clef_fp8.base.errors import ConversionError
-from clef_fp8.base.warnings import GLOBAL_SCALE_SHARED, INCLUDED
+from clef_fp8.base.warnings import GLOBAL_SCALE_SHARED, GLOBAL_SCALE_UNSHARED, INCLUDED, CopyWarning
 from clef_fp8.checkpoint.patterns import find_modules
 from clef_fp8.checkpoint.quantization import COMPRESSED
-from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf, mismatch_reason
-from clef_fp8.families.family import Family, Stacks
+from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, mismatch_reason
+from clef_fp8.families.family import Family, Stacks, split_member
 from clef_fp8.formats.base import Format
 from clef_fp8.formats.nvfp4 import LLMCOMPRESSOR_FUSES, list_fused_layers
 from clef_fp8.kernels.floats import FLOAT_DECODERS
@@ -97,10 +97,23 @@ class Quantizer(Converter):
             decisions = replace(decisions, split_skipped=tuple(name for name in whole if "mtp." not in name))
         if not self.format.has_global_scale:
             return decisions
-        groups = [*family.fused, family.ignored_together]
+        groups = family.joined_groups
         layers = list_fused_layers(groups, self.list_weights(decisions)).values()
-        shared = {leaf(weight.module) for layer in layers if len(layer) > 1 for weight in layer}
+        modules = {weight.module for layer in layers if len(layer) > 1 for weight in layer}
+        shared = {split_member(module, family.joined_names)[1] for module in modules}
         return replace(decisions, fused=sorted(filter(None, (sorted(shared.intersection(each)) for each in groups))))
+
+    def list_sharing(self, decisions: Decisions, groups: Iterable[Iterable[str]]) -> dict[str, tuple[Tensor, ...]]:
+        """For each weight that has a global scale, those with which these groups make it share that."""
+        weights = self.list_weights(decisions)
+        sharing = (weight for weight in weights if self.offered[decisions.schemes[weight.name]].has_global_scale)
+        return list_fused_layers(groups, sharing)
+
+    def list_departures(self, decisions: Decisions) -> Iterator[CopyWarning]:
+        yield from super().list_departures(decisions)
+        found, needed = (self.list_sharing(decisions, each) for each in (decisions.fused, self.family.joined_groups))
+        if unshared := [name for name in needed if not set(needed[name]) <= set(found[name])]:
+            yield GLOBAL_SCALE_UNSHARED.about(unshared)
 
     def make_job(self, weight: Tensor, format: Format, kernel: MatrixKernel) -> Job:
         return Job(weight, format.outputs(weight), kernel)
@@ -108,8 +121,7 @@ class Quantizer(Converter):
     def list_jobs(self, decisions: Decisions) -> tuple[list[Job], dict[str, str]]:
         formats, weights, skipped = self.formats(decisions), self.list_weights(decisions), dict(decisions.skipped)
         kernel_for = cache(lambda scheme, dtype: formats[scheme].kernel(FLOAT_DECODERS[dtype], dtype))
-        sharing = [weight for weight in weights if formats[decisions.schemes[weight.name]].has_global_scale]
-        layers, jobs = list_fused_layers(decisions.fused, sharing), {}
+        layers, jobs = self.list_sharing(decisions, decisions.fused), {}
         for weight in weights:
             scheme = decisions.schemes[weight.name]
             jobs[weight.name] = self.make_job(weight, formats[scheme], kernel_for(scheme, weight.dtype))

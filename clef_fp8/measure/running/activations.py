@@ -55,7 +55,7 @@ def calibrate(rounding: Rounding, module: str, read_number: Callable[[str], floa
 def name_matrix(module: str, family: Family) -> tuple[str, int]:
     """The matrix of which this weight is a part in vLLM: its layer's, and the number of its expert, or 0."""
     expert = EXPERT.fullmatch(module)
-    return (name_keys(module)[1], int(expert["number"])) if expert else (family.fused_group(module), 0)
+    return (name_keys(module)[1], int(expert["number"])) if expert else (family.joined_group(module), 0)
 
 
 def share_scales(roundings: Mapping[str, Rounding], family: Family) -> dict[str, Rounding]:

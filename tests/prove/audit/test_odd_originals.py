@@ -302,13 +302,3 @@ def test_one_huge_row_does_not_make_the_others_negligible(tmp_path):
     source = edit_tensors(tiny_llama(tmp_path / "source"), enlarge)
     copy = edit_tensors(ours(source, tmp_path / "copy", "W8A8"), erase)
     assert_different(verify(copy, src=source, allow_faithful=True), f"{DOWN}.weight", "unfit scales")
-
-
-@pytest.mark.parametrize("scheme", ["NVFP4A16", "W4A16"])
-def test_an_indexer_with_a_global_scale_of_its_own_is_warned_of(tmp_path, scheme):
-    name = "model.layers.0.self_attn.indexer.index_qk_proj.weight"
-    source = edit_tensors(tiny_llama(tmp_path / "source"), lambda each: each.update({name: each[f"{DOWN}.weight"] / 4}))
-    source_config = {"model_type": "qwen4_exp_text", "architectures": ["Qwen4ExpForCausalLM"]}
-    edit_json(source / "config.json", **source_config)
-    for result in (plan(source, scheme=scheme), verify(ours(source, tmp_path / "copy", scheme), src=source)):
-        assert ("keeps one global scale for all four" in str(result.warnings)) == (scheme == "NVFP4A16")

@@ -9,7 +9,7 @@ from clef_fp8.base.options import require_patterns
 from clef_fp8.base.warnings import VERSIONS
 from clef_fp8.checkpoint.patterns import match_each
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
-from clef_fp8.families.mappers import VLLM_CLASSES
+from clef_fp8.families.mappers import VLLM_CLASSES, within_layers
 from clef_fp8.formats.targeting import ANY_LINEAR
 from clef_fp8.prove.audit.config.modules import Modules
 from clef_fp8.prove.audit.config.readers import Reader, list_readers
@@ -23,12 +23,6 @@ COMMON_SYNTAX = re.compile(
     | \{\d+(?:,\d*)?} | \[\^?[\w.\\-]+(?<!\\)] )*+""",
     re.VERBOSE | re.ASCII,
 )
-
-
-def within_layers(module: str) -> str:
-    """From the first number on: what is left of a name when an engine changes its prefix."""
-    match = re.search(r"\.\d+\..*", module)
-    return match[0] if match else module
 
 
 class Targeting:
@@ -101,8 +95,9 @@ class Targeting:
 
     def find_fused_unlike(self, schemes: Mapping[str, object]) -> Iterator[str]:
         """`schemes` has those of the quantized modules."""
-        linears, kinds = self.modules.linears, defaultdict(set)
-        members = {(self.modules.family.fused_group(module), module) for module in linears}
+        family, linears, kinds = self.modules.family, self.modules.linears, defaultdict(set)
+        members = {(family.fused_group(module), module) for module in linears}
+        members |= {(family.joined_group(module), module) for module in schemes}
         lookups = (each for reader in self.readers for each in reader.lookups if each.module in linears)
         members |= {(each.fused, each.module) for each in lookups if each.fused}
         for layer, module in members:

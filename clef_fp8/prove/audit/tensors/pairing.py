@@ -23,7 +23,6 @@ from clef_fp8.prove.audit.tensors.asymmetric import AsymmetricPair
 from clef_fp8.prove.audit.tensors.spans import Member, Original
 from clef_fp8.prove.audit.tensors.values import Pair, QuantizedPair, UnquantizedPair
 
-FUSED_BUT_SKIPPED = frozenset({"in_proj_a", "in_proj_b"})  # by us, so the table of fused layers lacks them
 # Old checkpoints hold these, and every engine computes them.
 COMPUTED = re.compile(r"\.(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$")
 
@@ -119,7 +118,7 @@ def pair_tensors(copy: Source, family: Family, layout: Layout, activation_scales
             weights[name] = weight
 
     nvfp4 = [weight for name, weight in weights.items() if layout.quantized[name].args == NVFP4]
-    layers = list_fused_layers([*family.fused, family.ignored_together, FUSED_BUT_SKIPPED], nvfp4)
+    layers = list_fused_layers(family.joined_groups, nvfp4)
     for name, weight in weights.items():
         fused = layers.get(name, ())
         global_scales = tuple(layout.quantized[each.name].tensors[2] for each in fused) if len(fused) > 1 else ()
