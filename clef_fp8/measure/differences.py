@@ -14,6 +14,8 @@ from clef_fp8.prove.audit.verdict import check_around_weights
 BEYOND_ROUNDING = 0.5  # a relative error that no format that we read reaches
 NEGLIGIBLE = 1e-5  # the rows of unused tokens may be too small for a format to hold
 EXPERT = re.compile(r"(.*experts)\.(\d+)\.")  # where each is a module of its own
+# These always run, but an indexer picks among the tokens only once there are thousands, and a compressor waits for 128.
+FOR_LONG_PASSAGES = re.compile(r"\.(indexer|compressor)\.")
 
 
 def compare_around_weights(original: ModelFiles, copy: ModelFiles) -> tuple[list[str], list[str], str | None]:
@@ -43,8 +45,7 @@ def same_values(first: Weight | None, second: Weight) -> bool:
 def compare_unused(original: StreamedModel, copy: StreamedModel) -> Iterator[str]:
     """What never ran, such as a vision tower or a draft layer, is compared with the original's values."""
     before, after = ({**each.model.weights, **each.model.unexpected} for each in (original, copy))
-    # An indexer runs, but picks among the tokens only once there are thousands.
-    measured = {name for name in copy.ran | find_idle_experts(copy).keys() if ".indexer." not in name}
+    measured = {name for name in copy.ran | find_idle_experts(copy).keys() if not FOR_LONG_PASSAGES.search(name)}
     unused = sorted(after.keys() - measured)
     if changed := [after[name].stored_as[0] for name in unused if not same_values(before.get(name), after[name])]:
         yield f"These tensors differ from the original's, and did not run or could not tell: {some_of(changed, 3)}."

@@ -16,6 +16,7 @@ from prove.audit.copies import edit_quantization, edit_tensors, ours
 from safetensors.torch import load_file
 
 import clef_fp8
+from clef_fp8.families import table
 from clef_fp8.measure.differences import same_values
 from clef_fp8.measure.running.weights import Weight
 
@@ -547,6 +548,14 @@ def test_so_does_a_quantized_indexer(compare, tmp_path):
     status, result, _ = compare(source, ours(source, tmp_path / "copy", "FP8_DYNAMIC"), *LAX)
     assert (status, ".indexer." in str(result["unmeasured"])) == (1, True)
     assert compare(source, ours(source, tmp_path / "skipped", "FP8_DYNAMIC", ignore=["re:.*indexer"]), *LAX)[0] == 0
+
+
+def test_and_a_quantized_compressor(compare, tmp_path, monkeypatch):
+    monkeypatch.delitem(table.FAMILIES["deepseek_v4"]["skipped"], "compressor")
+    source = make_model("DeepSeek-V4", tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC", ignore=["re:.*indexer"], include=["re:.*compressor.wkv"])
+    status, result, _ = compare(source, copy, *LAX)
+    assert (status, "attn.compressor.wkv" in str(result["unmeasured"])) == (1, True)
 
 
 def test_a_copy_with_no_quantized_weight_may_not_ask_for_quantization(compare, tmp_path):
