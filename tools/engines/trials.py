@@ -13,7 +13,7 @@ from clef_fp8.checkpoint.headers import read_checkpoint
 from clef_fp8.checkpoint.store import Folder
 from clef_fp8.families.learned import EXPERTS_SKIPPED, name_trial
 from clef_fp8.families.table import family_of
-from clef_fp8.make.decide.converter import is_of_experts
+from clef_fp8.make.decide.limits import is_of_experts
 from tools.engines.jobs import Json, read_report
 from tools.engines.learn import read_answers
 

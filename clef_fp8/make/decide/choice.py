@@ -6,7 +6,7 @@ from dataclasses import replace
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.options import DEFAULT_BLOCK, Options
 from clef_fp8.checkpoint.files import QUANTIZATION_MD
-from clef_fp8.checkpoint.quantization import FP8
+from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
 from clef_fp8.checkpoint.source import Source, find_quantization
 from clef_fp8.checkpoint.tensors import Tensor, leaf
 from clef_fp8.families.family import Family
@@ -19,6 +19,7 @@ from clef_fp8.make.decide.calibrated import CalibratedQuantizer, require_use_for
 from clef_fp8.make.decide.cast import Caster
 from clef_fp8.make.decide.conversion import Conversion
 from clef_fp8.make.decide.converter import Converter
+from clef_fp8.make.decide.limits import list_family_limits, list_source_limits, without_repeats
 from clef_fp8.make.decide.quantize import Quantizer
 from clef_fp8.make.decide.recipe import decide_recipe
 from clef_fp8.make.decide.requantize import Requantizer
@@ -33,11 +34,20 @@ def decide_any(source: Source, options: Options, rules: Rules) -> Conversion:
     options = replace(options, upgrade_to=respell(options.upgrade_to))
     require_known(options)
     if options.scheme == RECIPE_SCHEME and not options.calibration:
-        return decide_recipe(source, options, rules)
+        return with_all_limits(source, decide_recipe(source, options, rules))
     converter, choice = choose_converter(source, options, rules)
     conversion = converter.build(rules.decide(converter), rules.edition)
     texts = {**conversion.texts, QUANTIZATION_MD: rules.describe_copy(converter, conversion)}
     return replace(conversion, choice=" ".join(filter(None, (choice, conversion.choice))) or None, texts=texts)
+
+
+def with_all_limits(source: Source, recipe: Conversion) -> Conversion:
+    """quantize_fp8.py has no room for the families' tables. Its QUANTIZATION.md stays as that script writes it."""
+    family, used = family_of(source.config), [Options(scheme=RECIPE_SCHEME, format=COMPRESSED)]
+    quantized = {job.source.module for job in recipe.converting}
+    of_family = list_family_limits(source, family, recipe.jobs, used, source.tensors.values(), quantized)
+    limits = [*recipe.limits, *list_source_limits(source, recipe.jobs), *of_family]
+    return replace(recipe, limits=without_repeats(limits))
 
 
 def choose_converter(source: Source, options: Options, rules: Rules) -> tuple[Converter, str | None]:

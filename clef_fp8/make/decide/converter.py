@@ -11,12 +11,10 @@ from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json, list_changed_keys
 from clef_fp8.base.options import DEFAULT_BLOCK, Options
 from clef_fp8.base.warnings import (
-    NEWLY_INDEXED,
     ODD_EXPERT_BLOCKS,
     OLD_READERS,
     OTHER_DECISIONS,
     OTHER_SCHEMES,
-    REDIRECTED,
     REFUSED_TODAY,
     STACKS_ONLY,
     TRANSFORMERS,
@@ -29,24 +27,23 @@ from clef_fp8.checkpoint.patterns import find_modules
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, without_quantization
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, leaf
-from clef_fp8.families.doubts import list_doubts, warn_of_dtype
 from clef_fp8.families.family import Family, Stacks
-from clef_fp8.families.heads import may_be_tied, pair_heads, warn_of_unlike_head
-from clef_fp8.families.side_files import (
-    list_outside_shards,
-    list_redirections,
-    warn_of_side_files,
-    without_draft_layers,
-)
 from clef_fp8.families.table import family_of
 from clef_fp8.formats.base import Format
 from clef_fp8.formats.compressed_tensors import list_compressed_limits
 from clef_fp8.formats.fp8 import warn_of_covered
-from clef_fp8.formats.hardware import list_dropping_experts, list_hardware_limits, warn_of_attention
+from clef_fp8.formats.hardware import list_dropping_experts, list_hardware_limits
 from clef_fp8.formats.table import SCHEMES
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.kernels.jobs import Job
 from clef_fp8.make.decide.conversion import Conversion, Decisions
+from clef_fp8.make.decide.limits import (
+    is_of_experts,
+    list_family_limits,
+    list_single_experts,
+    list_source_limits,
+    without_repeats,
+)
 from clef_fp8.make.lookahead import Lookahead
 
 
@@ -135,14 +132,14 @@ class Converter(ABC):
             largest_error=self.format.largest_error,
             dequantizes_to_bf16=self.format.weights.type == "float" and self.format.strategy.endswith("group"),
             lookahead=Lookahead,
-            limits=list({str(limit): limit for limit in self.list_limits(decisions, jobs)}.values()),
+            limits=without_repeats(self.list_limits(decisions, jobs)),
             departures=list(self.list_departures(decisions)),
         )
 
     def list_limits(self, decisions: Decisions, jobs: Sequence[Job]) -> Iterator[CopyWarning]:
         """By today's tables, whichever decided."""
         family, weights = self.family, self.list_weights(decisions)
-        experts = [job for job in jobs if ".experts." in job.outputs[0].name and len(job.outputs[0].shape) == 2]
+        experts = list_single_experts(jobs)
         has_quantized_experts, used = any(job.converts for job in experts), self.list_formats(decisions)
         for format in used:
             own = [weight for weight in weights if decisions.schemes[weight.name] == format.name]
@@ -160,25 +157,11 @@ class Converter(ABC):
             yield from warn_of_covered(decisions.ignore, (each.module for each in weights if not is_of_experts(each)))
         if self.options.block != DEFAULT_BLOCK and has_quantized_experts:
             yield ODD_EXPERT_BLOCKS
-        stored = [tensor for job in jobs for tensor in job.outputs]
-        yield from warn_of_attention(stored)
-        yield from warn_of_dtype(self.source.config, stored)
-        yield from warn_of_side_files(self.source)
-        if strays := without_draft_layers(list_outside_shards(self.source), self.source.config):
-            yield NEWLY_INDEXED.about(strays)
-        if may_be_tied(self.source.config):
-            yield from warn_of_unlike_head(self.source.store, pair_heads(self.source.tensors.values()))
-        if keys := list_redirections(self.source.config):
-            yield REDIRECTED.about(keys)
-        has_skipped_experts = any(is_of_experts(job.outputs[0]) for job in jobs if not job.converts)
-        if self.format.method:
-            quantized = {weight.module for weight in weights}
-            skipped = {each.module for each in self.list_tensors(None) if len(each.shape) == 2} - quantized
-            yield from list_doubts(family, self.source, self.format.method, quantized, skipped)
+        yield from list_source_limits(self.source, jobs)
+        if self.format.method and used:
             options = [replace(self.options, scheme=format.name) for format in used]
-            yield from family.list_limits(
-                options, has_quantized_experts=has_quantized_experts, has_skipped_experts=has_skipped_experts
-            )
+            quantized = {weight.module for weight in weights}
+            yield from list_family_limits(self.source, family, jobs, options, self.list_tensors(None), quantized)
 
     def list_departures(self, decisions: Decisions) -> Iterator[CopyWarning]:
         try:
@@ -192,12 +175,6 @@ class Converter(ABC):
             yield UNLISTED.about(unlisted)
         elif today != decisions and (keys := list_changed_keys(today.record(), decisions.record())):
             yield OTHER_DECISIONS.about(names=", ".join(keys))
-
-
-def is_of_experts(tensor: Tensor) -> bool:
-    """In a layer of the model itself."""
-    is_single = ".experts." in tensor.name and len(tensor.shape) == 2 and tensor.is_weight
-    return (is_single or is_expert_stack(tensor)) and "mtp." not in tensor.name
 
 
 def choose_scale_dtype(tensors: Collection[Tensor], family: Family) -> str:

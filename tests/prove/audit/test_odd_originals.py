@@ -11,7 +11,7 @@ from prove.audit.copies import DOWN, assert_different, edit_file, edit_quantizat
 from safetensors.torch import save_file
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
-from clef_fp8 import plan, verify
+from clef_fp8 import convert, plan, verify
 
 
 def test_a_config_may_not_name_another(tmp_path):
@@ -302,3 +302,19 @@ def test_one_huge_row_does_not_make_the_others_negligible(tmp_path):
     source = edit_tensors(tiny_llama(tmp_path / "source"), enlarge)
     copy = edit_tensors(ours(source, tmp_path / "copy", "W8A8"), erase)
     assert_different(verify(copy, src=source, allow_faithful=True), f"{DOWN}.weight", "unfit scales")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("modules.json", '[{"path": "", "type": "sentence_transformers.models.Transformer"}]', "model.layers in Llama"),
+        ("adapter_config.json", "{}", "adapter_config.json"),
+    ],
+)
+def test_the_recipes_copy_gets_the_warnings_that_other_schemes_get(tmp_path, name, text, words):
+    source = tiny_llama(tmp_path / "source")
+    plain = convert(source, tmp_path / "plain", scheme="FP8_BLOCK").path
+    assert "see the warnings" not in verify(plain, src=source).summary
+    (source / name).write_text(text)
+    verdict = verify(convert(source, tmp_path / "copy", scheme="FP8_BLOCK").path, src=source)
+    assert (words in str(verdict.warnings), verdict.summary.endswith("but see the warnings")) == (True, True)

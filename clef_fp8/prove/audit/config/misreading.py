@@ -29,7 +29,7 @@ from clef_fp8.families.heads import pair_heads, warn_of_unlike_head
 from clef_fp8.families.shared_cache import shares_cache
 from clef_fp8.formats.fp8 import warn_of_kept_in_f32
 from clef_fp8.formats.hardware import list_dropping_experts, warn_of_attention
-from clef_fp8.make.decide.converter import is_of_experts
+from clef_fp8.make.decide.limits import is_of_experts
 from clef_fp8.prove.audit.config.description import CACHE_SCALE, FP8_LISTS, Description
 from clef_fp8.prove.audit.config.modelopt import list_modelopt_limits
 from clef_fp8.prove.audit.files.judge import read_ties
