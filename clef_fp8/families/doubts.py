@@ -62,6 +62,14 @@ def list_untried_modules(family: Family, quantized: Iterable[str], skipped: Iter
     yield from (module for module in linears if is_new(module) and not is_never_chosen(module))
 
 
+def list_dtypes(model: Source) -> set[str]:
+    """Those in which an engine may load it, by torch's names. vLLM asks a tower's config too."""
+    stored = (FLOAT_DTYPES.get(tensor.dtype) for tensor in model.tensors.values())
+    sections = (each for each in (model.config, *model.config.values()) if isinstance(each, dict))
+    stated = (section.get("dtype") or section.get("torch_dtype") for section in sections)
+    return {str(each) for each in (*stored, *stated) if each}
+
+
 def warn_of_dtype(config: Json, tensors: Iterable[Tensor]) -> Iterator[CopyWarning]:
     """transformers takes that of the first shard's first tensor, and vLLM one that holds them all."""
     if not (config.get("dtype") or config.get("torch_dtype")):

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import transformers
 from checkpoints import ROOT
 from compare_support import edit_json, make_model, save_tokenizer, with_tensors
 from families.miniatures import FAMILIES, save_miniature
+from huggingface_hub import hf_hub_download
 from prove.audit.copies import edit_quantization, edit_tensors, ours
 from safetensors.torch import load_file
 
@@ -576,3 +578,15 @@ def test_an_adapter_that_both_have_is_not_measured(compare, original, copy, tmp_
     status, _, said = compare(original, copy, *LAX)
     assert status == 1
     assert "was not applied here" in said
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "model.safetensors"])
+def test_a_hub_name_stands_for_what_is_published_and_not_for_its_cache(compare, miniature, hub, tmp_path, name):
+    original, good = miniature("Llama 3"), miniature("Llama 3", "int8")
+    published = shutil.copytree(good, tmp_path / "published")
+    data = (good / name).read_bytes()
+    (published / name).write_bytes(data[: -len(data) // 4].ljust(len(data), b"0"))
+    hub.publish("org/copy", published)
+    Path(hf_hub_download("org/copy", name)).write_bytes(data)
+    assert compare(original, "org/copy", *LAX)[0] == 1
+    assert Path(hf_hub_download("org/copy", name)).read_bytes() == (published / name).read_bytes()

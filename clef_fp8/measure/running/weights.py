@@ -11,10 +11,10 @@ import torch
 
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.threads import Array, Workspace
-from clef_fp8.checkpoint.hub.model import HUB_NAME
-from clef_fp8.checkpoint.origin import SourceRequest, decide_origin
+from clef_fp8.checkpoint.hub.model import HUB_NAME, HubModel
+from clef_fp8.checkpoint.origin import Origin, SourceRequest, Trust, decide_origin
 from clef_fp8.checkpoint.quantization import TENSOR, QuantizationConfig
-from clef_fp8.checkpoint.source import Source, fetch_files, find_quantization, open_source
+from clef_fp8.checkpoint.source import Source, check_hashes, fetch_files, find_quantization, open_source
 from clef_fp8.checkpoint.store import Folder, read_range
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.families.family import Family, Stacks
@@ -104,11 +104,17 @@ class ModelFiles:
 
 
 def open_files(name: str) -> ModelFiles:
-    """A model on the Hub is fetched into its cache."""
+    """A model on the Hub is fetched into its cache, and what is there is held against the Hub's hashes."""
     if not (name and Path(name).is_dir()) and not HUB_NAME.fullmatch(name):
         raise ConversionError(f"{name!r} is neither a folder nor a Hub model (org/name[@revision]).")
-    source = open_source(*decide_origin(SourceRequest(name), None), threads=1)
-    return ModelFiles(name, fetch_files(source.store, source.stats), source, find_quantization(source))
+    store, origin = decide_origin(SourceRequest(name), None)
+    source = open_source(store, origin, threads=1)
+    folder = fetch_files(store, source.stats)
+    if isinstance(store, HubModel):
+        cached = list(filter(store.cached, store.expected))
+        check_hashes(store, Origin(Trust.HUB, store.expected, str(store)), cached, torch.get_num_threads())
+        source = open_source(store, origin, threads=1)  # a header may have come from a file that was then replaced
+    return ModelFiles(name, folder, source, find_quantization(source))
 
 
 def find_fused_scales(files: ModelFiles, weights: Iterable[StoredWeight]) -> dict[str, float]:

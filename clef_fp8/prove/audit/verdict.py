@@ -83,8 +83,7 @@ def check_around_weights(original_store: Store, copy_store: Store) -> tuple[File
             files.fail(name, [fault for fault in found if fault != UNDECLARED])  # the copy need not be quantized
         dequantized = layout.decoded.keys() & layout.unquantized.keys()
         faults = {name: fault for name, fault in pairing.differences.items() if name not in dequantized}
-        scales = [layout.unquantized[name] for name in description.activation_scales]
-        faults.update(find_unusable(copy_store, scales))
+        faults.update(find_unusable(copy_store, layout, description.activation_scales))
     for pair in pairing.pairs:
         if isinstance(pair, QuantizedPair) and (fault := pair.find_misread_scales()):
             faults[pair.original.name] = fault
@@ -129,7 +128,7 @@ def audit_sides(
         threads = max(threads, CONNECTIONS) if sampling else REMOTE_FILES_AT_ONCE
     outcomes = compare_pairs(pairs, drawn, threads, by_file=is_remote and not sampling)
     if not sampling:
-        pairing.differences.update(find_unusable(copy.source.store, [layout.unquantized[name] for name in unchecked]))
+        pairing.differences.update(find_unusable(copy.source.store, layout, unchecked))
     original.require_unchanged()
     copy.require_unchanged()
 

@@ -7,7 +7,16 @@ import torch
 import transformers
 from checkpoints import INDEX, edit_json, load
 from families.miniatures import FAMILIES, save_miniature
-from prove.audit.copies import DOWN, assert_different, edit_file, edit_quantization, edit_tensors, ours, tiny_llama
+from prove.audit.copies import (
+    DOWN,
+    assert_different,
+    edit_file,
+    edit_quantization,
+    edit_tensors,
+    ours,
+    static,
+    tiny_llama,
+)
 from safetensors.torch import save_file
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
@@ -318,3 +327,14 @@ def test_the_recipes_copy_gets_the_warnings_that_other_schemes_get(tmp_path, nam
     (source / name).write_text(text)
     verdict = verify(convert(source, tmp_path / "copy", scheme="FP8_BLOCK").path, src=source)
     assert (words in str(verdict.warnings), verdict.summary.endswith("but see the warnings")) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [(torch.float16, 1e5), (torch.float16, 1e-9), (torch.bfloat16, 3.4e38), (torch.bfloat16, 1e5)]
+)
+def test_an_input_scale_must_outlast_the_cast_to_the_models_dtype(tmp_path, dtype, scale):
+    source, name = tiny_llama(tmp_path / "source", dtype), f"{DOWN}.input_scale"
+    copy = static(source, tmp_path / "copy", "FP8")
+    edit_tensors(copy, lambda tensors: tensors.update({name: torch.tensor([scale])}))
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(copy).get_parameter(name)
+    assert ("no usable scale" in str(verify(copy, src=source).differences)) == (not 0 < loaded < torch.inf)

@@ -28,7 +28,9 @@ def test_a_setting_that_a_processor_does_not_save_may_not_go(tmp_path):
     assert_different(verify(copy, src=source), "processor_config.json", "downsample_ratio is 4")
 
 
-@pytest.mark.parametrize("setting", [{"do_rescale": None}, {"padding_side": "right"}])
+@pytest.mark.parametrize(
+    "setting", [{"do_rescale": None}, {"padding_side": "right"}, {"use_image_special_tokens": None}]
+)
 def test_a_processor_reads_even_the_tokenizers_nulls_and_defaults(tmp_path, setting):
     source = make_model("Mistral Small 3", tmp_path / "source")
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)

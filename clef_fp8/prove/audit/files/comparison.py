@@ -18,7 +18,8 @@ from clef_fp8.checkpoint.inventory import SECOND_SET, TOO_LARGE, UNREAD
 from clef_fp8.checkpoint.manifest import hash_own_scripts
 from clef_fp8.checkpoint.quantization import MODELOPT, MODELOPT_CONFIG, without_quantization
 from clef_fp8.checkpoint.source import find_quantization
-from clef_fp8.checkpoint.tensors import FLOAT_DTYPES, Tensor
+from clef_fp8.checkpoint.tensors import Tensor
+from clef_fp8.families.doubts import list_dtypes
 from clef_fp8.families.side_files import list_redirections, warn_of_side_files, without_draft_layers
 from clef_fp8.families.table import family_of
 from clef_fp8.prove.audit.files.json_diff import compare_texts, list_changes, list_reordered, spell
@@ -137,10 +138,7 @@ class FileComparison:
             | {CONFIG: json.dumps(config).encode()}
             for side, config in ((self.original, wanted), (self.copy, found))
         )
-        stored = (FLOAT_DTYPES.get(tensor.dtype) for tensor in self.original.source.tensors.values())
-        sections = (each for each in (wanted, *wanted.values()) if isinstance(each, dict))  # vLLM asks a tower's too
-        stated = (section.get("dtype") or section.get("torch_dtype") for section in sections)
-        dtypes = {str(each) for each in (*stored, *stated) if each}
+        dtypes = list_dtypes(self.original.source)
         dtype = dtypes.pop() if len(dtypes) == 1 else None  # of several, engines choose differently
         faults, self.judged_by = defaultdict(list), name_judge()
         for name, fault in Judge(original, copy, dtype, bool(family.own_config_in)).find_faults(changed):

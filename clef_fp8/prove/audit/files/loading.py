@@ -102,8 +102,8 @@ def load_tokenizer(folder: Path) -> Loaded:
     has_processor = processors or (folder / PROCESSOR_TEMPLATE).exists()
     if has_processor:  # it passes any setting that is there, even a null, on to each of its parts
         for key, value in tokenizer.init_kwargs.items():
-            is_foreign = key in keys and not (hasattr(tokenizer, key) or key.endswith(("_file", "_tokens")))
-            if key in TextKwargs.__annotations__ or (is_foreign and value in UNSET):
+            is_own = hasattr(tokenizer, key) or key.endswith("_file") or key == "model_specific_special_tokens"
+            if key in TextKwargs.__annotations__ or (key in keys and not is_own and value in UNSET):
                 settings[f"{key}, for the processor,"] = "set"
     of_processor = ProcessorMixin.get_processor_dict(folder)[0].get("chat_template") if has_processor else None
     templates = {"the tokenizer's chat template": template, "the processor's chat template": of_processor}

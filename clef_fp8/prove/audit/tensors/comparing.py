@@ -5,19 +5,26 @@ import itertools
 import math
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
 
 from clef_fp8.base.log import progress
 from clef_fp8.base.threads import Stream, Workspaces, run_streams
 from clef_fp8.checkpoint.hub.model import for_walking
+from clef_fp8.checkpoint.quantization import MODELOPT
 from clef_fp8.checkpoint.store import Store
-from clef_fp8.checkpoint.tensors import Tensor
+from clef_fp8.checkpoint.tensors import FLOAT_DTYPES
+from clef_fp8.families.doubts import list_dtypes
+from clef_fp8.kernels.floats import round_to
+from clef_fp8.prove.audit.layout import Layout
 from clef_fp8.prove.audit.tensors.spans import as_f32, read_whole
 from clef_fp8.prove.audit.tensors.values import Outcome, Pair, QuantizedPair
 from clef_fp8.prove.results import Sample
 
 CHANCE = random.SystemRandom()  # whoever made the copy must not be able to tell which strips will be read
 MISSED = 0.05
+STORED_DTYPES = {in_torch: stored for stored, in_torch in FLOAT_DTYPES.items()}
 
 
 def draw_sample(pairs: Sequence[Pair], size: int) -> tuple[dict[int, list[int]], Sample]:
@@ -76,12 +83,14 @@ def compare_pairs(
     return outcomes
 
 
-def find_unusable(store: Store, scales: Sequence[Tensor]) -> Iterator[tuple[str, str]]:
-    """No calibration gives an activation's scale that is not a positive number."""
-    with for_walking(store) as walked:
+def find_unusable(store: Store, layout: Layout, names: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """An activation's scale must be a positive number, also once transformers has cast it to the model's dtype."""
+    dtypes = sorted(list_dtypes(layout.original) & STORED_DTYPES.keys()) if layout.method != MODELOPT else []
+    scales = (layout.unquantized[name] for name in names if not name.endswith("zero_point"))
+    with for_walking(store) as walked, np.errstate(all="ignore"):
         for tensor in sorted(scales, key=lambda tensor: (tensor.file, tensor.offset)):
-            if tensor.name.endswith("zero_point"):
-                continue
-            value = float(as_f32(tensor.dtype, read_whole(walked, tensor))[0])
-            if not 0 < value < math.inf:
-                yield tensor.name, f"is {value:g}, which is no usable scale"
+            values = as_f32(tensor.dtype, read_whole(walked, tensor))
+            for dtype in ["float32"] if tensor.name.endswith("global_scale") else ["float32", *dtypes]:
+                if not 0 < round_to(STORED_DTYPES[dtype], values)[0] < math.inf:
+                    yield tensor.name, f"is {values[0]:g}, which is no usable scale in {dtype}"
+                    break
