@@ -644,3 +644,15 @@ def test_scales_may_choose_the_dtype_where_the_config_does_not(tmp_path, dtype):
 def test_we_give_a_bf16_model_no_f16_scales(original, tmp_path, monkeypatch):
     monkeypatch.setattr("clef_fp8.make.decide.converter.choose_scale_dtype", lambda *_: "F16")
     assert verify(ours(original, tmp_path / "copy", "int8"), src=original).grade == "FAITHFUL"
+
+
+@pytest.mark.parametrize("key", ["is_local", "_from_model_config", "special_tokens_map_file"])
+def test_a_key_that_may_differ_may_not_hold_a_second_config(tmp_path, key):
+    source = make_model("Llama 4", tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "int8")
+    edit_json(copy / "config.json", **{key: True})
+    assert verify(copy, src=source).ok
+    text_config = json.loads((copy / "config.json").read_text())["text_config"]
+    edit_json(copy / "config.json", **{key: text_config | {"hidden_act": "tanh"}})
+    assert transformers.Llama4TextConfig.from_pretrained(copy).hidden_act == "tanh"
+    assert_different(verify(copy, src=source), "config.json", key)

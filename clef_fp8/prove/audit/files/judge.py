@@ -133,7 +133,9 @@ def may_differ(name: str, change: Change) -> bool:
     is_setting = not parents or (parents[-1].endswith("_config") and "path" not in key)
     # Without a cache, models such as Doge, or any with LongRoPE, answer otherwise.
     is_plain = key != "use_cache" or all(each is True or each is None or each is ABSENT for each in change[1:])
-    return name.endswith("config.json") and is_setting and key in MAY_DIFFER and is_plain
+    # A class of another model_type takes any object of its own type for the whole config.
+    is_single = not any(isinstance(each, dict | list) for each in change[1:])
+    return name.endswith("config.json") and is_setting and key in MAY_DIFFER and is_plain and is_single
 
 
 def list_changed_settings(original: Json, copy: Json) -> list[str]:
