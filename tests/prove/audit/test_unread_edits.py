@@ -3,6 +3,7 @@
 import copy as copying
 import json
 import shutil
+import subprocess
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import transformers
 from checkpoints import INDEX, edit_json, load
 from compare_support import make_model
 from families.miniatures import FAMILIES, save_miniature
+from families.sweep import VLLM_PYTHON, needs_vllm
 from prove.audit.copies import (
     DOWN,
     assert_different,
@@ -357,19 +359,25 @@ def test_modelopts_experts_take_the_algorithm_of_the_shared_ones(tmp_path, ignor
     assert (verdict.ok, "vLLM would take unquantized" in str(verdict.differences)) == (bool(ignore), not ignore)
 
 
-def test_subnormal_nvfp4_scales_are_not_faithful(original, own):
+@pytest.mark.parametrize("empty_columns", [0, 160])
+def test_subnormal_nvfp4_scales_are_not_faithful(tmp_path, empty_columns):
+    """However many empty blocks have larger ones."""
+    original = tiny_llama(tmp_path / "source")
+    edit_tensors(original, lambda tensors: tensors[f"{DOWN}.weight"][:, :empty_columns].zero_())
+
     def round_again(tensors):
         name, values = "model.layers.0.mlp.down_proj.weight", torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
         weight = load(original)[name].float()
         tensors[f"{name}_global_scale"] /= 2**15
         blocks = weight.view(len(weight), -1, 16) * tensors[f"{name}_global_scale"]
         scales = (blocks.abs().amax(-1) / 6 * 2**9).ceil() / 2**9
+        scales[scales == 0] = 0.25
         nearest = ((blocks / scales[..., None]).abs()[..., None] - values).abs().argmin(-1)
         codes = (nearest + 8 * (blocks < 0)).to(torch.uint8).view(len(weight), -1)
         tensors[f"{name}_packed"] = codes[:, ::2] | codes[:, 1::2] << 4
         tensors[f"{name}_scale"] = scales.to(torch.float8_e4m3fn)
 
-    copy = edit_tensors(own("NVFP4A16"), round_again)
+    copy = edit_tensors(ours(original, tmp_path / "copy", "NVFP4A16"), round_again)
     for sample in (None, 1000):
         verdict = verify(copy, src=original, allow_faithful=True, sample=sample)
         assert_different(verdict, "model.layers.0.mlp.down_proj.weight", "Marlin")
@@ -656,3 +664,26 @@ def test_a_key_that_may_differ_may_not_hold_a_second_config(tmp_path, key):
     edit_json(copy / "config.json", **{key: text_config | {"hidden_act": "tanh"}})
     assert transformers.Llama4TextConfig.from_pretrained(copy).hidden_act == "tanh"
     assert_different(verify(copy, src=source), "config.json", key)
+
+
+def test_a_null_use_cache_is_not_the_default(tmp_path):
+    source = tiny_llama(tmp_path / "source", model_type="ernie4_5", architectures=["Ernie4_5ForCausalLM"])
+    copy = ours(source, tmp_path / "copy", "int8")
+    for value in (True, None):
+        edit_json(copy / "config.json", use_cache=value)
+        assert transformers.AutoConfig.from_pretrained(copy).use_cache is value
+        assert verify(copy, src=source).ok == bool(value)
+
+
+@needs_vllm
+@pytest.mark.parametrize("scaling", [None, {"rope_type": "yarn", "factor": 8.0}])
+def test_olmo_3s_rope_must_be_where_the_newest_transformers_reads_it(tmp_path, scaling):
+    settings = {"model_type": "olmo3", "architectures": ["Olmo3ForCausalLM"], "layer_types": ["full_attention"]}
+    source = tiny_llama(tmp_path / "source")
+    edit_json(source / "config.json", rope_theta=500_000.0, rope_scaling=scaling, **settings)
+    copy = ours(source, tmp_path / "copy", "int8")
+    transformers.AutoConfig.from_pretrained(copy).save_pretrained(copy)
+    program = "import sys, transformers as t; print(t.AutoConfig.from_pretrained(sys.argv[1]).rope_parameters"
+    program += "['full_attention']['rope_type'])"
+    ropes = {subprocess.check_output([VLLM_PYTHON, "-c", program, each]) for each in (source, copy)}
+    assert verify(copy, src=source).ok == (len(ropes) == 1) == (not scaling)

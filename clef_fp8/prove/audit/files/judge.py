@@ -132,7 +132,8 @@ def may_differ(name: str, change: Change) -> bool:
     *parents, key = change.path or [""]
     is_setting = not parents or (parents[-1].endswith("_config") and "path" not in key)
     # Without a cache, models such as Doge, or any with LongRoPE, answer otherwise.
-    is_plain = key != "use_cache" or all(each is True or each is None or each is ABSENT for each in change[1:])
+    usual = [True, ABSENT] if name == CONFIG else [True, ABSENT, None]  # a model takes a null for false
+    is_plain = key != "use_cache" or all(spell(each) in map(spell, usual) for each in change[1:])
     # A class of another model_type takes any object of its own type for the whole config.
     is_single = not any(isinstance(each, dict | list) for each in change[1:])
     return name.endswith("config.json") and is_setting and key in MAY_DIFFER and is_plain and is_single
@@ -161,6 +162,13 @@ def is_left_to_default(change: Change, found: Loaded) -> bool:
     is_dropped = was_set and saved is not ABSENT and spell(change.after) != spell(saved)  # a null is no better
     is_excused = may_differ(CONFIG, change) or change.path[-1] in (TIED, "is_encoder_decoder")
     return is_dropped and not is_excused
+
+
+def is_flattened_rope(change: Change, config: Json) -> bool:
+    """transformers 5.12 saves Olmo 3's rope for all layers at once. 5.27 reads one for each type, or takes defaults."""
+    is_flat = change.path[-2:] in (("rope_parameters", "rope_type"), ("rope_parameters", "rope_theta"))
+    is_olmo3 = is_flat and look_up(config, [*change.path[:-2], "model_type"]) == "olmo3"
+    return is_olmo3 and change.before is ABSENT and change.after not in ("default", 500_000)
 
 
 def list_left_out(change: Change, found: Loaded) -> list[str]:
@@ -263,6 +271,8 @@ class Judge:
         for change in list_changes(before, written, by_key=name == CONFIG):
             if name == CONFIG and is_left_to_default(change, found):
                 yield f"{change}; vLLM has config classes of its own, with other defaults"
+            if name == CONFIG and is_flattened_rope(change, written):
+                yield f"{change}; transformers 5.27 and vLLM 0.36 pass over it there, and run the default rope"
             if change.path == ("tokenizer_class",) and change.before is not ABSENT and change.after in (ABSENT, None):
                 yield f"{change}; versions of transformers have other defaults"
             is_unset = change.before is ABSENT and change.after in UNSET and name not in (GENERATION, *PROCESSOR_PARTS)

@@ -27,6 +27,8 @@ from clef_fp8.prove.audit.tensors.arithmetic import OURS_SEARCHED, Arithmetic, l
 from clef_fp8.prove.audit.tensors.spans import Original, Span, as_f32, in_bytes, read_spans, read_whole
 
 MAX_BAND_VALUES = 1 << 24  # a row of blocks is held whole
+SMALLEST_NORMAL, ONE_QUARTER = 8, 40  # as E4M3 bytes, which sort as their values do
+MAGNITUDES = 0x77  # the bits of two E2M1 values that are not signs
 PLAUSIBLE_ABSMAX = 64  # times a sampled strip's own. If a weight's scale implies more, the whole weight is read.
 F16_MAX = 65504
 UNSHARED = "its global scale is not that of the layers that engines fuse it with"
@@ -162,14 +164,17 @@ class QuantizedPair:
         return len({read_whole(self.store, tensor).tobytes() for tensor in self.global_scales}) > 1
 
     def loses_blocks(self, strips: Sequence[Span]) -> bool:
-        """A subnormal scale does little harm where most are 16 times as large, or more."""
+        """A subnormal scale does little harm where most blocks with values have one 16 times as large, or more."""
         if self.qweight.args != NVFP4:
             return False
-        scale = self.qweight.tensors[1]
-        scales = np.concatenate([*read_spans(self.store, scale, in_bytes(scale, self.original.shape[0], strips))])
-        # E4M3 bytes sort as their values do.
-        zeros, below_normal, below_quarter = (np.count_nonzero(scales < code) for code in (1, 8, 40))
-        return bool(below_normal > zeros and 2 * (below_quarter - zeros) > scales.size - zeros)
+        rows = self.original.shape[0]
+        qvalues, stored = (read_spans(self.store, it, in_bytes(it, rows, strips)) for it in self.qweight.tensors[:2])
+        scales = np.concatenate([*stored])
+        if not ((scales > 0) & (scales < SMALLEST_NORMAL)).any():
+            return False
+        has_values = np.concatenate([(strip.reshape(-1, 8) & MAGNITUDES).any(axis=1) for strip in qvalues])
+        scales = scales[has_values & (scales > 0)]
+        return bool((scales < SMALLEST_NORMAL).any() and 2 * np.count_nonzero(scales < ONE_QUARTER) > scales.size)
 
     def find_misread_scales(self) -> str | None:
         """For a caller that does not compare the values: why an engine would not use the scales as they are stored."""
