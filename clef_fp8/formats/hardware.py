@@ -1,6 +1,6 @@
 """Where an engine has no kernel or loader for a scheme. That follows from what the config declares, not its name."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from clef_fp8.base.warnings import (
     BLOCK_FP8_HARDWARE,
@@ -49,7 +49,7 @@ def list_dropping_experts(scheme: Scheme, family: Family) -> Sequence[str]:
     return VERSIONS[TRANSFORMERS][:1] if is_mended else VERSIONS[TRANSFORMERS]
 
 
-def warn_of_attention(stored: Collection[Tensor]) -> Iterator[CopyWarning]:
+def warn_of_latents(stored: Iterable[Tensor]) -> Iterator[CopyWarning]:
     """vLLM treats the kv_b_proj of latent attention unlike other Linears."""
     latents = [tensor for tensor in stored if ".kv_b_proj." in tensor.name]
     if static := {tensor.name.rpartition(".")[0] for tensor in latents if leaf(tensor.name).startswith("input_")}:

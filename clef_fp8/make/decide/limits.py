@@ -15,7 +15,7 @@ from clef_fp8.families.side_files import (
     warn_of_side_files,
     without_draft_layers,
 )
-from clef_fp8.formats.hardware import warn_of_attention
+from clef_fp8.formats.hardware import warn_of_latents
 from clef_fp8.kernels.jobs import Job
 
 
@@ -31,7 +31,7 @@ def list_single_experts(jobs: Iterable[Job]) -> list[Job]:
 
 def list_source_limits(source: Source, jobs: Sequence[Job]) -> Iterator[CopyWarning]:
     stored = [tensor for job in jobs for tensor in job.outputs]
-    yield from warn_of_attention(stored)
+    yield from warn_of_latents(stored)
     yield from warn_of_dtype(source.config, stored)
     yield from warn_of_side_files(source)
     if strays := without_draft_layers(list_outside_shards(source), source.config):

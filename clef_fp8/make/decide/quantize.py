@@ -103,15 +103,13 @@ class Quantizer(Converter):
         shared = {split_member(module, family.joined_names)[1] for module in modules}
         return replace(decisions, fused=sorted(filter(None, (sorted(shared.intersection(each)) for each in groups))))
 
-    def list_sharing(self, decisions: Decisions, groups: Iterable[Iterable[str]]) -> dict[str, tuple[Tensor, ...]]:
-        """For each weight that has a global scale, those with which these groups make it share that."""
-        weights = self.list_weights(decisions)
-        sharing = (weight for weight in weights if self.offered[decisions.schemes[weight.name]].has_global_scale)
-        return list_fused_layers(groups, sharing)
+    def with_global_scale(self, weights: Iterable[Tensor], decisions: Decisions) -> list[Tensor]:
+        return [weight for weight in weights if self.offered[decisions.schemes[weight.name]].has_global_scale]
 
     def list_departures(self, decisions: Decisions) -> Iterator[CopyWarning]:
         yield from super().list_departures(decisions)
-        found, needed = (self.list_sharing(decisions, each) for each in (decisions.fused, self.family.joined_groups))
+        sharing = self.with_global_scale(self.list_weights(decisions), decisions)
+        found, needed = (list_fused_layers(groups, sharing) for groups in (decisions.fused, self.family.joined_groups))
         if unshared := [name for name in needed if not set(needed[name]) <= set(found[name])]:
             yield GLOBAL_SCALE_UNSHARED.about(unshared)
 
@@ -121,7 +119,7 @@ class Quantizer(Converter):
     def list_jobs(self, decisions: Decisions) -> tuple[list[Job], dict[str, str]]:
         formats, weights, skipped = self.formats(decisions), self.list_weights(decisions), dict(decisions.skipped)
         kernel_for = cache(lambda scheme, dtype: formats[scheme].kernel(FLOAT_DECODERS[dtype], dtype))
-        layers, jobs = self.list_sharing(decisions, decisions.fused), {}
+        layers, jobs = list_fused_layers(decisions.fused, self.with_global_scale(weights, decisions)), {}
         for weight in weights:
             scheme = decisions.schemes[weight.name]
             jobs[weight.name] = self.make_job(weight, formats[scheme], kernel_for(scheme, weight.dtype))
