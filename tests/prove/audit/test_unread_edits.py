@@ -3,7 +3,6 @@
 import copy as copying
 import json
 import shutil
-import subprocess
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ import transformers
 from checkpoints import INDEX, edit_json, load
 from compare_support import make_model
 from families.miniatures import FAMILIES, save_miniature
-from families.sweep import VLLM_PYTHON, needs_vllm
 from prove.audit.copies import (
     DOWN,
     assert_different,
@@ -673,17 +671,3 @@ def test_a_null_use_cache_is_not_the_default(tmp_path):
         edit_json(copy / "config.json", use_cache=value)
         assert transformers.AutoConfig.from_pretrained(copy).use_cache is value
         assert verify(copy, src=source).ok == bool(value)
-
-
-@needs_vllm
-@pytest.mark.parametrize("scaling", [None, {"rope_type": "yarn", "factor": 8.0}])
-def test_olmo_3s_rope_must_be_where_the_newest_transformers_reads_it(tmp_path, scaling):
-    settings = {"model_type": "olmo3", "architectures": ["Olmo3ForCausalLM"], "layer_types": ["full_attention"]}
-    source = tiny_llama(tmp_path / "source")
-    edit_json(source / "config.json", rope_theta=500_000.0, rope_scaling=scaling, **settings)
-    copy = ours(source, tmp_path / "copy", "int8")
-    transformers.AutoConfig.from_pretrained(copy).save_pretrained(copy)
-    program = "import sys, transformers as t; print(t.AutoConfig.from_pretrained(sys.argv[1]).rope_parameters"
-    program += "['full_attention']['rope_type'])"
-    ropes = {subprocess.check_output([VLLM_PYTHON, "-c", program, each]) for each in (source, copy)}
-    assert verify(copy, src=source).ok == (len(ropes) == 1) == (not scaling)

@@ -42,7 +42,7 @@ def load_config(folder: Path) -> Loaded:
     from transformers import AutoConfig
 
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    return Loaded({CONFIG: as_json(config) | {"_name_or_path": ""}}, {AS_SAVED: as_json(config.to_diff_dict())})
+    return Loaded({CONFIG: as_json(config) | {"_name_or_path": ""}}, {AS_SAVED: json.loads(config.to_json_string())})
 
 
 def load_generation(folder: Path) -> Loaded:

@@ -1,0 +1,75 @@
+"""oneshot saves the config anew with its own transformers, and another release may read that otherwise."""
+
+import json
+import subprocess
+
+import pytest
+import transformers
+from checkpoints import edit_json
+from families.sweep import VLLM_PYTHON, needs_vllm
+from prove.audit.copies import ours, tiny_llama
+
+from clef_fp8 import verify
+from clef_fp8.families.learned import read_learned
+from clef_fp8.prove.audit.files.judge import Judge
+
+# As releases from before transformers 5 spell them.
+ROPES = {
+    "usual": {"rope_theta": 500_000.0},
+    "rebased": {"rope_theta": 123_456.0},
+    "yarn": {"rope_theta": 500_000.0, "rope_scaling": {"rope_type": "yarn", "factor": 8.0}},
+}
+# Without what stands beside the layers' own ropes, which no layer reads.
+READ_ROPES = """
+import json, sys, transformers
+def read(folder):
+    try:
+        rope = transformers.AutoConfig.from_pretrained(folder).get_text_config().rope_parameters
+    except Exception:
+        return None
+    return {key: each for key, each in rope.items() if isinstance(each, dict)} or rope
+print(json.dumps(list(map(read, sys.argv[1:]))))
+"""
+
+
+def save_as_released_and_anew(model_type, rope, folder):
+    """False if the family has no such config."""
+    try:
+        config = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string())
+        text_config = config.get("text_config") or config
+        del text_config["rope_parameters"]
+        text_config |= rope
+        (folder / "original").mkdir(parents=True)
+        (folder / "original" / "config.json").write_text(json.dumps(config))
+        transformers.AutoConfig.from_pretrained(folder / "original").save_pretrained(folder / "copy")
+    except Exception:
+        return False
+    return True
+
+
+def is_accepted(folder):
+    original, copy = ({"config.json": (folder / side / "config.json").read_bytes()} for side in ("original", "copy"))
+    return not Judge(original, copy, "bfloat16", has_own_class=False).find_faults(["config.json"])
+
+
+@needs_vllm
+def test_no_familys_rope_is_accepted_where_the_newest_transformers_reads_another(tmp_path):
+    cases = [(family, name) for family in read_learned()["families"] for name in ROPES]
+    cases = [case for case in cases if save_as_released_and_anew(case[0], ROPES[case[1]], tmp_path.joinpath(*case))]
+    folders = [tmp_path.joinpath(*case, side) for case in cases for side in ("original", "copy")]
+    ropes = json.loads(subprocess.check_output([VLLM_PYTHON, "-c", READ_ROPES, *folders]))
+    misread = {case for case, wanted, found in zip(cases, ropes[::2], ropes[1::2], strict=True) if wanted != found}
+    rejected = {case for case in cases if not is_accepted(tmp_path.joinpath(*case))}
+    assert len(cases) > 300
+    assert ("olmo3", "yarn") in misread
+    assert misread == rejected
+
+
+@pytest.mark.parametrize(("limit", "is_same"), [(float("inf"), True), (100.0, False)])
+def test_an_infinity_may_be_saved_in_its_newer_spelling(tmp_path, limit, is_same):
+    source = tiny_llama(tmp_path / "source")
+    edit_json(source / "config.json", model_type="bamba", time_step_limit=[0.0, limit])
+    copy = ours(source, tmp_path / "copy", "int8")
+    transformers.AutoConfig.from_pretrained(copy, time_step_limit=[0.0, float("inf")]).save_pretrained(copy)
+    assert "__float__" in (copy / "config.json").read_text()
+    assert verify(copy, src=source).ok == is_same
