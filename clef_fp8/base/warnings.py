@@ -209,6 +209,9 @@ DTYPE_UNSTATED = CopyWarning(
 CANNOT_BE_SKIPPED = fails_in_vllm(
     "cannot-be-skipped", "may take {modules} as quantized despite the ignore list, with no error."
 )
+TAKEN_FOR_ANOTHER = fails_in_vllm(
+    "taken-for-another", "refuses it: it looks up {modules} by the name of a layer that is not quantized alike."
+)
 OWN_CONFIG_CLASS = fails_in_vllm(
     "own-config", "reads this config with a class of its own, which may misread the changes to {modules}."
 )

@@ -11,11 +11,12 @@ from clef_fp8.base.warnings import (
     MODULES_UNTRIED,
     NEVER_QUANTIZED,
     PREFIX_UNTRIED,
+    TAKEN_FOR_ANOTHER,
     CopyWarning,
 )
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import FLOAT_DTYPES, Tensor, leaf, with_wildcards
-from clef_fp8.families.family import Family
+from clef_fp8.families.family import Family, rename_prefix
 from clef_fp8.families.learned import NEVER_IN_VLLM
 from clef_fp8.families.shared_cache import warn_of_lone_queries
 
@@ -78,10 +79,24 @@ def warn_of_dtype(config: Json, tensors: Iterable[Tensor]) -> Iterator[CopyWarni
             yield DTYPE_UNSTATED.about(dtypes=" and ".join(dtypes))
 
 
+def warn_of_mistaken(
+    family: Family, method: str | None, quantized: Collection[str], skipped: Collection[str]
+) -> Iterator[CopyWarning]:
+    """Bamba's class asks the ignore list for `up_proj` by the name of `down_proj`."""
+    is_quantized = dict.fromkeys(skipped, False) | dict.fromkeys(quantized, True)
+    for version in family.vllm_versions:
+        prefixes = family.find_vllm_names(version, method).prefixes
+        asked = {module: rename_prefix(module, prefixes) for module in is_quantized if prefixes}
+        others = {module: name for module, name in asked.items() if name in is_quantized}
+        if mistaken := [module for module, other in others.items() if is_quantized[module] != is_quantized[other]]:
+            yield replace(TAKEN_FOR_ANOTHER, versions=[version]).about(pick_examples(mistaken))
+
+
 def list_doubts(
     family: Family, source: Source, method: str | None, quantized: Collection[str], skipped: Collection[str]
 ) -> Iterator[CopyWarning]:
     yield from warn_of_lone_queries(source.config, [*quantized, *skipped])
+    yield from warn_of_mistaken(family, method, quantized, skipped)
     quantized, skipped = pick_examples(quantized), pick_examples(skipped)  # the first layer's stand for all
     if prefixes := list(list_untried_prefixes(family, source, quantized)):
         yield PREFIX_UNTRIED.about(prefixes)

@@ -113,6 +113,15 @@ def test_conv1d_is_never_taken_for_a_linear(model_type):
         decide_any(build(model_type)[1], Options(scheme="int8"), Rules())
 
 
+@pytest.mark.parametrize(
+    ("skipped", "is_refused"), [("down_proj", True), ("(gate|up)_proj", True), (r"\w+_proj", False)]
+)
+def test_vllm_takes_bambas_mlp_only_whole(skipped, is_refused):
+    options = Options(scheme="int8", ignore=(rf"re:.*\.feed_forward\.{skipped}",))
+    limits = decide_any(build("bamba")[1], options, Rules()).limits
+    assert any(limit.code == "taken-for-another" for limit in limits) == is_refused
+
+
 def stacked_experts(inner=128):
     return {
         f"{LAYER}.mlp.experts.gate_up_proj": bell(3, 2 * inner, 256, seed=1),
