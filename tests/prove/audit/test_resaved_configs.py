@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 import transformers
-from checkpoints import edit_json
+from checkpoints import edit_json, read
 from families.sweep import VLLM_PYTHON, needs_vllm
-from prove.audit.copies import ours, tiny_llama
+from prove.audit.copies import assert_different, ours, tiny_llama
 
 from clef_fp8 import verify
 from clef_fp8.families.learned import read_learned
@@ -73,3 +73,13 @@ def test_an_infinity_may_be_saved_in_its_newer_spelling(tmp_path, limit, is_same
     transformers.AutoConfig.from_pretrained(copy, time_step_limit=[0.0, float("inf")]).save_pretrained(copy)
     assert "__float__" in (copy / "config.json").read_text()
     assert verify(copy, src=source).ok == is_same
+
+
+def test_a_key_that_saving_would_move_may_not_be_left_to_its_default(tmp_path):
+    """For Olmo 3 the default is 10,000 in transformers 5.12, and 500,000 in 5.27."""
+    source = tiny_llama(tmp_path / "source", model_type="olmo3", rope_theta=10_000.0)
+    copy = ours(source, tmp_path / "copy", "int8")
+    config = read(copy / "config.json")
+    del config["rope_theta"]
+    (copy / "config.json").write_text(json.dumps(config))
+    assert_different(verify(copy, src=source), "config.json", "rope_theta is absent")

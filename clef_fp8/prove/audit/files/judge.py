@@ -127,6 +127,18 @@ def look_up(document: Any, path: Sequence[str]) -> Any:
     return document
 
 
+def load_with_another_value(text: bytes, path: Sequence[str]) -> Loaded | None:
+    """Of a config. None if that value is refused."""
+    config = json.loads(text)
+    value = look_up(config, path)  # one of another type may be refused, even where it is not used
+    other = not value if isinstance(value, bool) else value + 1 if isinstance(value, int | float) else "another"
+    look_up(config, path[:-1])[path[-1]] = other
+    try:
+        return load(loading.load_config, {CONFIG: json.dumps(config).encode()})
+    except Exception:
+        return None
+
+
 def may_differ(name: str, change: Change) -> bool:
     """Inside a part's config, a path may name a model to fetch."""
     *parents, key = change.path or [""]
@@ -269,7 +281,7 @@ class Judge:
             for key in list_left_out(change, found):
                 yield f"{key} is left out of a new object, which vLLM may take for the whole"
         for change in list_changes(before, written, by_key=name == CONFIG):
-            if name == CONFIG and is_left_to_default(change, found):
+            if name == CONFIG and (is_left_to_default(change, found) or self.is_lost_in_renaming(change, found)):
                 yield f"{change}; vLLM has config classes of its own, with other defaults"
             if name == CONFIG and is_flattened_rope(change, written):
                 yield f"{change}; transformers 5.27 and vLLM 0.36 pass over it there, and run the default rope"
@@ -284,11 +296,14 @@ class Judge:
 
     def is_read(self, path: Sequence[str], found: Loaded) -> bool:
         """A key of the config may be loaded under another name. Then another value there changes what is loaded."""
-        config = json.loads(self.copy[CONFIG])
-        value = look_up(config, path)  # one of another type may be refused, even where it is not used
-        other = not value if isinstance(value, bool) else value + 1 if isinstance(value, int | float) else "another"
-        look_up(config, path[:-1])[path[-1]] = other
-        try:
-            return load(loading.load_config, {CONFIG: json.dumps(config).encode()}) != found
-        except Exception:
-            return True
+        return load_with_another_value(self.copy[CONFIG], path) != found
+
+    def is_lost_in_renaming(self, change: Change, found: Loaded) -> bool:
+        """Saving moves some keys, such as rope_theta. Another value shows where to, and the copy must state that."""
+        if change.before in (ABSENT, None) or change.after not in (ABSENT, None):
+            return False
+        if look_up(found.repeated[AS_SAVED], change.path) is not ABSENT:
+            return False
+        other, copy = load_with_another_value(self.original[CONFIG], change.path), json.loads(self.copy[CONFIG])
+        places = list_changes(found.repeated[AS_SAVED], other.repeated[AS_SAVED]) if other else ()
+        return any(each.before is not ABSENT and look_up(copy, each.path) is ABSENT for each in places)
