@@ -4,30 +4,30 @@
 Contents, by line. The data goes: store -> origin -> decide -> plan -> stream -> read back -> publish.
 
 The recipe, 325 lines:
-  2031  kernels/scalars               rounding to E4M3
-  2179  kernels/blocks                the loops over a block
-  2296  kernels/recipe                each block's scale, and each value
-  2614  make/decide/selection         which weights are skipped
-  3012  make/decide/recipe            the tensors, config.json and recipe.yaml
+  2030  kernels/scalars               rounding to E4M3
+  2178  kernels/blocks                the loops over a block
+  2295  kernels/recipe                each block's scale, and each value
+  2613  make/decide/selection         which weights are skipped
+  3011  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   106  base/errors                     1684  checkpoint/inventory            3501  make/workdir
-   141  base/threads                    1792  checkpoint/quantization         3686  make/run
-   254  base/log                        1850  checkpoint/source               3767  make/results
-   324  base/jsonfile                   1992  kernels/caching                 3817  make/commands
-   385  checkpoint/files                2088  kernels/jobs                    3962  make/editions/quantization_md
-   422  checkpoint/tensors              2314  base/warnings                   4062  make/editions/rules
-   560  checkpoint/store                2402  checkpoint/patterns             4108  prove/results
-   694  checkpoint/clef                 2452  families/modules                4127  prove/check
-   727  checkpoint/hashes               2571  formats/compressed_tensors      4292  prove/record
-   864  base/disk                       2660  make/editions/tables            4333  prove/resume
-   892  checkpoint/hub/cursors          2757  make/decide/advice              4365  prove/commands
-   956  checkpoint/hub/model            2816  make/decide/conversion          4505  prove/reference
-  1168  base/options                    2874  make/readme                     4595  cli/arguments
-  1257  checkpoint/manifest             2994  make/rules                      4689  cli/display
-  1391  checkpoint/origin               3109  make/plan                       4775  cli/run
-  1591  checkpoint/card                 3195  make/stream                     4879  cli/quantize_fp8
-  1618  checkpoint/headers              3394  make/output
+   106  base/errors                     1684  checkpoint/inventory            3500  make/workdir
+   141  base/threads                    1791  checkpoint/quantization         3685  make/run
+   254  base/log                        1849  checkpoint/source               3766  make/results
+   324  base/jsonfile                   1991  kernels/caching                 3816  make/commands
+   385  checkpoint/files                2087  kernels/jobs                    3961  make/editions/quantization_md
+   422  checkpoint/tensors              2313  base/warnings                   4061  make/editions/rules
+   560  checkpoint/store                2401  checkpoint/patterns             4107  prove/results
+   694  checkpoint/clef                 2451  families/modules                4126  prove/check
+   727  checkpoint/hashes               2570  formats/compressed_tensors      4291  prove/record
+   864  base/disk                       2659  make/editions/tables            4332  prove/resume
+   892  checkpoint/hub/cursors          2756  make/decide/advice              4364  prove/commands
+   956  checkpoint/hub/model            2815  make/decide/conversion          4505  prove/reference
+  1168  base/options                    2873  make/readme                     4595  cli/arguments
+  1257  checkpoint/manifest             2993  make/rules                      4689  cli/display
+  1391  checkpoint/origin               3108  make/plan                       4775  cli/run
+  1591  checkpoint/card                 3194  make/stream                     4879  cli/quantize_fp8
+  1618  checkpoint/headers              3393  make/output
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -1751,24 +1751,23 @@ FILE_RULES = FileRules(
 
 
 def choose_inputs(store: Store, origin: Origin, rules: FileRules) -> tuple[set[str], dict[str, str]]:
-    """The files to read, and the reason for each file that is here and is not read."""
+    """The files to read, and the reason for each that is not read, be it here or only expected."""
 
     def size_of(name: str) -> int:
         size = origin.expected[name].size if name in origin.expected else None
         return size or (0 if store.fault(name) else store.stat(name).size)
 
-    present = store.names()
-    by_name = rules.leave_by_name(present)  # spares a look at what may not even be readable
-    left = rules.leave_behind({name: 0 if name in by_name else size_of(name) for name in present})
-    names = set(present) - left.keys()
+    listed = dict.fromkeys([*store.names(), *origin.expected])
+    by_name = rules.leave_by_name(listed)  # spares a look at what may not even be readable
+    left = rules.leave_behind({name: 0 if name in by_name else size_of(name) for name in listed})
+    names = listed.keys() - left.keys()
     if origin.kind is Trust.UNVERIFIED:
         return names, left
     # What is chosen of the expected files must not depend on what else lies in the folder.
     left_of_expected = rules.leave_behind({name: size_of(name) for name in origin.expected})
     chosen = (origin.expected.keys() - left_of_expected.keys()) | (origin.unhashed & names)
     unchosen = NOT_OF_RECIPE if origin.is_clef_flash and not isinstance(store, Folder) else NO_HASH
-    reasons = left | left_of_expected
-    return chosen, {name: reasons.get(name, unchosen) for name in present if name not in chosen}
+    return chosen, {name: left_of_expected.get(name, left.get(name, unchosen)) for name in listed if name not in chosen}
 
 
 def sort_unindexed(checkpoint: Checkpoint, names: Collection[str], rules: FileRules) -> dict[str, str]:
@@ -1849,6 +1848,7 @@ def quantization_of(config: Json) -> QuantizationConfig | None:
 
 # ──── checkpoint/source.py ──── The files that a conversion reads, checked as far as can be done in a moment.
 QUICK_HASH_BYTES = 200_000_000  # what can be hashed well within a second
+NOT_AS_RELEASED = "missing, or not as in Clef-Flash's release, and so too in the copy"
 
 
 @dataclass(frozen=True)
@@ -1905,10 +1905,9 @@ def read_source(store: Store, origin: Origin, rules: FileRules, threads: int) ->
         else:
             warnings.append(f"{name} is not in the index, yet holds {kind}. It is treated as the shards are.")
 
-    if origin.kind is Trust.PINNED:
-        known = {name: ExpectedHash(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items() if name in names}
-        for name in sorted(find_changed(store, known, known)):
-            warnings.append(f"{name} is not the version that we know; it is copied as it is.")
+    known = {name: ExpectedHash(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items()}
+    if origin.kind is Trust.PINNED and (odd := (known.keys() - names).union(find_changed(store, names, known))):
+        warnings.append(f"{NOT_AS_RELEASED}: {', '.join(sorted(odd))}")
     for reason in (NO_HASH, SECOND_SET, TOO_LARGE):
         if left := [name for name in sorted(left_behind) if left_behind[name] == reason]:
             warnings.append(f"not copied, as {reason}: {some_of(left)}")
@@ -4376,7 +4375,8 @@ def conclude(
         log.warning("%s", fault)
     summary = f"{subject} {'matches' if findings.ok else 'does not match'} {reference}"
     summary += f", except for {QUANTIZATION_MD}" * any(note.startswith(QUANTIZATION_MD) for note in findings.notes)
-    is_doubtful = faults or not all(limit.is_requirement for limit in limits)
+    is_other_source = any(warning.startswith(NOT_AS_RELEASED) for warning in warnings)
+    is_doubtful = faults or is_other_source or not all(limit.is_requirement for limit in limits)
     summary += "; but see the warnings" if findings.ok and is_doubtful else ""
     files, warnings = dict(sorted(findings.files.items())), [*warnings, *map(str, faults)]
     return Verdict(findings.ok, summary, files, findings.differences, findings.notes, warnings)
@@ -4446,7 +4446,7 @@ def list_caveats(request: Request, plan: Plan) -> Iterator[CopyWarning]:
     is_from_cache = isinstance(source.store, Folder) and not (src and local_path(src).is_dir())
     if is_from_cache and not source.origin.is_clef_flash:
         yield HUB_UNASKED
-    left = choose_inputs(source.store, Origin(Trust.UNVERIFIED), FILE_RULES)[1]
+    left = choose_inputs(source.store, Origin(Trust.UNVERIFIED, source.origin.expected), FILE_RULES)[1]
     noted = NO_HASH, SECOND_SET, NOT_OF_RECIPE
     lacking = {name for name, reason in source.left_behind.items() if reason not in noted}
     if others := (lacking - left.keys()) | (left.keys() & source.copied):

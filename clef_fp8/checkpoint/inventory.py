@@ -80,24 +80,23 @@ FILE_RULES = FileRules(
 
 
 def choose_inputs(store: Store, origin: Origin, rules: FileRules) -> tuple[set[str], dict[str, str]]:
-    """The files to read, and the reason for each file that is here and is not read."""
+    """The files to read, and the reason for each that is not read, be it here or only expected."""
 
     def size_of(name: str) -> int:
         size = origin.expected[name].size if name in origin.expected else None
         return size or (0 if store.fault(name) else store.stat(name).size)
 
-    present = store.names()
-    by_name = rules.leave_by_name(present)  # spares a look at what may not even be readable
-    left = rules.leave_behind({name: 0 if name in by_name else size_of(name) for name in present})
-    names = set(present) - left.keys()
+    listed = dict.fromkeys([*store.names(), *origin.expected])
+    by_name = rules.leave_by_name(listed)  # spares a look at what may not even be readable
+    left = rules.leave_behind({name: 0 if name in by_name else size_of(name) for name in listed})
+    names = listed.keys() - left.keys()
     if origin.kind is Trust.UNVERIFIED:
         return names, left
     # What is chosen of the expected files must not depend on what else lies in the folder.
     left_of_expected = rules.leave_behind({name: size_of(name) for name in origin.expected})
     chosen = (origin.expected.keys() - left_of_expected.keys()) | (origin.unhashed & names)
     unchosen = NOT_OF_RECIPE if origin.is_clef_flash and not isinstance(store, Folder) else NO_HASH
-    reasons = left | left_of_expected
-    return chosen, {name: reasons.get(name, unchosen) for name in present if name not in chosen}
+    return chosen, {name: left_of_expected.get(name, left.get(name, unchosen)) for name in listed if name not in chosen}
 
 
 def sort_unindexed(checkpoint: Checkpoint, names: Collection[str], rules: FileRules) -> dict[str, str]:

@@ -29,6 +29,7 @@ from clef_fp8.checkpoint.store import FileStat, Folder, Store, require_safe_name
 from clef_fp8.checkpoint.tensors import Tensor
 
 QUICK_HASH_BYTES = 200_000_000  # what can be hashed well within a second
+NOT_AS_RELEASED = "missing, or not as in Clef-Flash's release, and so too in the copy"
 
 
 @dataclass(frozen=True)
@@ -85,10 +86,9 @@ def read_source(store: Store, origin: Origin, rules: FileRules, threads: int) ->
         else:
             warnings.append(f"{name} is not in the index, yet holds {kind}. It is treated as the shards are.")
 
-    if origin.kind is Trust.PINNED:
-        known = {name: ExpectedHash(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items() if name in names}
-        for name in sorted(find_changed(store, known, known)):
-            warnings.append(f"{name} is not the version that we know; it is copied as it is.")
+    known = {name: ExpectedHash(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items()}
+    if origin.kind is Trust.PINNED and (odd := (known.keys() - names).union(find_changed(store, names, known))):
+        warnings.append(f"{NOT_AS_RELEASED}: {', '.join(sorted(odd))}")
     for reason in (NO_HASH, SECOND_SET, TOO_LARGE):
         if left := [name for name in sorted(left_behind) if left_behind[name] == reason]:
             warnings.append(f"not copied, as {reason}: {some_of(left)}")

@@ -15,7 +15,7 @@ from clef_fp8.checkpoint.hub.model import HUB_NAME, HubModel, list_hub_model
 from clef_fp8.checkpoint.inventory import FILE_RULES, NO_HASH, NOT_OF_RECIPE, SECOND_SET, choose_inputs
 from clef_fp8.checkpoint.manifest import FINDINGS, Manifest, note_differences, parse_manifest, read_manifest
 from clef_fp8.checkpoint.origin import Origin, Trust, refuse_false_name
-from clef_fp8.checkpoint.source import Source, check_hashes
+from clef_fp8.checkpoint.source import NOT_AS_RELEASED, Source, check_hashes
 from clef_fp8.checkpoint.store import Folder, Store, local_path
 from clef_fp8.make.commands import Request, fetch_if_room
 from clef_fp8.make.editions.rules import EDITIONS
@@ -42,7 +42,8 @@ def conclude(
         log.warning("%s", fault)
     summary = f"{subject} {'matches' if findings.ok else 'does not match'} {reference}"
     summary += f", except for {QUANTIZATION_MD}" * any(note.startswith(QUANTIZATION_MD) for note in findings.notes)
-    is_doubtful = faults or not all(limit.is_requirement for limit in limits)
+    is_other_source = any(warning.startswith(NOT_AS_RELEASED) for warning in warnings)
+    is_doubtful = faults or is_other_source or not all(limit.is_requirement for limit in limits)
     summary += "; but see the warnings" if findings.ok and is_doubtful else ""
     files, warnings = dict(sorted(findings.files.items())), [*warnings, *map(str, faults)]
     return Verdict(findings.ok, summary, files, findings.differences, findings.notes, warnings)
@@ -112,7 +113,7 @@ def list_caveats(request: Request, plan: Plan) -> Iterator[CopyWarning]:
     is_from_cache = isinstance(source.store, Folder) and not (src and local_path(src).is_dir())
     if is_from_cache and not source.origin.is_clef_flash:
         yield HUB_UNASKED
-    left = choose_inputs(source.store, Origin(Trust.UNVERIFIED), FILE_RULES)[1]
+    left = choose_inputs(source.store, Origin(Trust.UNVERIFIED, source.origin.expected), FILE_RULES)[1]
     noted = NO_HASH, SECOND_SET, NOT_OF_RECIPE
     lacking = {name for name, reason in source.left_behind.items() if reason not in noted}
     if others := (lacking - left.keys()) | (left.keys() & source.copied):

@@ -55,7 +55,7 @@ def test_every_problem_is_listed_before_any_work(cli, release, tmp_path):
 def test_the_three_unpinned_files_only_warn(cli, release, tmp_path):
     flip_byte(release / "LICENSE")
     (release / "chat_template.jinja").unlink()
-    cli("--src", release, "--dst", tmp_path / "copy").expect(0, err="warning: LICENSE is not the version")
+    cli("--src", release, "--dst", tmp_path / "copy").expect(0, err="in the copy: LICENSE, chat_template.jinja")
     assert sha256(tmp_path / "copy" / "LICENSE") == sha256(release / "LICENSE")
 
 

@@ -10,10 +10,10 @@ from clef_fp8.base.jsonfile import Json, parse_json_object, require_json_size
 from clef_fp8.base.threads import Stream, no_task, run_streams
 from clef_fp8.checkpoint.card import read_card
 from clef_fp8.checkpoint.clef import CLEF_FLASH_EXTRAS
-from clef_fp8.checkpoint.files import CARD, LONE_SHARD
+from clef_fp8.checkpoint.files import CARD, HARMLESS, LONE_SHARD
 from clef_fp8.checkpoint.hashes import ExpectedHash
 from clef_fp8.checkpoint.hub.model import HUB_NAME, HubModel, for_walking
-from clef_fp8.checkpoint.origin import Origin, Trust, decide_origin
+from clef_fp8.checkpoint.origin import Origin, Trust, decide_origin, join_hashes
 from clef_fp8.checkpoint.source import Source, check_hashes, open_source
 from clef_fp8.checkpoint.store import Store, read_range
 from clef_fp8.checkpoint.tensors import Header
@@ -94,10 +94,9 @@ class Side:
 def open_side(store: Store, origin: Origin, threads: int) -> Side:
     stats = stat_files(store)
     source = open_source(store, origin, threads)
-    others = set(store.names()) - source.prefixes.keys()
-    if origin.kind is not Trust.UNVERIFIED and not isinstance(store, HubModel):
-        others &= origin.expected.keys() | origin.unhashed  # a file that nothing vouches for is not the original's
-    return Side(source, stats, others)
+    # A folder stands for the model whose hashes are expected, whatever else it holds and whatever it lacks.
+    stands_in = origin.kind is not Trust.UNVERIFIED and not isinstance(store, HubModel)
+    return Side(source, stats, set(origin.expected if stands_in else store.names()) - source.prefixes.keys())
 
 
 def open_copy_side(store: Store, threads: int, *, sampling: bool) -> Side:
@@ -123,6 +122,10 @@ def read_base_model(copy: Store) -> str:
 def open_original_side(copy: Store, request: Request, *, sampling: bool) -> Side:
     source = request.source if request.source.src else replace(request.source, src=read_base_model(copy))
     store, origin = decide_origin(source, None)
+    if origin.kind is Trust.PINNED:  # a conversion does not insist on these, but the verdict carries the release's name
+        extras = {name: ExpectedHash(None, (sha,)) for name, sha in CLEF_FLASH_EXTRAS.items()}
+        extras = {name: extras[name] for name in extras if not HARMLESS.fullmatch(name)}
+        origin = replace(origin, expected=join_hashes(origin.expected, extras))
     original = open_side(prefetch_headers(store, sampling=sampling), origin, request.tuning.threads)
     if LONE_SHARD in original.others:
         raise ConversionError(f"{store} has {LONE_SHARD} beside an index. Engines disagree on which is the model.")
@@ -139,10 +142,9 @@ def fetch_and_check(side: Side, compared: set[str], request: Request, *, samplin
         is_small = store.stat(name).size <= SMALL_BYTES and not name.endswith(".safetensors")
         return not store.is_remote(name) or (is_small and name in side.source.stats)
 
-    # A conversion lets Clef-Flash's template be another. Here the verdict would carry that release's name.
-    expected = {name: ExpectedHash(None, (sha,)) for name, sha in CLEF_FLASH_EXTRAS.items() if name in origin.unhashed}
-    expected |= {**(store.expected if isinstance(store, HubModel) else {}), **origin.expected}
-    names = [name for name in (compared | side.source.stats.keys()) & expected.keys() if is_hashed(name)]
+    expected = {**(store.expected if isinstance(store, HubModel) else {}), **origin.expected}
+    read = {name for name in compared if not store.fault(name)} | side.source.stats.keys()
+    names = list(filter(is_hashed, read & expected.keys()))
     check_hashes(store, replace(origin, expected=expected), names, request.tuning.threads)
     if isinstance(store, HubModel) and not sampling:  # a header may have come from a file that was then replaced
         return open_side(store, origin, request.tuning.threads)

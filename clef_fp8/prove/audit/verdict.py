@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from clef_fp8.base.errors import ConversionError, MismatchError
-from clef_fp8.base.log import log
+from clef_fp8.base.log import log, some_of
 from clef_fp8.base.options import is_count
 from clef_fp8.checkpoint.files import CARD, CONFIG, MANIFEST
 from clef_fp8.checkpoint.hub.model import HubModel
+from clef_fp8.checkpoint.inventory import NO_HASH
 from clef_fp8.checkpoint.source import count_download
 from clef_fp8.checkpoint.store import Store
 from clef_fp8.checkpoint.tensors import natural_key
@@ -54,7 +55,9 @@ def verify_any(
         ) from None
 
 
-def list_notes(request: Request, copy: Side, layout: Layout) -> Iterator[str]:
+def list_notes(request: Request, original: Side, copy: Side, layout: Layout) -> Iterator[str]:
+    if unhashed := sorted(name for name, reason in original.source.left_behind.items() if reason == NO_HASH):
+        yield f"Not taken for the original's, as {NO_HASH}: {some_of(unhashed)}."
     if not request.source.src:
         yield f"The original is the base_model of the copy's {CARD}, at its newest commit unless that names one."
     if layout.decoded:
@@ -148,7 +151,7 @@ def audit_sides(
         summary=summary,
         files=dict(sorted(findings.files.items())),
         differences=findings.differences | tally.differences,
-        notes=[*findings.notes, *pairing.notes, *list_notes(request, copy, layout)],
+        notes=[*findings.notes, *pairing.notes, *list_notes(request, original, copy, layout)],
         warnings=warnings,
         grade=grade,
         copy=copy.name,

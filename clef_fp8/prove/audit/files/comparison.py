@@ -63,7 +63,7 @@ class FileComparison:
     def match_or_queue(self, name: str) -> bool:
         """False if the two differ. A large file of the right size is only queued, for `take_outcomes` to judge."""
         original, copy = self.original.source.store, self.copy.source.store
-        if name not in self.original.others or name not in self.copy.others or original.fault(name) or copy.fault(name):
+        if name not in self.original.others or name not in self.copy.others:
             return False
         hashes = [store.expected[name] for store in (original, copy) if isinstance(store, HubModel)]
         if len(hashes) == 2 and hashes[0] == hashes[1]:
@@ -111,12 +111,14 @@ class FileComparison:
         known = {name for name, why in self.original.source.left_behind.items() if why not in (UNREAD, TOO_LARGE)}
         if unneeded := sorted((known | set(filter(OF_TRAINING.fullmatch, names))) & names - unread - self.copy.others):
             self.findings.notes.append(f"Left out, and no part of the model: {some_of(unneeded)}.")
-        changed = set()
+        changed, in_both = set(), self.copy.others & self.original.others
         for name in sorted(names.difference(unread, unneeded)):
             if name in self.copy.others and (fault := self.copy.source.store.fault(name)):
                 self.fail(name, [f"cannot be read: {fault}"])
             elif self.copy.source.left_behind.get(name) == SECOND_SET or name == LONE_SHARD:
                 self.findings.fail(name, "extra", "a second set of weights, which a loader may take for the model")
+            elif name in in_both and (fault := self.original.source.store.fault(name)):
+                self.fail(name, [f"not compared, as the original's cannot be read: {fault}"])
             elif self.match_or_queue(name):
                 self.findings.files[name] = "same"
             else:
