@@ -141,6 +141,10 @@ ODD_GROUP_SIZE = in_vllm("group-size", "The GPU kernels of vLLM 0.22 take groups
 ODD_EXPERT_BLOCKS = in_vllm(
     "expert-blocks", "For experts, vLLM 0.22 chooses kernels as if blocks were 128×128 (read in its code, not run)."
 )
+OBLONG_BLOCKS = fails_in_vllm(
+    "oblong-blocks",
+    "needs square blocks to compute in FP8: it groups activations by a block's rows (read in its code, not run).",
+)
 STATIC_LATENTS = in_vllm(
     "static-latents",
     "vLLM reads {modules} by passing ones through it. A calibrated input scale rounds or clips those, and so scales "

@@ -13,6 +13,7 @@ from clef_fp8.base.warnings import (
     NOT_IN_SGLANG,
     NVFP4_HARDWARE,
     NVFP4_INPUTS_HARDWARE,
+    OBLONG_BLOCKS,
     ODD_GROUP_SIZE,
     STATIC_LATENTS,
     TRANSFORMERS,
@@ -58,11 +59,19 @@ def warn_of_latents(stored: Iterable[Tensor]) -> Iterator[CopyWarning]:
         yield INT8_LATENTS.about(in_int8)
 
 
+def warn_of_oblong(blocks: Iterable[tuple[int, int]]) -> Iterator[CopyWarning]:
+    """Of block FP8."""
+    if any(rows != columns for rows, columns in blocks):
+        yield OBLONG_BLOCKS
+
+
 def list_hardware_limits(scheme: Scheme, *, has_experts: bool) -> Iterator[CopyWarning]:
     weights = scheme.weights
     if not (warning := HARDWARE.get((weights.type, weights.bits, scheme.strategy))):
         return
     yield warning
+    if warning is BLOCK_FP8_HARDWARE:
+        yield from warn_of_oblong([weights.block])
     if has_experts and warning in (INT8_HARDWARE, W4A16_HARDWARE, FP8_HARDWARE):  # the others have no CPU kernel at all
         yield EXPERTS_NEED_AMX
     if warning in (W4A16_HARDWARE, W8A16_HARDWARE) and weights.block[1] not in GROUP_SIZES:

@@ -12,7 +12,7 @@ from clef_fp8.checkpoint.tensors import Tensor, leaf
 from clef_fp8.families.family import Family
 from clef_fp8.families.table import family_of
 from clef_fp8.formats.compressed_tensors import RECIPE_SCHEME
-from clef_fp8.formats.hardware import GROUP_SIZES
+from clef_fp8.formats.hardware import GROUP_SIZES, warn_of_oblong
 from clef_fp8.formats.table import SCHEMES, require_known, respell
 from clef_fp8.make.decide.advice import MUCH, NARROWEST_BLOCK, share_of
 from clef_fp8.make.decide.calibrated import CalibratedQuantizer, require_use_for_calibration
@@ -34,19 +34,19 @@ def decide_any(source: Source, options: Options, rules: Rules) -> Conversion:
     options = replace(options, upgrade_to=respell(options.upgrade_to))
     require_known(options)
     if options.scheme == RECIPE_SCHEME and not options.calibration:
-        return with_all_limits(source, decide_recipe(source, options, rules))
+        return with_all_limits(source, options, decide_recipe(source, options, rules))
     converter, choice = choose_converter(source, options, rules)
     conversion = converter.build(rules.decide(converter), rules.edition)
     texts = {**conversion.texts, QUANTIZATION_MD: rules.describe_copy(converter, conversion)}
     return replace(conversion, choice=" ".join(filter(None, (choice, conversion.choice))) or None, texts=texts)
 
 
-def with_all_limits(source: Source, recipe: Conversion) -> Conversion:
+def with_all_limits(source: Source, options: Options, recipe: Conversion) -> Conversion:
     """quantize_fp8.py has no room for the families' tables. Its QUANTIZATION.md stays as that script writes it."""
     family, used = family_of(source.config), [Options(scheme=RECIPE_SCHEME, format=COMPRESSED)]
     quantized = {job.source.module for job in recipe.converting}
     of_family = list_family_limits(source, family, recipe.jobs, used, source.tensors.values(), quantized)
-    limits = [*recipe.limits, *list_source_limits(source, recipe.jobs), *of_family]
+    limits = [*recipe.limits, *warn_of_oblong([options.block]), *list_source_limits(source, recipe.jobs), *of_family]
     return replace(recipe, limits=without_repeats(limits))
 
 

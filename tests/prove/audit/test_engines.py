@@ -24,7 +24,7 @@ from prove.audit.copies import (
     with_tokenizer,
 )
 
-from clef_fp8 import verify
+from clef_fp8 import convert, verify
 
 TOWERS = ["re:.*vision_tower", "re:.*multi_modal_projector"]
 EMBEDDING = "model.embed_tokens.weight"
@@ -153,3 +153,14 @@ def test_only_the_oldest_transformers_is_said_to_drop_the_scales_of_experts_in_p
     groups = {"group_0": {"targets": ["Linear"], "weights": {"type": "int", "num_bits": 4, "strategy": "channel"}}}
     copy = with_data(source, tmp_path / "copy", QuantizationModifier(config_groups=groups, ignore=["lm_head"]))
     assert "transformers 5.12 drops the scales of experts" in str(verify(copy, src=source).warnings)
+
+
+@pytest.mark.parametrize("scheme", ["fp8-block", "FP8_BLOCK"])
+@pytest.mark.parametrize("block", [(32, 32), (32, 64), (64, 32)])
+def test_oblong_blocks_get_a_warning_with_and_without_a_manifest(tmp_path, scheme, block):
+    source = tiny_llama(tmp_path / "source")
+    convert(source, tmp_path / "copy", scheme=scheme, block_size=block)
+    for is_audit in (False, True):
+        verdict = verify(tmp_path / "copy", src=source, allow_faithful=is_audit)
+        assert verdict.ok
+        assert any("square blocks" in each for each in verdict.warnings) == (block != (32, 32))

@@ -28,7 +28,7 @@ from clef_fp8.families.family import Family
 from clef_fp8.families.heads import pair_heads, warn_of_unlike_head
 from clef_fp8.families.shared_cache import shares_cache
 from clef_fp8.formats.fp8 import warn_of_kept_in_f32
-from clef_fp8.formats.hardware import list_dropping_experts, warn_of_latents
+from clef_fp8.formats.hardware import list_dropping_experts, warn_of_latents, warn_of_oblong
 from clef_fp8.make.decide.limits import is_of_experts
 from clef_fp8.prove.audit.config.description import CACHE_SCALE, FP8_LISTS, Description
 from clef_fp8.prove.audit.config.modelopt import list_modelopt_limits
@@ -114,6 +114,7 @@ def list_misreadings(description: Description) -> Iterator[CopyWarning]:
     """What the verdict on the copy's origin does not say. Our own copies get the same warnings."""
     layout, modules, family = description.layout, description.modules, description.modules.family
     yield from list_format_limits(layout, family)
+    yield from warn_of_oblong(each.args.block for each in layout.quantized.values() if name_scheme(each) == "fp8-block")
     yield from warn_of_latents(modules.source.tensors.values())
     cache_scales = filter(CACHE_SCALE.search, description.activation_scales)
     if shared := [name for name in cache_scales if shares_cache(name, modules.source.config)]:
