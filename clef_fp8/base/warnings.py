@@ -136,6 +136,9 @@ MXFP8_HARDWARE = on_hardware(
     "0.22 emulates this on an AMD MI210, and refuses it on a CPU."
 )
 EXPERTS_NEED_AMX = in_vllm("cpu-experts", "On a CPU, vLLM 0.32 has no kernel for these experts without Intel AMX.")
+MX_INPUTS_ROUNDED = in_vllm(
+    "mx-inputs", "On Blackwell, vLLM rounds the activations of MX weights all the same. That was not measured."
+)
 NOT_IN_SGLANG = CopyWarning("sglang", "SGLang 1.0.1 has no scheme for this (read in its code, not run).", "SGLang")
 ODD_GROUP_SIZE = in_vllm("group-size", "The GPU kernels of vLLM 0.22 take groups of 32, 64 or 128, not {group}.")
 ODD_EXPERT_BLOCKS = in_vllm(

@@ -494,6 +494,21 @@ def test_nvfp4_scales_that_marlin_would_zero_bar_a_pass(compare, original, tmp_p
     assert (status, "Marlin" in str(result)) == ((0, False) if smaller == 1 else (1, True))
 
 
+@pytest.mark.parametrize("scheme", ["MXFP4", "MXFP8", "NVFP4A16"])
+def test_so_do_activations_that_vllm_would_round_by_the_weights(compare, original, tmp_path, scheme):
+    in_fp8 = {"type": "float", "num_bits": 8, "strategy": "token", "dynamic": True}
+    copy = ours(original, tmp_path / "copy", scheme)
+    edit_quantization(copy, lambda _, group: group.update(input_activations=in_fp8))
+    status, result, _ = compare(original, copy, *LAX)
+    assert (status, "input_activations are none that go" in str(result["unmeasured"])) == (1, True)
+
+
+@pytest.mark.parametrize("scheme", ["MXFP4", "MXFP4A16"])
+def test_mx_weights_alone_pass_with_a_warning(compare, original, tmp_path, scheme):
+    status, _, said = compare(original, ours(original, tmp_path / "copy", scheme), *LAX)
+    assert (status, "On Blackwell" in said) == (0, scheme == "MXFP4A16")
+
+
 def test_so_do_float_activations_with_a_zero_point(compare, original, miniature, tmp_path):
     copy = shutil.copytree(miniature("Llama 3", "FP8_DYNAMIC"), tmp_path / "copy")
     edit_quantization(copy, lambda _, group: group["input_activations"].update(symmetric=False))

@@ -83,3 +83,18 @@ def test_a_key_that_saving_would_move_may_not_be_left_to_its_default(tmp_path):
     del config["rope_theta"]
     (copy / "config.json").write_text(json.dumps(config))
     assert_different(verify(copy, src=source), "config.json", "rope_theta is absent")
+
+
+def test_the_order_of_two_names_for_one_setting_counts(tmp_path):
+    def name_last(folder, key):
+        config = read(folder / "config.json")
+        (folder / "config.json").write_text(json.dumps({k: config[k] for k in sorted(config, key=lambda k: k == key)}))
+        return transformers.AutoConfig.from_pretrained(folder).head_dim
+
+    source = tiny_llama(tmp_path / "source")
+    (source / "config.json").write_text(json.dumps({"model_type": "zamba2", "head_dim": 64, "attention_head_dim": 32}))
+    copy = ours(source, tmp_path / "copy", "int8")
+    wanted = name_last(source, "head_dim")
+    for key in ("head_dim", "attention_head_dim"):
+        is_same = name_last(copy, key) == wanted
+        assert verify(copy, src=source).ok == is_same == (key == "head_dim")

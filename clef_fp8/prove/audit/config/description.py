@@ -31,6 +31,7 @@ from clef_fp8.prove.audit.config.targets import CLASS_NAME, Targeting
 from clef_fp8.prove.audit.files.json_diff import ABSENT
 from clef_fp8.prove.audit.layout import Layout, QuantizedWeight
 
+UNQUANTIZED = "not quantized"  # of activations
 CACHE_SCALE = re.compile(r"\.\w*att\w*(\.[kv]_proj)?\.[kv]_scale$")
 # A layer that reads another's cache has only queries, and vLLM takes 1 for a scale that it lacks.
 IN_ATTENTION = {"q_proj", "k_proj", "qkv_proj", "kv_a_proj_with_mqa", "query_key_value", "c_attn", "W_pack", "wk"}
@@ -190,7 +191,7 @@ class Description:
                 is_static = scheme.activations.scaling in ("static", "nvfp4")
                 self.take_activations(qweight, ["input_scale"] if is_static else [])
             else:
-                self.activations.add("not quantized")
+                self.activations.add(UNQUANTIZED)
         yield from targeting.find_fused_unlike(chosen)
         if unused:  # vLLM also reads a fused layer's name, and any that begins with a module's
             yield printable(f"its quantized_layers has {min(unused):.80}, which is no quantized module of the copy")
@@ -235,7 +236,7 @@ class Description:
         yield from check_weights(common_layout, group, qweight)
         activations = group.get("input_activations")
         if activations is None and layout_of(qweight) != "int-quantized":
-            self.activations.add("not quantized")
+            self.activations.add(UNQUANTIZED)
             return
         for allowed, scales in list_activations(qweight, is_simulated=self.any_activations):
             if activations and not unexpected(with_defaults(activations), allowed):

@@ -9,6 +9,7 @@ from clef_fp8.base.warnings import (
     EXPERT_SCALES_DROPPED,
     LAST_LINEAR_SKIPPED,
     MODELOPT_IGNORED,
+    MX_INPUTS_ROUNDED,
     NAMES_UNKNOWN,
     NOT_AS_TEXT_MODEL,
     NOT_KNOWN_LINEARS,
@@ -30,7 +31,7 @@ from clef_fp8.families.shared_cache import shares_cache
 from clef_fp8.formats.fp8 import warn_of_kept_in_f32
 from clef_fp8.formats.hardware import list_dropping_experts, warn_of_latents, warn_of_oblong
 from clef_fp8.make.decide.limits import is_of_experts
-from clef_fp8.prove.audit.config.description import CACHE_SCALE, FP8_LISTS, Description
+from clef_fp8.prove.audit.config.description import CACHE_SCALE, FP8_LISTS, UNQUANTIZED, Description
 from clef_fp8.prove.audit.config.modelopt import list_modelopt_limits
 from clef_fp8.prove.audit.files.judge import read_ties
 from clef_fp8.prove.audit.layout import Layout, QuantizedWeight
@@ -127,6 +128,9 @@ def list_misreadings(description: Description) -> Iterator[CopyWarning]:
     originals = [each for each in layout.original.tensors.values() if each.name not in layout.decoded]
     yield from warn_of_dtype(modules.source.config, [*modules.source.tensors.values(), *originals])
     yield from warn_of_unlike_head(modules.source.store, list_reordered_ties(layout, modules.source))
+    is_mx = any(qweight.tensors[1].dtype == "U8" for qweight in layout.quantized.values())
+    if description.any_activations and is_mx and UNQUANTIZED in description.activations:
+        yield MX_INPUTS_ROUNDED
     quantization = find_quantization(modules.source)
     if quantization and layout.method == MODELOPT:
         yield from list_modelopt_limits(quantization)

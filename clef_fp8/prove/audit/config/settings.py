@@ -107,15 +107,17 @@ def check_weights(common_layout: object, group: Json, qweight: QuantizedWeight) 
 def list_activations(qweight: QuantizedWeight, *, is_simulated: bool) -> Iterator[tuple[Allowed, Sequence[str]]]:
     """The settings that go with such weights in a known scheme, each with the calibrated tensors that it needs.
 
-    A caller that simulates them takes a few more. In vLLM a kernel has its own type and groups, whatever is said.
+    A caller that simulates them takes a few more, except where vLLM chooses the activations' rounding by the weights.
     """
     block, layout, common = qweight.args.block, layout_of(qweight), common_args(qweight)
     if layout == Nvfp4.layout:
         local: Allowed = {"strategy": ["tensor_group"], "dynamic": ["local"], "group_size": [NVFP4.block[1]]}
         yield {**common, **local}, ["input_global_scale"]
-    elif block not in (ROW, TENSOR) and layout != PackedInt.layout:
+        return
+    if block not in (ROW, TENSOR) and layout != PackedInt.layout:
         yield {**common, "strategy": ["group"], "dynamic": [True], "group_size": [block[1]]}, []
-    elif layout != PackedInt.layout:
+        return
+    if layout != PackedInt.layout:
         yield {**common, "strategy": ["token"], "dynamic": [True]}, []
         yield {**common, "strategy": ["tensor"]}, ["input_scale"]
     if is_simulated:

@@ -22,7 +22,7 @@ from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.families.doubts import list_dtypes
 from clef_fp8.families.side_files import list_redirections, warn_of_side_files, without_draft_layers
 from clef_fp8.families.table import family_of
-from clef_fp8.prove.audit.files.json_diff import compare_texts, list_changes, list_reordered, spell
+from clef_fp8.prove.audit.files.json_diff import compare_texts, list_changes, list_reordered
 from clef_fp8.prove.audit.files.judge import JUDGED, Judge, list_changed_settings, list_loaded, look_up, name_judge
 from clef_fp8.prove.audit.sides import SMALL_BYTES, Side
 from clef_fp8.prove.audit.tensors.spans import Original
@@ -131,7 +131,9 @@ class FileComparison:
         wanted |= {key: value for key, value in family.more_config.items() if found.get(key) == value}
         if tables := set(list_reordered(wanted, found)):
             self.warnings.append(TABLES_REORDERED.about(map(printable, tables)))
-        if not (changed := changed if spell(wanted) == spell(found) else changed | {CONFIG}):
+        if json.dumps(wanted) != json.dumps(found):  # of two names for one setting, the later counts
+            changed = changed | {CONFIG}
+        if not changed:
             return
         if family.own_config_in and (keys := list_changed_settings(wanted, found)):
             self.warnings.append(replace(OWN_CONFIG_CLASS, versions=family.own_config_in).about(keys))
