@@ -90,6 +90,9 @@ BLOCKS_REFUSED = fails_in_vllm(
 EXPERTS_NEED_GATE = fails_in_vllm(
     "expert-gate", "takes these experts to have a gate in the fp8 format. Use --scheme fp8-channel."
 )
+MXFP4_EXPERTS_NEED_GATE = replace(
+    EXPERTS_NEED_GATE, text="takes these experts to have a gate in MXFP4, with no error.", versions=("0.22",)
+)
 
 # Of the recipe's copies.
 RANDOM_EXPERTS = fails_in_transformers("random-experts", "loads random experts from this copy.")

@@ -11,6 +11,7 @@ from clef_fp8.base.options import Options
 from clef_fp8.base.warnings import (
     BLOCKS_REFUSED,
     EXPERTS_NEED_GATE,
+    MXFP4_EXPERTS_NEED_GATE,
     NEEDS_SCALE_FMT,
     SCALES_UNSHARED,
     SHARED_WEIGHTS,
@@ -133,7 +134,10 @@ FAMILIES: Mapping[str, Json] = {
         "preference": (Options(scheme="fp8-block", format=COMPRESSED), "vLLM refuses its blocks in the fp8 format"),
     },
     "nemotron_h": {
-        "limits": (Limit(EXPERTS_NEED_GATE, lambda options: options.format == FP8, "quantized experts"),),
+        "limits": (
+            Limit(EXPERTS_NEED_GATE, lambda options: options.format == FP8, "quantized experts"),
+            Limit(MXFP4_EXPERTS_NEED_GATE, lambda options: "MXFP4" in str(options.scheme), "quantized experts"),
+        ),
         "preference": (Options(scheme="fp8-channel"), "vLLM misreads Nemotron's experts in the fp8 format"),
     },
 }  # fmt: skip

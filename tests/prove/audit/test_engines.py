@@ -164,3 +164,13 @@ def test_oblong_blocks_get_a_warning_with_and_without_a_manifest(tmp_path, schem
         verdict = verify(tmp_path / "copy", src=source, allow_faithful=is_audit)
         assert verdict.ok
         assert any("square blocks" in each for each in verdict.warnings) == (block != (32, 32))
+
+
+@pytest.mark.parametrize("scheme", ["MXFP4", "MXFP4A16", "MXFP8"])
+def test_ungated_experts_in_mxfp4_get_a_warning_with_and_without_a_manifest(tmp_path, scheme):
+    source = save_miniature(FAMILIES["Nemotron 3 Nano"], tmp_path / "source")
+    convert(source, tmp_path / "copy", scheme=scheme)
+    for is_audit in (False, True):
+        verdict = verify(tmp_path / "copy", src=source, allow_faithful=is_audit)
+        assert verdict.ok
+        assert any("a gate in MXFP4" in each for each in verdict.warnings) == (scheme != "MXFP8")

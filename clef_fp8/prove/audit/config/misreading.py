@@ -94,7 +94,9 @@ def list_format_limits(layout: Layout, family: Family) -> Iterator[CopyWarning]:
 def name_scheme(qweight: QuantizedWeight) -> str:
     """One of ours that engines load as they do this weight."""
     values, scales = (tensor.dtype for tensor in qweight.tensors[:2])
-    if values == "F8_E4M3" and scales != "U8":
+    if scales == "U8":
+        return f"MXFP{qweight.args.bits}"
+    if values == "F8_E4M3":
         return "fp8-channel" if qweight.args.block in (ROW, TENSOR) else "fp8-block"
     return {"I8": "int8", "I32": "W4A16"}.get(values, "NVFP4A16")
 
@@ -128,8 +130,7 @@ def list_misreadings(description: Description) -> Iterator[CopyWarning]:
     originals = [each for each in layout.original.tensors.values() if each.name not in layout.decoded]
     yield from warn_of_dtype(modules.source.config, [*modules.source.tensors.values(), *originals])
     yield from warn_of_unlike_head(modules.source.store, list_reordered_ties(layout, modules.source))
-    is_mx = any(qweight.tensors[1].dtype == "U8" for qweight in layout.quantized.values())
-    if description.any_activations and is_mx and UNQUANTIZED in description.activations:
+    if description.any_activations and schemes & {"MXFP4", "MXFP8"} and UNQUANTIZED in description.activations:
         yield MX_INPUTS_ROUNDED
     quantization = find_quantization(modules.source)
     if quantization and layout.method == MODELOPT:
