@@ -10,7 +10,7 @@ SCRIPTS = (QUANTIZER_SCRIPT, CONVERTER_SCRIPT, "parity.py")  # people publish th
 
 # Loaders search a folder's names for these, transformers even across two names.
 SOUGHT = (
-    r"tekken|token\w*(.model|\.?(j\w*)?$)|izer.json|(merges|vocab|spm|izer)_file|\.json/|consolidated.*safetensors"
+    r"tekken|token\w*(.model|.?(j\w*)?$)|(izer|^).json|(merges|vocab|spm|izer)_file|\.json/|consolidated.*safetensors"
     r"|quant_config\.json"
 )
 NOT_SOUGHT = f"(?!.*({SOUGHT}))"

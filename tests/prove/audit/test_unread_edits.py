@@ -3,6 +3,7 @@
 import copy as copying
 import json
 import shutil
+from itertools import combinations, pairwise
 
 import pytest
 import torch
@@ -24,7 +25,9 @@ from safetensors.torch import save_file
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from clef_fp8 import ConversionError, plan, verify
+from clef_fp8.checkpoint.files import HARMLESS
 from clef_fp8.formats.fp8 import Fp8Block
+from clef_fp8.prove.audit.files.comparison import FOR_PEOPLE
 
 SOUGHT = ["tekken.json.md", ".tokenizer.model", ".x/consolidated.safetensors", "lost+found/consolidated.safetensors"]
 SOUGHT += ["tokenizer_json.md", ".tokenizer", "merges_file.md", "adapter_config.json/a.md"]
@@ -136,6 +139,16 @@ def test_a_file_whose_name_a_loader_searches_for(converter, original, tmp_path, 
     (copy / name).parent.mkdir(exist_ok=True)
     (copy / name).touch()
     converter("--verify", copy, "--src", original, *(() if has_manifest else ["--allow-faithful"])).expect(1, out=name)
+
+
+@pytest.mark.parametrize("dot", ".-_ x")
+def test_no_excused_names_spell_the_tokenizers_when_they_are_joined(dot):
+    """transformers 5.12 takes its name for an expression, and searches a folder's names with nothing between them."""
+    text = f"tokenizer{dot}json"
+    for cuts in (*combinations(range(len(text) + 1), 1), *combinations(range(len(text) + 1), 2)):
+        first, *between, last = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
+        for names in ([f".{first}", *between, f"{last}.md"], [f".{first}", *between, last]):
+            assert not all(HARMLESS.fullmatch(name) or FOR_PEOPLE.fullmatch(name) for name in names), names
 
 
 @pytest.mark.parametrize("name", ["sub/consolidated.safetensors", "model-00002-of-00002.safetensors"])
