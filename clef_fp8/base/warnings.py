@@ -280,6 +280,11 @@ CALIBRATION_UNPROVEN = CopyWarning(
     "Nothing proves that the copy's calibration file came from the original. It steers the rounding, and sets any "
     "static activation scales. Unless you made it, run compare-models.",
 )
+MIX_MISREAD = CopyWarning(
+    "mix-misread",
+    "With dequantize=True or run_compressed=False, transformers 5.27 reads every layer of a mix by one of its schemes, "
+    "often with no error. Load it without them.",
+)
 MIXED = CopyWarning("mixed", "This mix runs only where both {first} and {second} do{where}.")
 
 # Of a copy whose manifest has other decisions than today's tables give.

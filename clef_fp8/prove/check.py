@@ -82,13 +82,13 @@ def in_any_order(config: Json) -> tuple[bytes, bytes]:
     """For architectures that `module_order` does not cover, llm-compressor orders the same ignore list otherwise."""
     quantization = config.get("quantization_config")
     if isinstance(quantization, dict) and isinstance(quantization.get("ignore"), list):
-        quantization = quantization | {"ignore": sorted(quantization["ignore"], key=str)}
-        return encode_json(config | {"quantization_config": {}}), encode_json(quantization, sort_keys=True)
+        rest = encode_json(quantization | {"ignore": sorted(quantization["ignore"], key=str)}, sort_keys=True)
+        return encode_json(config | {"quantization_config": quantization.get("config_groups")}), rest
     return encode_json(config), b""
 
 
 def has_planned_config(plan: Plan, copy: Store) -> bool:
-    """But for the order of the ignore list, which no loader minds."""
+    """But for the order of the ignore list and of the settings, which no loader minds. That of the groups counts."""
     checkpoint, planned = Checkpoint(copy), plan.conversion.config
     try:
         config = checkpoint.read_object(CONFIG)

@@ -17,11 +17,13 @@ from checkpoints import (
     manifest_of,
     mend_manifest,
     quantization_config,
+    read,
     save,
     sha256,
 )
 
 import clef_fp8
+from clef_fp8.base.jsonfile import encode_json
 from clef_fp8.make.decide.budget import Choice, spend
 from tools.standin_calibration import list_widths, make_up, write_calibration
 
@@ -66,6 +68,18 @@ def test_parts_and_a_stream_from_the_hub_give_the_same_copy(converter, run, sour
     hub.publish("org/model", source)
     whole = convert("org/model", tmp_path / "whole", "--calibration", file, *flags, "--keep-shards", "--no-cache")
     assert manifest_of(tmp_path / "copy")["files"] == manifest_of(whole)["files"]
+
+
+def test_the_order_of_a_mixs_groups_is_proven(converter, run, source, tmp_path):
+    run(*MIX).expect(0, out="reads every layer of a mix by one")
+    copy = tmp_path / "copy"
+    config = read(copy / "config.json")
+    groups = config["quantization_config"]["config_groups"]
+    for order, status in ((list, 0), (reversed, 1)):
+        config["quantization_config"]["config_groups"] = dict(order(groups.items()))
+        (copy / "config.json").write_bytes(encode_json(config))
+        mend_manifest(copy)
+        converter("--verify", copy, "--src", source).expect(status)
 
 
 def test_another_calibration_in_the_copy_fails_a_proof(converter, run, source, tmp_path):

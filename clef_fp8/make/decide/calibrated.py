@@ -10,7 +10,7 @@ from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.log import format_size, printable
 from clef_fp8.base.options import Options
-from clef_fp8.base.warnings import MIXED, UNREACHED, CopyWarning
+from clef_fp8.base.warnings import MIX_MISREAD, MIXED, UNREACHED, CopyWarning
 from clef_fp8.checkpoint.calibration import CALIBRATION, Calibration, name_keys
 from clef_fp8.checkpoint.hashes import SHA256_DIGITS
 from clef_fp8.checkpoint.source import Source
@@ -163,6 +163,7 @@ class CalibratedQuantizer(Quantizer):
     def list_limits(self, decisions: Decisions, jobs: Sequence[Job]) -> Iterator[CopyWarning]:
         if len(names := tuple(format.name for format in self.list_formats(decisions))) > 1:
             yield MIXED.about(first=names[0], second=names[1], where=WHERE_MIXES_RUN.get(names, ""))
+            yield MIX_MISREAD
         yield from super().list_limits(decisions, jobs)
         weights = (each for each in self.list_weights(decisions) if decisions.schemes[each.name] in WITH_FEEDBACK)
         if unreached := [weight.module for weight in weights if not self.calibration.inputs(weight.module)]:

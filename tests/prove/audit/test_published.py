@@ -4,6 +4,7 @@ import contextlib
 import copy as copying
 import itertools
 import shutil
+import subprocess
 
 import formulas
 import pytest
@@ -12,6 +13,7 @@ import transformers
 from checkpoints import bell, edit_json, load, quantization_config, relative_error, save
 from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 from compressed_tensors.utils import match_targets
+from families.sweep import VLLM_PYTHON, needs_vllm
 from hypothesis import given, strategies
 from presets import decompress
 from prove.audit.copies import (
@@ -31,6 +33,13 @@ from clef_fp8.checkpoint.patterns import match_each
 from clef_fp8.formats.targeting import choose_in_transformers
 
 EXPERTS = f"{LAYER}.mlp.experts"
+LOADS_ALIKE = """
+import sys, torch, transformers as t
+def answer(folder, **options):
+    return t.AutoModelForCausalLM.from_pretrained(folder, **options)(torch.arange(8)[None]).logits
+told = dict(quantization_config=t.CompressedTensorsConfig(dequantize=True))
+print(*[torch.equal(answer(folder), answer(folder, **told)) for folder in sys.argv[1:]])
+"""
 
 
 def oneshot(original, destination, *groups):
@@ -88,6 +97,15 @@ def mixed(original):
     """The two groups overlap, and their tensors have headers of the same shapes."""
     groups = ("W8A16", ["re:.*down_proj"], {"group_size": 64}), ("W4A16", ["re:.*proj"], {})
     return oneshot(original, original.with_name("mixed"), *groups)
+
+
+@needs_vllm
+def test_a_mix_is_warned_of_as_the_newest_transformers_misreads_it(original, own, tmp_path):
+    groups = ("W4A16", ["re:.*mlp.*proj"], {}), ("W8A16", ["re:.*attn.*proj"], {})
+    copies = oneshot(original, tmp_path / "mix", *groups), own("W4A16")
+    said = subprocess.check_output([VLLM_PYTHON, "-c", LOADS_ALIKE, *copies], text=True)
+    assert said.split()[-2:] == ["False", "True"]
+    assert ["of a mix" in str(verify(copy, src=original).warnings) for copy in copies] == [True, False]
 
 
 def with_groups(mixed, folder, *groups):

@@ -8,6 +8,7 @@ from clef_fp8.base.warnings import (
     CACHE_SHARED,
     EXPERT_SCALES_DROPPED,
     LAST_LINEAR_SKIPPED,
+    MIX_MISREAD,
     MODELOPT_IGNORED,
     MX_INPUTS_ROUNDED,
     NAMES_UNKNOWN,
@@ -33,6 +34,7 @@ from clef_fp8.formats.hardware import list_dropping_experts, warn_of_latents, wa
 from clef_fp8.make.decide.limits import is_of_experts
 from clef_fp8.prove.audit.config.description import CACHE_SCALE, FP8_LISTS, UNQUANTIZED, Description
 from clef_fp8.prove.audit.config.modelopt import list_modelopt_limits
+from clef_fp8.prove.audit.config.settings import layout_of
 from clef_fp8.prove.audit.files.judge import read_ties
 from clef_fp8.prove.audit.layout import Layout, QuantizedWeight
 
@@ -81,6 +83,8 @@ def list_format_limits(layout: Layout, family: Family) -> Iterator[CopyWarning]:
         yield MODELOPT_IGNORED
         return
     yield from list_expert_limits(layout, family)
+    if layout.method == COMPRESSED and len({(each.args, layout_of(each)) for each in layout.quantized.values()}) > 1:
+        yield MIX_MISREAD
     blocks = {qweight.weight: qweight.args.block for qweight in layout.quantized.values()}
     if layout.method == FP8 and TENSOR in blocks.values():
         yield TENSOR_SCALES_IGNORED
