@@ -19,14 +19,14 @@ The rest. Each part needs only those before it; make/commands and prove/commands
    422  checkpoint/tensors              2313  base/warnings                   4061  make/editions/rules
    560  checkpoint/store                2401  checkpoint/patterns             4107  prove/results
    694  checkpoint/clef                 2451  families/modules                4126  prove/check
-   727  checkpoint/hashes               2570  formats/compressed_tensors      4291  prove/record
-   864  base/disk                       2659  make/editions/tables            4332  prove/resume
-   892  checkpoint/hub/cursors          2756  make/decide/advice              4364  prove/commands
-   956  checkpoint/hub/model            2815  make/decide/conversion          4505  prove/reference
-  1168  base/options                    2873  make/readme                     4595  cli/arguments
-  1257  checkpoint/manifest             2993  make/rules                      4689  cli/display
-  1391  checkpoint/origin               3108  make/plan                       4775  cli/run
-  1591  checkpoint/card                 3194  make/stream                     4879  cli/quantize_fp8
+   727  checkpoint/hashes               2570  formats/compressed_tensors      4293  prove/record
+   864  base/disk                       2659  make/editions/tables            4334  prove/resume
+   892  checkpoint/hub/cursors          2756  make/decide/advice              4366  prove/commands
+   956  checkpoint/hub/model            2815  make/decide/conversion          4507  prove/reference
+  1168  base/options                    2873  make/readme                     4597  cli/arguments
+  1257  checkpoint/manifest             2993  make/rules                      4691  cli/display
+  1391  checkpoint/origin               3108  make/plan                       4777  cli/run
+  1591  checkpoint/card                 3194  make/stream                     4881  cli/quantize_fp8
   1618  checkpoint/headers              3393  make/output
 """
 
@@ -4270,6 +4270,8 @@ def check_record(plan: Plan, manifest: Manifest, findings: Findings) -> None:
     followed = plan.record()
     if wrong := list_changed_keys(manifest.document.get("decisions", followed), followed):
         findings.fail(MANIFEST, "differs", f"its decisions are not those of this conversion, in {some_of(wrong)}")
+    if unread := sorted(manifest.inputs.keys() - plan.source.stats.keys()):  # their stated sizes could hide others
+        findings.fail(MANIFEST, "differs", f"it has inputs that this conversion does not read: {some_of(unread)}")
 
 
 def prove_copy(plan: Plan, copy: Store, manifest: Manifest, tuning: Tuning) -> tuple[Findings, dict[str, FileResult]]:

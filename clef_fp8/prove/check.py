@@ -170,6 +170,8 @@ def check_record(plan: Plan, manifest: Manifest, findings: Findings) -> None:
     followed = plan.record()
     if wrong := list_changed_keys(manifest.document.get("decisions", followed), followed):
         findings.fail(MANIFEST, "differs", f"its decisions are not those of this conversion, in {some_of(wrong)}")
+    if unread := sorted(manifest.inputs.keys() - plan.source.stats.keys()):  # their stated sizes could hide others
+        findings.fail(MANIFEST, "differs", f"it has inputs that this conversion does not read: {some_of(unread)}")
 
 
 def prove_copy(plan: Plan, copy: Store, manifest: Manifest, tuning: Tuning) -> tuple[Findings, dict[str, FileResult]]:

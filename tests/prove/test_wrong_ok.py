@@ -60,6 +60,23 @@ def notes_of(result):
     return "\n".join(line for line in result.out.splitlines() if line.startswith("note"))
 
 
+@pytest.mark.parametrize(
+    ("hidden", "claimed"),
+    [
+        ("additional_chat_templates/tool_use.jinja", "additional_chat_templates/nowhere.bin"),
+        ("head.pt", "head.pt"),
+    ],
+)
+@pytest.mark.parametrize("command", ["--verify", "--reproduce"])
+def test_a_false_size_cannot_pass_a_file_off_as_too_large(converter, tmp_path, hidden, claimed, command):
+    source = save(tmp_path / "source", llama_tensors())
+    copy = convert(source, tmp_path / "copy", "--scheme", "int8")
+    add_file(source, hidden)
+    inputs = manifest_of(copy)["inputs"] | {claimed: {"size": 10**12, "sha256": "0" * 64}}
+    edit_json(copy / "MANIFEST.json", inputs=inputs)
+    converter(command, copy, "--src", source).expect(1, out=f"does not read: {claimed}")
+
+
 # ---- Output that depends on bytes read out of turn ----
 
 

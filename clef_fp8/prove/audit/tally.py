@@ -80,7 +80,7 @@ def summarize(copy: str, original: str, tally: Tally, differing_files: int, samp
     if grade == "EXACT":
         claim = f"{copy} is, bit for bit, what {tally.arithmetics[0]} makes of {original}"
     elif grade == "FAITHFUL":
-        claim = f"{copy} is {original} rounded to nearest, by no one arithmetic that is known here"
+        claim = f"{copy} is {original} rounded up or down, by no one arithmetic that is known here"
     else:
         counts = {"tensor": len(tally.differences), "file": differing_files}
         where = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
