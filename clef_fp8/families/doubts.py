@@ -85,10 +85,14 @@ def warn_of_mistaken(
     """Bamba's class asks the ignore list for `up_proj` by the name of `down_proj`."""
     is_quantized = dict.fromkeys(skipped, False) | dict.fromkeys(quantized, True)
     for version in family.vllm_versions:
-        prefixes = family.find_vllm_names(version, method).prefixes
-        asked = {module: rename_prefix(module, prefixes) for module in is_quantized if prefixes}
-        others = {module: name for module, name in asked.items() if name in is_quantized}
-        if mistaken := [module for module, other in others.items() if is_quantized[module] != is_quantized[other]]:
+        if not (prefixes := family.find_vllm_names(version, method).prefixes):
+            continue
+        mistaken = []
+        for module in is_quantized:
+            asked = rename_prefix(module, prefixes)
+            if asked in is_quantized and is_quantized[asked] != is_quantized[module]:
+                mistaken.append(module)
+        if mistaken:
             yield replace(TAKEN_FOR_ANOTHER, versions=[version]).about(pick_examples(mistaken))
 
 

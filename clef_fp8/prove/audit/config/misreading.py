@@ -121,12 +121,13 @@ def list_misreadings(description: Description) -> Iterator[CopyWarning]:
     """What the verdict on the copy's origin does not say. Our own copies get the same warnings."""
     layout, modules, family = description.layout, description.modules, description.modules.family
     yield from list_format_limits(layout, family)
-    yield from warn_of_oblong(each.args.block for each in layout.quantized.values() if name_scheme(each) == "fp8-block")
+    kinds = {(name_scheme(qweight), qweight.args.block) for qweight in layout.quantized.values()}
+    yield from warn_of_oblong(block for scheme, block in kinds if scheme == "fp8-block")
     yield from warn_of_latents(modules.source.tensors.values())
     cache_scales = filter(CACHE_SCALE.search, description.activation_scales)
     if shared := [name for name in cache_scales if shares_cache(name, modules.source.config)]:
         yield CACHE_SHARED.about(shared)
-    schemes = set(map(name_scheme, layout.quantized.values()))
+    schemes = {scheme for scheme, _ in kinds}
     options = [Options(scheme=each, format=layout.method, scale_fmt=layout.scale_fmt) for each in schemes]
     experts = [tensor.name in layout.quantized for tensor in list_experts_of(layout)]
     yield from family.list_limits(options, has_quantized_experts=any(experts), has_skipped_experts=not all(experts))
