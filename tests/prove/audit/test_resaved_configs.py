@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 import transformers
-from checkpoints import edit_json, read
+from checkpoints import ROOT, edit_json, read
 from families.sweep import VLLM_PYTHON, needs_vllm
 from prove.audit.copies import assert_different, ours, tiny_llama
 
@@ -29,6 +29,15 @@ def read(folder):
         return None
     return {key: each for key, each in rope.items() if isinstance(each, dict)} or rope
 print(json.dumps(list(map(read, sys.argv[1:]))))
+"""
+
+JUDGE = """
+import json, pathlib, sys
+from clef_fp8.prove.audit.files.judge import Judge
+def judge(folder):
+    sides = ({"config.json": pathlib.Path(folder, side, "config.json").read_bytes()} for side in ("original", "copy"))
+    return [fault for _, fault in Judge(*sides, "bfloat16", False).find_faults(["config.json"])]
+print(json.dumps(list(map(judge, sys.argv[1:]))))
 """
 
 
@@ -63,6 +72,21 @@ def test_no_familys_rope_is_accepted_where_the_newest_transformers_reads_another
     assert len(cases) > 300
     assert ("olmo3", "yarn") in misread
     assert misread == rejected
+
+
+@needs_vllm
+def test_the_newest_transformers_accepts_the_defaults_that_only_an_older_one_saves(tmp_path):
+    families = ["bamba", "falcon_h1", "granitemoehybrid"]
+    saved = {family: transformers.AutoConfig.for_model(family) for family in families}
+    saved["edited"] = transformers.AutoConfig.for_model("bamba", time_step_max=0.5)
+    for name, config in saved.items():
+        config.save_pretrained(tmp_path / name / "copy")
+        released = read(tmp_path / name / "copy" / "config.json")
+        del released["time_step_min"], released["time_step_max"]
+        (tmp_path / name / "original").mkdir()
+        (tmp_path / name / "original" / "config.json").write_text(json.dumps(released))
+    faults = subprocess.check_output([VLLM_PYTHON, "-c", JUDGE, *(tmp_path / name for name in saved)], cwd=ROOT)
+    assert json.loads(faults) == [[], [], [], ["time_step_max is 0.5, and in the original absent"]]
 
 
 @pytest.mark.parametrize(("limit", "is_same"), [(float("inf"), True), (100.0, False)])

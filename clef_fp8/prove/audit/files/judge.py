@@ -72,6 +72,11 @@ IN_EVERY_CONFIG = {
     "output_hidden_states",
     *MAY_DIFFER,
 }
+# transformers 5.12 saves these defaults, which its models never use. 5.27 no longer knows the keys.
+FORMER_DEFAULTS = {
+    model_type: {"time_step_min": 0.001, "time_step_max": 0.1}
+    for model_type in ("bamba", "falcon_h1", "granitemoehybrid")
+}
 OWN_CODE = re.compile(r'"(auto_map|trust_remote_code)": ')
 LOADING = threading.Lock()  # a load changes settings of the whole process
 
@@ -250,6 +255,9 @@ class Judge:
             # vLLM then misses the layers' factors, and shortens the context. It takes none of Gemma 3's.
             is_scaled = '"factor"' in spell(rope) and "gemma3" not in wanted.state[CONFIG]["model_type"]
             return is_leftover and not is_scaled and all(isinstance(each, dict) for each in rope.values())
+        if name == CONFIG and change.before is ABSENT:
+            default = look_up(FORMER_DEFAULTS, [wanted.state[CONFIG]["model_type"], *change.path])
+            return spell(change.after) == spell(default)
         if name == CONFIG and change.path[-1] == "dtype":
             return change.before is None and change.after == (wanted.state[CONFIG]["dtype"] or self.dtype)
         return name == TEMPLATE and change.before is None and change.after in wanted.state[TEMPLATE].values()
