@@ -306,6 +306,11 @@ GLOBAL_SCALE_UNSHARED = in_vllm(
 TABLES_REORDERED = in_vllm(
     "tables-reordered", "The entries of {modules} are in another order. Of several ropes, vLLM takes the last's length."
 )
+TOKENIZER_REBUILT = CopyWarning(
+    "tokenizer-rebuilt",
+    "The copy's tokenizer.json was rebuilt by its class, and treats some text otherwise than the original's. That "
+    "shows where the file is read as it is, as vLLM does for some families. Put the original's tokenizer in the copy.",
+)
 CACHE_SHARED = in_vllm(
     "cache-shared", "vLLM scales an earlier layer's KV cache by {modules}. They must be the scales of that layer."
 )

@@ -142,6 +142,8 @@ def read_beside(copy: Source, original: Source, decoded: Mapping[str, StoredWeig
         stored, members = None, modules[module]
         with contextlib.suppress(ConversionError):
             stored = values and read_weight(declared.get(module, ()), values)
+        if values and stored and (stored.kind, values.dtype) == ("INT4", "I8"):  # nothing here bounds them to 4 bits
+            raise ConversionError(f"{copy.store} cannot be checked here: its INT4 is not packed, as in W4A8. {CHECKED}")
         if values and stored:
             assert isinstance(stored.decoder, ScaledDecoder)
             members, weight = [values, *stored.side_inputs], stored.weight

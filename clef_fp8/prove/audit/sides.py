@@ -94,8 +94,8 @@ class Side:
 def open_side(store: Store, origin: Origin, threads: int) -> Side:
     stats = stat_files(store)
     source = open_source(store, origin, threads)
-    # A folder stands for the model whose hashes are expected, whatever else it holds and whatever it lacks.
-    stands_in = origin.kind is not Trust.UNVERIFIED and not isinstance(store, HubModel)
+    # A folder stands for the model that the verdict names, whatever else it holds and whatever it lacks.
+    stands_in = origin.name and not isinstance(store, HubModel)
     return Side(source, stats, set(origin.expected if stands_in else store.names()) - source.prefixes.keys())
 
 

@@ -81,6 +81,21 @@ def test_expect_holds_a_folder_to_its_name(converter, copy, original, tmp_path):
     converter("--verify", forged, "--src", source, "--expect", "org/original").expect(1, err="safetensors: changed")
 
 
+@pytest.mark.parametrize("is_on_the_hub", [True, False])
+def test_an_expected_manifest_hides_no_file_of_the_model_that_the_verdict_names(original, hub, tmp_path, is_on_the_hub):
+    hub.publish("org/original", original)
+    part = shutil.copytree(original, tmp_path / "part", ignore=shutil.ignore_patterns("tokenizer.json"))
+    clef_fp8.convert(part, copy := tmp_path / "copy", scheme="W8A8")
+    options = {"expect": copy / "MANIFEST.json", "allow_faithful": True}
+    assert verify(copy, src=part, **options).ok
+    verdict = verify(copy, src="org/original" if is_on_the_hub else original, **options)
+    assert_different(verdict, "tokenizer.json")
+
+
+def test_int4_that_is_not_packed_gets_no_verdict(converter, made, original):
+    converter("--verify", made("oneshot", "W4A8"), "--src", original).expect(2, err="its INT4 is not packed")
+
+
 def test_a_copy_that_changes_meanwhile_gets_no_verdict(converter, copy, original, monkeypatch):
     def compare_and_change(*arguments, **options):
         outcomes = comparing.compare_pairs(*arguments, **options)

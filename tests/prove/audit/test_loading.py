@@ -132,6 +132,18 @@ def test_a_post_processor_that_adds_no_token_may_still_change_them(pair, single,
     assert_caught(source, copy)
 
 
+@pytest.mark.parametrize(("kind", "is_rebuilt"), [("GPT2Tokenizer", True), ("TokenizersBackend", False)])
+def test_a_tokenizer_json_that_saving_rebuilt_is_warned_of(tmp_path, kind, is_rebuilt):
+    source = tiny_llama(tmp_path / "source")
+    save_tokenizer(source, kind)
+    edit_json(source / WHOLE, normalizer={"type": "NFC"})
+    copy = with_tokenizer(source, ours(source, tmp_path / "copy", "int8"))
+    as_written = (transformers.TokenizersBackend.from_pretrained(each) for each in (source, copy))
+    assert (len({tuple(each.encode("e\u0301")) for each in as_written}) == 2) == is_rebuilt
+    verdict = verify(copy, src=source)
+    assert (verdict.grade, "rebuilt by its class" in str(verdict.warnings)) == ("EXACT", is_rebuilt)
+
+
 def test_a_step_that_transformers_builds_anew_may_not_change_for_other_readers(pair):
     source, copy = pair
     edit_json(copy / WHOLE, pre_tokenizer=METASPACE)
@@ -398,3 +410,18 @@ def test_the_tokenizers_class_may_not_be_left_to_the_default(tmp_path):
     edit_file(copy / SETTINGS, lambda settings: settings.pop("tokenizer_class"))
     assert len({type(transformers.AutoTokenizer.from_pretrained(each)) for each in (source, copy)}) == 1
     assert_different(verify(copy, src=source), SETTINGS, "other defaults")
+
+
+@pytest.mark.parametrize(("key", "default"), [("eos_token", "</s>"), ("unk_token", "<unk>"), ("padding_side", "left")])
+def test_a_setting_may_not_be_left_to_a_class_that_an_engine_passes_over(tmp_path, key, default):
+    """vLLM 0.36 loads the tokenizers of Ernie 4.5, Step 3.7 and others as a TokenizersBackend."""
+    source = tiny_llama(tmp_path / "source")
+    for name in (SPECIAL_TOKENS, "vocab.json", "merges.txt"):
+        (source / name).unlink()
+    vocabulary = {token: number for number, token in enumerate(["<unk>", "<s>", "</s>", "▁", "a", "b"])}
+    transformers.LlamaTokenizer(vocabulary, merges=[], **{key: default}).save_pretrained(source)
+    copy = ours(source, tmp_path / "copy", "int8")
+    edit_file(copy / SETTINGS, lambda settings: settings.pop(key))
+    for loader, count in ((transformers.AutoTokenizer, 1), (transformers.TokenizersBackend, 2)):
+        assert len({getattr(loader.from_pretrained(each), key) for each in (source, copy)}) == count
+    assert_different(verify(copy, src=source), SETTINGS, f"without its class.{key}")

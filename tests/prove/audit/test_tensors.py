@@ -290,7 +290,6 @@ def change_args(part, **changes):
         ("W4A16", lambda q, g: g.update(input_activations=g["weights"] | {"dynamic": True}), "input_activations"),
         ("W4A16", lambda q, g: g.update(output_activations=g["weights"]), "output_activations"),
         ("W4A16", change_args("weights", dynamic=True), "dynamic is true"),
-        ("W8A8", change_args("weights", num_bits=4), "its type, bits or blocks"),
         ("W8A8", change_args("input_activations", num_bits=4), "input_activations"),
         ("W8A8", change_args("input_activations", dynamic=False, strategy="tensor"), "need one input_scale"),
         ("W8A8", lambda q, g: g.update(input_activations=None), "input_activations"),

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field, replace
 
 from clef_fp8.base.errors import DamagedError
 from clef_fp8.base.log import printable, some_of
-from clef_fp8.base.warnings import OWN_CONFIG_CLASS, TABLES_REORDERED, CopyWarning
+from clef_fp8.base.warnings import OWN_CONFIG_CLASS, TABLES_REORDERED, TOKENIZER_REBUILT, CopyWarning
 from clef_fp8.checkpoint.files import CONFIG, HARMLESS, INDEX, LONE_SHARD, NOT_SOUGHT, SCRIPTS, SOUGHT
 from clef_fp8.checkpoint.hub.model import HubModel
-from clef_fp8.checkpoint.inventory import SECOND_SET, TOO_LARGE, UNREAD
+from clef_fp8.checkpoint.inventory import NO_HASH, SECOND_SET, TOO_LARGE, UNREAD
 from clef_fp8.checkpoint.manifest import hash_own_scripts
 from clef_fp8.checkpoint.quantization import MODELOPT, MODELOPT_CONFIG, without_quantization
 from clef_fp8.checkpoint.source import find_quantization
@@ -24,6 +24,7 @@ from clef_fp8.families.side_files import list_redirections, warn_of_side_files, 
 from clef_fp8.families.table import family_of
 from clef_fp8.prove.audit.files.json_diff import compare_texts, list_changes, list_reordered
 from clef_fp8.prove.audit.files.judge import JUDGED, Judge, list_changed_settings, list_loaded, look_up, name_judge
+from clef_fp8.prove.audit.files.loading import TOKENIZER, split_probes
 from clef_fp8.prove.audit.sides import SMALL_BYTES, Side
 from clef_fp8.prove.audit.tensors.spans import Original
 from clef_fp8.prove.audit.tensors.values import Outcome, UnquantizedPair
@@ -108,7 +109,8 @@ class FileComparison:
             unread -= {name for name in self.original.others if not HARMLESS.fullmatch(name)}
         if new := sorted(name for name in unread & self.copy.others if not name.startswith(".")):
             self.findings.notes.append(f"Not compared, as they are for people: {some_of(new, 10)}.")
-        known = {name for name, why in self.original.source.left_behind.items() if why not in (UNREAD, TOO_LARGE)}
+        left = self.original.source.left_behind
+        known = {name for name in left if left[name] not in (UNREAD, TOO_LARGE, NO_HASH)}
         if unneeded := sorted((known | set(filter(OF_TRAINING.fullmatch, names))) & names - unread - self.copy.others):
             self.findings.notes.append(f"Left out, and no part of the model: {some_of(unneeded)}.")
         changed, in_both = set(), self.copy.others & self.original.others
@@ -149,6 +151,10 @@ class FileComparison:
             faults[name].append(fault)
         for name in faults:
             self.fail(name, faults[name])
+        if not faults and TOKENIZER in changed & original.keys():
+            with contextlib.suppress(Exception):  # then the file's other readers fail too, and loudly
+                if split_probes(original[TOKENIZER]) != split_probes(copy[TOKENIZER]):
+                    self.warnings.append(TOKENIZER_REBUILT)
         names, outcome = some_of(sorted(changed), 10), "" if faults else ", and found none that counts"
         self.findings.notes.append(f"{self.judged_by} judged the changes to {names}{outcome}.")
 

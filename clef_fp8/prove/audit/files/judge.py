@@ -31,9 +31,11 @@ from clef_fp8.prove.audit.files.loading import (
     GENERATION,
     PROCESSOR,
     PROCESSOR_PARTS,
+    STATED,
     TEMPLATE,
     TOKENIZER,
     UNSET,
+    WITHOUT_CLASS,
     Loaded,
     parse,
 )
@@ -50,6 +52,7 @@ LOADERS: dict[Loader, str] = {
     loading.load_processor: r"(video_)?(pre)?processor_config\.json",
     loading.load_pixel_scaling: "",  # these have no file of their own
     loading.load_video_class: "",
+    loading.load_without_class: "",
 }
 # These read config.json too, where the model has this file: for older settings, and for `transformers_version`.
 READS_CONFIG: dict[Loader, str] = {loading.load_generation: CONFIG, loading.load_tokenizer: TOKENIZER}
@@ -255,6 +258,8 @@ class Judge:
             # vLLM then misses the layers' factors, and shortens the context. It takes none of Gemma 3's.
             is_scaled = '"factor"' in spell(rope) and "gemma3" not in wanted.state[CONFIG]["model_type"]
             return is_leftover and not is_scaled and all(isinstance(each, dict) for each in rope.values())
+        if WITHOUT_CLASS in change.path[:1]:  # the load with the class has shown that a new setting is its default
+            return change.path[1] not in wanted.repeated[STATED] or change.path[1] in MAY_DIFFER
         if name == CONFIG and change.before is ABSENT:
             default = look_up(FORMER_DEFAULTS, [wanted.state[CONFIG]["model_type"], *change.path])
             return spell(change.after) == spell(default)

@@ -21,6 +21,8 @@ PROCESSOR_PARTS = {
 }
 NAMES_A_CLASS = re.compile(r"(processor|extractor)_(type|class)$")  # to_dict() has the class that was loaded
 AS_SAVED = "the config as it would be saved"
+WITHOUT_CLASS, STATED = "without its class", "the keys that the files state"
+PROBE = "It's  NOT 12345,   1000 (x_y).\n\n\t\u00e9 e\u0301 \ufb01 你好 नमस्ते 🙂 "
 UNSET: tuple[object, ...] = None, [], {}
 
 
@@ -74,6 +76,18 @@ def keeps_words(tokenizer: Any) -> bool:
     return bool(tokenizer.decode(tokenizer.encode("a b", add_special_tokens=False).ids).strip() == "a b")
 
 
+def list_keys(tokenizer: Any) -> set[str]:
+    keys = {*tokenizer.init_kwargs, *vars(tokenizer), *tokenizer.special_tokens_map, "extra_special_tokens"}
+    in_another_form = {"init_kwargs", "added_tokens_decoder", "chat_template", "additional_special_tokens"}
+    return keys - in_another_form
+
+
+def list_settings(tokenizer: Any, folder: Path) -> Json:
+    public = (key for key in list_keys(tokenizer) if key[:1].islower())
+    settings = as_json({key: getattr(tokenizer, key, tokenizer.init_kwargs.get(key)) for key in public})
+    return {key: value for key, value in settings.items() if value not in UNSET and str(folder) not in str(value)}
+
+
 def load_tokenizer(folder: Path) -> Loaded:
     from tokenizers import Tokenizer
     from transformers import AutoTokenizer, ProcessorMixin
@@ -88,11 +102,7 @@ def load_tokenizer(folder: Path) -> Loaded:
     backend, template = parse(TOKENIZER, tokenizer.backend_tokenizer.to_str().encode()), tokenizer.chat_template
     if isinstance(backend["model"]["vocab"], dict):  # of two tokens with one id, to_str() writes either
         backend["model"]["vocab"] = tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False)
-    keys = {*tokenizer.init_kwargs, *vars(tokenizer), *tokenizer.special_tokens_map, "extra_special_tokens"}
-    keys -= {"init_kwargs", "added_tokens_decoder", "chat_template", "additional_special_tokens"}  # in another form
-    public = (key for key in keys if key[:1].islower())
-    settings = as_json({key: getattr(tokenizer, key, tokenizer.init_kwargs.get(key)) for key in public})
-    settings = {key: value for key, value in settings.items() if value not in UNSET and str(folder) not in str(value)}
+    keys, settings = list_keys(tokenizer), list_settings(tokenizer, folder)
     processors = [read_json(path) for path in sorted(folder.glob("*processor_config.json"))]
     classes = [tokenizer._processor_class, *(each.get("processor_class") for each in processors)]  # any may name it
     settings |= {"tokenizer_class": type(tokenizer).__name__, "processor_class": next(filter(None, classes), None)}
@@ -120,6 +130,27 @@ def load_tokenizer(folder: Path) -> Loaded:
         MERGES: backend["model"].get("merges"),
     }
     return Loaded({TOKENIZER: backend, SETTINGS: settings, TEMPLATE: templates}, repeated)
+
+
+def load_without_class(folder: Path) -> Loaded:
+    """For some families, vLLM or another transformers passes over the tokenizer's class, and so over its defaults."""
+    from transformers import TokenizersBackend
+
+    tokenizer = TokenizersBackend.from_pretrained(folder)
+    return Loaded({SETTINGS: {WITHOUT_CLASS: list_settings(tokenizer, folder)}}, {STATED: list(tokenizer.init_kwargs)})
+
+
+def split_probes(data: bytes) -> list[tuple[list[int], str]]:
+    """By a tokenizer.json as it is written. The classes of transformers 5 put steps of their own in its place."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_buffer(data)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    added = tokenizer.get_added_tokens_decoder()
+    token = added[min(added)].content if added else ""
+    encodings = (tokenizer.encode(text).ids for text in (PROBE, f" {PROBE}", f"{token}a{token} b"))
+    return [(ids, tokenizer.decode(ids)) for ids in encodings]
 
 
 def list_held(part: Any) -> Json:
