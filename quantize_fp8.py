@@ -4377,7 +4377,7 @@ def conclude(
         log.warning("%s", fault)
     summary = f"{subject} {'matches' if findings.ok else 'does not match'} {reference}"
     summary += f", except for {QUANTIZATION_MD}" * any(note.startswith(QUANTIZATION_MD) for note in findings.notes)
-    is_other_source = any(warning.startswith(NOT_AS_RELEASED) for warning in warnings)
+    is_other_source = any(NOT_AS_RELEASED in warning or NO_HASH in warning for warning in warnings)
     is_doubtful = faults or is_other_source or not all(limit.is_requirement for limit in limits)
     summary += "; but see the warnings" if findings.ok and is_doubtful else ""
     files, warnings = dict(sorted(findings.files.items())), [*warnings, *map(str, faults)]

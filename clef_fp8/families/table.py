@@ -82,7 +82,7 @@ FAMILIES: Mapping[str, Json] = {
     "vibevoice_asr video_llava vipllava voxtral voxtral_realtime": {"transformers_names": LLAVA_NAMES},
     "biogpt trocr": {"tied_heads": {"output_projection"}},
     "clvp decision_transformer imagegpt openai-gpt": CONV1D,
-    "cohere_asr cosmos3_omni deepseek_ocr2 jina_embeddings_v3 nomic_bert pi0": {"renamed_otherwise": True},
+    "cohere_asr cosmos3_omni deepseek_ocr2 jina_embeddings_v3 nomic_bert pi0 shieldgemma2": {"renamed_otherwise": True},
     "deberta": {"linears": {"in_proj"}},
     "gpt_neo": {"linears": CONV1D_NAMES},
     "gpt_neox_japanese": {"tied_heads": {"embed_out"}},

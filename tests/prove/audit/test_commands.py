@@ -90,6 +90,9 @@ def test_an_expected_manifest_hides_no_file_of_the_model_that_the_verdict_names(
     assert verify(copy, src=part, **options).ok
     verdict = verify(copy, src="org/original" if is_on_the_hub else original, **options)
     assert_different(verdict, "tokenizer.json")
+    by_manifest = verify(copy, src="org/original" if is_on_the_hub else original, expect=copy / "MANIFEST.json")
+    assert "no hash vouches for them: tokenizer.json" in str(by_manifest.warnings)
+    assert by_manifest.summary.endswith("but see the warnings")
 
 
 def test_int4_that_is_not_packed_gets_no_verdict(converter, made, original):

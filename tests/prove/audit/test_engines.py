@@ -166,6 +166,15 @@ def test_oblong_blocks_get_a_warning_with_and_without_a_manifest(tmp_path, schem
         assert any("square blocks" in each for each in verdict.warnings) == (block != (32, 32))
 
 
+@pytest.mark.parametrize("side", [64, 128])
+def test_and_so_do_experts_in_unusual_blocks(tmp_path, side):
+    source = save_miniature(FAMILIES["Qwen3-MoE"], tmp_path / "source")
+    convert(source, tmp_path / "copy", scheme="fp8-block", block_size=(side, side))
+    for is_audit in (False, True):
+        verdict = verify(tmp_path / "copy", src=source, allow_faithful=is_audit)
+        assert (verdict.ok, "as if blocks were 128×128" in str(verdict.warnings)) == (True, side != 128)
+
+
 @pytest.mark.parametrize("scheme", ["MXFP4", "MXFP4A16", "MXFP8"])
 def test_ungated_experts_in_mxfp4_get_a_warning_with_and_without_a_manifest(tmp_path, scheme):
     source = save_miniature(FAMILIES["Nemotron 3 Nano"], tmp_path / "source")

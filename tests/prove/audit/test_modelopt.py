@@ -1,11 +1,13 @@
 """ModelOpt's configs that only some versions of vLLM read rightly."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 from checkpoints import ROOT, edit_json, load
+from families.miniatures import FAMILIES, save_miniature
 from prove.audit.copies import assert_different, ours
 
 from clef_fp8 import verify
@@ -41,6 +43,20 @@ def test_what_the_older_vllm_misreads_is_warned_of(original, tmp_path, algorithm
     verdict = verify(copy, src=original)
     of_vllm = [warning for warning in verdict.warnings if warning.startswith("vLLM")]
     assert (verdict.ok, [words in warning for warning in of_vllm]) == (True, [True] if words else [])
+
+
+@pytest.mark.parametrize("entry", [{"quant_algo": BY_ROW}, {"quant_algo": BY_ROW, "group_size": 8}])
+def test_an_experts_own_entry_must_agree_with_its_layers(tmp_path, entry):
+    """vLLM 0.36 takes the algorithm from one and the group size from the other, and pads missing scales."""
+    source = save_miniature(FAMILIES["Qwen3-MoE"], tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "fp8-channel")
+    modules = [name.removesuffix(".weight_scale") for name in load(copy) if name.endswith(".weight_scale")]
+    layers = {re.sub(r"(?<=experts)\..*", "", module): {"quant_algo": BY_ROW} for module in modules}
+    layers["model.layers.1.mlp.experts.0.down_proj"] = entry
+    settings = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    edit_json(copy / "config.json", quantization_config=settings)
+    verdict, agrees = verify(copy, src=source), entry == {"quant_algo": BY_ROW}
+    assert (verdict.ok, "entries that disagree" not in str(verdict.differences)) == (agrees, agrees)
 
 
 @pytest.mark.parametrize(("activations", "codes"), [(None, ["input-scales-awaited"]), ({"num_bits": 4}, [])])

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import transformers
-from checkpoints import load
+from checkpoints import edit_json, load
 from families.miniatures import FAMILIES, save_miniature
 from prove.audit.copies import assert_different, edit_quantization, ours
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -62,3 +62,12 @@ def test_a_target_may_not_reach_an_embedding_that_is_not_stored(tmp_path):
     copy = ours(source, tmp_path / "copy", "fp8-channel")
     edit_quantization(copy, lambda _, group: group["targets"].append("re:.*embed_tokens$"))
     assert_different(verify(copy, src=source), "config.json", "as quantized: decoder.embed_tokens")
+
+
+def test_shieldgemma_whose_modules_transformers_nests_once_more_gets_a_warning(tmp_path):
+    source = save_miniature(FAMILIES["Gemma 3"], tmp_path / "source")
+    edit_json(source / "config.json", model_type="shieldgemma2")
+    copy = ours(source, tmp_path / "copy", "int8")
+    verdict = verify(copy, src=source)
+    assert verdict.ok
+    assert "may misread the ignore list" in str(verdict.warnings)

@@ -175,7 +175,10 @@ class Description:
             module, scale = qweight.weight.module, qweight.tensors[1]
             keys = [modules.family.fused_group(module), module] if ".experts." in module else [module]
             unused -= set(keys)
-            layer = settings if layers is None else next(filter(None, map(layers.get, keys)), None)
+            entries = [settings] if layers is None else [layers[key] for key in keys if key in layers]
+            if any(entry != entries[0] for entry in entries):  # vLLM takes some settings from each
+                self.add("its quantized_layers has entries that disagree on", module)
+            layer = entries[0] if entries else None
             scheme = chosen[module] = read_modelopt_scheme(layer) if layer else None
             wanted = [name, f"{name}_scale", f"{name}_scale_2"][: 3 if qweight.args == NVFP4 else 2]
             is_named = [tensor.name for tensor in qweight.tensors] == wanted and len(qweight.weight.shape) == 2

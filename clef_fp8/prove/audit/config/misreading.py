@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from clef_fp8.base.options import Options
+from clef_fp8.base.options import DEFAULT_BLOCK, Options
 from clef_fp8.base.warnings import (
     CACHE_SHARED,
     EXPERT_SCALES_DROPPED,
@@ -14,6 +14,7 @@ from clef_fp8.base.warnings import (
     NAMES_UNKNOWN,
     NOT_AS_TEXT_MODEL,
     NOT_KNOWN_LINEARS,
+    ODD_EXPERT_BLOCKS,
     PARTIAL_BLOCKS,
     RANDOM_EXPERTS,
     STACK_SCALES_DROPPED,
@@ -56,6 +57,8 @@ def list_expert_limits(layout: Layout, family: Family) -> Iterator[CopyWarning]:
     experts = list_experts_of(layout)
     singles = [tensor for tensor in experts if not is_expert_stack(tensor)]
     quantized = [layout.quantized[tensor.name] for tensor in experts if tensor.name in layout.quantized]
+    if any(name_scheme(each) == "fp8-block" and each.args.block != DEFAULT_BLOCK for each in quantized):
+        yield ODD_EXPERT_BLOCKS
     if layout.method == COMPRESSED and quantized:
         args, *others = {qweight.args for qweight in layout.quantized.values()}
         is_packed = quantized[0].tensors[0].dtype == "I32"  # as only our schemes with groups are
