@@ -3,7 +3,6 @@
 import json
 import shutil
 import subprocess
-import sys
 
 import pytest
 import torch
@@ -246,9 +245,11 @@ def test_a_config_cannot_send_the_judge_to_the_hub(pair, hub):
 
 
 def test_the_judge_needs_no_torch_and_is_silent(original, made):
-    program = "import sys; sys.modules['torch'] = None; import clef_fp8; "
+    if not (python := ROOT / ".venv-core" / "bin" / "python").exists():
+        pytest.skip("`make core` installs it")
+    program = "import sys, importlib.util, clef_fp8; assert not importlib.util.find_spec('torch'); "
     program += "print(clef_fp8.verify(sys.argv[1], src=sys.argv[2]).grade)"
-    command = [sys.executable, "-c", program, made("oneshot", "W4A16"), original]
+    command = [python, "-c", program, made("oneshot", "W4A16"), original]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("EXACT\n", "")
 

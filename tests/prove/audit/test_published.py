@@ -213,7 +213,7 @@ def list_changed(config):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("scheme", ["FP8_BLOCK", "W8A8"])
 def test_a_config_that_compressed_tensors_refuses_is_not_exact(original, own, scheme):
-    copy = own(scheme, "model_free")
+    copy = own(scheme, "ours")
     edit_quantization(copy, lambda q, g: q["config_groups"].update(second=g | {"targets": ["re:.*down_proj"]}))
     config = quantization_config(copy)
     assert verify(copy, src=original).grade == "EXACT"

@@ -5,18 +5,13 @@ and files that transformers passes over.
 """
 
 import json
-import logging
 import re
-import tempfile
-import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants
 from packaging.version import InvalidVersion, Version
 
 from clef_fp8.base.errors import ConversionError
@@ -25,6 +20,7 @@ from clef_fp8.base.log import printable
 from clef_fp8.checkpoint.files import CONFIG, OF_A_TOKENIZER
 from clef_fp8.checkpoint.quantization import without_quantization
 from clef_fp8.prove.audit.files import loading
+from clef_fp8.prove.audit.files.isolation import load_alone
 from clef_fp8.prove.audit.files.json_diff import ABSENT, Change, compare_texts, list_changes, spell
 from clef_fp8.prove.audit.files.loading import (
     AS_SAVED,
@@ -37,12 +33,13 @@ from clef_fp8.prove.audit.files.loading import (
     UNSET,
     WITHOUT_CLASS,
     Loaded,
+    Loader,
+    explain,
     parse,
 )
 
 Texts = Mapping[str, bytes]
 Fault = tuple[str, str]  # a file, and what is wrong with it
-Loader = Callable[[Path], Loaded]
 LOADERS: dict[Loader, str] = {
     loading.load_config: r"config\.json",
     loading.load_generation: r"generation_config\.json",
@@ -81,7 +78,6 @@ FORMER_DEFAULTS = {
     for model_type in ("bamba", "falcon_h1", "granitemoehybrid")
 }
 OWN_CODE = re.compile(r'"(auto_map|trust_remote_code)": ')
-LOADING = threading.Lock()  # a load changes settings of the whole process
 
 
 def name_judge() -> str:
@@ -91,19 +87,22 @@ def name_judge() -> str:
         raise ConversionError("The configs or tokenizers differ. To judge them: pip install transformers") from None
 
 
-def load(loader: Loader, texts: Texts) -> Loaded:
-    """From a folder that holds no code. A stranger's config may name other models, so the Hub is out of reach."""
-    if any(OWN_CODE.search(spell(json.loads(texts[name]))) for name in texts if name.endswith("config.json")):
-        raise ValueError("it has code of its own (auto_map), which is not run")
-    with LOADING, tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        stack.callback(setattr, constants, "HF_HUB_OFFLINE", constants.HF_HUB_OFFLINE)
-        stack.callback(logging.disable, logging.root.manager.disable)
-        constants.HF_HUB_OFFLINE = True
-        logging.disable(logging.ERROR)
-        for name, text in texts.items():
-            Path(folder, name).parent.mkdir(exist_ok=True)
-            Path(folder, name).write_bytes(text)
-        return loader(Path(folder))
+def load(loaders: Collection[Loader], texts: Texts) -> list[Loaded | str]:
+    """From a folder that holds no code. A loader that fails gives its error."""
+    try:
+        configs = [spell(json.loads(texts[name])) for name in texts if name.endswith("config.json")]
+    except (ValueError, RecursionError) as error:
+        return [explain(error)] * len(loaders)
+    if any(map(OWN_CODE.search, configs)):
+        return ["it has code of its own (auto_map), which is not run"] * len(loaders)
+    return load_alone(loaders, texts)
+
+
+@lru_cache
+def load_config(text: str) -> Loaded | None:
+    """None if it is refused."""
+    [loaded] = load([loading.load_config], {CONFIG: text.encode()})
+    return None if isinstance(loaded, str) else loaded
 
 
 def list_loaded(names: Collection[str]) -> list[str]:
@@ -116,17 +115,11 @@ def read_ties(config: Json) -> set[bool]:
     """Whether the head is tied, by the config and by its text_config: each engine reads either. Empty if unknown."""
     stated = [section.get(TIED) for section in list_sections(config)]
     if not all(isinstance(each, bool) for each in stated):
-        try:
-            loaded = load(loading.load_config, {CONFIG: json.dumps(without_quantization(config)).encode()})
-        except Exception:
+        if not (loaded := load_config(json.dumps(without_quantization(config)))):
             return set()
         top, *inner = list_sections(loaded.state[CONFIG])
         stated = [*filter(None, stated), top.get(TIED), *(section[TIED] for section in inner if TIED in section)]
     return set(map(bool, stated))
-
-
-def explain(error: Exception) -> str:
-    return " ".join(str(error).split())[:200]
 
 
 def look_up(document: Any, path: Sequence[str]) -> Any:
@@ -141,10 +134,7 @@ def load_with_another_value(text: bytes, path: Sequence[str]) -> Loaded | None:
     value = look_up(config, path)  # one of another type may be refused, even where it is not used
     other = not value if isinstance(value, bool) else value + 1 if isinstance(value, int | float) else "another"
     look_up(config, path[:-1])[path[-1]] = other
-    try:
-        return load(loading.load_config, {CONFIG: json.dumps(config).encode()})
-    except Exception:
-        return None
+    return load_config(json.dumps(config))
 
 
 def may_differ(name: str, change: Change) -> bool:
@@ -215,23 +205,26 @@ class Judge:
 
     def find_faults(self, changed: Collection[str]) -> list[Fault]:
         faults: list[Fault] = []
-        for loader, pattern in LOADERS.items():
+        sides = load(LOADERS, self.original), load(LOADERS, self.copy)
+        for (loader, pattern), wanted, found in zip(LOADERS.items(), *sides, strict=True):
             own = sorted(name for name in changed if re.fullmatch(pattern, name, re.VERBOSE))
             if own or not faults:  # each loader reads the others' files too
-                faults += self.compare(loader, own, min(own or set(changed) & PROCESSOR_PARTS.keys() or changed))
+                blamed = min(own or set(changed) & PROCESSOR_PARTS.keys() or changed)
+                if isinstance(wanted, str):
+                    faults += self.compare_unjudged(loader, own, wanted)
+                else:
+                    faults += self.compare(wanted, found, own, blamed)
         return list(dict.fromkeys(faults))
 
-    def compare(self, loader: Loader, changed: Sequence[str], blamed: str) -> list[Fault]:
-        """Loaders raise any kind of error."""
+    def compare_unjudged(self, loader: Loader, changed: Sequence[str], error: str) -> list[Fault]:
+        unjudged = [*changed, CONFIG] if READS_CONFIG.get(loader) in self.original else changed
+        faults = [(name, fault) for name in unjudged for fault in self.list_text_changes(name)]
+        return [(faults[0][0], f"{name_judge()} cannot judge the original: {error}"), *faults] if faults else []
+
+    def compare(self, wanted: Loaded, found: Loaded | str, changed: Sequence[str], blamed: str) -> list[Fault]:
         try:
-            wanted = load(loader, self.original)
-        except Exception as error:
-            reason = f"{name_judge()} cannot judge the original: {explain(error)}"
-            unjudged = [*changed, CONFIG] if READS_CONFIG.get(loader) in self.original else changed
-            faults = [(name, fault) for name in unjudged for fault in self.list_text_changes(name)]
-            return [(faults[0][0], reason), *faults] if faults else []
-        try:
-            found = load(loader, self.copy)
+            if isinstance(found, str):
+                raise ValueError(found)
             faults = [
                 (name if name in changed else blamed, str(change))
                 for name in wanted.state
@@ -240,7 +233,9 @@ class Judge:
             ]
             faults = faults or [(name, fault) for name in changed for fault in self.list_unloaded(name, found)]
             return faults or [(blamed, fault) for fault in self.list_unstated(found)]
-        except Exception as error:
+        except ConversionError:
+            raise
+        except Exception as error:  # the parsers raise any kind
             return [(name, f"{name_judge()} cannot load the copy: {explain(error)}") for name in changed or [blamed]]
 
     def list_text_changes(self, name: str) -> list[str]:

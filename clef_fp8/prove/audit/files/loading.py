@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +30,13 @@ UNSET: tuple[object, ...] = None, [], {}
 class Loaded(NamedTuple):
     state: Json  # all that was loaded, under the name of the file that usually holds it
     repeated: Json  # parts of that again, as other files would hold them
+
+
+Loader = Callable[[Path], Loaded]
+
+
+def explain(error: Exception) -> str:
+    return " ".join(str(error).split())[:200]
 
 
 def as_json(value: Any) -> Any:
