@@ -3012,7 +3012,7 @@ class Rules:
 # It is fixed, tables and all: the same source and options always give the same decisions, whatever a manifest records.
 RECIPE_LIMITS: dict[str, list[CopyWarning]] = {
     "qwen3_5": [NOT_AS_TEXT_MODEL], "llama4": [RANDOM_EXPERTS, REORDERED_ROWS], "deepseek_v4": [NEEDS_SCALE_FMT],
-    "jamba lfm2 lfm2_moe lfm2_vl": [QUANTIZED_MIXERS],
+    "jamba": [QUANTIZED_MIXERS], "lfm2 lfm2_moe lfm2_vl": [replace(QUANTIZED_MIXERS, versions=["0.22"])],
     "deepseek_v3 falcon_h1 gemma3 gemma4 glm4_moe granitemoehybrid llama minimax_m2 mistral3 mixtral nemotron_h phi3 "
     "qwen2_5_vl qwen3 qwen3_moe qwen3_next qwen3_vl": [],
 }  # fmt: skip

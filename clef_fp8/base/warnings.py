@@ -87,11 +87,12 @@ NEEDS_SCALE_FMT = fails_in_vllm(
 BLOCKS_REFUSED = fails_in_vllm(
     "blocks-refused", "refuses this architecture's blocks in the fp8 format. Use --format compressed-tensors."
 )
-EXPERTS_NEED_GATE = fails_in_vllm(
-    "expert-gate", "takes these experts to have a gate in the fp8 format. Use --scheme fp8-channel."
+EXPERTS_NEED_GATE = in_vllm(
+    "expert-gate", "takes these experts to have a gate in the fp8 format. Use --scheme fp8-channel.", versions=["0.22"]
 )
-MXFP4_EXPERTS_NEED_GATE = replace(
-    EXPERTS_NEED_GATE, text="takes these experts to have a gate in MXFP4, with no error.", versions=("0.22",)
+MXFP4_EXPERTS_NEED_GATE = replace(EXPERTS_NEED_GATE, text="takes these experts to have a gate in MXFP4, with no error.")
+ONE_SCALE_REFUSED = in_vllm(
+    "one-scale-refused", "refuses one scale for a whole query_key_value. Use --scheme fp8-channel.", versions=["0.36"]
 )
 
 # Of the recipe's copies.

@@ -13,6 +13,7 @@ from clef_fp8.base.warnings import (
     EXPERTS_NEED_GATE,
     MXFP4_EXPERTS_NEED_GATE,
     NEEDS_SCALE_FMT,
+    ONE_SCALE_REFUSED,
     SCALES_UNSHARED,
     SHARED_WEIGHTS,
     UNTRIED,
@@ -133,6 +134,7 @@ FAMILIES: Mapping[str, Json] = {
         "limits": (Limit(BLOCKS_REFUSED, lambda options: (options.scheme, options.format) == ("fp8-block", FP8)),),
         "preference": (Options(scheme="fp8-block", format=COMPRESSED), "vLLM refuses its blocks in the fp8 format"),
     },
+    "bloom": {"limits": (Limit(ONE_SCALE_REFUSED, lambda options: options.scheme == "fp8-tensor"),)},
     "nemotron_h": {
         "limits": (
             Limit(EXPERTS_NEED_GATE, lambda options: options.format == FP8, "quantized experts"),

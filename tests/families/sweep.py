@@ -18,7 +18,10 @@ from clef_fp8.cli import quantize_fp8 as quantizer
 BLOCKS = ("--scheme", "fp8-block")
 INT8 = ("--scheme", "int8")
 ALL_BUT_OUTPUTS = ("--ignore", r"re:(?!.*\.(o_proj|wo_b|o|output\.dense|self_attn\.out_proj)$)")
-FIRST_LAYER = ("--ignore", r"re:(?!.*decoder).*\b(layers?|block)\.0\.(?!.*\.(o_proj|o|output\.dense|out_proj)$)")
+FIRST_LAYER = (
+    "--ignore",
+    r"re:(?!.+decoder|decoder\.b).*\b(layers?|block|h)\.0\.(?!.*\.(o_proj|o|output\.dense|out_proj)$)",
+)
 # Skipping nearly every layer tries nearly every name in the ignore list.
 SCHEMES = {
     "default": (),

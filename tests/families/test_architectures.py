@@ -55,7 +55,8 @@ def build(model_type):
         name = name.replace(".model.model.", ".model.")  # as transformers writes audio models; no release has it
         tensors[name] = Tensor(name, "BF16", tuple(value.shape))
         own_names[name] = name_of.get(value, name)
-    return model, Source(Folder(ROOT), Origin(Trust.UNVERIFIED), {"model_type": model_type}, tensors), own_names
+    stated = {"model_type": model_type, "tie_word_embeddings": bool(model.all_tied_weights_keys)}
+    return model, Source(Folder(ROOT), Origin(Trust.UNVERIFIED), stated, tensors), own_names
 
 
 def require_only_linears_quantized_and_the_rest_listed(model, conversion, own_names):

@@ -26,7 +26,8 @@ def is_of_experts(tensor: Tensor) -> bool:
 
 
 def list_single_experts(jobs: Iterable[Job]) -> list[Job]:
-    return [job for job in jobs if ".experts." in job.outputs[0].name and len(job.outputs[0].shape) == 2]
+    matrices = (job for job in jobs if len(job.outputs[0].shape) == 2 and not job.outputs[0].name.endswith("bias"))
+    return [job for job in matrices if ".experts." in job.outputs[0].name]
 
 
 def list_source_limits(source: Source, jobs: Sequence[Job]) -> Iterator[CopyWarning]:
