@@ -62,4 +62,5 @@ def spell_as_released(folder, family):
         edit_file(folder / "config.json", respell)
     if family == "Whisper":  # its release has these in both files
         edit_file(folder / "generation_config.json", lambda settings: settings.update(SPELLINGS[family][1]))
+        edit_file(folder / "generation_config.json", lambda settings: settings.pop("_from_model_config"))
     return folder

@@ -49,6 +49,15 @@ def test_an_entry_may_cover_quantized_modules_only_in_transformers(tmp_path, nam
     assert_different(verify(copy, src=source), "config.json", "in transformers")
 
 
+def test_llama_4s_text_model_renames_no_entry(tmp_path):
+    source = save_miniature(FAMILIES["Llama 4"], tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "fp8-block", ignore=[r"re:.*\.experts"])
+    assert "Loaded as a text model" not in str(verify(copy, src=source).warnings)
+    module = "model.layers.0.self_attn.k_proj"
+    edit_quantization(copy, lambda quantization, _: quantization["modules_to_not_convert"].remove(module))
+    assert "Loaded as a text model" in str(verify(copy, src=source).warnings)
+
+
 def test_or_only_in_its_text_model(tmp_path):
     source = save_miniature(FAMILIES["Qwen3.5, Clef"], tmp_path / "source")
     copy = ours(source, tmp_path / "copy", "fp8-block")

@@ -9,6 +9,7 @@ from clef_fp8.checkpoint.quantization import MODELOPT, MODELOPT_CONFIG
 from clef_fp8.checkpoint.tensors import leaf
 from clef_fp8.families.family import Family
 from clef_fp8.families.heads import HEADS
+from clef_fp8.families.table import family_of
 from clef_fp8.prove.audit.config.description import Description
 from clef_fp8.prove.audit.config.modules import list_modules
 from clef_fp8.prove.audit.files.judge import read_ties
@@ -59,7 +60,8 @@ def check_declarations(
         if first.activations and said[0] != said[1]:  # vLLM may read either
             faults[MODELOPT_CONFIG].append(f"it quantizes activations or the KV cache otherwise than {CONFIG}")
     if family.renamed_only_as_text and layout.method != MODELOPT:
-        as_text = replace(family, renamed_only_as_text=False, renamings={}, unstored_modules=())
+        renamings = family_of(list_sections(copy.source.config)[-1]).renamings  # only these reach the list's entries
+        as_text = replace(family, renamed_only_as_text=False, renamings=renamings, unstored_modules=())
         _, faults_as_text = check_declarations(copy, as_text, layout, any_activations=any_activations)
         description.misleads_text_model = faults_as_text != faults
     return description, faults
