@@ -509,9 +509,10 @@ def test_mx_weights_alone_pass_with_a_warning(compare, original, tmp_path, schem
     assert (status, "On Blackwell" in said) == (0, scheme == "MXFP4A16")
 
 
-def test_so_do_float_activations_with_a_zero_point(compare, original, miniature, tmp_path):
+@pytest.mark.parametrize("change", [{"symmetric": False}, {"num_bits": 4}])
+def test_so_do_fp8_activations_with_a_zero_point_or_fewer_bits(compare, original, miniature, tmp_path, change):
     copy = shutil.copytree(miniature("Llama 3", "FP8_DYNAMIC"), tmp_path / "copy")
-    edit_quantization(copy, lambda _, group: group["input_activations"].update(symmetric=False))
+    edit_quantization(copy, lambda _, group: group["input_activations"].update(change))
     status, result, _ = compare(original, copy, *LAX)
     assert (status, "input_activations are none that go" in str(result["unmeasured"])) == (1, True)
 

@@ -121,7 +121,8 @@ def list_activations(qweight: QuantizedWeight, *, is_simulated: bool) -> Iterato
         yield {**common, "strategy": ["token"], "dynamic": [True]}, []
         yield {**common, "strategy": ["tensor"]}, ["input_scale"]
     if is_simulated:
-        common = {**common, "num_bits": [4, 8], "scale_dtype": [None], "zp_dtype": [None, "torch.int8"]}
+        bits = [4, 8] if qweight.args.type == "int" else [8]  # vLLM runs FP8 whatever this says
+        common = {**common, "num_bits": bits, "scale_dtype": [None], "zp_dtype": [None, "torch.int8"]}
         yield {**common, "strategy": ["token", "tensor"], "dynamic": [True]}, []
         yield {**common, "strategy": ["tensor"]}, ["input_scale"]
     if is_simulated and qweight.args.type == "int":
