@@ -55,7 +55,7 @@ def build(model_type):
         name = name.replace(".model.model.", ".model.")  # as transformers writes audio models; no release has it
         tensors[name] = Tensor(name, "BF16", tuple(value.shape))
         own_names[name] = name_of.get(value, name)
-    stated = {"model_type": model_type, "tie_word_embeddings": bool(model.all_tied_weights_keys)}
+    stated = {"model_type": model_type, "tie_word_embeddings": False}  # or it would read a stored head
     return model, Source(Folder(ROOT), Origin(Trust.UNVERIFIED), stated, tensors), own_names
 
 

@@ -426,3 +426,12 @@ def test_a_setting_may_not_be_left_to_a_class_that_an_engine_passes_over(tmp_pat
     for loader, count in ((transformers.AutoTokenizer, 1), (transformers.TokenizersBackend, 2)):
         assert len({getattr(loader.from_pretrained(each), key) for each in (source, copy)}) == count
     assert_different(verify(copy, src=source), SETTINGS, f"without its class.{key}")
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_an_empty_list_is_not_the_same_as_none(pair, side):
+    """With no chat_control_tokens, transformers 5.27 guards the template's tokens against a user's text."""
+    edit_json(pair[side] / SETTINGS, extra_special_tokens={})
+    assert verify(pair[1], src=pair[0]).ok
+    edit_json(pair[side] / SETTINGS, chat_control_tokens=[])
+    assert_different(verify(pair[1], src=pair[0]), SETTINGS, "chat_control_tokens")

@@ -90,10 +90,15 @@ def list_keys(tokenizer: Any) -> set[str]:
     return keys - in_another_form
 
 
+def is_set(key: str, value: Any) -> bool:
+    """Saving adds and drops empty lists of special tokens. Another empty list may stand in for a default."""
+    return value not in UNSET if key.endswith("special_tokens") else value is not None
+
+
 def list_settings(tokenizer: Any, folder: Path) -> Json:
     public = (key for key in list_keys(tokenizer) if key[:1].islower())
     settings = as_json({key: getattr(tokenizer, key, tokenizer.init_kwargs.get(key)) for key in public})
-    return {key: value for key, value in settings.items() if value not in UNSET and str(folder) not in str(value)}
+    return {key: value for key, value in settings.items() if is_set(key, value) and str(folder) not in str(value)}
 
 
 def load_tokenizer(folder: Path) -> Loaded:
