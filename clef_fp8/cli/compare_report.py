@@ -59,14 +59,19 @@ def describe_run(result: Json) -> str:
     )
 
 
-def verdict_reasons(result: Json) -> Iterator[str]:
+def hold_against_limits(result: Json, figures: Json) -> Iterator[str]:
     max_kl, wanted = result["limits"]["max_kl"], result["limits"]["min_agreement"]
-    kl, same = result["kl_mean"], result["same_top_token"]
+    kl, same = figures["kl_mean"], figures["same_top_token"]
     if max_kl is not None:
         yield f"The mean KL is {nats(kl)}, {'within' if kl <= max_kl else 'above'} the limit of {max_kl:g}."
     if wanted is not None:
         meets = "meets" if same >= wanted else "is below"
         yield f"{percent_down(same)} keep their {top_choice(result)}, which {meets} the {wanted * 100:g}% required."
+
+
+def verdict_reasons(result: Json) -> Iterator[str]:
+    max_kl, wanted = result["limits"]["max_kl"], result["limits"]["min_agreement"]
+    yield from hold_against_limits(result, result)
     for limit, bounds in ((max_kl, result["kl_interval"]), (wanted, result["same_top_token_interval"])):
         if limit is not None and bounds and bounds[0] < limit < bounds[1]:
             yield f"A limit lies inside its interval, so other {result['trial']['cases']} could give another verdict."
@@ -149,6 +154,9 @@ def advice_section(result: Json) -> Iterator[Block]:
 def list_blocks(result: Json) -> Iterator[Block]:
     if reasons := list(verdict_reasons(result)):
         yield " ".join(reasons)
+    if result["weights_only"]:
+        reasons = list(hold_against_limits(result, result["weights_only"]))
+        yield " ".join(["It also ran with the original's activations, as on a GPU that lacks its format.", *reasons])
     yield from (f"Not measured: {difference}" for difference in result["unmeasured"])
     yield from (f"Warning: {warning}" for warning in result["warnings"])
     yield describe_run(result)

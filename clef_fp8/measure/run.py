@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from clef_fp8.base.log import format_size, log, some_of
 from clef_fp8.base.options import DEFAULT_CONTEXT, DEFAULT_TOKENS
 from clef_fp8.measure.differences import compare_around_weights, compare_unused, count_unreached_experts
 from clef_fp8.measure.errors import first_line
-from clef_fp8.measure.eval_set import ADVISED, COPY, NOISE, ORIGINAL, EvalSet
+from clef_fp8.measure.eval_set import ADVISED, COPY, NOISE, ORIGINAL, WEIGHTS_ONLY, EvalSet
 from clef_fp8.measure.language import LanguageEvalSet
 from clef_fp8.measure.metrics import CaseMetrics, break_down, pooled, summarize
 from clef_fp8.measure.running.model import Model, open_model
@@ -104,6 +105,15 @@ def start_noise(original: Model, device: torch.device, warnings: list[str]) -> S
     return model
 
 
+def with_activations_of(original: Model, copy: Model) -> Model:
+    """Rounding may turn an input to zeros, and so hide a weight that acts on a GPU that lacks the format."""
+    weights = dict(copy.weights)
+    for name in weights.keys() & original.weights.keys():
+        if weights[name].rounding:
+            weights[name] = weights[name]._replace(rounding=original.weights[name].rounding)
+    return replace(copy, weights=weights)
+
+
 def describe_model(model: Model) -> Json:
     weights = model.weights.values()
     return {
@@ -130,11 +140,9 @@ def find_warnings(eval_set: EvalSet, models: dict[str, StreamedModel], metrics: 
         yield f"No token reached {parity.counted(count, 'expert')}. Only their weights were checked."
 
 
-def judge(args: argparse.Namespace, figures: Json, unmeasured: Sequence[str]) -> str | None:
-    if args.max_kl is None and args.min_agreement is None:
-        return None
-    within = args.max_kl is None or figures["kl_mean"] <= args.max_kl
-    agrees = args.min_agreement is None or figures["same_top_token"] >= args.min_agreement
+def judge(args: argparse.Namespace, runs: Sequence[Json], unmeasured: Sequence[str]) -> str:
+    within = args.max_kl is None or all(figures["kl_mean"] <= args.max_kl for figures in runs)
+    agrees = args.min_agreement is None or all(figures["same_top_token"] >= args.min_agreement for figures in runs)
     return "PASS" if within and agrees and (args.accept_unmeasured or not unmeasured) else "FAIL"
 
 
@@ -158,6 +166,9 @@ def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[CaseMetrics]
     log.info("%s, on %s. The largest part in memory takes %s in F32.", work, device, largest)
     if not args.no_noise and (noise := start_noise(original, device, warnings)):
         models[NOISE] = noise
+    has_limit = args.max_kl is not None or args.min_agreement is not None
+    if has_limit and (unrounded := with_activations_of(original, copy)) != copy:
+        models[WEIGHTS_ONLY] = in_f32(unrounded)
     advice = advise(original, copy, eval_set, args.suggest, device) if args.suggest else None
     if advice and advice.ignored:
         models[ADVISED] = in_f32(with_unquantized(original, copy, advice.ignored))
@@ -166,7 +177,8 @@ def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[CaseMetrics]
     warnings += find_warnings(eval_set, models, metrics[COPY])
 
     figures, count = summarize(metrics[COPY]), len(pooled(metrics[COPY], "kl"))
-    verdict = judge(args, figures, unmeasured)
+    weights_only = summarize(metrics[WEIGHTS_ONLY]) if WEIGHTS_ONLY in metrics else None
+    verdict = judge(args, [figures, weights_only or figures], unmeasured) if has_limit else None
     if verdict == "PASS" and count < eval_set.fewest:
         measured = f"{count:,} {eval_set.predictions}"
         raise ConversionError(f"The limits are met, but on {measured}, and a PASS takes {eval_set.fewest:,} or more.")
@@ -175,6 +187,7 @@ def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[CaseMetrics]
     result = {"verdict": verdict, **figures} | {
         "limits": {"max_kl": args.max_kl, "min_agreement": args.min_agreement},
         "noise": summarize(metrics[NOISE]) if NOISE in metrics else None,
+        "weights_only": weights_only,
         "unmeasured": unmeasured,
         "unmeasured_accepted": args.accept_unmeasured,
         "judged_by": judged_by,

@@ -449,6 +449,28 @@ def test_one_static_scale_of_a_fused_layer_is_measured(compare, miniature, tmp_p
     assert compare(original, copy, *LAX)[1]["kl_mean"] > 1.5 * honest
 
 
+@pytest.mark.parametrize("limit", [("--max-kl", 0.01), ("--min-agreement", 70)])
+@pytest.mark.parametrize("edit", [0, 64])
+def test_a_static_scale_does_not_hide_an_edited_weight(compare, original, tmp_path, limit, edit):
+    def add_unused_outlier(tensors):
+        tensors["model.layers.1.mlp.up_proj.weight"][0] *= 2**16
+        tensors["model.layers.1.mlp.up_proj.weight"][1:] /= 16
+        tensors[f"{DOWN}.weight"][:, 0] = 0
+
+    def use_outlier(tensors):
+        tensors[f"{DOWN}.weight"][:, 0] = edit
+        tensors[f"{DOWN}.input_scale"].fill_(2**30)
+
+    source = with_tensors(original, tmp_path / "source", add_unused_outlier)
+    file = clef_fp8.calibrate(source, tmp_path / "calibration", tokens=300).path
+    copy = edit_tensors(clef_fp8.convert(source, tmp_path / "copy", scheme="FP8", calibration=file).path, use_outlier)
+    status, result, said = compare(source, copy, *LAX[:3], *limit)
+    assert (status, result["kl_mean"] < 0.01, result["unmeasured"]) == (1 if edit else 0, True, [])
+    assert ("above the limit" in said or "is below the" in said) == bool(edit)
+    unrounded = compare(source, copy, *LAX, "--weights-only")[1]
+    assert (result["weights_only"]["kl_mean"], unrounded["weights_only"]) == (unrounded["kl_mean"], None)
+
+
 def test_experts_that_transformers_would_misread_are_warned_of(compare, miniature):
     result = compare(miniature("Qwen3-VL-MoE"), miniature("Qwen3-VL-MoE", "fp8-block"), *LAX)[1]
     assert any("only in stacks" in warning for warning in result["warnings"])
@@ -534,7 +556,8 @@ def test_static_integer_activations_may_have_one(compare, original, copy):
 
 def test_a_dequantized_weight_must_be_near_the_quantized_originals(compare, copy, tmp_path):
     plain = ours(copy, tmp_path / "plain", "bf16")
-    assert compare(copy, plain, *LAX)[0] == 0
+    status, result, _ = compare(copy, plain, *LAX)
+    assert (status, result["weights_only"]) == (0, None)
     status, _, said = compare(copy, edit_tensors(plain, lambda tensors: tensors[f"{DOWN}.weight"].mul_(2)), *LAX)
     assert (status, f"{DOWN}.weight is far from" in said) == (1, True)
 
