@@ -333,6 +333,15 @@ def test_a_copy_that_is_not_whole_is_refused(compare, original, copy, tmp_path, 
     assert words in said
 
 
+def test_square_experts_whose_layout_transformers_guesses_are_refused(compare, tmp_path):
+    family = FAMILIES["Qwen3-VL-MoE"]
+    square = family.settings["text_config"] | {"moe_intermediate_size": family.settings["text_config"]["hidden_size"]}
+    original = save_miniature(replace(family, settings=family.settings | {"text_config": square}), tmp_path / "source")
+    save_tokenizer(original)
+    status, _, said = compare(original, ours(original, tmp_path / "copy", "int8"), *LAX)
+    assert (status, "down_proj is square" in said) == (2, True)
+
+
 def test_a_missing_expert_is_refused(compare, miniature, tmp_path):
     def drop(tensors):
         del tensors["model.layers.0.block_sparse_moe.experts.1.w3.weight"]

@@ -73,6 +73,9 @@ def convert_members(network: Any, converter: Any, target: str, members: Sequence
     def read(name: str) -> torch.Tensor:
         return convert(shapes_only=False)[name]
 
+    goes_by_shape = any(getattr(operation, "check_dims", False) for operation in converter.operations)
+    if goes_by_shape and any(weight.members and weight.shape[1] == weight.shape[2] for _, weight in members):
+        raise ConversionError(f"{target} is square, so transformers cannot tell whether it is transposed.")
     try:
         shapes = convert(shapes_only=True)
     except (RuntimeError, ValueError) as error:
