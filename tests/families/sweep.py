@@ -13,6 +13,7 @@ from checkpoints import ROOT, read
 from families.miniatures import save_for_engines
 
 import convert_weights
+from clef_fp8.base.warnings import VERSIONS
 from clef_fp8.cli import quantize_fp8 as quantizer
 
 BLOCKS = ("--scheme", "fp8-block")
@@ -53,6 +54,7 @@ SOME_FAMILIES = (
 )
 IS_EXHAUSTIVE = os.environ.get("CLEF_SWEEP") == "all"
 TRANSFORMERS, NEWEST_TRANSFORMERS, VLLM = "transformers 5.12", "transformers (5.12 to )?5.27", "vLLM (0.22 to )?0.36"
+NEWEST = {engine.lower(): versions[-1] for engine, versions in VERSIONS.items()}
 VLLM_PYTHON = ROOT / ".venv-vllm" / "bin" / "python"
 needs_vllm = pytest.mark.skipif(not VLLM_PYTHON.exists(), reason="`make vllm` installs it")
 
@@ -79,7 +81,8 @@ def run(main, source, folder, *flags):
 
 
 def run_newest(engine, command, folders):
-    arguments = [VLLM_PYTHON, "-m", f"tools.engines.in_{engine}", command, f"{command}-{engine}-newest", *folders]
+    report = f"{command}-{engine}-{NEWEST[engine]}"
+    arguments = [VLLM_PYTHON, "-m", f"tools.engines.in_{engine}", command, report, *folders]
     result = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
 
@@ -112,7 +115,7 @@ class Sweep:
         run_newest(engine, "try", folders)
         found = {}
         for folder in folders:
-            report = read(folder / f"try-{engine}-newest.json")
+            report = read(folder / f"try-{engine}-{NEWEST[engine]}.json")
             assert "error" not in report, folder
             gpus = report.get("gpus", {})
             found[folder / "original"] = {"gpus": gpus.get("original")}

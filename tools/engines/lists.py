@@ -16,7 +16,6 @@ from unittest import mock
 from safetensors.torch import load_file, save_file
 
 import clef_fp8
-from clef_fp8.base.warnings import VERSIONS
 from clef_fp8.checkpoint.store import Folder
 from clef_fp8.checkpoint.tensors import leaf
 from clef_fp8.families.table import family_of
@@ -158,8 +157,6 @@ def list_misread(place: Path, *, loudly: bool = False) -> Iterator[str]:
     """Copies that an engine loads with wrong weights, or else those that it refuses. Not those with a warning of it."""
     for report in sorted(place.glob("try-*.json")):
         (_, engine, version), cells = report.stem.split("-"), json.loads(report.read_bytes()).get("cells", {})
-        if version == "newest":
-            version = next(versions[-1] for name, versions in VERSIONS.items() if name.lower() == engine)
         for name, cell in cells.items():
             if loudly and cells[f"{name.partition('-')[0]}-base"]["faults"]:
                 continue  # it refuses the format, and not the list

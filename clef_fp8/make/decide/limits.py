@@ -16,6 +16,7 @@ from clef_fp8.families.side_files import (
     without_draft_layers,
 )
 from clef_fp8.formats.hardware import warn_of_latents
+from clef_fp8.formats.reading import BIASES
 from clef_fp8.kernels.jobs import Job
 
 
@@ -26,7 +27,7 @@ def is_of_experts(tensor: Tensor) -> bool:
 
 
 def list_single_experts(jobs: Iterable[Job]) -> list[Job]:
-    matrices = (job for job in jobs if len(job.outputs[0].shape) == 2 and not job.outputs[0].name.endswith("bias"))
+    matrices = (job for job in jobs if len(job.outputs[0].shape) == 2 and not job.outputs[0].name.endswith(BIASES))
     return [job for job in matrices if ".experts." in job.outputs[0].name]
 
 

@@ -3,7 +3,7 @@
 import pytest
 from checkpoints import read
 from families.miniatures import FAMILIES, save_for_engines
-from families.sweep import needs_vllm, run_newest
+from families.sweep import NEWEST, needs_vllm, run_newest
 from presets import EXHAUSTIVE
 
 from tools.engines.lists import KINDS, list_misread, make_respelled
@@ -20,6 +20,6 @@ def test_no_engine_misreads_a_list_that_the_audit_accepts(tmp_path, families):
     for engine in ("vllm", "transformers"):
         run_newest(engine, "try", places)
     assert [fault for place in places for fault in list_misread(place)] == []
-    cells = [read(place / "try-vllm-newest.json").get("cells", {}) for place in places]
+    cells = [read(place / f"try-vllm-{NEWEST['vllm']}.json").get("cells", {}) for place in places]
     loaded = {name for each in cells for name, cell in each.items() if not cell["faults"]}
     assert loaded >= {f"{kind}-{name}" for kind in KINDS for name in ("longest", "shortest0")}

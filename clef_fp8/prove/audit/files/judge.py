@@ -87,6 +87,10 @@ def name_judge() -> str:
         raise ConversionError("The configs or tokenizers differ. To judge them: pip install transformers") from None
 
 
+def blame_for_error(names: Sequence[str], error: str) -> list[Fault]:
+    return [(name, f"{name_judge()} cannot load the copy: {error}") for name in names]
+
+
 def load(loaders: Collection[Loader], texts: Texts) -> list[Loaded | str]:
     """From a folder that holds no code. A loader that fails gives its error."""
     try:
@@ -212,6 +216,8 @@ class Judge:
                 blamed = min(own or set(changed) & PROCESSOR_PARTS.keys() or changed)
                 if isinstance(wanted, str):
                     faults += self.compare_unjudged(loader, own, wanted)
+                elif isinstance(found, str):
+                    faults += blame_for_error(own or [blamed], found)
                 else:
                     faults += self.compare(wanted, found, own, blamed)
         return list(dict.fromkeys(faults))
@@ -221,10 +227,8 @@ class Judge:
         faults = [(name, fault) for name in unjudged for fault in self.list_text_changes(name)]
         return [(faults[0][0], f"{name_judge()} cannot judge the original: {error}"), *faults] if faults else []
 
-    def compare(self, wanted: Loaded, found: Loaded | str, changed: Sequence[str], blamed: str) -> list[Fault]:
+    def compare(self, wanted: Loaded, found: Loaded, changed: Sequence[str], blamed: str) -> list[Fault]:
         try:
-            if isinstance(found, str):
-                raise ValueError(found)
             faults = [
                 (name if name in changed else blamed, str(change))
                 for name in wanted.state
@@ -236,7 +240,7 @@ class Judge:
         except ConversionError:
             raise
         except Exception as error:  # the parsers raise any kind
-            return [(name, f"{name_judge()} cannot load the copy: {explain(error)}") for name in changed or [blamed]]
+            return blame_for_error(changed or [blamed], explain(error))
 
     def list_text_changes(self, name: str) -> list[str]:
         if name not in self.copy or name not in self.original:
