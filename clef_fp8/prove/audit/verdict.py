@@ -25,7 +25,7 @@ from clef_fp8.prove.audit.sides import CONNECTIONS, Side, fetch_and_check, open_
 from clef_fp8.prove.audit.tally import count_outcomes, summarize
 from clef_fp8.prove.audit.tensors.comparing import compare_pairs, draw_sample, find_unusable
 from clef_fp8.prove.audit.tensors.pairing import Pairing, pair_tensors
-from clef_fp8.prove.audit.tensors.values import QuantizedPair
+from clef_fp8.prove.audit.tensors.values import PLAUSIBLE_ABSMAX, QuantizedPair
 from clef_fp8.prove.commands import find_copy, verify_copy
 from clef_fp8.prove.results import Audit, Verdict
 
@@ -143,6 +143,8 @@ def audit_sides(
     summary = summarize(copy.name, original.name, tally, len(findings.differences), sample)
     if grade != "DIFFERENT":
         summary += f"; {len(unchecked):,} calibrated scales of activations are unchecked" if unchecked else ""
+        if sampling and any(isinstance(pair, QuantizedPair) and pair.has_one_float_scale for pair in pairs):
+            summary += f"; a whole weight's scale was believed up to {PLAUSIBLE_ABSMAX} times what its strip needs"
         summary += "; but see the warnings" if warnings else ""
     for warning in warnings:
         log.warning("%s", warning)

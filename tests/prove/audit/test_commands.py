@@ -5,12 +5,14 @@ import math
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 from checkpoints import ROOT, convert, flip_byte, run_script
 from hub_server import COMMIT
-from prove.audit.copies import DOWN, assert_different, edit_tensors, move_code, ours, tiny_llama
+from prove.audit.copies import DOWN, assert_different, edit_quantization, edit_tensors, move_code, ours, tiny_llama
+from safetensors.torch import load_file
 
 import clef_fp8
 from clef_fp8 import verify
@@ -137,6 +139,32 @@ def test_the_smallest_sample_tells_a_fine_tuned_model(original, own, tmp_path):
     assert {verify(copy, src=source, sample=1).grade for _ in range(10)} == {"EXACT"}
     edit_tensors(source, lambda tensors: [tensor.mul_(1.5) for tensor in tensors.values()])
     assert {verify(copy, src=source, sample=1).grade for _ in range(10)} == {"DIFFERENT"}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "top", "strip", "is_believed"),
+    [(torch.int8, 127, 4096, False), (torch.float8_e4m3fn, 448, 4096, True), (torch.float8_e4m3fn, 448, 2**20, False)],
+)
+def test_a_sample_believes_only_a_scale_of_floats_and_says_so(
+    original, own, monkeypatch, dtype, top, strip, is_believed
+):
+    monkeypatch.setattr("clef_fp8.prove.audit.tensors.values.STRIP_VALUES", strip)
+    weights = {name: each for shard in original.glob("*.safetensors") for name, each in load_file(shard).items()}
+    is_float = dtype.is_floating_point
+
+    def quantize(tensors, excess):
+        for name in [name for name in tensors if name.endswith("proj.weight")]:
+            scale = weights[name].float().abs().max().reshape(1) * excess / top
+            values = weights[name] / scale
+            tensors |= {name: (values if is_float else values.round()).to(dtype), f"{name}_scale": scale}
+
+    copy = own("FP8_DYNAMIC" if is_float else "W8A8")
+    edit_quantization(copy, lambda _, group: group["weights"].update(strategy="tensor"))
+    for excess in (1, 40):
+        edit_tensors(copy, partial(quantize, excess=excess))
+        verdict = verify(copy, src=original, sample=10**6, allow_faithful=True)
+        assert verdict.ok == (excess == 1 or is_believed)
+        assert ("scale was believed" in verdict.summary) == (verdict.ok and is_float)
 
 
 def test_a_sample_does_not_believe_a_scale_that_wipes_a_weight_out(original, own):

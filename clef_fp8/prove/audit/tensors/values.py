@@ -113,6 +113,12 @@ class QuantizedPair:
     global_scales: tuple[Tensor, ...]  # the copy's, of those
     ue8m0: bool  # the config says that every scale is a power of two
 
+    @property
+    def has_one_float_scale(self) -> bool:
+        """Floats keep their precision under too large a scale, so a sample may believe it. Integers do not."""
+        args = self.qweight.args
+        return args == NVFP4 or (args.block == TENSOR and args.type == "float")
+
     def strips(self) -> list[Span]:
         (rows, columns), block = self.original.shape, self.qweight.args.block
         height = 1 if block == TENSOR else min(block[0], rows)
@@ -133,7 +139,8 @@ class QuantizedPair:
 
     def find_absmax(self, spanned: Sequence[Tensor], rows: Rows, implied: float | None) -> list[float]:
         """What the largest value of whole weights may be. A sample believes what their scale implies, within reason."""
-        if implied is not None:
+        is_part = sum(weight.size for weight in spanned) > rows.original.nbytes
+        if implied is not None and is_part and self.has_one_float_scale:
             own = measure_absmax(self.original, rows.original)
             if implied <= own * PLAUSIBLE_ABSMAX:
                 near = values_near(self.original.dtype, implied)
