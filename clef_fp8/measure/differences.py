@@ -46,6 +46,8 @@ def compare_unused(original: StreamedModel, copy: StreamedModel) -> Iterator[str
     """What never ran, such as a vision tower or a draft layer, is compared with the original's values."""
     before, after = ({**each.model.weights, **each.model.unexpected} for each in (original, copy))
     measured = {name for name in copy.ran | find_idle_experts(copy).keys() if not FOR_LONG_PASSAGES.search(name)}
+    if not copy.saw_media:
+        measured -= copy.list_beside_text()
     unused = sorted(after.keys() - measured)
     if changed := [after[name].stored_as[0] for name in unused if not same_values(before.get(name), after[name])]:
         yield f"These tensors differ from the original's, and did not run or could not tell: {some_of(changed, 3)}."

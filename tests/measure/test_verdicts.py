@@ -6,13 +6,14 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 from checkpoints import ROOT
 from compare_support import edit_json, make_model, save_tokenizer, with_tensors
-from families.miniatures import FAMILIES, save_miniature
+from families.miniatures import FAMILIES, TEXT, save_miniature
 from huggingface_hub import hf_hub_download
 from prove.audit.copies import edit_quantization, edit_tensors, ours
 from safetensors.torch import load_file
@@ -205,6 +206,28 @@ def test_a_damaged_tower_bars_a_pass(compare, miniature, tmp_path, name):
     status, result, _ = compare(original, with_tensors(original, tmp_path / "c", lambda each: each[name].neg_()), *LAX)
     assert (status, result["kl_mean"]) == (1, 0)
     assert name in result["unmeasured"][0]
+
+
+def test_what_runs_on_zeros_or_beside_the_text_is_not_measured(compare, tmp_path, monkeypatch):
+    """Gemma 3n projects dummy audio in every pass. A new one also scales its layers' second input by zero."""
+    gemma, build = transformers.models.gemma3n.modeling_gemma3n, transformers.AutoModel.from_config
+
+    def build_without_towers(config):  # the one for images needs timm
+        return build(config) if config.model_type == "gemma3n_text" else torch.nn.Identity()
+
+    monkeypatch.setattr(gemma, "AutoModel", SimpleNamespace(from_config=build_without_towers))
+    text = TEXT | {"vocab_size": 768, "vocab_size_per_layer_input": 512, "num_kv_shared_layers": 0}
+    towers = {"vision_config": {"vocab_offset": 512}, "audio_config": {"vocab_offset": 640}}
+    original = tmp_path / "source"
+    gemma.Gemma3nForConditionalGeneration(gemma.Gemma3nConfig(text_config=text, **towers)).save_pretrained(original)
+    save_tokenizer(original)
+    for module in ("audio.embedding_projection", "0.per_layer_input_gate", "layers.0.mlp.up_proj"):
+
+        def change(tensors, module=module):
+            next(tensors[name] for name in tensors if name.endswith(f"{module}.weight")).mul_(1.1)
+
+        result = compare(original, with_tensors(original, tmp_path / module, change), *LAX)[1]
+        assert ("did not run" not in str(result["unmeasured"])) == (result["kl_mean"] > 0) == ("mlp" in module)
 
 
 @pytest.mark.parametrize("name", ["model.embed_tokens.weight", "lm_head.weight"])

@@ -62,7 +62,8 @@ class StreamedModel:
         self.model, self.dtype, self.device = model, dtype, device
         self.network = build_empty(model.config, dtype, model.trust_remote_code)
         self.advance: Advance = lambda size: None
-        self.ran: set[str] = set()  # the parameters whose own module was called, with any tokens
+        self.ran: set[str] = set()  # the parameters whose own module was called, with an input that is not all zeros
+        self.saw_media = False
         self.loaded: set[str] = set()  # those of the layers that were called, which need not use them all
         self.reached: dict[str, set[int]] = defaultdict(set)  # of each stack, the experts
         self.head, embedding = self.network.get_output_embeddings(), self.network.get_input_embeddings()
@@ -95,8 +96,14 @@ class StreamedModel:
             owner.register_forward_pre_hook(partial(self.note_call, name))
 
     def note_call(self, name: str, module: Module, args: Sequence[Any]) -> None:
-        if not (args and isinstance(args[0], torch.Tensor)) or args[0].numel():
+        if name not in self.ran and (not (args and isinstance(args[0], torch.Tensor)) or args[0].any()):
             self.ran.add(name)
+
+    def list_beside_text(self) -> set[str]:
+        """Towers and their projections. Given only text, a model may still call them, and drop what they give."""
+        paths = {module: path for path, module in self.network.named_modules()}
+        outer, inner = (f"{paths[self.backbones[place]]}." for place in (0, -1))
+        return {name for name in self.model.weights if name.startswith(outer) and not name.startswith(inner)}
 
     def placeholder(self, name: str, like: torch.Tensor) -> torch.Tensor:
         """It takes no memory, and a weight that is used out of its turn cannot go unnoticed."""
@@ -135,6 +142,7 @@ class StreamedModel:
     def run_backbone(self, **inputs: Any) -> tuple[torch.Tensor, Callable[[torch.Tensor], torch.Tensor]]:
         """The last hidden states of a batch, and a function from any rows of them to their logits."""
         outputs = []
+        self.saw_media |= inputs.keys() != {"input_ids"}
 
         def stop(*_: Any) -> None:
             raise HeadReached
