@@ -11,9 +11,9 @@ The recipe, 325 lines:
   3011  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   106  base/errors                     1684  checkpoint/inventory            3500  make/workdir
-   141  base/threads                    1791  checkpoint/quantization         3685  make/run
-   254  base/log                        1849  checkpoint/source               3766  make/results
+   106  base/errors                     1683  checkpoint/inventory            3500  make/workdir
+   141  base/threads                    1790  checkpoint/quantization         3685  make/run
+   254  base/log                        1848  checkpoint/source               3766  make/results
    324  base/jsonfile                   1991  kernels/caching                 3816  make/commands
    385  checkpoint/files                2087  kernels/jobs                    3961  make/editions/quantization_md
    422  checkpoint/tensors              2313  base/warnings                   4061  make/editions/rules
@@ -26,8 +26,8 @@ The rest. Each part needs only those before it; make/commands and prove/commands
   1168  base/options                    2873  make/readme                     4597  cli/arguments
   1257  checkpoint/manifest             2993  make/rules                      4691  cli/display
   1391  checkpoint/origin               3108  make/plan                       4777  cli/run
-  1591  checkpoint/card                 3194  make/stream                     4881  cli/quantize_fp8
-  1618  checkpoint/headers              3393  make/output
+  1590  checkpoint/card                 3194  make/stream                     4881  cli/quantize_fp8
+  1617  checkpoint/headers              3393  make/output
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -1437,14 +1437,12 @@ def decide_origin(request: SourceRequest, manifest: Manifest | None, *, distrust
         store, request = offline, replace(request, unverified=False, clef_by_default=True)
     if request.expect:
         origin = expected_origin(request.expect, store)
-    elif request.unverified:
-        origin = Origin(Trust.UNVERIFIED)
-    elif manifest:
+    elif manifest and not request.unverified:
         origin = manifest_origin(manifest)
         if distrust:
             candidates = CLEF_FLASH_EXTRAS if origin.is_clef_flash else store.names()
             origin = replace(origin, unhashed=origin.unhashed.union(filter(READ_BY_LOADERS.fullmatch, candidates)))
-    elif request.clef_by_default and isinstance(store, Folder):
+    elif request.clef_by_default and isinstance(store, Folder) and not request.unverified:
         origin = published_origin(CLEF_FLASH)
     else:
         origin = Origin(Trust.UNVERIFIED)
@@ -1530,9 +1528,10 @@ def manifest_origin(manifest: Manifest) -> Origin:
 
 
 def expected_origin(expect: str | Path, store: Store) -> Origin:
-    is_file = isinstance(expect, Path) or expect.endswith(".json") or Path(expect).exists()
-    if not is_file and HUB_NAME.fullmatch(str(expect)):
-        return published_origin(str(expect))
+    if isinstance(expect, str) and HUB_NAME.fullmatch(expect) and not expect.endswith(".json"):
+        if not Path(expect).exists():
+            return published_origin(expect)
+        log.warning("--expect %s is a path here, so its manifest is believed. For the Hub's model, add @main.", expect)
     manifest = read_manifest(local_path(expect))
     # The store may hold the copy that the manifest describes rather than its source. A conversion changes the config.
     if not store.fault(CONFIG) and hash_files(store, [CONFIG], {})[CONFIG].sha256 == manifest.files.get(CONFIG):
@@ -1906,7 +1905,8 @@ def read_source(store: Store, origin: Origin, rules: FileRules, threads: int) ->
             warnings.append(f"{name} is not in the index, yet holds {kind}. It is treated as the shards are.")
 
     known = {name: ExpectedHash(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items()}
-    if origin.kind is Trust.PINNED and (odd := (known.keys() - names).union(find_changed(store, names, known))):
+    stands_in = origin.kind is Trust.PINNED or (origin.is_clef_flash and not names_clef_flash(origin.name or ""))
+    if stands_in and (odd := (known.keys() - names).union(find_changed(store, names, known))):
         warnings.append(f"{NOT_AS_RELEASED}: {', '.join(sorted(odd))}")
     for reason in (NO_HASH, SECOND_SET, TOO_LARGE):
         if left := [name for name in sorted(left_behind) if left_behind[name] == reason]:

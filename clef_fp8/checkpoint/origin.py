@@ -70,14 +70,12 @@ def decide_origin(request: SourceRequest, manifest: Manifest | None, *, distrust
         store, request = offline, replace(request, unverified=False, clef_by_default=True)
     if request.expect:
         origin = expected_origin(request.expect, store)
-    elif request.unverified:
-        origin = Origin(Trust.UNVERIFIED)
-    elif manifest:
+    elif manifest and not request.unverified:
         origin = manifest_origin(manifest)
         if distrust:
             candidates = CLEF_FLASH_EXTRAS if origin.is_clef_flash else store.names()
             origin = replace(origin, unhashed=origin.unhashed.union(filter(READ_BY_LOADERS.fullmatch, candidates)))
-    elif request.clef_by_default and isinstance(store, Folder):
+    elif request.clef_by_default and isinstance(store, Folder) and not request.unverified:
         origin = published_origin(CLEF_FLASH)
     else:
         origin = Origin(Trust.UNVERIFIED)
@@ -163,9 +161,10 @@ def manifest_origin(manifest: Manifest) -> Origin:
 
 
 def expected_origin(expect: str | Path, store: Store) -> Origin:
-    is_file = isinstance(expect, Path) or expect.endswith(".json") or Path(expect).exists()
-    if not is_file and HUB_NAME.fullmatch(str(expect)):
-        return published_origin(str(expect))
+    if isinstance(expect, str) and HUB_NAME.fullmatch(expect) and not expect.endswith(".json"):
+        if not Path(expect).exists():
+            return published_origin(expect)
+        log.warning("--expect %s is a path here, so its manifest is believed. For the Hub's model, add @main.", expect)
     manifest = read_manifest(local_path(expect))
     # The store may hold the copy that the manifest describes rather than its source. A conversion changes the config.
     if not store.fault(CONFIG) and hash_files(store, [CONFIG], {})[CONFIG].sha256 == manifest.files.get(CONFIG):

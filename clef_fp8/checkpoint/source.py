@@ -23,7 +23,7 @@ from clef_fp8.checkpoint.inventory import (
     choose_inputs,
     sort_unindexed,
 )
-from clef_fp8.checkpoint.origin import Origin, Trust, advise_fetching, refuse_source
+from clef_fp8.checkpoint.origin import Origin, Trust, advise_fetching, names_clef_flash, refuse_source
 from clef_fp8.checkpoint.quantization import MODELOPT, MODELOPT_CONFIG, QuantizationConfig, quantization_of
 from clef_fp8.checkpoint.store import FileStat, Folder, Store, require_safe_names
 from clef_fp8.checkpoint.tensors import Tensor
@@ -87,7 +87,8 @@ def read_source(store: Store, origin: Origin, rules: FileRules, threads: int) ->
             warnings.append(f"{name} is not in the index, yet holds {kind}. It is treated as the shards are.")
 
     known = {name: ExpectedHash(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items()}
-    if origin.kind is Trust.PINNED and (odd := (known.keys() - names).union(find_changed(store, names, known))):
+    stands_in = origin.kind is Trust.PINNED or (origin.is_clef_flash and not names_clef_flash(origin.name or ""))
+    if stands_in and (odd := (known.keys() - names).union(find_changed(store, names, known))):
         warnings.append(f"{NOT_AS_RELEASED}: {', '.join(sorted(odd))}")
     for reason in (NO_HASH, SECOND_SET, TOO_LARGE):
         if left := [name for name in sorted(left_behind) if left_behind[name] == reason]:

@@ -122,7 +122,8 @@ def read_base_model(copy: Store) -> str:
 def open_original_side(copy: Store, request: Request, *, sampling: bool) -> Side:
     source = request.source if request.source.src else replace(request.source, src=read_base_model(copy))
     store, origin = decide_origin(source, None)
-    if origin.kind is Trust.PINNED:  # a conversion does not insist on these, but the verdict carries the release's name
+    if origin.kind is Trust.PINNED or (source.expect and origin.is_clef_flash):
+        # A conversion does not insist on these, but the verdict stands for the release.
         extras = {name: ExpectedHash(None, (sha,)) for name, sha in CLEF_FLASH_EXTRAS.items()}
         extras = {name: extras[name] for name in extras if not HARMLESS.fullmatch(name)}
         origin = replace(origin, expected=join_hashes(origin.expected, extras))

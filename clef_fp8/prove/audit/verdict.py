@@ -116,7 +116,8 @@ def audit_sides(
 ) -> Audit:
     sampling = sample_size is not None
     family, layout = family_of(original.source.config), read_layout(copy.source, original.source)
-    files = FileComparison(original, copy)
+    unvouched = original.others - original.source.origin.expected.keys() if request.source.expect else ()
+    files = FileComparison(original, copy, unvouched)
     description, faults = check_declarations(copy, family, layout)
     for name, found in faults.items():
         files.fail(name, found)

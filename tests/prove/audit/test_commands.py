@@ -97,6 +97,39 @@ def test_an_expected_manifest_hides_no_file_of_the_model_that_the_verdict_names(
     assert by_manifest.summary.endswith("but see the warnings")
 
 
+@pytest.mark.parametrize("name", ["chat_template.jinja", "modeling.py", "params.json"])
+def test_a_mirror_adds_no_file_to_what_is_expected(copy, original, hub, tmp_path, name):
+    manifest = clef_fp8.convert(original, tmp_path / "trusted", scheme="W8A8").path / "MANIFEST.json"
+    mirror = shutil.copytree(original, tmp_path / "mirror")
+    ways = [("org/mirror", "org/original"), ("org/mirror", manifest), (mirror, "org/original"), (mirror, manifest)]
+    hub.publish("org/mirror", mirror)
+    assert all(verify(copy, src=src, expect=expect).ok for src, expect in ways)
+    for folder in (mirror, copy):
+        (folder / name).write_text("{}")
+    hub.publish("org/mirror", mirror, "ab" * 20)
+    for src, expect in ways:
+        assert name in verify(copy, src=src, expect=expect).differences
+
+
+def test_a_mirror_of_clef_is_held_to_the_releases_template(converter, release, hub, tmp_path):
+    (release / "chat_template.jinja").write_text("another")
+    hub.publish("org/mirror", release)
+    source = ("--src", "org/mirror", "--expect", "Cloudflare/clef-flash")
+    converter(*source, "--dst", tmp_path / "copy").expect(0, err="not as in Clef-Flash's release")
+    converter("--verify", tmp_path / "copy", *source).expect(0, out="but see the warnings")
+    converter("--verify", tmp_path / "copy", *source, "--allow-faithful").expect(1, err="chat_template.jinja")
+
+
+def test_a_folder_under_the_expected_name_is_warned_of(converter, copy, original, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = shutil.copytree(original, tmp_path / "org" / "original")
+    flip_byte(folder / "part-0.safetensors")
+    shutil.copy(clef_fp8.convert(folder, "forged", scheme="W8A8").path / "MANIFEST.json", folder)
+    check = ("--verify", "forged", "--src", "org/original", "--expect")
+    converter(*check, "org/original").expect(0, err="is a path here, so its manifest is believed")
+    converter(*check, "org/original@main").expect(1, err="safetensors: changed")
+
+
 def test_int4_that_is_not_packed_gets_no_verdict(converter, made, original):
     converter("--verify", made("oneshot", "W4A8"), "--src", original).expect(2, err="its INT4 is not packed")
 

@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from clef_fp8.base.errors import DamagedError
@@ -48,6 +48,7 @@ def is_utf8(side: Side, name: str) -> bool:
 class FileComparison:
     original: Side
     copy: Side
+    unvouched: Collection[str] = ()  # the original's files of which --expect has no hash
     findings: Findings = field(default_factory=Findings)
     queued: list[UnquantizedPair] = field(default_factory=list)  # large files, still to be compared, as tensors are
     judged_by: str | None = None
@@ -121,6 +122,8 @@ class FileComparison:
                 self.findings.fail(name, "extra", "a second set of weights, which a loader may take for the model")
             elif name in in_both and (fault := self.original.source.store.fault(name)):
                 self.fail(name, [f"not compared, as the original's cannot be read: {fault}"])
+            elif name in in_both and name in self.unvouched:
+                self.fail(name, ["the original has it, but not the model that --expect describes"])
             elif self.match_or_queue(name):
                 self.findings.files[name] = "same"
             else:
