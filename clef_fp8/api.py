@@ -170,7 +170,8 @@ def compare(
 
     flags = {"max_kl": max_kl, "min_agreement": min_agreement, "accept_unmeasured": accept_unmeasured, "text": text}
     flags |= {"requests": requests, "tokens": tokens, "device": device, "trust_remote_code": trust_remote_code}
-    found, _ = call_with(compare_by, make_parser(), [original, copy], flags | {"no_noise": True})
+    flags["no_noise"] = max_kl is None and min_agreement is None  # a verdict takes the runs in 16 bits
+    found, _ = call_with(compare_by, make_parser(), [original, copy], flags)
     lists = found.get("unmeasured", []), found.get("warnings", [found.get("error")])
     return Comparison(found["verdict"], found["kl_mean"], found["same_top_token"], *lists, found)
 

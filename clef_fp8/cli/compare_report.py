@@ -80,6 +80,15 @@ def verdict_reasons(result: Json) -> Iterator[str]:
         yield "What was not measured bars a PASS. If it does no harm in your use, add --accept-unmeasured."
 
 
+def second_run_reasons(result: Json) -> Iterator[str]:
+    if second := result["second_run"]:
+        allowance = ", and twice the noise was taken off" if result["noise"] else ""
+        yield f"The copy also ran in {second['dtype']} with the original's activations{allowance}."
+        yield from hold_against_limits(result, second)
+    if result["verdict"] == "PASS" and not result["noise"]:
+        yield "Without the noise, the copy was not run in 16 bits, where weights that cancel in F32 may ruin it."
+
+
 def figures_column(figures: Json, top: str) -> dict[str, str]:
     same = with_interval(figures, "same_top_token", "same_top_token_interval", percent_down)
     column = {
@@ -154,9 +163,8 @@ def advice_section(result: Json) -> Iterator[Block]:
 def list_blocks(result: Json) -> Iterator[Block]:
     if reasons := list(verdict_reasons(result)):
         yield " ".join(reasons)
-    if result["weights_only"]:
-        reasons = list(hold_against_limits(result, result["weights_only"]))
-        yield " ".join(["It also ran with the original's activations, as on a GPU that lacks its format.", *reasons])
+    if reasons := list(second_run_reasons(result)):
+        yield " ".join(reasons)
     yield from (f"Not measured: {difference}" for difference in result["unmeasured"])
     yield from (f"Warning: {warning}" for warning in result["warnings"])
     yield describe_run(result)

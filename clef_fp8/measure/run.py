@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,12 +15,13 @@ from clef_fp8.base.log import format_size, log, some_of
 from clef_fp8.base.options import DEFAULT_CONTEXT, DEFAULT_TOKENS
 from clef_fp8.measure.differences import compare_around_weights, compare_unused, count_unreached_experts
 from clef_fp8.measure.errors import first_line
-from clef_fp8.measure.eval_set import ADVISED, COPY, NOISE, ORIGINAL, WEIGHTS_ONLY, EvalSet
+from clef_fp8.measure.eval_set import ADVISED, COPY, NOISE, ORIGINAL, SERVED, EvalSet
 from clef_fp8.measure.language import LanguageEvalSet
 from clef_fp8.measure.metrics import CaseMetrics, break_down, pooled, summarize
 from clef_fp8.measure.running.model import Model, open_model
 from clef_fp8.measure.running.streamed import StreamedModel
 from clef_fp8.measure.running.weights import ModelFiles, open_files
+from clef_fp8.measure.second_run import describe_second_run, start_second_run
 from clef_fp8.measure.suggest import advise, describe_advice, with_unquantized
 from clef_fp8.measure.text import Document, Passage, built_in_documents, cut_passages, read_documents
 from clef_fp8.serve.release import HEAD_WEIGHTS
@@ -105,15 +105,6 @@ def start_noise(original: Model, device: torch.device, warnings: list[str]) -> S
     return model
 
 
-def with_activations_of(original: Model, copy: Model) -> Model:
-    """Rounding may turn an input to zeros, and so hide a weight that acts on a GPU that lacks the format."""
-    weights = dict(copy.weights)
-    for name in weights.keys() & original.weights.keys():
-        if weights[name].rounding:
-            weights[name] = weights[name]._replace(rounding=original.weights[name].rounding)
-    return replace(copy, weights=weights)
-
-
 def describe_model(model: Model) -> Json:
     weights = model.weights.values()
     return {
@@ -167,8 +158,8 @@ def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[CaseMetrics]
     if not args.no_noise and (noise := start_noise(original, device, warnings)):
         models[NOISE] = noise
     has_limit = args.max_kl is not None or args.min_agreement is not None
-    if has_limit and (unrounded := with_activations_of(original, copy)) != copy:
-        models[WEIGHTS_ONLY] = in_f32(unrounded)
+    if has_limit and (second := start_second_run(original, copy, device, has_noise=NOISE in models)):
+        models[SERVED] = second
     advice = advise(original, copy, eval_set, args.suggest, device) if args.suggest else None
     if advice and advice.ignored:
         models[ADVISED] = in_f32(with_unquantized(original, copy, advice.ignored))
@@ -177,8 +168,8 @@ def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[CaseMetrics]
     warnings += find_warnings(eval_set, models, metrics[COPY])
 
     figures, count = summarize(metrics[COPY]), len(pooled(metrics[COPY], "kl"))
-    weights_only = summarize(metrics[WEIGHTS_ONLY]) if WEIGHTS_ONLY in metrics else None
-    verdict = judge(args, [figures, weights_only or figures], unmeasured) if has_limit else None
+    second_run = describe_second_run(models[SERVED], metrics) if SERVED in models else None
+    verdict = judge(args, [figures, second_run or figures], unmeasured) if has_limit else None
     if verdict == "PASS" and count < eval_set.fewest:
         measured = f"{count:,} {eval_set.predictions}"
         raise ConversionError(f"The limits are met, but on {measured}, and a PASS takes {eval_set.fewest:,} or more.")
@@ -187,7 +178,7 @@ def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[CaseMetrics]
     result = {"verdict": verdict, **figures} | {
         "limits": {"max_kl": args.max_kl, "min_agreement": args.min_agreement},
         "noise": summarize(metrics[NOISE]) if NOISE in metrics else None,
-        "weights_only": weights_only,
+        "second_run": second_run,
         "unmeasured": unmeasured,
         "unmeasured_accepted": args.accept_unmeasured,
         "judged_by": judged_by,

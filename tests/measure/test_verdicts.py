@@ -500,7 +500,35 @@ def test_a_static_scale_does_not_hide_an_edited_weight(compare, original, tmp_pa
     assert (status, result["kl_mean"] < 0.01, result["unmeasured"]) == (1 if edit else 0, True, [])
     assert ("above the limit" in said or "is below the" in said) == bool(edit)
     unrounded = compare(source, copy, *LAX, "--weights-only")[1]
-    assert (result["weights_only"]["kl_mean"], unrounded["weights_only"]) == (unrounded["kl_mean"], None)
+    assert (result["second_run"]["kl_mean"], unrounded["second_run"]) == (unrounded["kl_mean"], None)
+
+
+@pytest.mark.parametrize(("dtype", "name"), [("bfloat16", "BF16"), ("float16", "F16")])
+def test_weights_that_cancel_only_in_f32_fail(compare, original, tmp_path, dtype, name):
+    """Two neurons, one three times the other. The original has one too large for a check of the norms to notice."""
+    gate, up, down = (f"model.layers.1.mlp.{part}_proj.weight" for part in ("gate", "up", "down"))
+
+    def add_unused_neuron(tensors):
+        tensors[gate][2], tensors[up][2], tensors[down][:, :3] = 2**9, 0, 0
+        tensors[gate][3], tensors[up][3], tensors[down][:, 3] = 0, 2**9, 2**3
+
+    def add_cancelling_pair(tensors):
+        signs = tensors[up][5].float().sign()
+        for row, factor, weight in ((0, 1, 3), (1, 3, -1)):
+            tensors[gate][row], tensors[up][row] = signs, signs * factor
+            tensors[f"{gate}_scale"][row] = tensors[f"{up}_scale"][row] = 1
+            tensors[down][:, row] = weight * tensors[down][:, 4].float().sign() * 8
+
+    source = with_tensors(original, tmp_path / "source", add_unused_neuron)
+    edit_json(source / "config.json", lambda config: config.update(dtype=dtype))
+    copy, limit = ours(source, tmp_path / "copy", "FP8_DYNAMIC"), ("--tokens", 260, "--weights-only", "--max-kl", 0.002)
+    assert compare(source, copy, *limit)[0] == 0
+    status, result, said = compare(source, edit_tensors(copy, add_cancelling_pair), *limit)
+    assert (status, result["kl_mean"] < 0.002, result["unmeasured"]) == (1, True, [])
+    assert f"also ran in {name}" in said
+    assert clef_fp8.compare(source, copy, tokens=260, max_kl=10).details["second_run"]["dtype"] == name
+    status, _, said = compare(source, copy, *limit, "--no-noise")
+    assert (status, "was not run in 16 bits" in said) == (0, True)
 
 
 def test_experts_that_transformers_would_misread_are_warned_of(compare, miniature):
@@ -589,7 +617,7 @@ def test_static_integer_activations_may_have_one(compare, original, copy):
 def test_a_dequantized_weight_must_be_near_the_quantized_originals(compare, copy, tmp_path):
     plain = ours(copy, tmp_path / "plain", "bf16")
     status, result, _ = compare(copy, plain, *LAX)
-    assert (status, result["weights_only"]) == (0, None)
+    assert (status, result["second_run"]) == (0, None)
     status, _, said = compare(copy, edit_tensors(plain, lambda tensors: tensors[f"{DOWN}.weight"].mul_(2)), *LAX)
     assert (status, f"{DOWN}.weight is far from" in said) == (1, True)
 
