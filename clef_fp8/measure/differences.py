@@ -12,6 +12,7 @@ from clef_fp8.measure.running.weights import ModelFiles, Weight
 from clef_fp8.prove.audit.verdict import check_around_weights
 
 BEYOND_ROUNDING = 0.5  # a relative error that no format that we read reaches
+USUAL_LINES = 2  # by how many a row's or column's error may exceed its own norm
 NEGLIGIBLE = 1e-5  # the rows of unused tokens may be too small for a format to hold
 EXPERT = re.compile(r"(.*experts)\.(\d+)\.")  # where each is a module of its own
 # These always run, but an indexer picks among the tokens only once there are thousands, and a compressor waits for 128.
@@ -79,9 +80,27 @@ def list_far(name: str, part: str | None, original: Weight, copy: Weight) -> Ite
         for pair in zip(original.members, copy.members, strict=True):
             yield from list_far(pair[1].stored_as[0], "expert" if part and len(pair[1].shape) == 3 else None, *pair)
         return
-    far = find_far(*(each.read() if part else each.read().reshape(1, -1) for each in (original, copy)))
+    values = original.read(), copy.read()
+    far = find_far(*(each if part else each.reshape(1, -1) for each in values))
     if far is not None:
         yield f"{part} {far} of {name}" if part else name
+    elif part != "row" and len(copy.shape) > 1:
+        matrices = (each.reshape(-1, *copy.shape[-2:]) for each in values)
+        yield from (f"{line} of {name}" for line in map(find_foreign_line, *matrices) if line)
+
+
+def find_foreign_line(original: torch.Tensor, copy: torch.Tensor) -> str | None:
+    """A few rows or columns could hold all the error that a weight is allowed, and be huge neurons that cancel.
+
+    Rounding at worst turns a line to zeros. Calibration may add to a small one.
+    """
+    errors = copy.float() - original
+    for dim, line in ((1, "row"), (0, "column")):
+        norms = torch.linalg.vector_norm(original, dim=dim, dtype=torch.float32)
+        allowed = norms + USUAL_LINES * norms.square().mean().sqrt() + NEGLIGIBLE
+        if not (near := errors.norm(dim=dim) <= allowed).all():
+            return f"{line} {int(near.int().argmin())}"
+    return None
 
 
 def find_far(original: torch.Tensor, copy: torch.Tensor) -> int | None:

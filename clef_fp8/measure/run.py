@@ -158,8 +158,8 @@ def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[CaseMetrics]
     if not args.no_noise and (noise := start_noise(original, device, warnings)):
         models[NOISE] = noise
     has_limit = args.max_kl is not None or args.min_agreement is not None
-    if has_limit and (second := start_second_run(original, copy, device, has_noise=NOISE in models)):
-        models[SERVED] = second
+    if has_limit:
+        models[SERVED] = start_second_run(original, copy, device, has_noise=NOISE in models)
     advice = advise(original, copy, eval_set, args.suggest, device) if args.suggest else None
     if advice and advice.ignored:
         models[ADVISED] = in_f32(with_unquantized(original, copy, advice.ignored))
@@ -168,8 +168,8 @@ def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[CaseMetrics]
     warnings += find_warnings(eval_set, models, metrics[COPY])
 
     figures, count = summarize(metrics[COPY]), len(pooled(metrics[COPY], "kl"))
-    second_run = describe_second_run(models[SERVED], metrics) if SERVED in models else None
-    verdict = judge(args, [figures, second_run or figures], unmeasured) if has_limit else None
+    second_run = describe_second_run(models[SERVED], metrics) if has_limit else None
+    verdict = judge(args, [figures, second_run], unmeasured) if second_run else None
     if verdict == "PASS" and count < eval_set.fewest:
         measured = f"{count:,} {eval_set.predictions}"
         raise ConversionError(f"The limits are met, but on {measured}, and a PASS takes {eval_set.fewest:,} or more.")

@@ -1,4 +1,4 @@
-"""The copy in 16 bits and with the original's activations, which must meet the limits too.
+"""The copy as transformers holds it in 16 bits, and with the original's activations. This must meet the limits too.
 
 Weights that cancel in F32 need not in 16 bits. And rounding may turn an input to zeros, and so hide a weight that acts
 on a GPU that lacks the format.
@@ -10,29 +10,32 @@ from dataclasses import replace
 import torch
 
 from clef_fp8.base.jsonfile import Json
+from clef_fp8.families.doubts import list_dtypes
 from clef_fp8.measure.eval_set import NOISE, SERVED
 from clef_fp8.measure.metrics import CaseMetrics, summarize
-from clef_fp8.measure.running.model import Model
+from clef_fp8.measure.running.model import Model, open_model
 from clef_fp8.measure.running.streamed import StreamedModel
 
 NOISE_ALLOWED = 2  # times the original's. The copy's own is as large, but is another draw.
 DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
-def with_activations_of(original: Model, copy: Model) -> Model:
-    weights = dict(copy.weights)
+def choose_dtype(original: Model) -> torch.dtype:
+    """Of 16 bits. Where the config states none, engines go by its parts or by the tensors."""
+    stated = original.files.source.config.get("dtype") or original.files.source.config.get("torch_dtype")
+    dtypes = [stated] if stated else list_dtypes(original.files.source)
+    return torch.float16 if {"float16", "half"}.intersection(dtypes) else torch.bfloat16
+
+
+def start_second_run(original: Model, copy: Model, device: torch.device, *, has_noise: bool) -> StreamedModel:
+    """Without the noise, the cost of 16 bits is unknown, so it stays in F32."""
+    dtype = choose_dtype(original) if has_noise else torch.float32
+    held = open_model(replace(copy.files, held_in=dtype), trust_remote_code=copy.trust_remote_code, weights_only=True)
+    weights = dict(held.weights)
     for name in weights.keys() & original.weights.keys():
-        if weights[name].rounding:
+        if copy.weights[name].rounding:
             weights[name] = weights[name]._replace(rounding=original.weights[name].rounding)
-    return replace(copy, weights=weights)
-
-
-def start_second_run(original: Model, copy: Model, device: torch.device, *, has_noise: bool) -> StreamedModel | None:
-    """Without the noise, the cost of 16 bits is unknown, so it stays in F32. None if it would then repeat the first."""
-    unrounded = with_activations_of(original, copy)
-    if has_noise:
-        return StreamedModel(unrounded, torch.float16 if copy.config.dtype == torch.float16 else torch.bfloat16, device)
-    return StreamedModel(unrounded, torch.float32, device) if unrounded != copy else None
+    return StreamedModel(replace(held, weights=weights), dtype, device)
 
 
 def describe_second_run(model: StreamedModel, metrics: Mapping[str, Sequence[CaseMetrics]]) -> Json:

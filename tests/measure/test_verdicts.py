@@ -21,7 +21,9 @@ from safetensors.torch import load_file
 import clef_fp8
 from clef_fp8.families import table
 from clef_fp8.measure.differences import same_values
-from clef_fp8.measure.running.weights import Weight
+from clef_fp8.measure.running.model import open_model
+from clef_fp8.measure.running.weights import Weight, open_files
+from clef_fp8.measure.second_run import choose_dtype, start_second_run
 
 LAX = ("--tokens", 260, "--no-noise", "--max-kl", 10)
 DOWN = "model.layers.1.mlp.down_proj"
@@ -499,8 +501,43 @@ def test_a_static_scale_does_not_hide_an_edited_weight(compare, original, tmp_pa
     status, result, said = compare(source, copy, *LAX[:3], *limit)
     assert (status, result["kl_mean"] < 0.01, result["unmeasured"]) == (1 if edit else 0, True, [])
     assert ("above the limit" in said or "is below the" in said) == bool(edit)
-    unrounded = compare(source, copy, *LAX, "--weights-only")[1]
-    assert (result["second_run"]["kl_mean"], unrounded["second_run"]) == (unrounded["kl_mean"], None)
+
+
+@pytest.mark.parametrize("scheme", ["fp8-channel", "fp8-tensor"])
+def test_the_second_run_has_each_weights_own_scale_in_16_bits(miniature, original, scheme):
+    folder = miniature("Llama 3", scheme)
+    models = (
+        open_model(open_files(str(each)), trust_remote_code=False, weights_only=False) for each in (original, folder)
+    )
+    second = start_second_run(*models, torch.device("cpu"), has_noise=True)
+    stored = load_file(folder / "model.safetensors")
+    for name in [name for name in stored if name.endswith("proj.weight")]:
+        assert torch.equal(second.load(name), stored[name].bfloat16() * stored[f"{name}_scale"].bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("stated", "tensors", "dtype"),
+    [
+        ({"text_config": {"dtype": "float16"}}, "F32", torch.float16),
+        ({}, "F16", torch.float16),
+        ({"torch_dtype": "bfloat16"}, "F16", torch.bfloat16),
+        ({"dtype": "float32"}, "F32", torch.bfloat16),
+    ],
+)
+def test_the_second_run_takes_f16_wherever_an_engine_finds_it(stated, tensors, dtype):
+    source = SimpleNamespace(config=stated, tensors={"weight": SimpleNamespace(dtype=tensors)})
+    assert choose_dtype(SimpleNamespace(files=SimpleNamespace(source=source))) == dtype
+
+
+@pytest.mark.parametrize(("line", "index"), [("row", 7), ("column", (slice(None), 7))])
+def test_one_line_may_not_hold_all_the_error_that_a_weight_is_allowed(compare, original, tmp_path, line, index):
+    def enlarge(tensors):
+        tensors[f"{DOWN}.weight"][index] *= 6
+
+    copy = ours(with_tensors(original, tmp_path / "edited", enlarge), tmp_path / "copy", "W8A16")
+    status, result, _ = compare(original, copy, *LAX)
+    assert (status, len(result["unmeasured"])) == (1, 1)
+    assert f"{line} 7 of {DOWN}.weight is far" in result["unmeasured"][0]
 
 
 @pytest.mark.parametrize(("dtype", "name"), [("bfloat16", "BF16"), ("float16", "F16")])
@@ -616,8 +653,7 @@ def test_static_integer_activations_may_have_one(compare, original, copy):
 
 def test_a_dequantized_weight_must_be_near_the_quantized_originals(compare, copy, tmp_path):
     plain = ours(copy, tmp_path / "plain", "bf16")
-    status, result, _ = compare(copy, plain, *LAX)
-    assert (status, result["second_run"]) == (0, None)
+    assert compare(copy, plain, *LAX)[0] == 0
     status, _, said = compare(copy, edit_tensors(plain, lambda tensors: tensors[f"{DOWN}.weight"].mul_(2)), *LAX)
     assert (status, f"{DOWN}.weight is far from" in said) == (1, True)
 

@@ -67,6 +67,7 @@ class ModelFiles:
     folder: Path
     source: Source
     quantization: QuantizationConfig | None
+    held_in: torch.dtype | None = None  # to read it as transformers does: each weight by its own scale, in this dtype
 
     @property
     def family(self) -> Family:
@@ -90,6 +91,9 @@ class ModelFiles:
     def decode(self, stored: StoredWeight) -> torch.Tensor:
         def decode_matrix(qvalues: Tensor, sides: tuple[Tensor, ...]) -> torch.Tensor:
             job, side_bytes = Job(qvalues, (), None, sides), [self.read_bytes(side) for side in sides]
+            if self.held_in and sides and sides[0].dtype in FLOAT_DECODERS:
+                scales = self.read_unquantized(sides[0])
+                side_bytes[0] = scales.to(self.held_in).to(scales.dtype).reshape(-1).view(torch.uint8).numpy()
             return torch.from_numpy(stored.decoder.rows(job, side_bytes, 0, self.read_bytes(qvalues), Workspace()))
 
         if len(stored.weight.shape) == 2:
@@ -118,7 +122,7 @@ def open_files(name: str) -> ModelFiles:
 
 
 def find_fused_scales(files: ModelFiles, weights: Iterable[StoredWeight]) -> dict[str, float]:
-    """With one FP8 scale for each weight, vLLM quantizes the members of a fused layer again, by the largest."""
+    """With one FP8 scale for each weight, vLLM may quantize the members of a fused layer again, by the largest."""
     layers: dict[tuple[str, int], dict[str, float]] = defaultdict(dict)
     for kind, weight, decoder, sides, _ in weights:
         has_one_scale = isinstance(decoder, ScaledDecoder) and decoder.block == TENSOR and len(weight.shape) == 2
@@ -138,7 +142,8 @@ def list_weights(files: ModelFiles, *, weights_only: bool) -> dict[str, Weight]:
     calibrated = {module: calibrate(each, module, files.read_number) for module, each in declared.items() if each}
     roundings = share_scales(calibrated, files.family)
 
-    weights, used, fused_scales = {}, set(quantized), find_fused_scales(files, quantized.values())
+    fused_scales = {} if files.held_in else find_fused_scales(files, quantized.values())
+    weights, used = {}, set(quantized)
     for stored in quantized.values():
         name, module, shape = stored.weight.name, stored.weight.module, stored.weight.shape
         if stored.transposes:
