@@ -16,7 +16,7 @@ from clef_fp8.families.mappers import Renaming, VllmNames
 
 EXPERTS_SKIPPED = "int8 with its experts skipped"
 NEVER_IN_VLLM = "vLLM never quantizes it"
-TRIALS = {"fp8-channel": "fp8-channel|FP8", "W4A16": r"W\dA16", "NVFP4A16": "NV|MX"}
+TRIALS = {"fp8-channel": "fp8-channel|FP8", "W4A16": r"W\dA16", "NVFP4A16": "NV|MXFP8", "MXFP4A16": "MXFP4"}
 
 
 @cache

@@ -22,7 +22,7 @@ from clef_fp8.base.warnings import (
     W8A16_HARDWARE,
     CopyWarning,
 )
-from clef_fp8.checkpoint.quantization import FP8_ROWS, Scheme
+from clef_fp8.checkpoint.quantization import FP8_ROWS, MXFP4, Scheme
 from clef_fp8.checkpoint.tensors import Tensor, leaf
 from clef_fp8.families.family import Family
 
@@ -46,7 +46,7 @@ def list_dropping_experts(scheme: Scheme, family: Family) -> Sequence[str]:
     if family.unstacks_compressed:
         return ()
     is_packed = (scheme.weights.type, scheme.strategy) == ("int", "group")
-    is_mended = (is_packed or scheme.weights == FP8_ROWS) and not family.reads_only_stacks
+    is_mended = (is_packed or scheme.weights in (FP8_ROWS, MXFP4)) and not family.reads_only_stacks
     return VERSIONS[TRANSFORMERS][:1] if is_mended else VERSIONS[TRANSFORMERS]
 
 

@@ -80,7 +80,7 @@ def take_out_kernels() -> None:
     package = importlib.import_module(COMPRESSED)
     names = [each.name for each in pkgutil.walk_packages(package.__path__, f"{COMPRESSED}.")]
     names = [name for name in names if not re.search("flydsl|rdna", name)]  # these import AMD's libraries
-    names += [f"{QUANTIZATION}.fp8", f"{QUANTIZATION}.modelopt"]
+    names += [f"{QUANTIZATION}.fp8", f"{QUANTIZATION}.modelopt", f"{QUANTIZATION}.mxfp4"]
     names += ["vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method"]
     for module in map(importlib.import_module, names):
         for pattern, stand_in in KERNEL_CHOICES.items():

@@ -17,7 +17,7 @@ from clef_fp8.make.decide.limits import is_of_experts
 from tools.engines.jobs import Json, read_report
 from tools.engines.learn import read_answers
 
-COLUMNS = "default", "fp8-channel", "int8", "W4A16", "NVFP4A16", "experts-skipped"
+COLUMNS = "default", "fp8-channel", "int8", "W4A16", "NVFP4A16", "MXFP4A16", "experts-skipped"
 ENGINES = [(engine, version) for engine, versions in VERSIONS.items() for version in versions]
 
 
