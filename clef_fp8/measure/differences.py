@@ -94,9 +94,10 @@ def find_foreign_line(original: torch.Tensor, copy: torch.Tensor) -> str | None:
 
     Rounding at worst turns a line to zeros. Calibration may add to a small one.
     """
-    errors = copy.float() - original
+    original = original.float()
+    errors = copy - original
     for dim, line in ((1, "row"), (0, "column")):
-        norms = torch.linalg.vector_norm(original, dim=dim, dtype=torch.float32)
+        norms = original.norm(dim=dim)
         allowed = norms + USUAL_LINES * norms.square().mean().sqrt() + NEGLIGIBLE
         if not (near := errors.norm(dim=dim) <= allowed).all():
             return f"{line} {int(near.int().argmin())}"

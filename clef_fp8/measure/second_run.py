@@ -23,7 +23,7 @@ DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16
 def choose_dtype(original: Model) -> torch.dtype:
     """Of 16 bits. Where the config states none, engines go by its parts or by the tensors."""
     stated = original.files.source.config.get("dtype") or original.files.source.config.get("torch_dtype")
-    dtypes = [stated] if stated else list_dtypes(original.files.source)
+    dtypes = [str(stated)] if stated else list_dtypes(original.files.source)
     return torch.float16 if {"float16", "half"}.intersection(dtypes) else torch.bfloat16
 
 
