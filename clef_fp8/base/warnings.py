@@ -117,8 +117,9 @@ BLOCK_FP8_HARDWARE = on_hardware(
     "needs Intel AMX."
 )
 FP8_HARDWARE = on_hardware(
-    f"{TURING}, and before Ada leaves the activations in 16 bits. 0.22 crashes on this on an AMD MI210, where int8 "
-    "runs. Its CPU build refuses this; that of 0.32 runs it."
+    f"{TURING}, and before Ada leaves the activations in 16 bits. There 0.22 misreads a layer, or a GPU's share of "
+    "one, that is square. 0.22 crashes on this on an AMD MI210, where int8 runs. Its CPU build "
+    "refuses this; that of 0.32 runs it."
 )
 INT8_HARDWARE = on_hardware(
     f"{TURING}, and has no INT8 kernel from Blackwell on. On a CPU with only AVX2, 0.32 adds error."
@@ -147,6 +148,11 @@ NOT_IN_SGLANG = CopyWarning("sglang", "SGLang 1.0.1 has no scheme for this (read
 ODD_GROUP_SIZE = in_vllm("group-size", "The GPU kernels of vLLM 0.22 take groups of 32, 64 or 128, not {group}.")
 ODD_EXPERT_BLOCKS = in_vllm(
     "expert-blocks", "For experts, vLLM 0.22 chooses kernels as if blocks were 128×128 (read in its code, not run)."
+)
+SQUARES_TRANSPOSED = in_vllm(
+    "square-fp8",
+    "Before Ada, or with activations in 16 bits, vLLM 0.22 runs square FP8 layers transposed, with no error: "
+    "{modules}. 0.36 does not.",
 )
 OBLONG_BLOCKS = fails_in_vllm(
     "oblong-blocks",

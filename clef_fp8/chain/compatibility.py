@@ -7,8 +7,9 @@ from clef_fp8.chain.host import Card, Host
 from clef_fp8.serve.memory import needed_bytes
 
 MI210 = "gfx90a"
-AMPERE, BLACKWELL = 80, 100  # NVIDIA's compute capabilities
+AMPERE, ADA, BLACKWELL = 80, 89, 100  # NVIDIA's compute capabilities
 INT8_SCHEMES, MXFP4_SCHEMES = ("int8", "W8A8"), ("MXFP4", "MXFP4A16")
+UNBLOCKED_FP8_SCHEMES = "fp8-channel", "fp8-tensor", "FP8_DYNAMIC", "FP8"
 
 
 def check_host(
@@ -39,7 +40,7 @@ def check_kernels(card: Card, scheme: str) -> list[str]:
     is_mi210 = card.architecture == MI210
     if scheme in ("NVFP4", "NVFP4A16", *MXFP4_SCHEMES):
         raise ChainError(f"vLLM 0.22 has no {scheme} kernel for {card.name}. Use --scheme W4A16.")
-    if scheme in ("fp8-channel", "fp8-tensor", "FP8_DYNAMIC", "FP8") and is_mi210:
+    if scheme in UNBLOCKED_FP8_SCHEMES and is_mi210:
         raise ChainError(f"{scheme} needs FP8 matrix units, which {card.name} lacks. Use --scheme int8 or fp8.")
     if scheme in ("MXFP8", "MXFP8A16"):
         return [f"Warning: vLLM only emulates {scheme} on {card.name}."]
@@ -56,6 +57,8 @@ def check_kernels(card: Card, scheme: str) -> list[str]:
 def check_nvidia(card: Card, capability: int, scheme: str) -> list[str]:
     if capability < AMPERE:
         raise ChainError(f"vLLM cannot run BF16 on {card.name}. It takes an Ampere card or a later one.")
+    if capability < ADA and scheme in UNBLOCKED_FP8_SCHEMES:
+        raise ChainError(f"On {card.name}, vLLM 0.22 runs square {scheme} weights transposed. Use --scheme int8.")
     if capability >= BLACKWELL and scheme in INT8_SCHEMES:
         raise ChainError(f"vLLM has no INT8 kernel for {card.name}. Use --scheme fp8.")
     if capability >= BLACKWELL and scheme in ("MXFP4A16", "MXFP8A16"):

@@ -1,6 +1,7 @@
 """Where an engine has no kernel or loader for a scheme. That follows from what the config declares, not its name."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from clef_fp8.base.warnings import (
     BLOCK_FP8_HARDWARE,
@@ -15,6 +16,7 @@ from clef_fp8.base.warnings import (
     NVFP4_INPUTS_HARDWARE,
     OBLONG_BLOCKS,
     ODD_GROUP_SIZE,
+    SQUARES_TRANSPOSED,
     STATIC_LATENTS,
     TRANSFORMERS,
     VERSIONS,
@@ -22,7 +24,7 @@ from clef_fp8.base.warnings import (
     W8A16_HARDWARE,
     CopyWarning,
 )
-from clef_fp8.checkpoint.quantization import FP8_ROWS, MXFP4, Scheme
+from clef_fp8.checkpoint.quantization import FP8_ROWS, FP8_TENSORS, MXFP4, QuantizationArgs, Scheme
 from clef_fp8.checkpoint.tensors import Tensor, leaf
 from clef_fp8.families.family import Family
 
@@ -57,6 +59,17 @@ def warn_of_latents(stored: Iterable[Tensor]) -> Iterator[CopyWarning]:
         yield STATIC_LATENTS.about(static)
     if in_int8 := {tensor.module for tensor in latents if tensor.is_weight and tensor.dtype == "I8"}:
         yield INT8_LATENTS.about(in_int8)
+
+
+def warn_of_squares(weights: Mapping[Tensor, QuantizationArgs], family: Family) -> Iterator[CopyWarning]:
+    """vLLM 0.22's Marlin kernel tells by the shape whether to transpose. Experts have another kernel."""
+    layers = defaultdict(list)
+    for weight, args in weights.items():
+        if args in (FP8_ROWS, FP8_TENSORS) and ".experts." not in weight.name and len(weight.shape) == 2:
+            layers[family.joined_group(weight.module)].append(weight)
+    squares = [each for each in layers.values() if sum(member.shape[0] for member in each) == each[0].shape[1]]
+    if squares:
+        yield SQUARES_TRANSPOSED.about(member.module for each in squares for member in each)
 
 
 def warn_of_oblong(blocks: Iterable[tuple[int, int]]) -> Iterator[CopyWarning]:

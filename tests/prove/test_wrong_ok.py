@@ -494,7 +494,7 @@ def test_verify_with_the_source_passes_only_if_nothing_that_a_loader_reads_chang
     assert 20 < sum(verdicts) < 85
 
 
-@pytest.mark.parametrize(("scheme", "is_misread"), [("fp8-tensor", True), ("fp8-channel", False)])
+@pytest.mark.parametrize(("scheme", "is_misread"), [("fp8-tensor", True), ("int8", False)])
 def test_a_proof_repeats_what_an_engine_misreads(converter, tmp_path, scheme, is_misread):
     source = save(tmp_path / "source", llama_tensors(), {"model_type": "llama", "dtype": "bfloat16"})
     copy = convert(source, tmp_path / "copy", "--scheme", scheme)

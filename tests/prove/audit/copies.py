@@ -154,6 +154,11 @@ def move_code(tensors, module, place, steps):
     data[byte] ^= (code ^ new) << shift
 
 
+def beside_squares(verdict):
+    """Its warnings, but for the one that most copies in FP8 by row get."""
+    return [warning for warning in verdict.warnings if "square FP8 layers" not in warning]
+
+
 def assert_different(verdict, name, words=""):
     assert (verdict.grade, verdict.ok) == ("DIFFERENT", False)
     assert words in verdict.differences.get(name, "nothing of it") and name in verdict.differences, verdict.differences

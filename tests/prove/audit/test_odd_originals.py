@@ -10,6 +10,7 @@ from families.miniatures import FAMILIES, save_miniature
 from prove.audit.copies import (
     DOWN,
     assert_different,
+    beside_squares,
     edit_file,
     edit_quantization,
     edit_tensors,
@@ -72,7 +73,7 @@ def test_new_shards_for_a_tied_head_that_is_not_the_embedding_are_warned_of(tmp_
     source = edit_tensors(tiny_llama(tmp_path / "source", tie_word_embeddings=is_tied), lambda tensors: None)
     head = {"lm_head.weight": load(source)["model.embed_tokens.weight"] * factor}
     copy = ours(edit_tensors(source, lambda tensors: tensors.update(head)), tmp_path / "copy", "fp8-channel")
-    assert verify(copy, src=source).warnings == []
+    assert beside_squares(verify(copy, src=source)) == []
     shards = {
         "a.safetensors": {name: each for name, each in load(copy).items() if name not in head},
         "b.safetensors": head,
@@ -231,7 +232,7 @@ def test_ropes_in_another_order_are_warned_of(tmp_path, key):
     ropes = {"full_attention": linear | {"factor": 8.0}, "sliding_attention": linear | {"factor": 1.0}}
     edit_file(source / "config.json", lambda it: it["text_config"].update(rope_parameters=ropes))
     copy = ours(source, tmp_path / "copy", "fp8-channel")
-    assert verify(copy, src=source).warnings == []
+    assert beside_squares(verify(copy, src=source)) == []
     edit_file(copy / "config.json", lambda it: it["text_config"].update({key: dict(reversed(ropes.items()))}))
     assert "rope_parameters are in another order" in str(verify(copy, src=source).warnings)
 

@@ -9,7 +9,7 @@ import transformers
 from checkpoints import load
 from families.miniatures import FAMILIES, save_miniature
 from llmcompressor.modifiers.quantization import QuantizationModifier
-from prove.audit.copies import K, assert_different, edit_tensors, ours, tiny_llama
+from prove.audit.copies import K, assert_different, beside_squares, edit_tensors, ours, tiny_llama
 
 from clef_fp8 import plan, verify
 
@@ -51,7 +51,7 @@ def test_oneshot_may_drop_the_keys_and_values_that_nothing_uses(gemma, original,
 @pytest.mark.parametrize("module", [f"{WRITER}.k_proj", f"{READER}.q_proj", f"{READER}.q_norm"])
 def test_what_is_used_may_not_be_dropped(gemma, tmp_path, module):
     copy = ours(gemma, tmp_path / "copy", "FP8_DYNAMIC")
-    assert not verify(copy, src=gemma).warnings
+    assert not beside_squares(verify(copy, src=gemma))
     assert_different(verify(drop(copy, module), src=gemma), f"{module}.weight", "dropped")
 
 

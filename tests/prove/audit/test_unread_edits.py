@@ -14,6 +14,7 @@ from families.miniatures import FAMILIES, save_miniature
 from prove.audit.copies import (
     DOWN,
     assert_different,
+    beside_squares,
     edit_file,
     edit_quantization,
     edit_tensors,
@@ -220,10 +221,10 @@ def test_a_config_that_misleads_the_text_model_is_warned_of(tmp_path, family):
     copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
     assert not transformers.AutoModelForCausalLM.from_pretrained(copy, output_loading_info=True)[1]["missing_keys"]
     verdict = verify(copy, src=source)
-    assert (verdict.grade, verdict.warnings) == ("EXACT", [])
+    assert (verdict.grade, beside_squares(verdict)) == ("EXACT", [])
     edit_quantization(copy, lambda q, _: q.update(ignore=[x for x in q["ignore"] if not x.startswith("model.layers")]))
     assert transformers.AutoModelForCausalLM.from_pretrained(copy, output_loading_info=True)[1]["missing_keys"]
-    assert "Loaded as a text model" in verify(copy, src=source).warnings[0]
+    assert "Loaded as a text model" in beside_squares(verify(copy, src=source))[0]
 
 
 def test_llama_4s_single_experts_are_not_warned_of_where_they_load(tmp_path):
@@ -414,6 +415,23 @@ def test_kv_b_proj_in_int8_is_warned_of(tmp_path, scheme, ignore, crashes):
     verdict = verify(ours(source, tmp_path / "copy", scheme, ignore=ignore), src=source)
     for warnings in (verdict.warnings, plan(source, scheme=scheme, ignore=ignore).known_limits):
         assert ("kv_b_proj to INT8" in str(warnings)) == crashes
+
+
+@pytest.mark.parametrize(
+    ("scheme", "ignore", "is_misread"),
+    [
+        ("FP8_DYNAMIC", [], True),
+        ("fp8-tensor", [], True),
+        ("FP8_DYNAMIC", ["re:.*(o|down)_proj"], False),  # q_proj is square too, but not once it is fused
+        ("FP8_BLOCK", [], False),
+        ("W8A8", [], False),
+    ],
+)
+def test_square_fp8_layers_that_marlin_transposes_are_warned_of(original, tmp_path, scheme, ignore, is_misread):
+    verdict = verify(ours(original, tmp_path / "copy", scheme, ignore=ignore), src=original)
+    for warnings in (verdict.warnings, plan(original, scheme=scheme, ignore=ignore).known_limits):
+        assert (f"no error: {DOWN}, model.layers.0.self_attn.o_proj." in str(warnings)) == is_misread
+        assert ("square FP8 layers" in str(warnings)) == is_misread
 
 
 def test_a_calibrated_input_of_kv_b_proj_is_warned_of(tmp_path):
@@ -620,7 +638,7 @@ def test_a_release_without_its_classs_prefix_keeps_its_skipped_layers(tmp_path, 
     copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC", ignore=[r"re:.*\.0\."])
     assert not transformers.AutoModelForCausalLM.from_pretrained(copy, output_loading_info=True)[1]["missing_keys"]
     verdict = verify(copy, src=source)
-    assert (verdict.grade, verdict.warnings) == ("EXACT", [])
+    assert (verdict.grade, beside_squares(verdict)) == ("EXACT", [])
     edit_quantization(copy, lambda q, _: q.update(ignore=[x for x in q["ignore"] if x.startswith(("h.", "dec", "lm"))]))
     assert_different(verify(copy, src=source), "config.json", "transformers would take unquantized")
 
