@@ -144,6 +144,11 @@ EXPERTS_NEED_AMX = in_vllm("cpu-experts", "On a CPU, vLLM 0.32 has no kernel for
 MX_INPUTS_ROUNDED = in_vllm(
     "mx-inputs", "On Blackwell, vLLM rounds the activations of MX weights all the same. That was not measured."
 )
+BLOCKS_ROUNDED_AGAIN = in_vllm(
+    "deep-gemm",
+    "On Hopper and Blackwell, vLLM's DeepGEMM rounds block FP8 again, which can double the KL. That was not measured. "
+    "VLLM_USE_DEEP_GEMM_E8M0=0 turns it off.",
+)
 NOT_IN_SGLANG = CopyWarning("sglang", "SGLang 1.0.1 has no scheme for this (read in its code, not run).", "SGLang")
 ODD_GROUP_SIZE = in_vllm("group-size", "The GPU kernels of vLLM 0.22 take groups of 32, 64 or 128, not {group}.")
 ODD_EXPERT_BLOCKS = in_vllm(
