@@ -92,8 +92,8 @@ class ModelFiles:
         def decode_matrix(qvalues: Tensor, sides: tuple[Tensor, ...]) -> torch.Tensor:
             job, side_bytes = Job(qvalues, (), None, sides), [self.read_bytes(side) for side in sides]
             if self.held_in and sides and sides[0].dtype in FLOAT_DECODERS:
-                scales = self.read_unquantized(sides[0])
-                side_bytes[0] = scales.to(self.held_in).to(scales.dtype).reshape(-1).view(torch.uint8).numpy()
+                scales = torch.from_numpy(side_bytes[0]).view(DTYPES[sides[0].dtype])
+                side_bytes[0] = scales.to(self.held_in).to(scales.dtype).view(torch.uint8).numpy()
             return torch.from_numpy(stored.decoder.rows(job, side_bytes, 0, self.read_bytes(qvalues), Workspace()))
 
         if len(stored.weight.shape) == 2:

@@ -9,10 +9,9 @@ from functools import partial
 
 import pytest
 import torch
-from checkpoints import ROOT, convert, flip_byte, run_script
+from checkpoints import ROOT, convert, flip_byte, load, run_script
 from hub_server import COMMIT
 from prove.audit.copies import DOWN, assert_different, edit_quantization, edit_tensors, move_code, ours, tiny_llama
-from safetensors.torch import load_file
 
 import clef_fp8
 from clef_fp8 import verify
@@ -182,8 +181,7 @@ def test_a_sample_believes_only_a_scale_of_floats_and_says_so(
     original, own, monkeypatch, dtype, top, strip, is_believed
 ):
     monkeypatch.setattr("clef_fp8.prove.audit.tensors.values.STRIP_VALUES", strip)
-    weights = {name: each for shard in original.glob("*.safetensors") for name, each in load_file(shard).items()}
-    is_float = dtype.is_floating_point
+    weights, is_float = load(original), dtype.is_floating_point
 
     def quantize(tensors, excess):
         for name in [name for name in tensors if name.endswith("proj.weight")]:
