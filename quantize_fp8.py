@@ -2362,15 +2362,15 @@ NOT_AS_TEXT_MODEL = CopyWarning(
     "wrong weights in some layers, with no error. Load the whole model, or use the default scheme of convert-weights.",
 )
 OLD_READERS = CopyWarning(
-    "old-readers",
-    "Readers with compressed-tensors 0.12 or older refuse llm-compressor's keys scale_dtype and zp_dtype.",
+    "old-readers", "Readers with compressed-tensors 0.12 or older refuse llm-compressor's scale_dtype and zp_dtype."
 )
 
 # Of hardware and kernels.
 on_hardware = partial(in_vllm, "hardware")
 BLOCK_FP8_HARDWARE = on_hardware(
-    "On NVIDIA cards, vLLM 0.22 to 0.36 computes in FP8 from Ada on. It is slow on an AMD MI210, and on a CPU it "
-    "needs Intel AMX."
+    "On NVIDIA cards, vLLM 0.22 to 0.36 computes in FP8 from Ada on. From Hopper on it rounds 128×128 blocks again, "
+    "which can double the KL, unless they were made with --scale-fmt ue8m0 or VLLM_USE_DEEP_GEMM_E8M0=0 is set. It is "
+    "slow on an AMD MI210, and on a CPU it needs Intel AMX."
 )
 
 # These stand beside the OK.

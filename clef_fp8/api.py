@@ -157,6 +157,7 @@ def compare(
     max_kl: float | None = None,
     min_agreement: float | None = None,
     accept_unmeasured: bool = False,
+    no_deep_gemm: bool = False,
     text: Sequence[Location] = (),
     requests: Sequence[Location] = (),
     tokens: int | None = None,
@@ -170,6 +171,7 @@ def compare(
 
     flags = {"max_kl": max_kl, "min_agreement": min_agreement, "accept_unmeasured": accept_unmeasured, "text": text}
     flags |= {"requests": requests, "tokens": tokens, "device": device, "trust_remote_code": trust_remote_code}
+    flags["no_deep_gemm"] = no_deep_gemm
     flags["no_noise"] = max_kl is None and min_agreement is None  # a verdict takes the runs in 16 bits
     found, _ = call_with(compare_by, make_parser(), [original, copy], flags)
     lists = found.get("unmeasured", []), found.get("warnings", [found.get("error")])

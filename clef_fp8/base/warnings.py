@@ -105,16 +105,16 @@ NOT_AS_TEXT_MODEL = CopyWarning(
     "wrong weights in some layers, with no error. Load the whole model, or use the default scheme of convert-weights.",
 )
 OLD_READERS = CopyWarning(
-    "old-readers",
-    "Readers with compressed-tensors 0.12 or older refuse llm-compressor's keys scale_dtype and zp_dtype.",
+    "old-readers", "Readers with compressed-tensors 0.12 or older refuse llm-compressor's scale_dtype and zp_dtype."
 )
 
 # Of hardware and kernels.
 on_hardware = partial(in_vllm, "hardware")
 TURING = "On NVIDIA cards, vLLM 0.22 to 0.36 needs Turing or later"
 BLOCK_FP8_HARDWARE = on_hardware(
-    "On NVIDIA cards, vLLM 0.22 to 0.36 computes in FP8 from Ada on. It is slow on an AMD MI210, and on a CPU it "
-    "needs Intel AMX."
+    "On NVIDIA cards, vLLM 0.22 to 0.36 computes in FP8 from Ada on. From Hopper on it rounds 128×128 blocks again, "
+    "which can double the KL, unless they were made with --scale-fmt ue8m0 or VLLM_USE_DEEP_GEMM_E8M0=0 is set. It is "
+    "slow on an AMD MI210, and on a CPU it needs Intel AMX."
 )
 FP8_HARDWARE = on_hardware(
     f"{TURING}, and before Ada leaves the activations in 16 bits. There 0.22 misreads a layer, or a GPU's share of "
@@ -143,11 +143,6 @@ MXFP8_HARDWARE = on_hardware(
 EXPERTS_NEED_AMX = in_vllm("cpu-experts", "On a CPU, vLLM 0.32 has no kernel for these experts without Intel AMX.")
 MX_INPUTS_ROUNDED = in_vllm(
     "mx-inputs", "On Blackwell, vLLM rounds the activations of MX weights all the same. That was not measured."
-)
-BLOCKS_ROUNDED_AGAIN = in_vllm(
-    "deep-gemm",
-    "On Hopper and Blackwell, vLLM's DeepGEMM rounds block FP8 again, which can double the KL. That was not measured. "
-    "VLLM_USE_DEEP_GEMM_E8M0=0 turns it off.",
 )
 NOT_IN_SGLANG = CopyWarning("sglang", "SGLang 1.0.1 has no scheme for this (read in its code, not run).", "SGLang")
 ODD_GROUP_SIZE = in_vllm("group-size", "The GPU kernels of vLLM 0.22 take groups of 32, 64 or 128, not {group}.")

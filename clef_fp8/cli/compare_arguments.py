@@ -68,6 +68,7 @@ def make_parser() -> argparse.ArgumentParser:
         ("--device", "a torch device (a GPU if there is one)", {}),
         ("--batch", "tokens that share one reading of the model (%(default)s)", count | {"default": DEFAULT_BATCH}),
         ("--weights-only", "leave activations unrounded, as engines do on cards that lack the format", switch),
+        ("--no-deep-gemm", "leave out the run of block FP8 as vLLM rounds it again on Hopper and Blackwell", switch),
         ("--no-noise", "leave out the original's run in BF16, which is slow on older CPUs", switch),
         ("--trust-remote-code", "run the code that either model brings", switch),
     )

@@ -89,6 +89,18 @@ def second_run_reasons(result: Json) -> Iterator[str]:
         yield "Without the noise, the copy was not run in 16 bits, where weights that cancel in F32 may ruin it."
 
 
+def deep_gemm_reasons(result: Json) -> Iterator[str]:
+    if not (figures := result["deep_gemm"]):
+        return
+    yield "On Hopper and Blackwell, vLLM's DeepGEMM rounds block FP8 again, so the copy also ran that way."
+    yield from hold_against_limits(result, figures)
+    if figures["kl_mean"] > result["kl_mean"]:
+        yield (
+            "A copy made with --scheme fp8-block --scale-fmt ue8m0 loses nothing more there. If you serve on other "
+            "cards, or with VLLM_USE_DEEP_GEMM_E8M0=0, add --no-deep-gemm."
+        )
+
+
 def figures_column(figures: Json, top: str) -> dict[str, str]:
     same = with_interval(figures, "same_top_token", "same_top_token_interval", percent_down)
     column = {
@@ -104,9 +116,10 @@ def figures_column(figures: Json, top: str) -> dict[str, str]:
 
 def figures_section(result: Json) -> Iterator[Block]:
     noise, cases = result["noise"], result["trial"]["cases"]
-    columns = [figures_column(each, top_choice(result)) for each in (result, noise) if each]
-    header = ["Against the original in F32", "The copy", "Noise: the original in BF16"][: 1 + len(columns)]
-    yield Table(header, [[name, *(column[name] for column in columns)] for name in columns[0]])
+    runs = {"The copy": result, "In DeepGEMM": result["deep_gemm"], "Noise: the original in BF16": noise}
+    columns = {title: figures_column(figures, top_choice(result)) for title, figures in runs.items() if figures}
+    rows = [[name, *(column[name] for column in columns.values())] for name in columns["The copy"]]
+    yield Table(["Against the original in F32", *columns], rows)
     words = []
     if noise and noise["kl_mean"] and result["kl_mean"]:
         words.append(f"The copy's KL is {result['kl_mean'] / noise['kl_mean']:,.1f} times the noise.")
@@ -161,10 +174,9 @@ def advice_section(result: Json) -> Iterator[Block]:
 
 
 def list_blocks(result: Json) -> Iterator[Block]:
-    if reasons := list(verdict_reasons(result)):
-        yield " ".join(reasons)
-    if reasons := list(second_run_reasons(result)):
-        yield " ".join(reasons)
+    for explain in (verdict_reasons, second_run_reasons, deep_gemm_reasons):
+        if reasons := list(explain(result)):
+            yield " ".join(reasons)
     yield from (f"Not measured: {difference}" for difference in result["unmeasured"])
     yield from (f"Warning: {warning}" for warning in result["warnings"])
     yield describe_run(result)

@@ -16,7 +16,7 @@ from PIL.Image import Image
 import parity
 from clef_fp8.base.errors import ConversionError
 from clef_fp8.base.jsonfile import Json
-from clef_fp8.measure.eval_set import ADVISED, ORIGINAL, SERVED, fill_batches, not_finite, pad, sampled_nll
+from clef_fp8.measure.eval_set import COPY, NOISE, ORIGINAL, fill_batches, not_finite, pad, sampled_nll
 from clef_fp8.measure.metrics import CaseMetrics
 from clef_fp8.measure.running.model import Model
 from clef_fp8.measure.running.streamed import StreamedModel, showing_progress
@@ -160,7 +160,7 @@ class ClefEvalSet:
     def save_runs(self, folder: Path) -> None:
         """Each names its weights as a server would."""
         hashes = {path: hash_weights(head.release) for path, head in self.heads.items()}
-        for role in self.runs.keys() - {ADVISED, SERVED}:
+        for role in self.runs.keys() & {ORIGINAL, COPY, NOISE}:
             run, head = self.runs[role], self.heads[self.folders[role]]
             run["serving"] = describe_serving(head.release, hashes[head.release.folder], head.backend)
             for record in run["requests"]:

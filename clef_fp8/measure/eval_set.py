@@ -10,7 +10,7 @@ from clef_fp8.measure.errors import BrokenCopy
 from clef_fp8.measure.metrics import CaseMetrics
 from clef_fp8.measure.running.streamed import StreamedModel
 
-ORIGINAL, COPY, NOISE, ADVISED, SERVED = "original", "copy", "noise", "advised", "served"
+ORIGINAL, COPY, NOISE, ADVISED, SERVED, DEEP_GEMM = "original", "copy", "noise", "advised", "served", "deep_gemm"
 
 
 class EvalSet(Protocol):
@@ -50,6 +50,7 @@ def sampled_nll(logits: torch.Tensor, generator: torch.Generator) -> torch.Tenso
 
 def not_finite(role: str, where: str) -> ConversionError:
     if role not in (ORIGINAL, NOISE):
-        return BrokenCopy(f"The copy gives NaN or infinity on {where}{', in its second run' * (role == SERVED)}.")
+        run = {SERVED: ", in its second run", DEEP_GEMM: ", as DeepGEMM rounds it"}.get(role, "")
+        return BrokenCopy(f"The copy gives NaN or infinity on {where}{run}.")
     remedy = "in BF16. --no-noise leaves that run out" if role == NOISE else "so nothing can be compared with it"
     return ConversionError(f"The original gives NaN or infinity on {where}, {remedy}.")

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,9 +16,10 @@ from clef_fp8.base.log import format_size, log, some_of
 from clef_fp8.base.options import DEFAULT_CONTEXT, DEFAULT_TOKENS
 from clef_fp8.measure.differences import compare_around_weights, compare_unused, count_unreached_experts
 from clef_fp8.measure.errors import first_line
-from clef_fp8.measure.eval_set import ADVISED, COPY, NOISE, ORIGINAL, SERVED, EvalSet
+from clef_fp8.measure.eval_set import ADVISED, COPY, DEEP_GEMM, NOISE, ORIGINAL, SERVED, EvalSet
 from clef_fp8.measure.language import LanguageEvalSet
 from clef_fp8.measure.metrics import CaseMetrics, break_down, pooled, summarize
+from clef_fp8.measure.running.deep_gemm import suits_deep_gemm
 from clef_fp8.measure.running.model import Model, open_model
 from clef_fp8.measure.running.streamed import StreamedModel
 from clef_fp8.measure.running.weights import ModelFiles, open_files
@@ -157,6 +159,8 @@ def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[CaseMetrics]
     log.info("%s, on %s. The largest part in memory takes %s in F32.", work, device, largest)
     if not args.no_noise and (noise := start_noise(original, device, warnings)):
         models[NOISE] = noise
+    if not args.no_deep_gemm and any(map(suits_deep_gemm, copy.files.quantized.values())):
+        models[DEEP_GEMM] = in_f32(load(replace(copy.files, in_deep_gemm=True)))
     has_limit = args.max_kl is not None or args.min_agreement is not None
     if has_limit:
         models[SERVED] = start_second_run(original, copy, device, has_noise=NOISE in models)
@@ -168,8 +172,9 @@ def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[CaseMetrics]
     warnings += find_warnings(eval_set, models, metrics[COPY])
 
     figures, count = summarize(metrics[COPY]), len(pooled(metrics[COPY], "kl"))
-    second_run = describe_second_run(models[SERVED], metrics) if has_limit else None
-    verdict = judge(args, [figures, second_run], unmeasured) if second_run else None
+    noise_figures, deep_gemm = (summarize(metrics[role]) if role in metrics else None for role in (NOISE, DEEP_GEMM))
+    second_run = describe_second_run(models[SERVED], summarize(metrics[SERVED]), noise_figures) if has_limit else None
+    verdict = judge(args, [run for run in (figures, second_run, deep_gemm) if run], unmeasured) if has_limit else None
     if verdict == "PASS" and count < eval_set.fewest:
         measured = f"{count:,} {eval_set.predictions}"
         raise ConversionError(f"The limits are met, but on {measured}, and a PASS takes {eval_set.fewest:,} or more.")
@@ -177,8 +182,9 @@ def compare(args: argparse.Namespace) -> tuple[Json, dict[str, list[CaseMetrics]
         clef.save_runs(args.runs)
     result = {"verdict": verdict, **figures} | {
         "limits": {"max_kl": args.max_kl, "min_agreement": args.min_agreement},
-        "noise": summarize(metrics[NOISE]) if NOISE in metrics else None,
+        "noise": noise_figures,
         "second_run": second_run,
+        "deep_gemm": deep_gemm,
         "unmeasured": unmeasured,
         "unmeasured_accepted": args.accept_unmeasured,
         "judged_by": judged_by,

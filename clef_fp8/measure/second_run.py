@@ -4,15 +4,12 @@ Weights that cancel in F32 need not in 16 bits. And rounding may turn an input t
 on a GPU that lacks the format.
 """
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.families.doubts import list_dtypes
-from clef_fp8.measure.eval_set import NOISE, SERVED
-from clef_fp8.measure.metrics import CaseMetrics, summarize
 from clef_fp8.measure.running.model import Model, open_model
 from clef_fp8.measure.running.streamed import StreamedModel
 
@@ -38,11 +35,9 @@ def start_second_run(original: Model, copy: Model, device: torch.device, *, has_
     return StreamedModel(replace(held, weights=weights), dtype, device)
 
 
-def describe_second_run(model: StreamedModel, metrics: Mapping[str, Sequence[CaseMetrics]]) -> Json:
-    figures = summarize(metrics[SERVED])
+def describe_second_run(model: StreamedModel, figures: Json, noise: Json | None) -> Json:
     kl, same = figures["kl_mean"], figures["same_top_token"]
-    if NOISE in metrics:
-        noise = summarize(metrics[NOISE])
+    if noise:
         kl = max(0, kl - NOISE_ALLOWED * noise["kl_mean"])
         same = min(1, same + NOISE_ALLOWED * (1 - noise["same_top_token"]))
-    return {"dtype": DTYPE_NAMES[model.dtype], "kl_mean": kl, "same_top_token": same}
+    return {"dtype": DTYPE_NAMES[model.dtype], "kl_mean": kl, "same_top_token": same, "with_noise": figures}

@@ -622,12 +622,6 @@ def test_so_do_activations_that_vllm_would_round_by_the_weights(compare, origina
     assert (status, "input_activations are none that go" in str(result["unmeasured"])) == (1, True)
 
 
-@pytest.mark.parametrize("scale_fmt", [None, "ue8m0"])
-def test_blocks_that_deepgemm_rounds_again_pass_with_a_warning(compare, original, tmp_path, scale_fmt):
-    status, _, said = compare(original, ours(original, tmp_path / "copy", "fp8-block", scale_fmt=scale_fmt), *LAX)
-    assert (status, "DeepGEMM rounds" in said) == (0, not scale_fmt)
-
-
 @pytest.mark.parametrize("scheme", ["MXFP4", "MXFP4A16"])
 def test_mx_weights_alone_pass_with_a_warning(compare, original, tmp_path, scheme):
     status, _, said = compare(original, ours(original, tmp_path / "copy", scheme), *LAX)

@@ -35,6 +35,7 @@ from clef_fp8.measure.running.activations import (
     read_roundings,
     share_scales,
 )
+from clef_fp8.measure.running.deep_gemm import by_powers_of_two, round_blocks_again, suits_deep_gemm
 from clef_fp8.measure.running.rounding import Rounding, nearest_float, widest
 
 DTYPES = {
@@ -68,10 +69,15 @@ class ModelFiles:
     source: Source
     quantization: QuantizationConfig | None
     held_in: torch.dtype | None = None  # to read it as transformers does: each weight by its own scale, in this dtype
+    in_deep_gemm: bool = False
 
     @property
     def family(self) -> Family:
         return family_of(self.source.config)
+
+    @property
+    def quantized(self) -> dict[str, StoredWeight]:
+        return read_quantized(self.source, self.quantization) if self.quantization else {}
 
     def read_bytes(self, tensor: Tensor) -> Array:
         return read_range(Folder(self.folder), tensor.file, tensor.offset, tensor.size)
@@ -106,6 +112,9 @@ class ModelFiles:
     def decode_again(self, stored: StoredWeight, scale: float) -> torch.Tensor:
         return nearest_float(self.decode(stored) / scale, 8) * scale
 
+    def decode_for_deep_gemm(self, stored: StoredWeight) -> torch.Tensor:
+        return round_blocks_again(self.decode(stored))
+
 
 def open_files(name: str) -> ModelFiles:
     """A model on the Hub is fetched into its cache, and what is there is held against the Hub's hashes."""
@@ -133,8 +142,7 @@ def find_fused_scales(files: ModelFiles, weights: Iterable[StoredWeight]) -> dic
 
 def list_weights(files: ModelFiles, *, weights_only: bool) -> dict[str, Weight]:
     """Every tensor of the files is one of these, or serves to decode one, or to round its input."""
-    tensors, quantization = files.source.tensors, files.quantization
-    quantized = read_quantized(files.source, quantization) if quantization else {}
+    tensors, quantization, quantized = files.source.tensors, files.quantization, files.quantized
     if not quantized:
         refuse_unread(list(tensors.values()), tensors)
     modules = [stored.weight.module for stored in quantized.values()]
@@ -150,7 +158,10 @@ def list_weights(files: ModelFiles, *, weights_only: bool) -> dict[str, Weight]:
             shape = (shape[0], shape[2], shape[1])
         scale = fused_scales.get(name)
         read = partial(files.decode_again, stored, scale) if scale else partial(files.decode, stored)
-        weights[name] = Weight(shape, read, (name,), True, roundings.get(module))
+        rounding = roundings.get(module)
+        if files.in_deep_gemm and suits_deep_gemm(stored):
+            read, rounding = partial(files.decode_for_deep_gemm, stored), rounding and by_powers_of_two(rounding)
+        weights[name] = Weight(shape, read, (name,), True, rounding)
         used.update(side.name for side in stored.side_inputs)
         used.update(module + ending for ending in (*SCALE_ENDINGS, GLOBAL_SCALE, ZERO_POINT))
     for name in tensors.keys() - used:

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from clef_fp8.base.options import DEFAULT_BLOCK, Options
 from clef_fp8.base.warnings import (
-    BLOCKS_ROUNDED_AGAIN,
     CACHE_SHARED,
     EXPERT_SCALES_DROPPED,
     LAST_LINEAR_SKIPPED,
@@ -143,8 +142,6 @@ def list_misreadings(description: Description) -> Iterator[CopyWarning]:
     yield from warn_of_unlike_head(modules.source.store, list_reordered_ties(layout, modules.source))
     if description.any_activations and schemes & {"MXFP4", "MXFP8"} and UNQUANTIZED in description.activations:
         yield MX_INPUTS_ROUNDED
-    if description.any_activations and ("fp8-block", DEFAULT_BLOCK) in kinds and not layout.scale_fmt:
-        yield BLOCKS_ROUNDED_AGAIN
     quantization = find_quantization(modules.source)
     if quantization and layout.method == MODELOPT:
         yield from list_modelopt_limits(quantization)
