@@ -63,17 +63,20 @@ def list_untried_modules(family: Family, quantized: Iterable[str], skipped: Iter
     yield from (module for module in linears if is_new(module) and not is_never_chosen(module))
 
 
+def read_dtype(config: Json) -> object:
+    return config.get("dtype") or config.get("torch_dtype")
+
+
 def list_dtypes(model: Source) -> set[str]:
     """Those in which an engine may load it, by torch's names. vLLM asks a tower's config too."""
     stored = (FLOAT_DTYPES.get(tensor.dtype) for tensor in model.tensors.values())
     sections = (each for each in (model.config, *model.config.values()) if isinstance(each, dict))
-    stated = (section.get("dtype") or section.get("torch_dtype") for section in sections)
-    return {str(each) for each in (*stored, *stated) if each}
+    return {str(each) for each in (*stored, *map(read_dtype, sections)) if each}
 
 
 def warn_of_dtype(config: Json, tensors: Iterable[Tensor]) -> Iterator[CopyWarning]:
     """transformers takes that of the first shard's first tensor, and vLLM one that holds them all."""
-    if not (config.get("dtype") or config.get("torch_dtype")):
+    if not read_dtype(config):
         dtypes = sorted({tensor.dtype for tensor in tensors} & FLOAT_DTYPES.keys())
         if len(dtypes) > 1:
             yield DTYPE_UNSTATED.about(dtypes=" and ".join(dtypes))
