@@ -122,7 +122,8 @@ FP8_HARDWARE = on_hardware(
     "refuses this; that of 0.32 runs it."
 )
 INT8_HARDWARE = on_hardware(
-    f"{TURING}, and has no INT8 kernel from Blackwell on. On a CPU with only AVX2, 0.32 adds error."
+    f"{TURING}, and has no INT8 kernel from Blackwell on. On AMD cards, 0.22 has none for experts. On a CPU with only "
+    "AVX2, 0.32 adds error."
 )
 W4A16_HARDWARE = on_hardware(
     f"{TURING}. On an x86 CPU it needs AVX-512, and with Intel AMX, 0.36 rounds the activations to 8 bits."
@@ -153,6 +154,11 @@ SQUARES_TRANSPOSED = in_vllm(
     "square-fp8",
     "Before Ada, or with activations in 16 bits, vLLM 0.22 runs square FP8 layers transposed, with no error: "
     "{modules}. 0.36 does not.",
+)
+BIASES_REORDERED = in_vllm(
+    "biases-reordered",
+    "vLLM's Marlin kernel reorders the biases of {modules}, and this family's class adds them in that order, with no "
+    "error. Marlin may run any scheme but int8, W8A8 and, from Ada on, FP8.",
 )
 OBLONG_BLOCKS = fails_in_vllm(
     "oblong-blocks",

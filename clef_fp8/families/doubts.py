@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.warnings import (
+    BIASES_REORDERED,
     CANNOT_BE_SKIPPED,
     DTYPE_UNSTATED,
     MODULES_UNTRIED,
@@ -104,6 +105,9 @@ def list_doubts(
 ) -> Iterator[CopyWarning]:
     yield from warn_of_lone_queries(source.config, [*quantized, *skipped])
     yield from warn_of_mistaken(family, method, quantized, skipped)
+    apart = (module for module in quantized if family.biases_apart and name_kind(module) in family.biases_apart)
+    if biased := [module for module in apart if f"{module}.bias" in source.tensors]:
+        yield BIASES_REORDERED.about(pick_examples(biased))
     quantized, skipped = pick_examples(quantized), pick_examples(skipped)  # the first layer's stand for all
     if prefixes := list(list_untried_prefixes(family, source, quantized)):
         yield PREFIX_UNTRIED.about(prefixes)

@@ -52,6 +52,7 @@ class Family(ModuleRules):
     ends_in_linear: bool = False  # its last layer does, with no norm after it
     spellings: frozenset[str] = frozenset()  # the prefixes and classes in which its layers were tried
     module_kinds: frozenset[str] = frozenset()  # that its miniatures have, as `doubts.name_kind` names them
+    biases_apart: frozenset[str] = frozenset()  # of those, the Linears whose bias vLLM's class adds by itself
     # Learned replacements of names' prefixes, made after the substitutions: a table for each version that differs.
     transformers_prefixes: Sequence[Mapping[str, str]] = ()
     vllm_prefixes: Sequence[Mapping[str, str]] = ()

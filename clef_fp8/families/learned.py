@@ -38,6 +38,7 @@ def with_learned_layers(family: Family, row: Json) -> Family:
         skipped={rf"(^|\.){pattern}$": reason for pattern, reason in skipped.items()},
         fused=merge_groups([*family.fused, *row.get("fused", ())]),
         joined=[*family.joined, *row.get("joined", ())],
+        biases_apart=set(row.get("biases_apart", ())),
         needs_stored_head=family.needs_stored_head or "needs_stored_head" in row,
         ends_in_linear=family.ends_in_linear or "ends_in_linear" in row,
         stacks=Stacks(**row["stacks"]) if "stacks" in row else family.stacks,

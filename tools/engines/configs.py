@@ -54,7 +54,7 @@ SETTINGS: dict[str, Json] = {
     "dots1": {"moe_layer_freq": 1, "scoring_func": "sigmoid"},
     "emu3": IMAGE_TOKENS | {"vq_config": {"base_channels": 32, "codebook_size": 64}},
     "exaone_moe": {"is_moe_layer": [False, True, True]},
-    "falcon": {"ffn_hidden_size": 4 * WIDTH},
+    "falcon": {"ffn_hidden_size": 4 * WIDTH, "bias": True},
     "falcon_h1": MAMBA | {"mamba_d_ssm": 512, "mamba_d_head": 64},
     "flint": {"decoder_sparse_step": 1},
     "gemma4": {"vision_config": TOWER | {"num_key_value_heads": 2, "position_embedding_size": 16}},

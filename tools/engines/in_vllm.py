@@ -220,7 +220,7 @@ def ask_in_format(folder: Path, settings: Json, list_attribute: str, reader: str
             _, prefix, mappers = asked[layer]
             rules = [rule for mapper in mappers for rule in list_rules(mapper)]
             layers[-1] |= {"name": prefix, "rules": rules, "has_mapper": bool(mappers)}
-            layers[-1]["class"] = type(layer).__name__
+            layers[-1] |= {"class": type(layer).__name__, "returns_bias": getattr(layer, "skip_bias_add", False)}
     heads = [prefix for layer, (_, prefix, _) in asked.items() if isinstance(layer, ParallelLMHead)]
     return layers + [{"stored": [], "is_quantizable": False, "listed_as": None, "head": name} for name in heads]
 

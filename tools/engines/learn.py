@@ -262,6 +262,7 @@ def learn_family(folders: Sequence[Path]) -> Json:
         "skipped": shorten(skipped, known - skipped.keys()),
         "fused": sorted(sorted(group) for group in groups if len(group) > 1 and group not in ORDINARY.fused),
         "joined": sorted({name_members(each["joined"]) for each in layers if each.get("joined")}),
+        "biases_apart": sorted({name_kind(name) for it in layers if it.get("returns_bias") for name in it["stored"]}),
         "tied_heads": sorted({name for answer in in_transformers for name in list_tied_heads(answer)}),
         "ties_by_default": any(answer["ties_by_default"] for answer in in_transformers),
         "ends_in_linear": any(numbers_in(name) for answer in in_transformers for name in answer["skipped_by_default"]),

@@ -63,6 +63,9 @@ def build(classes: dict[str, tuple[str, str]], folder: Path) -> Json:
         # Matrices and rows of unlike sizes give unlike scales, so that a scale in the wrong place shows.
         for weight, size in zip(matrices, cycle(SIZES)):
             weight.normal_(std=size).mul_(0.5 + torch.rand(*weight.shape[:-1], 1))
+        for name, bias in model.named_parameters():
+            if name.endswith(".bias"):
+                bias.normal_(std=0.1)  # they start as zeros, which look the same in any order
     model.save_pretrained(folder / "original")
     respell_as_released(folder / "original", architecture)
     return {"class": class_name}

@@ -175,6 +175,17 @@ def test_and_so_do_experts_in_unusual_blocks(tmp_path, side):
         assert (verdict.ok, "as if blocks were 128×128" in str(verdict.warnings)) == (True, side != 128)
 
 
+@pytest.mark.parametrize(("model_type", "bias"), [("falcon", True), ("falcon", False), ("gpt_neox", True)])
+def test_and_so_do_biases_that_vllms_class_adds_by_itself(tmp_path, model_type, bias):
+    sizes = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 64}
+    config = transformers.AutoConfig.for_model(model_type, bias=bias, intermediate_size=128, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path / "source")
+    convert(tmp_path / "source", tmp_path / "copy", scheme="W8A16")
+    for is_audit in (False, True):
+        verdict = verify(tmp_path / "copy", src=tmp_path / "source", allow_faithful=is_audit)
+        assert (verdict.ok, "reorders the biases" in str(verdict.warnings)) == (True, bias and model_type == "falcon")
+
+
 @pytest.mark.parametrize("scheme", ["MXFP4", "MXFP4A16", "MXFP8"])
 def test_ungated_experts_in_mxfp4_get_a_warning_with_and_without_a_manifest(tmp_path, scheme):
     source = save_miniature(FAMILIES["Nemotron 3 Nano"], tmp_path / "source")
