@@ -628,15 +628,17 @@ def test_mx_weights_alone_pass_with_a_warning(compare, original, tmp_path, schem
     assert (status, "On Blackwell" in said) == (0, scheme == "MXFP4A16")
 
 
-@pytest.mark.parametrize("change", [{"symmetric": False}, {"num_bits": 4}])
-def test_so_do_fp8_activations_with_a_zero_point_or_fewer_bits(compare, original, miniature, tmp_path, change):
-    copy = shutil.copytree(miniature("Llama 3", "FP8_DYNAMIC"), tmp_path / "copy")
+@pytest.mark.parametrize("scheme", ["FP8_DYNAMIC", "W8A8"])
+@pytest.mark.parametrize("change", [{"symmetric": False}, {"num_bits": 4}, {"strategy": "tensor"}])
+def test_activations_of_no_known_scheme_bar_a_pass(compare, original, miniature, tmp_path, scheme, change):
+    """With zero points, vLLM 0.22's ROCm kernel gives NaN in F16, and 0.36's experts ignore them."""
+    copy = shutil.copytree(miniature("Llama 3", scheme), tmp_path / "copy")
     edit_quantization(copy, lambda _, group: group["input_activations"].update(change))
     status, result, _ = compare(original, copy, *LAX)
     assert (status, "input_activations are none that go" in str(result["unmeasured"])) == (1, True)
 
 
-def test_static_integer_activations_may_have_one(compare, original, copy):
+def test_static_zero_points_are_still_simulated(compare, original, copy):
     def add_scales(tensors):
         for module in [name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")]:
             tensors[f"{module}.input_scale"] = torch.tensor([0.05])
@@ -644,8 +646,8 @@ def test_static_integer_activations_may_have_one(compare, original, copy):
 
     static = {"symmetric": False, "dynamic": False, "strategy": "tensor"}
     edit_quantization(edit_tensors(copy, add_scales), lambda _, group: group["input_activations"].update(static))
-    status, result, _ = compare(original, copy, *LAX)
-    assert (status, result["unmeasured"]) == (0, [])
+    status, result, _ = compare(original, copy, *LAX, "--accept-unmeasured")
+    assert (status, result["copy"]["rounds_activations"], bool(result["unmeasured"])) == (0, True, True)
     edit_tensors(copy, lambda tensors: tensors["model.layers.0.self_attn.q_proj.input_zero_point"].fill_(127))
     status, _, said = compare(original, copy, *LAX)
     assert (status, "vLLM keeps one input scale and zero point" in said) == (2, True)

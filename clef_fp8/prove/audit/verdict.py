@@ -18,7 +18,7 @@ from clef_fp8.families.table import family_of
 from clef_fp8.make.commands import Request
 from clef_fp8.make.stream import REMOTE_FILES_AT_ONCE
 from clef_fp8.prove.audit.config.declarations import UNDECLARED, check_declarations
-from clef_fp8.prove.audit.config.misreading import list_misreadings
+from clef_fp8.prove.audit.config.misreading import list_misreadings, warn_of_mx_inputs
 from clef_fp8.prove.audit.files.comparison import FileComparison
 from clef_fp8.prove.audit.layout import Layout, read_beside, read_layout, see_as_unquantized
 from clef_fp8.prove.audit.sides import CONNECTIONS, Side, fetch_and_check, open_copy_side, open_original_side
@@ -75,13 +75,13 @@ def check_around_weights(original_store: Store, copy_store: Store) -> tuple[File
         files.fail(ADAPTER, ["transformers applies an adapter, and it was not applied here"])
     try:
         layout = read_beside(copy.source, *see_as_unquantized(original.source))
-        description, misdeclared = check_declarations(copy, family, layout, any_activations=True)
+        description, misdeclared = check_declarations(copy, family, layout)
         pairing = pair_tensors(copy.source, family, layout, description.activation_scales)
     except ConversionError as error:
         files.fail(CONFIG, [str(error).removesuffix(".")])
         pairing, faults, warnings = Pairing(), {}, []
     else:
-        warnings = list(map(str, [*files.warnings, *list_misreadings(description)]))
+        warnings = list(map(str, [*files.warnings, *list_misreadings(description), *warn_of_mx_inputs(description)]))
         for name, found in misdeclared.items():
             files.fail(name, [fault for fault in found if fault != UNDECLARED])  # the copy need not be quantized
         dequantized = layout.decoded.keys() & layout.unquantized.keys()

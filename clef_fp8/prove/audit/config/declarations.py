@@ -45,16 +45,14 @@ def list_config_faults(config: Json, description: Description) -> Iterator[str]:
         yield "by its expert_dtype, or that key's default, engines take its experts for FP4"
 
 
-def check_declarations(
-    copy: Side, family: Family, layout: Layout, *, any_activations: bool = False
-) -> tuple[Description, dict[str, list[str]]]:
+def check_declarations(copy: Side, family: Family, layout: Layout) -> tuple[Description, dict[str, list[str]]]:
     """What the configs say, and what is wrong in each file that holds one."""
     weights = (qweight.weight for qweight in layout.quantized.values())
     modules = list_modules(copy.source, family, weights, layout.unquantized.values())
-    description = Description(layout, modules, any_activations)
+    description = Description(layout, modules)
     faults = {CONFIG: list(list_config_faults(copy.source.config, description))}
     if layout.method == MODELOPT and MODELOPT_CONFIG in copy.others:
-        first, description = description, Description(layout, modules, any_activations)
+        first, description = description, Description(layout, modules)
         faults[MODELOPT_CONFIG] = description.check(copy.read_object(MODELOPT_CONFIG))
         said = [(each.activations, each.activation_scales) for each in (first, description)]
         if first.activations and said[0] != said[1]:  # vLLM may read either
@@ -62,6 +60,6 @@ def check_declarations(
     if family.renamed_only_as_text and layout.method != MODELOPT:
         renamings = family_of(list_sections(copy.source.config)[-1]).renamings  # only these reach the list's entries
         as_text = replace(family, renamed_only_as_text=False, renamings=renamings, unstored_modules=())
-        _, faults_as_text = check_declarations(copy, as_text, layout, any_activations=any_activations)
+        _, faults_as_text = check_declarations(copy, as_text, layout)
         description.misleads_text_model = faults_as_text != faults
     return description, faults

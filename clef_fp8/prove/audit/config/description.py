@@ -45,7 +45,6 @@ MISDESCRIBED = "it does not describe the tensors of"
 class Description:
     layout: Layout
     modules: Modules
-    any_activations: bool = False  # may go with the weights, and not only those of a known scheme
     activation_scales: set[str] = field(default_factory=set)  # the tensors that the config calls for
     activations: set[str] = field(default_factory=set)  # what it says of them
     faults: dict[str, set[str]] = field(default_factory=dict)  # the modules that each concerns
@@ -87,8 +86,7 @@ class Description:
 
     def is_one_number(self, name: str) -> bool:
         tensor = self.layout.unquantized.get(name)
-        dtypes = ["I8"] if name.endswith("zero_point") else FLOAT_DECODERS
-        return bool(tensor and tensor.dtype in dtypes and tensor.shape in {(), (1,)})
+        return bool(tensor and tensor.dtype in FLOAT_DECODERS and tensor.shape in {(), (1,)})
 
     def take_activations(self, qweight: QuantizedWeight, scales: Sequence[str]) -> None:
         self.activations.add(f"{'static' if scales else 'dynamic'} {qweight.args.bits}-bit {qweight.args.type}")
@@ -241,7 +239,7 @@ class Description:
         if activations is None and layout_of(qweight) != "int-quantized":
             self.activations.add(UNQUANTIZED)
             return
-        for allowed, scales in list_activations(qweight, is_simulated=self.any_activations):
+        for allowed, scales in list_activations(qweight):
             if activations and not unexpected(with_defaults(activations), allowed):
                 self.take_activations(qweight, scales)
                 return

@@ -120,6 +120,13 @@ def list_reordered_ties(layout: Layout, copy: Source) -> Iterator[tuple[Tensor, 
             yield pair
 
 
+def warn_of_mx_inputs(description: Description) -> Iterator[CopyWarning]:
+    """For a caller that measures the copy as its config declares it."""
+    schemes = set(map(name_scheme, description.layout.quantized.values()))
+    if schemes & {"MXFP4", "MXFP8"} and UNQUANTIZED in description.activations:
+        yield MX_INPUTS_ROUNDED
+
+
 def list_misreadings(description: Description) -> Iterator[CopyWarning]:
     """What the verdict on the copy's origin does not say. Our own copies get the same warnings."""
     layout, modules, family = description.layout, description.modules, description.modules.family
@@ -140,8 +147,6 @@ def list_misreadings(description: Description) -> Iterator[CopyWarning]:
     originals = [each for each in layout.original.tensors.values() if each.name not in layout.decoded]
     yield from warn_of_dtype(modules.source.config, [*modules.source.tensors.values(), *originals])
     yield from warn_of_unlike_head(modules.source.store, list_reordered_ties(layout, modules.source))
-    if description.any_activations and schemes & {"MXFP4", "MXFP8"} and UNQUANTIZED in description.activations:
-        yield MX_INPUTS_ROUNDED
     quantization = find_quantization(modules.source)
     if quantization and layout.method == MODELOPT:
         yield from list_modelopt_limits(quantization)

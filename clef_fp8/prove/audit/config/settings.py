@@ -104,27 +104,19 @@ def check_weights(common_layout: object, group: Json, qweight: QuantizedWeight) 
     yield from (f"{setting} for the weights of" for setting in unexpected(weights, allowed))
 
 
-def list_activations(qweight: QuantizedWeight, *, is_simulated: bool) -> Iterator[tuple[Allowed, Sequence[str]]]:
+def list_activations(qweight: QuantizedWeight) -> Iterator[tuple[Allowed, Sequence[str]]]:
     """The settings that go with such weights in a known scheme, each with the calibrated tensors that it needs.
 
-    A caller that simulates them takes a few more, except where vLLM chooses the activations' rounding by the weights.
+    Others are not safe to simulate either. vLLM may go by the weights instead, or drop an expert's zero points.
     """
     block, layout, common = qweight.args.block, layout_of(qweight), common_args(qweight)
+    if layout == PackedInt.layout:
+        return
     if layout == Nvfp4.layout:
         local: Allowed = {"strategy": ["tensor_group"], "dynamic": ["local"], "group_size": [NVFP4.block[1]]}
         yield {**common, **local}, ["input_global_scale"]
-        return
-    if block not in (ROW, TENSOR) and layout != PackedInt.layout:
-        yield {**common, "strategy": ["group"], "dynamic": [True], "group_size": [block[1]]}, []
-        return
-    if layout != PackedInt.layout:
+    elif block in (ROW, TENSOR):
         yield {**common, "strategy": ["token"], "dynamic": [True]}, []
         yield {**common, "strategy": ["tensor"]}, ["input_scale"]
-    if is_simulated:
-        bits = [4, 8] if qweight.args.type == "int" else [8]  # vLLM runs FP8 whatever this says
-        common = {**common, "num_bits": bits, "scale_dtype": [None], "zp_dtype": [None, "torch.int8"]}
-        yield {**common, "strategy": ["token", "tensor"], "dynamic": [True]}, []
-        yield {**common, "strategy": ["tensor"]}, ["input_scale"]
-    if is_simulated and qweight.args.type == "int":
-        yield {**common, "symmetric": [False], "strategy": ["token", "tensor"], "dynamic": [True]}, []
-        yield {**common, "symmetric": [False], "strategy": ["tensor"]}, ["input_scale", "input_zero_point"]
+    else:
+        yield {**common, "strategy": ["group"], "dynamic": [True], "group_size": [block[1]]}, []

@@ -86,7 +86,7 @@ def compare_pairs(
 def find_unusable(store: Store, layout: Layout, names: Iterable[str]) -> Iterator[tuple[str, str]]:
     """An activation's scale must be a positive number, also once transformers has cast it to the model's dtype."""
     dtypes = sorted(list_dtypes(layout.original) & STORED_DTYPES.keys()) if layout.method != MODELOPT else []
-    scales = (layout.unquantized[name] for name in names if not name.endswith("zero_point"))
+    scales = (layout.unquantized[name] for name in names)
     with for_walking(store) as walked, np.errstate(all="ignore"):
         for tensor in sorted(scales, key=lambda tensor: (tensor.file, tensor.offset)):
             values = as_f32(tensor.dtype, read_whole(walked, tensor))
