@@ -5,7 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE  # or torch and vLLM are compiled at every impo
 REAL_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac
 
 .DEFAULT_GOAL := manifest
-.PHONY: test-quality test-slurm script demo test lint reproduce manifest engines models presets benchmark quality portability pins core dev vllm vllm-mi210
+.PHONY: test-quality test-slurm script demo test lint reproduce manifest engines served models presets benchmark quality portability pins core dev vllm vllm-mi210
 
 demo:  ## the whole chain on a miniature Clef, on the CPU
 	./run_all.sh --demo
@@ -41,6 +41,9 @@ manifest: script  ## the same, and refresh MANIFEST.json with it; this fails if 
 engines: dev vllm vllm-mi210  ## learn the families from the engines, try each, and rewrite docs/models.md's table
 	rm -rf build/engines
 	$(DEV)/python -m tools.engines $(ARGS)
+
+served: dev  ## ARGS='VLLM_PYTHON build/engines/FAMILY...': the copies' loss with real kernels, after `make engines`
+	OMP_NUM_THREADS=1 $(DEV)/python -m tools.served $(ARGS)
 
 models: dev vllm  ## the miniatures of tests/families in every scheme
 	CLEF_SWEEP=all OMP_NUM_THREADS=1 $(DEV)/python -m pytest -q tests/families $(ARGS)
