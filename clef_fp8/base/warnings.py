@@ -225,8 +225,8 @@ UNLIKE_HEAD = CopyWarning(
 )
 DTYPE_UNSTATED = CopyWarning(
     "dtype-unstated",
-    "The config states no dtype, and there are tensors in {dtypes}. Engines then choose by those, and may run the copy "
-    "in another dtype than the original. Give them the dtype.",
+    "The config states no dtype, and the tensors or the index have {dtypes}. Engines then choose by those, and may "
+    "run the copy in another dtype than the original. Give them the dtype.",
 )
 
 CANNOT_BE_SKIPPED = fails_in_vllm(

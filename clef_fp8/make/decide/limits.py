@@ -34,7 +34,7 @@ def list_single_experts(jobs: Iterable[Job]) -> list[Job]:
 def list_source_limits(source: Source, jobs: Sequence[Job]) -> Iterator[CopyWarning]:
     stored = [tensor for job in jobs for tensor in job.outputs]
     yield from warn_of_latents(stored)
-    yield from warn_of_dtype(source.config, stored)
+    yield from warn_of_dtype(source, stored)
     yield from warn_of_side_files(source)
     if strays := without_draft_layers(list_outside_shards(source), source.config):
         yield NEWLY_INDEXED.about(strays)

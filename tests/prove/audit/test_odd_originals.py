@@ -21,6 +21,7 @@ from prove.audit.copies import (
 from safetensors.torch import save_file
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
+import clef_fp8
 from clef_fp8 import convert, plan, verify
 
 
@@ -212,7 +213,7 @@ def test_a_tokenizers_length_may_not_gain_or_lose_its_newer_name(tmp_path, keys)
     assert_different(verify(copy, src=source), name, "model_max_length, in vLLM,")
 
 
-def test_the_dtype_of_an_index_may_not_be_dropped(tmp_path):
+def test_the_dtype_of_an_index_may_not_be_dropped_or_outranked(tmp_path):
     source = tiny_llama(tmp_path / "source")
     edit_file(source / "config.json", lambda config: config.pop("torch_dtype"))
     edit_json(source / INDEX, metadata={"dtype": "float32"})
@@ -220,6 +221,12 @@ def test_the_dtype_of_an_index_may_not_be_dropped(tmp_path):
     dtypes = [transformers.AutoModelForCausalLM.from_pretrained(folder).dtype for folder in (source, copy)]
     assert dtypes == [torch.float32, torch.bfloat16]
     assert_different(verify(copy, src=source), INDEX, "dtype is absent")
+    assert "the index have bfloat16 and float32" in str(clef_fp8.plan(source, scheme="W8A16").known_limits)
+
+    edit_json(copy / INDEX, metadata={"dtype": "float32"})
+    edit_json(copy / "config.json", dtype="bfloat16")
+    assert transformers.AutoModelForCausalLM.from_pretrained(copy).dtype == torch.bfloat16
+    assert_different(verify(copy, src=source), "config.json", "dtype")
 
 
 @pytest.mark.parametrize("key", ["rope_parameters", "rope_scaling"])

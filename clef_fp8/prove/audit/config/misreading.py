@@ -145,7 +145,7 @@ def list_misreadings(description: Description) -> Iterator[CopyWarning]:
     yield from family.list_limits(options, has_quantized_experts=any(experts), has_skipped_experts=not all(experts))
     yield from list_doubts(family, modules.source, layout.method, modules.quantized, modules.skipped)
     originals = [each for each in layout.original.tensors.values() if each.name not in layout.decoded]
-    yield from warn_of_dtype(modules.source.config, [*modules.source.tensors.values(), *originals])
+    yield from warn_of_dtype(modules.source, [*modules.source.tensors.values(), *originals])
     yield from warn_of_unlike_head(modules.source.store, list_reordered_ties(layout, modules.source))
     quantization = find_quantization(modules.source)
     if quantization and layout.method == MODELOPT:
