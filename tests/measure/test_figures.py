@@ -43,7 +43,8 @@ def assert_close(result, expected, tolerance):
 @pytest.mark.parametrize("scheme", ["int8", "FP8_BLOCK", "W4A16"])
 def test_the_figures_are_those_of_transformers(compare, miniature, prose, scheme):
     original, copy = miniature("Llama 3"), miniature("Llama 3", scheme)
-    status, result, _ = compare(original, copy, "--text", prose, *QUICK, "--batch", 120)
+    # On the reference's device: each token's largest value is a tie in INT8, which a GPU may break otherwise.
+    status, result, _ = compare(original, copy, "--text", prose, *QUICK, "--batch", 120, "--device", "cpu")
     assert (status, result["tokens"], result["unmeasured"]) == (0, sum(map(len, passages_of(original, 120))), [])
     assert result["copy"]["rounds_activations"] == (scheme != "W4A16")
     assert_close(result, reference_figures("Llama 3", original, copy, passages_of(original, 120)), 0.002)

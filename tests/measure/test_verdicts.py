@@ -63,9 +63,9 @@ class WithSpares(Own):
         )
         layer.experts = torch.nn.ModuleList(experts)
 
-        def call_some(*_):
-            layer.idle.up_proj(torch.ones(0, 128))
-            layer.experts[0].up_proj(torch.ones(1, 128))
+        def call_some(_, inputs):
+            layer.idle.up_proj(inputs[0].new_ones(0, 128))
+            layer.experts[0].up_proj(inputs[0].new_ones(1, 128))
 
         layer.mlp.register_forward_pre_hook(call_some)
 """
@@ -525,7 +525,7 @@ def test_the_second_run_has_each_weights_own_scale_in_16_bits(miniature, origina
     ],
 )
 def test_the_second_run_takes_f16_wherever_an_engine_finds_it(stated, tensors, dtype):
-    source = SimpleNamespace(config=stated, tensors={"weight": SimpleNamespace(dtype=tensors)})
+    source = SimpleNamespace(config=stated, tensors={"weight": SimpleNamespace(dtype=tensors)}, weight_map={})
     assert choose_dtype(SimpleNamespace(files=SimpleNamespace(source=source))) == dtype
 
 
