@@ -4,30 +4,30 @@
 Contents, by line. The data goes: store -> origin -> decide -> plan -> stream -> read back -> publish.
 
 The recipe, 325 lines:
-  2030  kernels/scalars               rounding to E4M3
-  2178  kernels/blocks                the loops over a block
-  2295  kernels/recipe                each block's scale, and each value
-  2613  make/decide/selection         which weights are skipped
-  3011  make/decide/recipe            the tensors, config.json and recipe.yaml
+  2043  kernels/scalars               rounding to E4M3
+  2191  kernels/blocks                the loops over a block
+  2308  kernels/recipe                each block's scale, and each value
+  2626  make/decide/selection         which weights are skipped
+  3024  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   106  base/errors                     1683  checkpoint/inventory            3500  make/workdir
-   141  base/threads                    1790  checkpoint/quantization         3685  make/run
-   254  base/log                        1848  checkpoint/source               3766  make/results
-   324  base/jsonfile                   1991  kernels/caching                 3816  make/commands
-   385  checkpoint/files                2087  kernels/jobs                    3961  make/editions/quantization_md
-   422  checkpoint/tensors              2313  base/warnings                   4061  make/editions/rules
-   560  checkpoint/store                2401  checkpoint/patterns             4107  prove/results
-   694  checkpoint/clef                 2451  families/modules                4126  prove/check
-   727  checkpoint/hashes               2570  formats/compressed_tensors      4293  prove/record
-   864  base/disk                       2659  make/editions/tables            4334  prove/resume
-   892  checkpoint/hub/cursors          2756  make/decide/advice              4366  prove/commands
-   956  checkpoint/hub/model            2815  make/decide/conversion          4507  prove/reference
-  1168  base/options                    2873  make/readme                     4597  cli/arguments
-  1257  checkpoint/manifest             2993  make/rules                      4691  cli/display
-  1391  checkpoint/origin               3108  make/plan                       4777  cli/run
-  1590  checkpoint/card                 3194  make/stream                     4881  cli/quantize_fp8
-  1617  checkpoint/headers              3393  make/output
+   106  base/errors                     1696  checkpoint/inventory            3513  make/workdir
+   141  base/threads                    1803  checkpoint/quantization         3698  make/run
+   254  base/log                        1861  checkpoint/source               3779  make/results
+   324  base/jsonfile                   2004  kernels/caching                 3829  make/commands
+   385  checkpoint/files                2100  kernels/jobs                    3974  make/editions/quantization_md
+   422  checkpoint/tensors              2326  base/warnings                   4074  make/editions/rules
+   560  checkpoint/store                2414  checkpoint/patterns             4120  prove/results
+   694  checkpoint/clef                 2464  families/modules                4139  prove/check
+   727  checkpoint/hashes               2583  formats/compressed_tensors      4306  prove/record
+   864  base/disk                       2672  make/editions/tables            4347  prove/resume
+   892  checkpoint/hub/cursors          2769  make/decide/advice              4379  prove/commands
+   956  checkpoint/hub/model            2828  make/decide/conversion          4520  prove/reference
+  1168  base/options                    2886  make/readme                     4610  cli/arguments
+  1257  checkpoint/manifest             3006  make/rules                      4704  cli/display
+  1391  checkpoint/origin               3121  make/plan                       4790  cli/run
+  1603  checkpoint/card                 3207  make/stream                     4894  cli/quantize_fp8
+  1630  checkpoint/headers              3406  make/output
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -1406,9 +1406,9 @@ class Origin:
 
     @property
     def is_clef_flash(self) -> bool:
-        """By content, since several revisions hold the same files."""
-        large = {name: digest for name, (_, digest) in CLEF_FLASH_FILES.items() if len(digest) == SHA256_DIGITS}
-        return all(name in self.expected and digest in self.expected[name].digests for name, digest in large.items())
+        """By content, since several revisions hold the same files. One more that loaders read makes another model."""
+        has_more = any(map(READ_BY_LOADERS.fullmatch, self.expected.keys() - clef_flash_digests().keys()))
+        return not has_more and not find_contradictions(clef_flash_hashes(), self.expected)
 
 
 @dataclass(frozen=True)
@@ -1440,7 +1440,7 @@ def decide_origin(request: SourceRequest, manifest: Manifest | None, *, distrust
     elif manifest and not request.unverified:
         origin = manifest_origin(manifest)
         if distrust:
-            candidates = CLEF_FLASH_EXTRAS if origin.is_clef_flash else store.names()
+            candidates = CLEF_FLASH_EXTRAS if stands_for_clef_flash(store, origin) else store.names()
             origin = replace(origin, unhashed=origin.unhashed.union(filter(READ_BY_LOADERS.fullmatch, candidates)))
     elif request.clef_by_default and isinstance(store, Folder) and not request.unverified:
         origin = published_origin(CLEF_FLASH)
@@ -1454,7 +1454,7 @@ def decide_origin(request: SourceRequest, manifest: Manifest | None, *, distrust
         return store, published
     wanted = origin.expected.keys() | origin.unhashed
     listed = {name: published.expected.get(name, each) for name, each in store.expected.items() if name in wanted}
-    return store, replace(published, expected=join_hashes(origin.expected, listed))
+    return store, replace(published, expected=join_hashes(origin.expected, listed), unhashed=origin.unhashed)
 
 
 def open_store(src: str | Path | None, manifest: Manifest | None) -> Store:
@@ -1490,13 +1490,26 @@ def clef_flash_hashes() -> dict[str, ExpectedHash]:
     return {name: ExpectedHash(size, (digest,)) for name, (size, digest) in CLEF_FLASH_FILES.items()}
 
 
+def clef_flash_extras() -> dict[str, ExpectedHash]:
+    return {name: ExpectedHash(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items()}
+
+
+def clef_flash_digests() -> dict[str, tuple[str, ...]]:
+    return {name: each.digests for name, each in (clef_flash_hashes() | clef_flash_extras()).items()}
+
+
 def hub_origin(model: HubModel) -> Origin:
-    """Of Clef-Flash, only the recipe's files are read, and our hashes outrank the Hub's."""
+    """Of Clef-Flash, only the recipe's files are read. Under its pinned name, our hashes outrank the Hub's."""
     origin = Origin(Trust.HUB, model.expected, str(model))
-    if origin.is_clef_flash or names_clef_flash(str(model)):
-        extras = {name: each for name, each in model.expected.items() if name in CLEF_FLASH_EXTRAS}
-        return replace(origin, expected=extras | clef_flash_hashes())
-    return origin
+    of_recipe = {name: each for name, each in model.expected.items() if name in clef_flash_digests()}
+    if names_clef_flash(str(model)):
+        return replace(origin, expected=of_recipe | clef_flash_hashes())
+    return replace(origin, expected=of_recipe) if origin.is_clef_flash else origin
+
+
+def stands_for_clef_flash(store: Store, origin: Origin) -> bool:
+    """A verdict names a Hub model itself, so that must be the release too."""
+    return origin.is_clef_flash and (not isinstance(store, HubModel) or hub_origin(store).is_clef_flash)
 
 
 def published_origin(name: str) -> Origin:
@@ -1505,7 +1518,7 @@ def published_origin(name: str) -> Origin:
         name = CLEF_FLASH
     else:
         origin = hub_origin(list_hub_model(name))
-        if not origin.is_clef_flash:
+        if {file: each.digests for file, each in origin.expected.items()} != clef_flash_digests():
             return origin
         name = str(origin.name)
     return Origin(Trust.PINNED, clef_flash_hashes(), name, unhashed=frozenset(CLEF_FLASH_EXTRAS))
@@ -1557,7 +1570,7 @@ def refuse_false_name(manifest: Manifest) -> None:
         return
     expected, inputs = clef_flash_hashes(), manifest.inputs
     wrong = find_contradictions(expected, inputs) if inputs else set()
-    wrong.update(inputs.keys() - expected.keys() - CLEF_FLASH_EXTRAS.keys())
+    wrong.update(inputs.keys() - clef_flash_digests().keys())
     # All but the backbone is copied as it is.
     known = join_hashes(expected, inputs)
     copied = {name: each for name, each in known.items() if not name.startswith(("model", CONFIG))}
@@ -1765,7 +1778,7 @@ def choose_inputs(store: Store, origin: Origin, rules: FileRules) -> tuple[set[s
     # What is chosen of the expected files must not depend on what else lies in the folder.
     left_of_expected = rules.leave_behind({name: size_of(name) for name in origin.expected})
     chosen = (origin.expected.keys() - left_of_expected.keys()) | (origin.unhashed & names)
-    unchosen = NOT_OF_RECIPE if origin.is_clef_flash and not isinstance(store, Folder) else NO_HASH
+    unchosen = NOT_OF_RECIPE if stands_for_clef_flash(store, origin) and not isinstance(store, Folder) else NO_HASH
     return chosen, {name: left_of_expected.get(name, left.get(name, unchosen)) for name in listed if name not in chosen}
 
 
@@ -1904,7 +1917,7 @@ def read_source(store: Store, origin: Origin, rules: FileRules, threads: int) ->
         else:
             warnings.append(f"{name} is not in the index, yet holds {kind}. It is treated as the shards are.")
 
-    known = {name: ExpectedHash(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items()}
+    known = clef_flash_extras()
     stands_in = origin.kind is Trust.PINNED or (origin.is_clef_flash and not names_clef_flash(origin.name or ""))
     if stands_in and (odd := (known.keys() - names).union(find_changed(store, names, known))):
         warnings.append(f"{NOT_AS_RELEASED}: {', '.join(sorted(odd))}")
@@ -4446,7 +4459,7 @@ def list_caveats(request: Request, plan: Plan) -> Iterator[CopyWarning]:
     yield from plan.conversion.departures
     source, src = plan.source, request.source.src
     is_from_cache = isinstance(source.store, Folder) and not (src and local_path(src).is_dir())
-    if is_from_cache and not source.origin.is_clef_flash:
+    if is_from_cache and source.origin.kind is not Trust.PINNED:
         yield HUB_UNASKED
     left = choose_inputs(source.store, Origin(Trust.UNVERIFIED, source.origin.expected), FILE_RULES)[1]
     noted = NO_HASH, SECOND_SET, NOT_OF_RECIPE

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from clef_fp8.base.errors import DamagedError
 from clef_fp8.checkpoint.files import LONE_SHARD, READ_BY_LOADERS
 from clef_fp8.checkpoint.headers import Checkpoint
-from clef_fp8.checkpoint.origin import Origin, Trust
+from clef_fp8.checkpoint.origin import Origin, Trust, stands_for_clef_flash
 from clef_fp8.checkpoint.store import Folder, Store
 
 PICKLES = (".bin", ".pt", ".pth")
@@ -95,7 +95,7 @@ def choose_inputs(store: Store, origin: Origin, rules: FileRules) -> tuple[set[s
     # What is chosen of the expected files must not depend on what else lies in the folder.
     left_of_expected = rules.leave_behind({name: size_of(name) for name in origin.expected})
     chosen = (origin.expected.keys() - left_of_expected.keys()) | (origin.unhashed & names)
-    unchosen = NOT_OF_RECIPE if origin.is_clef_flash and not isinstance(store, Folder) else NO_HASH
+    unchosen = NOT_OF_RECIPE if stands_for_clef_flash(store, origin) and not isinstance(store, Folder) else NO_HASH
     return chosen, {name: left_of_expected.get(name, left.get(name, unchosen)) for name in listed if name not in chosen}
 
 

@@ -16,7 +16,7 @@ from clef_fp8.checkpoint.clef import (
     CLEF_FLASH_REVISION,
 )
 from clef_fp8.checkpoint.files import CONFIG, READ_BY_LOADERS
-from clef_fp8.checkpoint.hashes import SHA256_DIGITS, Expected, ExpectedHash, hash_files
+from clef_fp8.checkpoint.hashes import Expected, ExpectedHash, hash_files
 from clef_fp8.checkpoint.hub.model import COMMIT_HASH, HUB_NAME, HubError, HubModel, hub_snapshot, list_hub_model
 from clef_fp8.checkpoint.manifest import Manifest, read_manifest
 from clef_fp8.checkpoint.store import Folder, Store, local_path
@@ -39,9 +39,9 @@ class Origin:
 
     @property
     def is_clef_flash(self) -> bool:
-        """By content, since several revisions hold the same files."""
-        large = {name: digest for name, (_, digest) in CLEF_FLASH_FILES.items() if len(digest) == SHA256_DIGITS}
-        return all(name in self.expected and digest in self.expected[name].digests for name, digest in large.items())
+        """By content, since several revisions hold the same files. One more that loaders read makes another model."""
+        has_more = any(map(READ_BY_LOADERS.fullmatch, self.expected.keys() - clef_flash_digests().keys()))
+        return not has_more and not find_contradictions(clef_flash_hashes(), self.expected)
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def decide_origin(request: SourceRequest, manifest: Manifest | None, *, distrust
     elif manifest and not request.unverified:
         origin = manifest_origin(manifest)
         if distrust:
-            candidates = CLEF_FLASH_EXTRAS if origin.is_clef_flash else store.names()
+            candidates = CLEF_FLASH_EXTRAS if stands_for_clef_flash(store, origin) else store.names()
             origin = replace(origin, unhashed=origin.unhashed.union(filter(READ_BY_LOADERS.fullmatch, candidates)))
     elif request.clef_by_default and isinstance(store, Folder) and not request.unverified:
         origin = published_origin(CLEF_FLASH)
@@ -87,7 +87,7 @@ def decide_origin(request: SourceRequest, manifest: Manifest | None, *, distrust
         return store, published
     wanted = origin.expected.keys() | origin.unhashed
     listed = {name: published.expected.get(name, each) for name, each in store.expected.items() if name in wanted}
-    return store, replace(published, expected=join_hashes(origin.expected, listed))
+    return store, replace(published, expected=join_hashes(origin.expected, listed), unhashed=origin.unhashed)
 
 
 def open_store(src: str | Path | None, manifest: Manifest | None) -> Store:
@@ -123,13 +123,26 @@ def clef_flash_hashes() -> dict[str, ExpectedHash]:
     return {name: ExpectedHash(size, (digest,)) for name, (size, digest) in CLEF_FLASH_FILES.items()}
 
 
+def clef_flash_extras() -> dict[str, ExpectedHash]:
+    return {name: ExpectedHash(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items()}
+
+
+def clef_flash_digests() -> dict[str, tuple[str, ...]]:
+    return {name: each.digests for name, each in (clef_flash_hashes() | clef_flash_extras()).items()}
+
+
 def hub_origin(model: HubModel) -> Origin:
-    """Of Clef-Flash, only the recipe's files are read, and our hashes outrank the Hub's."""
+    """Of Clef-Flash, only the recipe's files are read. Under its pinned name, our hashes outrank the Hub's."""
     origin = Origin(Trust.HUB, model.expected, str(model))
-    if origin.is_clef_flash or names_clef_flash(str(model)):
-        extras = {name: each for name, each in model.expected.items() if name in CLEF_FLASH_EXTRAS}
-        return replace(origin, expected=extras | clef_flash_hashes())
-    return origin
+    of_recipe = {name: each for name, each in model.expected.items() if name in clef_flash_digests()}
+    if names_clef_flash(str(model)):
+        return replace(origin, expected=of_recipe | clef_flash_hashes())
+    return replace(origin, expected=of_recipe) if origin.is_clef_flash else origin
+
+
+def stands_for_clef_flash(store: Store, origin: Origin) -> bool:
+    """A verdict names a Hub model itself, so that must be the release too."""
+    return origin.is_clef_flash and (not isinstance(store, HubModel) or hub_origin(store).is_clef_flash)
 
 
 def published_origin(name: str) -> Origin:
@@ -138,7 +151,7 @@ def published_origin(name: str) -> Origin:
         name = CLEF_FLASH
     else:
         origin = hub_origin(list_hub_model(name))
-        if not origin.is_clef_flash:
+        if {file: each.digests for file, each in origin.expected.items()} != clef_flash_digests():
             return origin
         name = str(origin.name)
     return Origin(Trust.PINNED, clef_flash_hashes(), name, unhashed=frozenset(CLEF_FLASH_EXTRAS))
@@ -190,7 +203,7 @@ def refuse_false_name(manifest: Manifest) -> None:
         return
     expected, inputs = clef_flash_hashes(), manifest.inputs
     wrong = find_contradictions(expected, inputs) if inputs else set()
-    wrong.update(inputs.keys() - expected.keys() - CLEF_FLASH_EXTRAS.keys())
+    wrong.update(inputs.keys() - clef_flash_digests().keys())
     # All but the backbone is copied as it is.
     known = join_hashes(expected, inputs)
     copied = {name: each for name, each in known.items() if not name.startswith(("model", CONFIG))}

@@ -9,7 +9,6 @@ from clef_fp8.base.errors import ConversionError, DamagedError, MismatchError
 from clef_fp8.base.jsonfile import Json
 from clef_fp8.base.log import printable, some_of
 from clef_fp8.checkpoint.card import LICENCE_FILE, read_card
-from clef_fp8.checkpoint.clef import CLEF_FLASH_EXTRAS
 from clef_fp8.checkpoint.files import CARD, CONFIG, INDEX
 from clef_fp8.checkpoint.hashes import Expected, ExpectedHash, changed_files, checksum, hash_files
 from clef_fp8.checkpoint.headers import Checkpoint, explain_absence, read_checkpoint
@@ -23,7 +22,14 @@ from clef_fp8.checkpoint.inventory import (
     choose_inputs,
     sort_unindexed,
 )
-from clef_fp8.checkpoint.origin import Origin, Trust, advise_fetching, names_clef_flash, refuse_source
+from clef_fp8.checkpoint.origin import (
+    Origin,
+    Trust,
+    advise_fetching,
+    clef_flash_extras,
+    names_clef_flash,
+    refuse_source,
+)
 from clef_fp8.checkpoint.quantization import MODELOPT, MODELOPT_CONFIG, QuantizationConfig, quantization_of
 from clef_fp8.checkpoint.store import FileStat, Folder, Store, require_safe_names
 from clef_fp8.checkpoint.tensors import Tensor
@@ -86,7 +92,7 @@ def read_source(store: Store, origin: Origin, rules: FileRules, threads: int) ->
         else:
             warnings.append(f"{name} is not in the index, yet holds {kind}. It is treated as the shards are.")
 
-    known = {name: ExpectedHash(None, (digest,)) for name, digest in CLEF_FLASH_EXTRAS.items()}
+    known = clef_flash_extras()
     stands_in = origin.kind is Trust.PINNED or (origin.is_clef_flash and not names_clef_flash(origin.name or ""))
     if stands_in and (odd := (known.keys() - names).union(find_changed(store, names, known))):
         warnings.append(f"{NOT_AS_RELEASED}: {', '.join(sorted(odd))}")

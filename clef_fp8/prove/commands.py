@@ -111,7 +111,7 @@ def list_caveats(request: Request, plan: Plan) -> Iterator[CopyWarning]:
     yield from plan.conversion.departures
     source, src = plan.source, request.source.src
     is_from_cache = isinstance(source.store, Folder) and not (src and local_path(src).is_dir())
-    if is_from_cache and not source.origin.is_clef_flash:
+    if is_from_cache and source.origin.kind is not Trust.PINNED:
         yield HUB_UNASKED
     left = choose_inputs(source.store, Origin(Trust.UNVERIFIED, source.origin.expected), FILE_RULES)[1]
     noted = NO_HASH, SECOND_SET, NOT_OF_RECIPE

@@ -1,5 +1,6 @@
 """With --expect, a verdict carries the name of a published model. A folder that lacks its files must not better it."""
 
+import contextlib
 import shutil
 
 import pytest
@@ -7,7 +8,7 @@ from checkpoints import bell, load, read, save
 from prove.audit.copies import ours, tiny_llama
 from safetensors.torch import save_file
 
-from clef_fp8 import MismatchError, convert, reproduce, verify
+from clef_fp8 import ConversionError, MismatchError, convert, reproduce, verify
 from clef_fp8.checkpoint.clef import CLEF_FLASH
 
 NAME = "org/model"
@@ -76,3 +77,53 @@ def test_clef_flash_is_not_itself_without_its_template_or_generation_settings(tm
     for expect in (CLEF_FLASH, copy / "MANIFEST.json"):
         with pytest.raises(MismatchError, match=name):
             verify(copy, src=release, expect=expect, allow_faithful=True)
+
+
+LATER = f"Cloudflare/clef-flash@{'b2' * 20}"
+
+
+@pytest.fixture
+def later(tmp_path, release, hub):
+    """A later revision of Clef-Flash, so far with the release's files."""
+    folder = shutil.copytree(release, tmp_path / "later")
+    hub.publish("Cloudflare/clef-flash", folder, LATER.partition("@")[2])
+    return folder
+
+
+@pytest.fixture
+def clef_copy(tmp_path, release):
+    return convert(release, tmp_path / "copy", scheme="int8", expect=CLEF_FLASH).path
+
+
+def list_passed(copy, **source):
+    checks = {
+        "manifest": lambda: verify(copy, **source),
+        "audit": lambda: verify(copy, allow_faithful=True, **source),
+        "reproduce": lambda: reproduce(copy / "MANIFEST.json", **source),
+    }
+    passed = []
+    for name, check in checks.items():
+        with contextlib.suppress(ConversionError):
+            if check().ok:
+                passed.append(name)
+    return passed
+
+
+def test_a_revision_with_the_releases_files_is_the_release(tmp_path, release, later, clef_copy):
+    assert len(list_passed(clef_copy, src=LATER)) == len(list_passed(clef_copy, src=release, expect=LATER)) == 3
+    assert not (convert(LATER, tmp_path / "again", scheme="int8").path / "banner.png").exists()
+
+
+@pytest.mark.parametrize("name", ["config.json", "joint_schema_model.py", "chat_template.jinja"])
+def test_clefs_weights_do_not_vouch_for_a_revisions_small_files(tmp_path, release, later, clef_copy, name):
+    (later / name).write_text((later / name).read_text().replace("llama", "gemma").replace("this", "that"))
+    assert list_passed(clef_copy, src=release, expect=LATER) == list_passed(clef_copy, src=LATER) == []
+    own = convert(later, tmp_path / "own", scheme="int8", expect=LATER).path
+    assert len(list_passed(own, src=later, expect=LATER)) == 3
+
+
+@pytest.mark.parametrize("name", ["additional_chat_templates/tool_use.jinja", "model.safetensors"])
+def test_clefs_weights_excuse_no_file_that_a_revision_adds(release, later, clef_copy, name):
+    add_file(later, name)
+    assert list_passed(clef_copy, src=release, expect=LATER) == list_passed(clef_copy, src=LATER) == []
+    assert "audit" not in list_passed(clef_copy, src=LATER, expect=CLEF_FLASH)

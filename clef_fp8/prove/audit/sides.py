@@ -9,11 +9,9 @@ from clef_fp8.base.errors import ConversionError, DamagedError
 from clef_fp8.base.jsonfile import Json, parse_json_object, require_json_size
 from clef_fp8.base.threads import Stream, no_task, run_streams
 from clef_fp8.checkpoint.card import read_card
-from clef_fp8.checkpoint.clef import CLEF_FLASH_EXTRAS
 from clef_fp8.checkpoint.files import CARD, HARMLESS, LONE_SHARD
-from clef_fp8.checkpoint.hashes import ExpectedHash
 from clef_fp8.checkpoint.hub.model import HUB_NAME, HubModel, for_walking
-from clef_fp8.checkpoint.origin import Origin, Trust, decide_origin, join_hashes
+from clef_fp8.checkpoint.origin import Origin, Trust, clef_flash_extras, decide_origin, join_hashes
 from clef_fp8.checkpoint.source import Source, check_hashes, open_source
 from clef_fp8.checkpoint.store import Store, read_range
 from clef_fp8.checkpoint.tensors import Header
@@ -122,10 +120,9 @@ def read_base_model(copy: Store) -> str:
 def open_original_side(copy: Store, request: Request, *, sampling: bool) -> Side:
     source = request.source if request.source.src else replace(request.source, src=read_base_model(copy))
     store, origin = decide_origin(source, None)
-    if origin.kind is Trust.PINNED or (source.expect and origin.is_clef_flash):
+    if origin.kind is Trust.PINNED or origin.unhashed:
         # A conversion does not insist on these, but the verdict stands for the release.
-        extras = {name: ExpectedHash(None, (sha,)) for name, sha in CLEF_FLASH_EXTRAS.items()}
-        extras = {name: extras[name] for name in extras if not HARMLESS.fullmatch(name)}
+        extras = {name: each for name, each in clef_flash_extras().items() if not HARMLESS.fullmatch(name)}
         origin = replace(origin, expected=join_hashes(origin.expected, extras))
     original = open_side(prefetch_headers(store, sampling=sampling), origin, request.tuning.threads)
     if LONE_SHARD in original.others:
