@@ -3,7 +3,7 @@
 import json
 import platform
 from dataclasses import dataclass
-from importlib.metadata import distributions
+from importlib.metadata import distributions, version
 from pathlib import Path
 
 PREFIXES = "compressed-tensors", "kserve", "llmcompressor", "numba", "numpy", "pillow", "torch", "transformers", "vllm"
@@ -34,6 +34,7 @@ def read_host(path: Path) -> Host:
 
 
 def list_versions() -> list[str]:
-    installed = {(package.name.lower().replace("_", "-"), package.version) for package in distributions()}
+    """Of a package that is installed twice, the one that is imported."""
+    installed = {package.name.lower().replace("_", "-") for package in distributions()}
     lines = [f"python {platform.python_version()} {platform.system()} {platform.machine()}"]
-    return lines + [f"{name} {version}" for name, version in sorted(installed) if name.startswith(PREFIXES)]
+    return lines + [f"{name} {version(name)}" for name in sorted(installed) if name.startswith(PREFIXES)]

@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 from serve_support import ROOT
 
 from clef_fp8.chain import cli, platforms
+from clef_fp8.chain.host import list_versions
 from clef_fp8.chain.jobs import Runner
 from clef_fp8.chain.runtimes import stage_code
 
@@ -139,3 +140,10 @@ def test_a_newer_python_is_found_beside_an_old_python3(tmp_path):
     named = subprocess.run(command, env=environment | {"PYTHON": "python3"}, capture_output=True, text=True)
     assert "found no Python 3.11 or newer as python3." in named.stderr
     assert named.returncode == 2
+
+
+def test_a_package_that_another_hides_is_not_listed(tmp_path, monkeypatch):
+    (tmp_path / "numpy-9.9.dist-info").mkdir()
+    (tmp_path / "numpy-9.9.dist-info" / "METADATA").write_text("Name: numpy\nVersion: 9.9\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert [line for line in list_versions() if line.startswith("numpy ")] == ["numpy 9.9"]
