@@ -223,10 +223,15 @@ UNLIKE_HEAD = CopyWarning(
     "loads last, so a copy with other shards may answer otherwise. Set tie_word_embeddings to false in the original, "
     "or remove that head.",
 )
+SETTINGS_DROPPED = CopyWarning(
+    "settings-dropped",
+    "The source's quantization_config has {modules}, which is unknown here and not carried over. If an engine acts on "
+    "it, the copy answers otherwise.",
+)
 DTYPE_UNSTATED = CopyWarning(
     "dtype-unstated",
-    "The config states no dtype, and the tensors or the index have {dtypes}. Engines then choose by those, and may "
-    "run the copy in another dtype than the original. Give them the dtype.",
+    "The config states no dtype, and the tensors or their metadata have {dtypes}. Engines then choose by those, and "
+    "may run the copy in another dtype than the original. Give them the dtype.",
 )
 
 CANNOT_BE_SKIPPED = fails_in_vllm(

@@ -5,21 +5,17 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from clef_fp8.base.jsonfile import Json
-from clef_fp8.base.log import printable
 from clef_fp8.base.warnings import (
     BIASES_REORDERED,
     CANNOT_BE_SKIPPED,
-    DTYPE_UNSTATED,
     MODULES_UNTRIED,
     NEVER_QUANTIZED,
     PREFIX_UNTRIED,
     TAKEN_FOR_ANOTHER,
     CopyWarning,
 )
-from clef_fp8.checkpoint.files import INDEX
-from clef_fp8.checkpoint.headers import Checkpoint
 from clef_fp8.checkpoint.source import Source
-from clef_fp8.checkpoint.tensors import FLOAT_DTYPES, Tensor, leaf, with_wildcards
+from clef_fp8.checkpoint.tensors import leaf, with_wildcards
 from clef_fp8.families.family import Family, rename_prefix
 from clef_fp8.families.learned import NEVER_IN_VLLM
 from clef_fp8.families.shared_cache import warn_of_lone_queries
@@ -65,34 +61,6 @@ def list_untried_modules(family: Family, quantized: Iterable[str], skipped: Iter
     yield from (module for module in quantized if is_never_chosen(module) or is_new(module))
     linears = (module for module in skipped if family.is_linear(module) and not family.task_heads.search(module))
     yield from (module for module in linears if is_new(module) and not is_never_chosen(module))
-
-
-def read_dtype(config: Json) -> object:
-    return config.get("dtype") or config.get("torch_dtype")
-
-
-def list_index_dtypes(model: Source) -> list[str]:
-    """transformers takes the index's dtype where the config states none."""
-    if read_dtype(model.config) or not model.weight_map:
-        return []
-    metadata = Checkpoint(model.store).read_object(INDEX).get("metadata")
-    return [str(metadata["dtype"])] if isinstance(metadata, dict) and "dtype" in metadata else []
-
-
-def list_dtypes(model: Source) -> set[str]:
-    """Those in which an engine may load it, by torch's names. vLLM asks a tower's config too."""
-    stored = (FLOAT_DTYPES.get(tensor.dtype) for tensor in model.tensors.values())
-    sections = (each for each in (model.config, *model.config.values()) if isinstance(each, dict))
-    return {str(each) for each in (*stored, *map(read_dtype, sections), *list_index_dtypes(model)) if each}
-
-
-def warn_of_dtype(model: Source, tensors: Iterable[Tensor]) -> Iterator[CopyWarning]:
-    """transformers takes that of the first shard's first tensor, and vLLM one that holds them all."""
-    if not read_dtype(model.config):
-        stored = {FLOAT_DTYPES[tensor.dtype] for tensor in tensors if tensor.dtype in FLOAT_DTYPES}
-        dtypes = sorted(stored.union(map(printable, list_index_dtypes(model))))
-        if len(dtypes) > 1:
-            yield DTYPE_UNSTATED.about(dtypes=" and ".join(dtypes))
 
 
 def warn_of_mistaken(

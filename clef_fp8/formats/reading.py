@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from clef_fp8.base.errors import ConversionError, DamagedError
 from clef_fp8.base.log import printable, some_of
-from clef_fp8.checkpoint.quantization import READABLE, WITH_TARGETS, QuantizationConfig
-from clef_fp8.checkpoint.source import Source
+from clef_fp8.base.warnings import SETTINGS_DROPPED, CopyWarning
+from clef_fp8.checkpoint.quantization import READABLE, WITH_TARGETS, QuantizationConfig, unreadable
+from clef_fp8.checkpoint.source import Source, find_quantization
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.families.table import ORDINARY, family_of
 from clef_fp8.formats.stored import Declared, StoredWeight
@@ -26,6 +27,15 @@ PARAMETER = re.compile(r"(zero_point|amax|(weight|_proj)_(scales?|shape))$")
 BIASES = ".bias", "_proj_bias", "_correction_bias"
 INTEGER_TABLE = re.compile(r"(bias|mask|_ids|index|indices|tid2eid)$")  # as unquantized models have
 STACK = re.compile(r".*\.experts\.[a-z_]+?_proj(?=\w*$)")
+# The keys of a quantization_config that say only what is rounded, how it is stored, or who did it.
+OF_QUANTIZATION_ALONE = re.compile(
+    r"""quant_(method|algo|mode) | format | fmt | version | provider | producer | export | dequantize
+    | quantization_status | global_compression_ratio | (sparsity|transform|algo)_config
+    | config_groups | quantized_layers | (global|layer|layer_type)_quant_config | softmax_quant_spec
+    | ignore(d_layers)? | exclude(_modules)? | modules_to(_not)?_convert | kv_cache_\w+
+    | activation_(scheme|scale_ub) | weight_block_size | group_size | scale_fmt | (expert|store)_dtype""",
+    re.VERBOSE,
+)
 
 
 def module_of(tensor: Tensor) -> str:
@@ -53,6 +63,19 @@ def refuse_unread(unread: Sequence[Tensor], tensors: Mapping[str, Tensor]) -> No
         raise ConversionError(f"This layout is not read here: {printable(layout)}. {READABLE}")
     if scales := [tensor.name for tensor in unread if WEIGHT_SCALE.search(tensor.name)]:
         raise DamagedError(f"No quantized weight belongs to the scale {some_of(scales)}.")
+
+
+def warn_of_dropped_settings(source: Source) -> Iterator[CopyWarning]:
+    """A copy has a quantization_config of its own, or none."""
+    settings = quantization.settings if (quantization := find_quantization(source)) else {}
+    if unknown := [key for key, value in settings.items() if value and not OF_QUANTIZATION_ALONE.fullmatch(key)]:
+        yield SETTINGS_DROPPED.about(map(printable, unknown))
+
+
+def refuse_pruned(quantization: QuantizationConfig) -> None:
+    """vLLM runs constants in the place of the experts that this setting removes. Without it, it leaves them empty."""
+    if pruning := quantization.settings.get("moe_sparsity_config"):
+        raise unreadable("moe_sparsity_config", pruning)
 
 
 def refuse_unaccounted(others: Iterable[Tensor], stored: Iterable[StoredWeight]) -> None:

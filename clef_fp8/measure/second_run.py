@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from clef_fp8.base.jsonfile import Json
-from clef_fp8.families.doubts import list_dtypes, read_dtype
+from clef_fp8.families.dtypes import list_dtypes, read_dtype
 from clef_fp8.measure.running.model import Model, open_model
 from clef_fp8.measure.running.streamed import StreamedModel
 

@@ -19,6 +19,7 @@ from prove.audit.copies import edit_quantization, edit_tensors, ours
 from safetensors.torch import load_file
 
 import clef_fp8
+from clef_fp8.checkpoint.store import Folder
 from clef_fp8.families import table
 from clef_fp8.measure.differences import same_values
 from clef_fp8.measure.running.model import open_model
@@ -524,8 +525,9 @@ def test_the_second_run_has_each_weights_own_scale_in_16_bits(miniature, origina
         ({"dtype": "float32"}, "F32", torch.bfloat16),
     ],
 )
-def test_the_second_run_takes_f16_wherever_an_engine_finds_it(stated, tensors, dtype):
+def test_the_second_run_takes_f16_wherever_an_engine_finds_it(tmp_path, stated, tensors, dtype):
     source = SimpleNamespace(config=stated, tensors={"weight": SimpleNamespace(dtype=tensors)}, weight_map={})
+    source.store = Folder(tmp_path)
     assert choose_dtype(SimpleNamespace(files=SimpleNamespace(source=source))) == dtype
 
 

@@ -6,7 +6,8 @@ from clef_fp8.base.options import Options
 from clef_fp8.base.warnings import NEWLY_INDEXED, REDIRECTED, CopyWarning
 from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack
-from clef_fp8.families.doubts import list_doubts, warn_of_dtype
+from clef_fp8.families.doubts import list_doubts
+from clef_fp8.families.dtypes import warn_of_dtype
 from clef_fp8.families.family import Family
 from clef_fp8.families.heads import may_be_tied, pair_heads, warn_of_unlike_head
 from clef_fp8.families.side_files import (
@@ -16,7 +17,7 @@ from clef_fp8.families.side_files import (
     without_draft_layers,
 )
 from clef_fp8.formats.hardware import warn_of_latents
-from clef_fp8.formats.reading import BIASES
+from clef_fp8.formats.reading import BIASES, warn_of_dropped_settings
 from clef_fp8.kernels.jobs import Job
 
 
@@ -34,7 +35,8 @@ def list_single_experts(jobs: Iterable[Job]) -> list[Job]:
 def list_source_limits(source: Source, jobs: Sequence[Job]) -> Iterator[CopyWarning]:
     stored = [tensor for job in jobs for tensor in job.outputs]
     yield from warn_of_latents(stored)
-    yield from warn_of_dtype(source, stored)
+    yield from warn_of_dtype(stored, source)
+    yield from warn_of_dropped_settings(source)
     yield from warn_of_side_files(source)
     if strays := without_draft_layers(list_outside_shards(source), source.config):
         yield NEWLY_INDEXED.about(strays)

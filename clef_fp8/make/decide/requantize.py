@@ -15,7 +15,7 @@ from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.families.family import Family, Stacks
 from clef_fp8.families.minimax_count import check_minimax_count
 from clef_fp8.formats.base import Format
-from clef_fp8.formats.reading import list_experts, list_others, read_quantized, refuse_unaccounted
+from clef_fp8.formats.reading import list_experts, list_others, read_quantized, refuse_pruned, refuse_unaccounted
 from clef_fp8.formats.stored import StoredWeight
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.kernels.jobs import Job, copy_tensor
@@ -38,6 +38,7 @@ class Requantizer(Converter):
                 f"{source.store} is already quantized, and {options.scheme} cannot be made from it. Start from the "
                 "original weights; a quantized model can become bf16, and int8 unless it is that already."
             )
+        self.quantization = quantization
         self.others = list_others(source, stored)
         self.stored, self.kinds = {each.weight.name: each for each in stored.values()}, " and ".join(kinds)
 
@@ -72,6 +73,7 @@ class Requantizer(Converter):
         if family.reads_only_stacks and (odd := sorted(filter(UNSTACKABLE.search, self.source.tensors))):
             raise ConversionError(f"Engines read this family's experts in stacks. None holds {printable(odd[0])}.")
         copied = [tensor for tensor in self.others if not family.calibrated_scales.search(tensor.name)]
+        refuse_pruned(self.quantization)
         refuse_unaccounted(copied, self.stored.values())
         return self.complete(schemes, skipped, family)
 

@@ -23,6 +23,7 @@ from clef_fp8.formats.reading import (
     read_declared,
     read_quantized,
     read_weight,
+    refuse_pruned,
     refuse_unaccounted,
 )
 from clef_fp8.formats.stored import Declared, StoredWeight
@@ -95,6 +96,7 @@ def see_as_unquantized(original: Source) -> tuple[Source, dict[str, StoredWeight
         raise ConversionError(f"{stacks[0]} of {original.store} is in gpt-oss's MXFP4, which cannot be checked here.")
     others = (each for each in list_others(original, found) if not ORDINARY.calibrated_scales.search(each.name))
     tensors = {each.name: each for each in others}
+    refuse_pruned(quantization)
     refuse_unaccounted(tensors.values(), found.values())
     quantized = {stored.weight.name: stored for stored in found.values()}
     tensors |= {name: stored.weight._replace(dtype="F32") for name, stored in quantized.items()}

@@ -18,11 +18,10 @@ from prove.audit.copies import (
     static,
     tiny_llama,
 )
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
-import clef_fp8
-from clef_fp8 import convert, plan, verify
+from clef_fp8 import ConversionError, convert, plan, verify
 
 
 def test_a_config_may_not_name_another(tmp_path):
@@ -221,12 +220,42 @@ def test_the_dtype_of_an_index_may_not_be_dropped_or_outranked(tmp_path):
     dtypes = [transformers.AutoModelForCausalLM.from_pretrained(folder).dtype for folder in (source, copy)]
     assert dtypes == [torch.float32, torch.bfloat16]
     assert_different(verify(copy, src=source), INDEX, "dtype is absent")
-    assert "the index have bfloat16 and float32" in str(clef_fp8.plan(source, scheme="W8A16").known_limits)
+    assert "their metadata have bfloat16 and float32" in str(plan(source, scheme="W8A16").known_limits)
 
     edit_json(copy / INDEX, metadata={"dtype": "float32"})
     edit_json(copy / "config.json", dtype="bfloat16")
     assert transformers.AutoModelForCausalLM.from_pretrained(copy).dtype == torch.bfloat16
     assert_different(verify(copy, src=source), "config.json", "dtype")
+
+
+@pytest.mark.parametrize("place", ["copy", "source", "second set"])
+def test_every_header_in_a_folder_may_choose_vllms_dtype(tmp_path, place):
+    """It then runs an F16 model in BF16."""
+    source = tiny_llama(tmp_path / "source", torch.float16)
+    edit_file(source / "config.json", lambda config: config.pop("torch_dtype"))
+    copy = ours(source, tmp_path / "copy", "W8A8")
+    if place == "second set":
+        save_file({name: each.float() for name, each in load(source).items()}, source / "model.fp32.safetensors")
+    else:
+        shard = min((tmp_path / place).glob("*.safetensors"))
+        save_file(load_file(shard), shard, {"format": "pt", "dtype": "F32"})
+    assert "have float16 and float32" in str(verify(copy, src=source).warnings)
+    assert ("have float16 and float32" in str(plan(source, scheme="W8A16").known_limits)) == (place != "copy")
+
+
+def test_a_setting_of_a_quantized_original_is_not_lost_unnoticed(tmp_path):
+    source = ours(tiny_llama(tmp_path / "original"), tmp_path / "source", "FP8_DYNAMIC")
+    copy = ours(source, tmp_path / "copy", "int8")
+    assert "not carried over" not in str(verify(copy, src=source).warnings)
+
+    edit_quantization(source, lambda config, _: config.update(novelty=True))
+    for warnings in (verify(copy, src=source).warnings, plan(source, scheme="bf16").known_limits):
+        assert "has novelty, which is unknown" in str(warnings)
+
+    edit_quantization(source, lambda config, _: config.update(moe_sparsity_config={"method": "novice"}))
+    for run in (lambda: verify(copy, src=source), lambda: plan(source, scheme="bf16")):
+        with pytest.raises(ConversionError, match="moe_sparsity_config"):
+            run()
 
 
 @pytest.mark.parametrize("key", ["rope_parameters", "rope_scaling"])

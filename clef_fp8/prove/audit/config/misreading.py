@@ -26,12 +26,14 @@ from clef_fp8.base.warnings import (
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8, MODELOPT, ROW, TENSOR, Scheme
 from clef_fp8.checkpoint.source import Source, find_quantization
 from clef_fp8.checkpoint.tensors import Tensor, is_expert_stack, natural_key
-from clef_fp8.families.doubts import list_doubts, warn_of_dtype
+from clef_fp8.families.doubts import list_doubts
+from clef_fp8.families.dtypes import warn_of_dtype
 from clef_fp8.families.family import Family
 from clef_fp8.families.heads import pair_heads, warn_of_unlike_head
 from clef_fp8.families.shared_cache import shares_cache
 from clef_fp8.formats.fp8 import warn_of_kept_in_f32
 from clef_fp8.formats.hardware import list_dropping_experts, warn_of_latents, warn_of_oblong, warn_of_squares
+from clef_fp8.formats.reading import warn_of_dropped_settings
 from clef_fp8.make.decide.limits import is_of_experts
 from clef_fp8.prove.audit.config.description import CACHE_SCALE, FP8_LISTS, UNQUANTIZED, Description
 from clef_fp8.prove.audit.config.modelopt import list_modelopt_limits
@@ -145,7 +147,8 @@ def list_misreadings(description: Description) -> Iterator[CopyWarning]:
     yield from family.list_limits(options, has_quantized_experts=any(experts), has_skipped_experts=not all(experts))
     yield from list_doubts(family, modules.source, layout.method, modules.quantized, modules.skipped)
     originals = [each for each in layout.original.tensors.values() if each.name not in layout.decoded]
-    yield from warn_of_dtype(modules.source, [*modules.source.tensors.values(), *originals])
+    yield from warn_of_dtype([*modules.source.tensors.values(), *originals], modules.source, layout.original)
+    yield from warn_of_dropped_settings(layout.original)
     yield from warn_of_unlike_head(modules.source.store, list_reordered_ties(layout, modules.source))
     quantization = find_quantization(modules.source)
     if quantization and layout.method == MODELOPT:

@@ -19,7 +19,7 @@ from clef_fp8.checkpoint.manifest import hash_own_scripts
 from clef_fp8.checkpoint.quantization import MODELOPT, MODELOPT_CONFIG, without_quantization
 from clef_fp8.checkpoint.source import find_quantization
 from clef_fp8.checkpoint.tensors import Tensor
-from clef_fp8.families.doubts import list_dtypes
+from clef_fp8.families.dtypes import list_dtypes
 from clef_fp8.families.side_files import list_redirections, warn_of_side_files, without_draft_layers
 from clef_fp8.families.table import family_of
 from clef_fp8.prove.audit.files.json_diff import compare_texts, list_changes, list_reordered

@@ -15,7 +15,7 @@ from clef_fp8.checkpoint.hub.model import for_walking
 from clef_fp8.checkpoint.quantization import MODELOPT
 from clef_fp8.checkpoint.store import Store
 from clef_fp8.checkpoint.tensors import FLOAT_DTYPES
-from clef_fp8.families.doubts import list_dtypes
+from clef_fp8.families.dtypes import list_dtypes
 from clef_fp8.kernels.floats import round_to
 from clef_fp8.prove.audit.layout import Layout
 from clef_fp8.prove.audit.tensors.spans import as_f32, read_whole
