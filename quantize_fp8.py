@@ -19,14 +19,14 @@ The rest. Each part needs only those before it; make/commands and prove/commands
    422  checkpoint/tensors              2326  base/warnings                   4074  make/editions/rules
    560  checkpoint/store                2414  checkpoint/patterns             4120  prove/results
    694  checkpoint/clef                 2464  families/modules                4139  prove/check
-   727  checkpoint/hashes               2583  formats/compressed_tensors      4306  prove/record
-   864  base/disk                       2672  make/editions/tables            4347  prove/resume
-   892  checkpoint/hub/cursors          2769  make/decide/advice              4379  prove/commands
-   956  checkpoint/hub/model            2828  make/decide/conversion          4520  prove/reference
-  1168  base/options                    2886  make/readme                     4610  cli/arguments
-  1257  checkpoint/manifest             3006  make/rules                      4704  cli/display
-  1391  checkpoint/origin               3121  make/plan                       4790  cli/run
-  1603  checkpoint/card                 3207  make/stream                     4894  cli/quantize_fp8
+   727  checkpoint/hashes               2583  formats/compressed_tensors      4315  prove/record
+   864  base/disk                       2672  make/editions/tables            4356  prove/resume
+   892  checkpoint/hub/cursors          2769  make/decide/advice              4388  prove/commands
+   956  checkpoint/hub/model            2828  make/decide/conversion          4529  prove/reference
+  1168  base/options                    2886  make/readme                     4619  cli/arguments
+  1257  checkpoint/manifest             3006  make/rules                      4713  cli/display
+  1391  checkpoint/origin               3121  make/plan                       4799  cli/run
+  1603  checkpoint/card                 3207  make/stream                     4903  cli/quantize_fp8
   1630  checkpoint/headers              3406  make/output
 """
 
@@ -4172,6 +4172,13 @@ def hash_copy(copy: Store, names: Collection[str], threads: int) -> dict[str, st
     return listed | {name: found.sha256 for name, found in hashes.items()}
 
 
+def may_import(copy: Store, script: str) -> bool:
+    """Whether the model's own code names it, or a config does, as in an auto_map."""
+    own = (name for name in copy.names() if name.endswith((".py", CONFIG)) and name not in SCRIPTS)
+    texts = (read_range(copy, name, 0, copy.stat(name).size).tobytes() for name in own if not copy.fault(name))
+    return any(re.search(rb"\b%s\b" % script.removesuffix(".py").encode(), text) for text in texts)
+
+
 def check_against_manifest(copy: Store, manifest: Manifest, threads: int) -> Findings:
     expected, findings = manifest.files, Findings()
     names = (expected.keys() & copy.names()).union(list_unexcused(copy.names()))
@@ -4180,7 +4187,9 @@ def check_against_manifest(copy: Store, manifest: Manifest, threads: int) -> Fin
     findings.compare(expected, {name: hashes.get(name) for name in names})
 
     for name in sorted(hashes.keys() - expected.keys()):  # scripts that were published beside the copy
-        if hashes[name] == hash_own_scripts().get(name):
+        if may_import(copy, name):
+            findings.fail(name, "extra", "the model's own code or config names it, so a loader may run it")
+        elif hashes[name] == hash_own_scripts().get(name):
             findings.files[name] = "same"
         elif name not in manifest.scripts:
             findings.excuse(name, "is code that no hash covers. No loader runs it; nor should you.")

@@ -1,6 +1,7 @@
 """Checking a folder against a manifest or a plan: each file, each tensor, nothing more."""
 
 import contextlib
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
@@ -59,6 +60,13 @@ def hash_copy(copy: Store, names: Collection[str], threads: int) -> dict[str, st
     return listed | {name: found.sha256 for name, found in hashes.items()}
 
 
+def may_import(copy: Store, script: str) -> bool:
+    """Whether the model's own code names it, or a config does, as in an auto_map."""
+    own = (name for name in copy.names() if name.endswith((".py", CONFIG)) and name not in SCRIPTS)
+    texts = (read_range(copy, name, 0, copy.stat(name).size).tobytes() for name in own if not copy.fault(name))
+    return any(re.search(rb"\b%s\b" % script.removesuffix(".py").encode(), text) for text in texts)
+
+
 def check_against_manifest(copy: Store, manifest: Manifest, threads: int) -> Findings:
     expected, findings = manifest.files, Findings()
     names = (expected.keys() & copy.names()).union(list_unexcused(copy.names()))
@@ -67,7 +75,9 @@ def check_against_manifest(copy: Store, manifest: Manifest, threads: int) -> Fin
     findings.compare(expected, {name: hashes.get(name) for name in names})
 
     for name in sorted(hashes.keys() - expected.keys()):  # scripts that were published beside the copy
-        if hashes[name] == hash_own_scripts().get(name):
+        if may_import(copy, name):
+            findings.fail(name, "extra", "the model's own code or config names it, so a loader may run it")
+        elif hashes[name] == hash_own_scripts().get(name):
             findings.files[name] = "same"
         elif name not in manifest.scripts:
             findings.excuse(name, "is code that no hash covers. No loader runs it; nor should you.")

@@ -269,6 +269,20 @@ def test_a_script_is_held_against_its_hash(cli, source, copy, script):
     assert f"{script} is the script that the manifest names, and not this release's" in cli("--verify", copy).out
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("own.py", "from .parity import FACTOR"), ("tokenizer_config.json", '{"auto_map": ["parity.A"]}')],
+)
+def test_a_script_that_the_model_imports_is_not_excused(cli, source, tmp_path, name, text):
+    (source / name).write_text(text)
+    copy = tmp_path / "importing"
+    cli("--src", source, "--dst", copy, "--unverified").expect(0)
+    (copy / "parity.py").write_text("FACTOR = -1")
+    edit_json(copy / "MANIFEST.json", scripts={"parity.py": sha256(copy / "parity.py")})
+    for more in ((), ("--src", source)):
+        cli("--verify", copy, *more).expect(1, out="a loader may run it")
+
+
 def test_the_script_holds_its_own_name_against_its_hash(source, tmp_path):
     copy = tmp_path / "copy"
     run_script("quantize_fp8.py", "--src", source, "--dst", copy, "--unverified").expect(0)
