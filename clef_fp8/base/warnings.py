@@ -243,6 +243,11 @@ TAKEN_FOR_ANOTHER = fails_in_vllm(
 OWN_CONFIG_CLASS = fails_in_vllm(
     "own-config", "reads this config with a class of its own, which may misread the changes to {modules}."
 )
+PROCESSOR_RESPELLED = CopyWarning(
+    "processor-respelled",
+    "The settings in {modules} are spelled or placed otherwise than in the original. For some families vLLM reads them "
+    "itself, and may then size images or videos otherwise. Put the original's files in the copy.",
+)
 ALGORITHM_SKIPPED = in_vllm(
     "algorithm-skipped", "lacks the quant_algo of {modules} in a mix, and may load wrong weights with no error."
 )

@@ -40,8 +40,10 @@ def test_a_file_that_a_new_index_hides_is_warned_of(tmp_path):
         assert "no longer reads lm_head.safetensors" in str(result.warnings)
 
 
-@pytest.mark.parametrize(("config", "is_ok"), [({}, True), ({"auto_map": {"AutoModel": "own.Model"}}, False)])
-def test_a_models_own_code_may_need_a_stored_buffer(tmp_path, config, is_ok):
+@pytest.mark.parametrize(
+    ("config", "is_ok"), [({}, True), ({"auto_map": {"AutoModel": "own.Model"}}, False), ({"model_type": "esm"}, False)]
+)
+def test_a_models_own_code_or_an_untried_class_may_need_a_stored_buffer(tmp_path, config, is_ok):
     source, name = tiny_llama(tmp_path / "source"), "model.rotary_emb.inv_freq"
     edit_json(edit_tensors(source, lambda tensors: tensors.update({name: torch.ones(32)})) / "config.json", **config)
     copy = edit_tensors(ours(source, tmp_path / "copy", "W8A8"), lambda tensors: tensors.pop(name))

@@ -177,3 +177,16 @@ def test_a_processors_templates_have_no_order(tmp_path):
     edit_json(copy / PROCESSOR, chat_template=dict(reversed(templates.items())))
     assert transformers.AutoProcessor.from_pretrained(copy).chat_template == templates
     assert verify(copy, src=source).differences == {}
+
+
+def test_settings_that_only_transformers_is_known_to_take_for_the_same_are_warned_of(tmp_path):
+    """vLLM 0.36's Kanana reads min_pixels and max_pixels from the file, and not size."""
+    source, settings = make_model("Qwen3-VL", tmp_path / "source"), {"image_processor_type": "Qwen2VLImageProcessor"}
+    (source / PREPROCESSOR).write_text(json.dumps(settings | {"min_pixels": 65536, "max_pixels": 2**24}))
+    copy = ours(source, tmp_path / "copy", "int8")
+    (copy / PREPROCESSOR).write_text((copy / PREPROCESSOR).read_text() + "\n")
+    assert PREPROCESSOR not in str(verify(copy, src=source).warnings)
+    size = {"shortest_edge": 65536, "longest_edge": 2**24}
+    (copy / PREPROCESSOR).write_text(json.dumps(settings | {"size": size}))
+    verdict = verify(copy, src=source)
+    assert verdict.ok and f"settings in {PREPROCESSOR} are spelled" in str(verdict.warnings)

@@ -11,7 +11,13 @@ from dataclasses import dataclass, field, replace
 
 from clef_fp8.base.errors import DamagedError
 from clef_fp8.base.log import printable, some_of
-from clef_fp8.base.warnings import OWN_CONFIG_CLASS, TABLES_REORDERED, TOKENIZER_REBUILT, CopyWarning
+from clef_fp8.base.warnings import (
+    OWN_CONFIG_CLASS,
+    PROCESSOR_RESPELLED,
+    TABLES_REORDERED,
+    TOKENIZER_REBUILT,
+    CopyWarning,
+)
 from clef_fp8.checkpoint.files import CONFIG, HARMLESS, INDEX, LONE_SHARD, NOT_SOUGHT, SCRIPTS, SOUGHT
 from clef_fp8.checkpoint.hub.model import HubModel
 from clef_fp8.checkpoint.inventory import NO_HASH, SECOND_SET, TOO_LARGE, UNREAD
@@ -24,7 +30,7 @@ from clef_fp8.families.side_files import list_redirections, warn_of_side_files, 
 from clef_fp8.families.table import family_of
 from clef_fp8.prove.audit.files.json_diff import compare_texts, list_changes, list_reordered
 from clef_fp8.prove.audit.files.judge import JUDGED, Judge, list_changed_settings, list_loaded, look_up, name_judge
-from clef_fp8.prove.audit.files.loading import TOKENIZER, split_probes
+from clef_fp8.prove.audit.files.loading import PROCESSOR_PARTS, TOKENIZER, split_probes
 from clef_fp8.prove.audit.sides import SMALL_BYTES, Side
 from clef_fp8.prove.audit.tensors.spans import Original
 from clef_fp8.prove.audit.tensors.values import Outcome, UnquantizedPair
@@ -154,6 +160,10 @@ class FileComparison:
             faults[name].append(fault)
         for name in faults:
             self.fail(name, faults[name])
+        parts = changed & PROCESSOR_PARTS.keys()
+        respelled = [name for name in parts if compare_texts(original.get(name, b"{}"), copy.get(name, b"{}"))]
+        if respelled and not faults:
+            self.warnings.append(PROCESSOR_RESPELLED.about(respelled))
         if not faults and TOKENIZER in changed & original.keys():
             with contextlib.suppress(Exception):  # then the file's other readers fail too, and loudly
                 if split_probes(original[TOKENIZER]) != split_probes(copy[TOKENIZER]):

@@ -23,7 +23,7 @@ from clef_fp8.prove.audit.tensors.asymmetric import AsymmetricPair
 from clef_fp8.prove.audit.tensors.spans import Member, Original
 from clef_fp8.prove.audit.tensors.values import Pair, QuantizedPair, UnquantizedPair
 
-# Old checkpoints hold these, and every engine computes them.
+# Old checkpoints hold these. Engines compute them in each family that was tried, but load ESM's and CLAP's.
 COMPUTED = re.compile(r"\.(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$")
 
 
@@ -94,12 +94,12 @@ def find_repeated_embedding(head: Tensor, copy: Source, layout: Layout) -> Tenso
     return original if original and describe(original) == describe(head) else None
 
 
-def is_unneeded(name: str, original: Source) -> bool:
+def is_unneeded(name: str, original: Source, family: Family) -> bool:
     """A bias that has a weight beside it is no mask. A model's own code may load any of them."""
     if "auto_map" in original.config:
         return False
-    is_computed = bool(COMPUTED.search(name)) and f"{name.rpartition('.')[0]}.weight" not in original.tensors
-    return is_computed or is_unused(name, original.config)
+    is_buffer = bool(COMPUTED.search(name)) and f"{name.rpartition('.')[0]}.weight" not in original.tensors
+    return (is_buffer and bool(family.module_kinds)) or is_unused(name, original.config)
 
 
 def pair_tensors(copy: Source, family: Family, layout: Layout, activation_scales: Collection[str]) -> Pairing:
@@ -149,7 +149,7 @@ def pair_tensors(copy: Source, family: Family, layout: Layout, activation_scales
         if embedding and is_tied_in_every_engine(copy, family):
             pairing.pairs.append(UnquantizedPair(source, tensor, copy.store, embedding))
             pairing.notes.append(f"{name} is tied and left out. The original's was held against {embedding.name}.")
-        elif is_unneeded(name, layout.original):
+        elif is_unneeded(name, layout.original, family):
             unneeded.append(name)
         else:
             pairing.differences[name] = "dropped"
