@@ -675,7 +675,7 @@ def test_scales_may_choose_the_dtype_where_the_config_does_not(tmp_path, dtype):
     source = tiny_llama(tmp_path / "source")
     edit_json(source / "config.json", dtype=dtype, torch_dtype=dtype)
     for result in (verify(ours(source, tmp_path / "copy", "int8"), src=source), plan(source, scheme="int8")):
-        assert ("tensors in BF16 and F32" in str(result.warnings)) == (dtype is None)
+        assert ("have bfloat16 and float32" in str(result.warnings)) == (dtype is None)
 
 
 def test_we_give_a_bf16_model_no_f16_scales(original, tmp_path, monkeypatch):
