@@ -248,6 +248,14 @@ PROCESSOR_RESPELLED = CopyWarning(
     "The settings in {modules} are spelled or placed otherwise than in the original. For some families vLLM reads them "
     "itself, and may then size images or videos otherwise. Put the original's files in the copy.",
 )
+SPLITS_BY_TAGS = CopyWarning(
+    "splits-by-tags",
+    "The tokenizer sets fix_mistral_regex. Loaded by a Hub name, it may then split text by a rule that the card's "
+    "base_model and the config's transformers_version choose, so otherwise than the original. Load both from folders.",
+)
+UNUSUAL_SHARDS = in_vllm(
+    "unusual-shards", "A class of vLLM 0.36 reads only shards named model-*, and may skip {modules} with no error."
+)
 ALGORITHM_SKIPPED = in_vllm(
     "algorithm-skipped", "lacks the quant_algo of {modules} in a mix, and may load wrong weights with no error."
 )

@@ -1,15 +1,28 @@
 """Files beside the shards that change what an engine loads."""
 
+import contextlib
 import re
 from collections.abc import Iterable, Iterator
 
+from clef_fp8.base.errors import DamagedError
 from clef_fp8.base.jsonfile import Json, list_sections
-from clef_fp8.base.warnings import ADAPTER_APPLIED, INDEX_DROPPED, MISTRAL_FORMAT, OUTSIDE_INDEX, CopyWarning
+from clef_fp8.base.log import printable
+from clef_fp8.base.warnings import (
+    ADAPTER_APPLIED,
+    INDEX_DROPPED,
+    MISTRAL_FORMAT,
+    OUTSIDE_INDEX,
+    SPLITS_BY_TAGS,
+    UNUSUAL_SHARDS,
+    CopyWarning,
+)
 from clef_fp8.checkpoint.files import INDEX, LONE_SHARD
+from clef_fp8.checkpoint.headers import Checkpoint
 from clef_fp8.checkpoint.source import Source
 
 CONSOLIDATED = re.compile(r"(^|/)consolidated[^/]*\.safetensors$")
-ADAPTER = "adapter_config.json"
+ADAPTER, TOKENIZER_CONFIG = "adapter_config.json", "tokenizer_config.json"
+USUAL_SHARD = re.compile(r"model(-.*)?\.safetensors")
 DRAFT = re.compile(r"(.*\.)?(mtp|nextn)[._]")
 LAYER = re.compile(r"model\.(?:language_model\.)?layers\.(\d{1,9})\.")
 
@@ -35,10 +48,25 @@ def list_redirections(config: Json) -> list[str]:
     return [key for key in ("transformers_weights", "configuration_files") if key in config]
 
 
+def warn_of_new_shards(original: Source, copy: Source) -> Iterator[CopyWarning]:
+    names = {copy.tensors[name].file for name in without_draft_layers(copy.weight_map, copy.config)}
+    if unusual := [name for name in names - original.prefixes.keys() if not USUAL_SHARD.fullmatch(name)]:
+        yield UNUSUAL_SHARDS.about(map(printable, unusual))
+
+
+def asks_for_mistrals_regex(model: Source) -> bool:
+    with contextlib.suppress(DamagedError):  # then no tokenizer loads
+        if TOKENIZER_CONFIG in model.copied:
+            return bool(Checkpoint(model.store).read_object(TOKENIZER_CONFIG).get("fix_mistral_regex"))
+    return False
+
+
 def warn_of_side_files(original: Source, *, is_copy_indexed: bool = True) -> Iterator[CopyWarning]:
     """Without an index, vLLM reads every file of tensors; but Mistral's it reads alone."""
     if ADAPTER in original.copied:
         yield ADAPTER_APPLIED.about([ADAPTER])
+    if asks_for_mistrals_regex(original):
+        yield SPLITS_BY_TAGS
     if of_mistral := list(filter(CONSOLIDATED.search, original.left_behind)):
         yield MISTRAL_FORMAT.about(of_mistral)
     copied, left = (

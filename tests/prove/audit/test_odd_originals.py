@@ -377,3 +377,24 @@ def test_an_input_scale_must_outlast_the_cast_to_the_models_dtype(tmp_path, dtyp
     edit_tensors(copy, lambda tensors: tensors.update({name: torch.tensor([scale])}))
     loaded = transformers.AutoModelForCausalLM.from_pretrained(copy).get_parameter(name)
     assert ("no usable scale" in str(verify(copy, src=source).differences)) == (not 0 < loaded < torch.inf)
+
+
+def test_a_tokenizer_that_the_hubs_tags_may_change_is_warned_of(tmp_path):
+    source = tiny_llama(tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "W8A16")
+    assert "fix_mistral_regex" not in str(verify(copy, src=source).warnings)
+    edit_json(copy / "tokenizer_config.json", fix_mistral_regex=True)
+    assert_different(verify(copy, src=source), "tokenizer_config.json", "fix_mistral_regex")
+    edit_json(source / "tokenizer_config.json", fix_mistral_regex=True)
+    for result in (verify(copy, src=source), plan(source, scheme="W8A16")):
+        assert "Load both from folders" in str(result.warnings)
+
+
+@pytest.mark.parametrize(("shard", "is_usual"), [("model-1-of-1.safetensors", True), ("other.safetensors", False)])
+def test_a_new_shard_with_an_unusual_name_is_warned_of(tmp_path, shard, is_usual):
+    source = tiny_llama(tmp_path / "source")
+    copy = ours(source, tmp_path / "copy", "W8A16")
+    edit_json(copy / INDEX, weight_map=dict.fromkeys(load(copy), shard))
+    (copy / "model.safetensors").rename(copy / shard)
+    verdict = verify(copy, src=source)
+    assert verdict.ok and (shard not in str(verdict.warnings)) == is_usual

@@ -26,7 +26,7 @@ from clef_fp8.checkpoint.quantization import MODELOPT, MODELOPT_CONFIG, without_
 from clef_fp8.checkpoint.source import find_quantization
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.families.dtypes import list_dtypes
-from clef_fp8.families.side_files import list_redirections, warn_of_side_files, without_draft_layers
+from clef_fp8.families.side_files import list_redirections, warn_of_new_shards, warn_of_side_files, without_draft_layers
 from clef_fp8.families.table import family_of
 from clef_fp8.prove.audit.files.json_diff import compare_texts, list_changes, list_reordered
 from clef_fp8.prove.audit.files.judge import JUDGED, Judge, list_changed_settings, list_loaded, look_up, name_judge
@@ -95,6 +95,7 @@ class FileComparison:
             CONFIG, [f"{key} sends the loader to another file" for key in list_redirections(self.copy.source.config)]
         )
         self.warnings += warn_of_side_files(self.original.source, is_copy_indexed=bool(self.copy.weight_map))
+        self.warnings += warn_of_new_shards(self.original.source, self.copy.source)
         changed = self.find_changed((self.original.others | self.copy.others).difference(declaring))
         judged = {name for name in changed if JUDGED.fullmatch(name)}
         self.ask_transformers(judged)
