@@ -134,7 +134,7 @@ def clef_flash_digests() -> dict[str, tuple[str, ...]]:
 def hub_origin(model: HubModel) -> Origin:
     """Of Clef-Flash, only the recipe's files are read. Under its pinned name, our hashes outrank the Hub's."""
     origin = Origin(Trust.HUB, model.expected, str(model))
-    of_recipe = {name: each for name, each in model.expected.items() if name in clef_flash_digests()}
+    of_recipe = {name: model.expected[name] for name in clef_flash_digests() if name in model.expected}
     if names_clef_flash(str(model)):
         return replace(origin, expected=of_recipe | clef_flash_hashes())
     return replace(origin, expected=of_recipe) if origin.is_clef_flash else origin

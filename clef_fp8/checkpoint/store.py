@@ -51,6 +51,11 @@ class Store(Protocol):
         """A range as a stream. `once` says that the bytes need not be cached."""
 
 
+def list_tensor_files(store: Store) -> list[str]:
+    """Those at the top, which vLLM finds whatever the index names."""
+    return [name for name in store.names() if name.endswith(".safetensors") and "/" not in name]
+
+
 def read_range(store: Store, name: str, offset: int, size: int, buffer: Array | None = None) -> Array:
     with store.open(name, offset, size) as reader:
         return reader.fill(np.empty(size, np.uint8) if buffer is None else buffer)

@@ -11,6 +11,7 @@ from clef_fp8.base.warnings import DTYPE_UNSTATED, CopyWarning
 from clef_fp8.checkpoint.files import INDEX
 from clef_fp8.checkpoint.headers import Checkpoint
 from clef_fp8.checkpoint.source import Source
+from clef_fp8.checkpoint.store import list_tensor_files
 from clef_fp8.checkpoint.tensors import FLOAT_DTYPES, Tensor
 
 
@@ -28,8 +29,8 @@ def list_fallback_dtypes(model: Source) -> Iterator[str]:
         return
     store = model.store
     metadata = [Checkpoint(store).read_object(INDEX).get("metadata")] if model.weight_map else []
-    for name in store.names():
-        if name.endswith(".safetensors") and "/" not in name and not store.fault(name):
+    for name in list_tensor_files(store):
+        if not store.fault(name):
             with contextlib.suppress(DamagedError):  # vLLM fails on it too
                 header = store.header(name)
                 metadata.append(json.loads(header.text[8:]).get("__metadata__"))
@@ -46,9 +47,9 @@ def list_dtypes(model: Source) -> set[str]:
     return stated.union(name_floats(model.tensors.values()), list_fallback_dtypes(model))
 
 
-def warn_of_dtype(tensors: Iterable[Tensor], *models: Source) -> Iterator[CopyWarning]:
+def warn_of_dtype(tensors: Iterable[Tensor], model: Source, *others: Source) -> Iterator[CopyWarning]:
     """transformers takes that of the first shard's first tensor, and vLLM one that holds them all."""
-    if not read_dtype(models[0].config):
-        dtypes = name_floats(tensors).union(*map(list_fallback_dtypes, models))
+    if not read_dtype(model.config):
+        dtypes = name_floats(tensors).union(*map(list_fallback_dtypes, (model, *others)))
         if len(dtypes) > 1:
             yield DTYPE_UNSTATED.about(dtypes=" and ".join(map(printable, sorted(dtypes))))

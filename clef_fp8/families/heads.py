@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from clef_fp8.base.jsonfile import Json, list_sections
 from clef_fp8.base.warnings import UNLIKE_HEAD, CopyWarning
-from clef_fp8.checkpoint.store import Store, read_range
+from clef_fp8.checkpoint.store import Store, list_tensor_files, read_range
 from clef_fp8.checkpoint.tensors import Tensor, leaf
 from clef_fp8.families.table import ORDINARY, family_of
 
@@ -32,7 +32,7 @@ def may_be_tied(config: Json) -> bool:
 
 def is_untied_in_vllm(store: Store) -> bool:
     """Whatever the config says, if any file holds a name like a head's, even a draft model's."""
-    files = (name for name in store.names() if name.endswith(".safetensors") and "/" not in name)
+    files = list_tensor_files(store)
     return any(each.name.endswith("lm_head.weight") for file in files for each in store.header(file).tensors)
 
 

@@ -25,8 +25,9 @@ def make_copy(trial: Path) -> Json:
     shutil.rmtree(trial / "model", ignore_errors=True)
     if trial.name == ORIGINAL:
         shutil.copytree(original, trial / "model")
-        return {"limits": []}
-    return {"limits": clef_fp8.convert(original, trial / "model", **OPTIONS[trial.name]).plan.known_limits}
+    else:
+        clef_fp8.convert(original, trial / "model", **OPTIONS[trial.name])
+    return {}
 
 
 @torch.no_grad()

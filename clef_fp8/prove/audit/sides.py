@@ -13,7 +13,7 @@ from clef_fp8.checkpoint.files import CARD, HARMLESS, LONE_SHARD
 from clef_fp8.checkpoint.hub.model import HUB_NAME, HubModel, for_walking
 from clef_fp8.checkpoint.origin import Origin, Trust, clef_flash_extras, decide_origin, join_hashes
 from clef_fp8.checkpoint.source import Source, check_hashes, open_source
-from clef_fp8.checkpoint.store import Store, read_range
+from clef_fp8.checkpoint.store import Store, list_tensor_files, read_range
 from clef_fp8.checkpoint.tensors import Header
 from clef_fp8.families.side_files import list_outside_shards
 from clef_fp8.make.commands import Request, fetch_if_room
@@ -36,7 +36,7 @@ class PrefetchedModel(HubModel):
 def prefetch_headers(store: Store, *, sampling: bool) -> Store:
     if not isinstance(store, HubModel):
         return store
-    shards = [name for name in store.names() if name.endswith(".safetensors") and "/" not in name]
+    shards = list_tensor_files(store)
     # A sample has no time to hash what is cached, so it asks the Hub.
     uncached = {name for name in store.names() if sampling and (name in shards or store.stat(name).size > SMALL_BYTES)}
     model = PrefetchedModel(store.repo, store.revision, store.expected, uncached)
