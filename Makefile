@@ -10,8 +10,9 @@ REAL_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050b
 demo:  ## the whole chain on a miniature Clef, on the CPU
 	./run_all.sh --demo
 
-test: dev vllm
-	OMP_NUM_THREADS=1 $(DEV)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+test: dev vllm  ## a test that hangs fails after ten minutes, with every thread's stack
+	OMP_NUM_THREADS=1 $(DEV)/python -m pytest -q -n 2 --dist loadfile --max-worker-restart 0 \
+		-o faulthandler_timeout=600 -o faulthandler_exit_on_timeout=true $(ARGS)
 
 test-quality: dev  ## compare-models on real models: its advice against random choices, and its memory
 	CLEF_TEST_QUALITY=1 $(DEV)/python -m pytest -q -s tests/measure/test_real_models.py

@@ -4,30 +4,30 @@
 Contents, by line. The data goes: store -> origin -> decide -> plan -> stream -> read back -> publish.
 
 The recipe, 325 lines:
-  2043  kernels/scalars               rounding to E4M3
-  2191  kernels/blocks                the loops over a block
-  2308  kernels/recipe                each block's scale, and each value
-  2626  make/decide/selection         which weights are skipped
-  3024  make/decide/recipe            the tensors, config.json and recipe.yaml
+  2053  kernels/scalars               rounding to E4M3
+  2201  kernels/blocks                the loops over a block
+  2318  kernels/recipe                each block's scale, and each value
+  2636  make/decide/selection         which weights are skipped
+  3034  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   106  base/errors                     1696  checkpoint/inventory            3513  make/workdir
-   141  base/threads                    1803  checkpoint/quantization         3698  make/run
-   254  base/log                        1861  checkpoint/source               3779  make/results
-   324  base/jsonfile                   2004  kernels/caching                 3829  make/commands
-   385  checkpoint/files                2100  kernels/jobs                    3974  make/editions/quantization_md
-   422  checkpoint/tensors              2326  base/warnings                   4074  make/editions/rules
-   560  checkpoint/store                2414  checkpoint/patterns             4120  prove/results
-   694  checkpoint/clef                 2464  families/modules                4139  prove/check
-   727  checkpoint/hashes               2583  formats/compressed_tensors      4315  prove/record
-   864  base/disk                       2672  make/editions/tables            4356  prove/resume
-   892  checkpoint/hub/cursors          2769  make/decide/advice              4388  prove/commands
-   956  checkpoint/hub/model            2828  make/decide/conversion          4529  prove/reference
-  1168  base/options                    2886  make/readme                     4619  cli/arguments
-  1257  checkpoint/manifest             3006  make/rules                      4713  cli/display
-  1391  checkpoint/origin               3121  make/plan                       4799  cli/run
-  1603  checkpoint/card                 3207  make/stream                     4903  cli/quantize_fp8
-  1630  checkpoint/headers              3406  make/output
+   107  base/errors                     1706  checkpoint/inventory            3523  make/workdir
+   142  base/threads                    1813  checkpoint/quantization         3708  make/run
+   265  base/log                        1871  checkpoint/source               3789  make/results
+   335  base/jsonfile                   2014  kernels/caching                 3839  make/commands
+   396  checkpoint/files                2110  kernels/jobs                    3984  make/editions/quantization_md
+   433  checkpoint/tensors              2336  base/warnings                   4084  make/editions/rules
+   571  checkpoint/store                2424  checkpoint/patterns             4130  prove/results
+   705  checkpoint/clef                 2474  families/modules                4149  prove/check
+   738  checkpoint/hashes               2593  formats/compressed_tensors      4325  prove/record
+   875  base/disk                       2682  make/editions/tables            4366  prove/resume
+   903  checkpoint/hub/cursors          2779  make/decide/advice              4398  prove/commands
+   967  checkpoint/hub/model            2838  make/decide/conversion          4539  prove/reference
+  1178  base/options                    2896  make/readme                     4629  cli/arguments
+  1267  checkpoint/manifest             3016  make/rules                      4723  cli/display
+  1401  checkpoint/origin               3131  make/plan                       4809  cli/run
+  1613  checkpoint/card                 3217  make/stream                     4913  cli/quantize_fp8
+  1640  checkpoint/headers              3416  make/output
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -70,6 +70,7 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -212,18 +213,26 @@ def run_streams(streams: Sequence[tuple[int, Stream]], threads: int) -> None:
                 else:
                     outcomes.put(None)
         except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold readers; see `close_streams`
             outcomes.put(error)
 
     waiting = deque(sorted(streams, key=lambda pair: -pair[0]))
     waiting_bytes = sum(size for size, _ in streams)
     workers: list[threading.Thread] = []
-    running, patience = 0, None
+    running, is_interrupted = 0, False
 
     def has_room() -> bool:
         # Few files at a time, so that an interrupted run has finished some. The last large ones go together, though,
         # or one would be left to end alone, on one core.
         is_near_the_end = waiting_bytes <= threads * waiting[0][0] + waiting[0][0] // 2
         return running < (2 * threads if is_near_the_end and threads > 1 else threads)
+
+    def close_streams() -> None:
+        # Left to the garbage collector, a connection could be closed inside its pool's lock, and deadlock.
+        for worker in workers:
+            worker.join()
+        for _, stream in streams:
+            stream.close()
 
     try:
         for _ in range(threads if streams else 0):
@@ -238,14 +247,16 @@ def run_streams(streams: Sequence[tuple[int, Stream]], threads: int) -> None:
                 raise error
             running -= 1
     except KeyboardInterrupt:
-        patience = 0.3 / threads  # enough for a strip; a thread that is compiling the kernels is not waited for
+        is_interrupted = True
         raise
     finally:
         stop.set()
         for _ in range(threads):
             ready.put(None)
-        for worker in workers:
-            worker.join(patience)
+        if is_interrupted:  # time enough for a strip; a thread that is compiling the kernels is not waited for
+            start_thread(close_streams).join(0.3)
+        else:
+            close_streams()
     # A stream can end before its last task does.
     if not outcomes.empty() and (error := outcomes.get()):
         raise error
@@ -1043,7 +1054,6 @@ class RemoteReader:
         return buffer
 
     def close(self) -> None:
-        """Left to the garbage collector, this could run inside the lock of the client's pool, and deadlock."""
         if self.blocks:
             self.blocks.close()
 

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeAlias
@@ -84,18 +85,26 @@ def run_streams(streams: Sequence[tuple[int, Stream]], threads: int) -> None:
                 else:
                     outcomes.put(None)
         except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold readers; see `close_streams`
             outcomes.put(error)
 
     waiting = deque(sorted(streams, key=lambda pair: -pair[0]))
     waiting_bytes = sum(size for size, _ in streams)
     workers: list[threading.Thread] = []
-    running, patience = 0, None
+    running, is_interrupted = 0, False
 
     def has_room() -> bool:
         # Few files at a time, so that an interrupted run has finished some. The last large ones go together, though,
         # or one would be left to end alone, on one core.
         is_near_the_end = waiting_bytes <= threads * waiting[0][0] + waiting[0][0] // 2
         return running < (2 * threads if is_near_the_end and threads > 1 else threads)
+
+    def close_streams() -> None:
+        # Left to the garbage collector, a connection could be closed inside its pool's lock, and deadlock.
+        for worker in workers:
+            worker.join()
+        for _, stream in streams:
+            stream.close()
 
     try:
         for _ in range(threads if streams else 0):
@@ -110,14 +119,16 @@ def run_streams(streams: Sequence[tuple[int, Stream]], threads: int) -> None:
                 raise error
             running -= 1
     except KeyboardInterrupt:
-        patience = 0.3 / threads  # enough for a strip; a thread that is compiling the kernels is not waited for
+        is_interrupted = True
         raise
     finally:
         stop.set()
         for _ in range(threads):
             ready.put(None)
-        for worker in workers:
-            worker.join(patience)
+        if is_interrupted:  # time enough for a strip; a thread that is compiling the kernels is not waited for
+            start_thread(close_streams).join(0.3)
+        else:
+            close_streams()
     # A stream can end before its last task does.
     if not outcomes.empty() and (error := outcomes.get()):
         raise error

@@ -1,5 +1,7 @@
 """Straight from a Hub that cuts, stalls, corrupts, throttles and ignores Range; its cache; and published copies."""
 
+import gc
+import itertools
 import logging
 import os
 import shutil
@@ -135,6 +137,30 @@ def test_a_reply_with_another_range_is_no_verdict(converter, hub, published, tmp
     hub.publish("org/copy", convert(published, tmp_path / "copy", "--scheme", "W8A8"))
     hub.fault = lambda name, start: "shift"
     converter("--verify", "org/copy", "--src", "org/model", "--no-cache", *flags).expect(2, err="Content-Range")
+
+
+@pytest.fixture
+def replies(monkeypatch):
+    """Every reply that the client gets, while the garbage collector closes none."""
+    hooks, seen = huggingface_hub.get_session().event_hooks, []
+    monkeypatch.setitem(hooks, "response", [*hooks["response"], seen.append])
+    gc.disable()
+    yield seen
+    gc.enable()
+
+
+@pytest.mark.parametrize("flags", [(), ("--allow-faithful",), ("--sample", 3)])
+def test_a_failure_leaves_no_connection_open(converter, hub, published, tmp_path, replies, flags):
+    """The collector would close it later, perhaps inside the lock of the client's pool, which is a deadlock."""
+    hub.publish("org/copy", convert(published, tmp_path / "copy", "--scheme", "W8A8"))
+    arguments = "--verify", "org/copy", "--src", "org/model", "--no-cache", *flags
+    converter(*arguments).expect(0)
+    for last in range(0, hub.requests, 2):  # the first request that fails
+        count = itertools.count(-last)
+        hub.fault = lambda name, start, count=count: 403 if next(count) >= 0 else None
+        converter(*arguments)
+        assert [reply.url for reply in replies if not reply.is_closed] == []
+    assert sum(reply.status_code == 403 for reply in replies) >= 10
 
 
 def test_the_clients_session_is_used_and_netrc_does_not_replace_the_token(run, hub, tmp_path, monkeypatch):

@@ -112,7 +112,6 @@ class RemoteReader:
         return buffer
 
     def close(self) -> None:
-        """Left to the garbage collector, this could run inside the lock of the client's pool, and deadlock."""
         if self.blocks:
             self.blocks.close()
 
