@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import formulas
 import pytest
 import torch
 import transformers
@@ -15,7 +16,7 @@ from checkpoints import ROOT
 from compare_support import edit_json, make_model, save_tokenizer, with_tensors
 from families.miniatures import FAMILIES, TEXT, save_miniature
 from huggingface_hub import hf_hub_download
-from prove.audit.copies import edit_quantization, edit_tensors, ours
+from prove.audit.copies import edit_quantization, edit_tensors, ours, stack_up
 from safetensors.torch import load_file
 
 import clef_fp8
@@ -660,6 +661,34 @@ def test_a_dequantized_weight_must_be_near_the_quantized_originals(compare, copy
     assert compare(copy, plain, *LAX)[0] == 0
     status, _, said = compare(copy, edit_tensors(plain, lambda tensors: tensors[f"{DOWN}.weight"].mul_(2)), *LAX)
     assert (status, f"{DOWN}.weight is far from" in said) == (1, True)
+
+
+@pytest.mark.parametrize("how", ["split", "split and scaled", "left whole"])
+def test_dequantized_experts_are_excused_only_for_their_dtype(compare, miniature, tmp_path, how):
+    """vLLM 0.22 reads every layer's experts as it read the first, and leaves the others empty."""
+    plain, split = miniature("Qwen3.5-MoE"), miniature("Qwen3.5-MoE", "fp8-block")
+    stacks = {name: each for name, each in load_file(plain / "model.safetensors").items() if ".experts." in name}
+    first = "layers.0.mlp.experts."
+
+    def restack(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            del tensors[name]
+        tensors |= stack_up(stacks, formulas.fp8_block)
+
+    def edit_first_layer(tensors):
+        names = [name for name in tensors if first in name]
+        if how == "split and scaled":
+            tensors[names[0]].mul_(3)
+        if how == "left whole":
+            tensors |= {name: stacks[name] for name in stacks if first in name}
+            for name in names:
+                del tensors[name]
+
+    original = with_tensors(split, tmp_path / "original", restack)
+    copy = edit_tensors(ours(plain, tmp_path / "copy", "fp8-block", ignore=[f"re:.*{first}*"]), edit_first_layer)
+    status, _, said = compare(original, copy, *LAX)
+    assert status == (how != "split"), said
+    assert ("is far from" in said, "left a stack" in said) == (how == "split and scaled", how == "left whole")
 
 
 def test_modelopts_file_may_not_outlast_its_scales(compare, original, tmp_path):

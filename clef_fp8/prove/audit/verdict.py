@@ -76,7 +76,7 @@ def check_around_weights(original_store: Store, copy_store: Store) -> tuple[File
     try:
         layout = read_beside(copy.source, *see_as_unquantized(original.source))
         description, misdeclared = check_declarations(copy, family, layout)
-        pairing = pair_tensors(copy.source, family, layout, description.activation_scales)
+        pairing = pair_tensors(copy.source, family, layout, description.activation_scales, may_dequantize=True)
     except ConversionError as error:
         files.fail(CONFIG, [str(error).removesuffix(".")])
         pairing, faults, warnings = Pairing(), {}, []
@@ -84,9 +84,7 @@ def check_around_weights(original_store: Store, copy_store: Store) -> tuple[File
         warnings = list(map(str, [*files.warnings, *list_misreadings(description), *warn_of_mx_inputs(description)]))
         for name, found in misdeclared.items():
             files.fail(name, [fault for fault in found if fault != UNDECLARED])  # the copy need not be quantized
-        dequantized = layout.decoded.keys() & layout.unquantized.keys()
-        faults = {name: fault for name, fault in pairing.differences.items() if name not in dequantized}
-        faults.update(find_unusable(copy_store, layout, description.activation_scales))
+        faults = pairing.differences | dict(find_unusable(copy_store, layout, description.activation_scales))
     for pair in pairing.pairs:
         if isinstance(pair, QuantizedPair) and (fault := pair.find_misread_scales()):
             faults[pair.original.name] = fault

@@ -136,6 +136,14 @@ def edit_quantization(folder, edit):
     edit_file(folder / "config.json", edit_config)
 
 
+def stack_up(tensors, quantize):
+    quantized = {}
+    for name, stack in tensors.items():
+        codes, scales = zip(*(quantize(expert, (128, 128)) for expert in stack), strict=True)
+        quantized |= {name: torch.stack(codes), f"{name}_scale_inv": torch.stack(scales)}
+    return quantized
+
+
 def move_code(tensors, module, place, steps):
     """Move one code along the values that there are, in whichever direction has room."""
     packed = tensors.get(f"{module}.weight_packed")

@@ -25,6 +25,7 @@ from prove.audit.copies import (
     edit_tensors,
     move_code,
     ours,
+    stack_up,
     with_tokenizer,
 )
 
@@ -223,14 +224,6 @@ def test_a_config_that_compressed_tensors_refuses_is_not_exact(original, own, sc
         edit_json(copy / "config.json", quantization_config=changed)
         with contextlib.suppress(ConversionError):  # no verdict
             assert "config.json" in verify(copy, src=original, sample=1).differences, change
-
-
-def stack_up(tensors, quantize):
-    quantized = {}
-    for name, stack in tensors.items():
-        codes, scales = zip(*(quantize(expert, (128, 128)) for expert in stack), strict=True)
-        quantized |= {name: torch.stack(codes), f"{name}_scale_inv": torch.stack(scales)}
-    return quantized
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_5_moe", "qwen3_vl_moe"])

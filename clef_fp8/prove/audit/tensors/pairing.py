@@ -102,7 +102,9 @@ def is_unneeded(name: str, original: Source, family: Family) -> bool:
     return (is_buffer and bool(family.module_kinds)) or is_unused(name, original.config)
 
 
-def pair_tensors(copy: Source, family: Family, layout: Layout, activation_scales: Collection[str]) -> Pairing:
+def pair_tensors(
+    copy: Source, family: Family, layout: Layout, activation_scales: Collection[str], *, may_dequantize: bool = False
+) -> Pairing:
     unpaired, source = unstack(layout, copy, family)
     pairing, weights = Pairing(differences=dict(layout.unread)), {}
     pairing.differences |= dict.fromkeys(find_stacks_left(layout), "left a stack, though other experts were split")
@@ -130,8 +132,9 @@ def pair_tensors(copy: Source, family: Family, layout: Layout, activation_scales
 
     for name, tensor in layout.unquantized.items():
         wanted = unpaired.pop(name, None)
-        if name in layout.decoded:
-            pairing.differences[name] = f"recast: {describe(tensor)}, and in the original {layout.decoded[name].kind}"
+        if wanted and (stored := source.find_quantized(wanted)):
+            if not (may_dequantize and wanted.shape == tensor.shape):
+                pairing.differences[name] = f"recast: {describe(tensor)}, and in the original {stored.kind}"
         elif wanted and describe(wanted) == describe(tensor):
             pairing.pairs.append(UnquantizedPair(source, wanted, copy.store, tensor))
         elif wanted:

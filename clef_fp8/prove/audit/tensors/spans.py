@@ -61,6 +61,10 @@ class Original:
     members: Mapping[Tensor, Member] = field(default_factory=dict)
     absmaxes: dict[Tensor, float] = field(default_factory=dict)
 
+    def find_quantized(self, tensor: Tensor) -> StoredWeight | None:
+        """How it is stored, or the expert that it is a part of."""
+        return self.quantized.get((self.members[tensor].expert if tensor in self.members else tensor).name)
+
     def read(self, tensor: Tensor, spans: Sequence[Span]) -> Iterator[Array]:
         if tensor.name in self.quantized:
             return self.decode(self.quantized[tensor.name], spans)
