@@ -89,6 +89,8 @@ SETTINGS: dict[str, Json] = {
     "qwen4_moe": QWEN4,
     "zamba2": {"attention_hidden_size": 2 * WIDTH, "attention_head_dim": WIDTH},
 }
+NEED_MROPE = "glm4v", "glm_ocr", "paddleocr_vl", "qwen2_5_omni_thinker", "qwen2_5_vl", "qwen2_vl"
+SETTINGS |= {model_type: {"text_config": {"rope_parameters": MROPE}} for model_type in NEED_MROPE}
 
 
 def limit(key: str, value: Any) -> Any:
