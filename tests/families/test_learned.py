@@ -74,6 +74,23 @@ def test_what_vllm_fuses_is_treated_alike(tmp_path, model_type, module, is_quant
     assert (load(convert(source, tmp_path / "copy", "--scheme", "int8"))[name].dtype == torch.int8) == is_quantized
 
 
+@pytest.mark.parametrize(
+    ("model_type", "module"),
+    [
+        ("hy_v4_vl", "vit.layers.0.self_attn.q_proj"),
+        ("molmo3", "model.vit.transformer.resblocks.0.attention.wq"),
+        ("emu3", "vqmodel.encoder.middle_block.attn_1.q_proj"),
+    ],
+)
+def test_a_tower_is_skipped_whatever_it_is_called(tmp_path, model_type, module):
+    source = save(
+        tmp_path / "source", llama_tensors() | {f"{module}.weight": bell(128, 128)}, {"model_type": model_type}
+    )
+    tensors = load(convert(source, tmp_path / "copy", "--scheme", "int8"))
+    assert f"{module}.weight_scale" not in tensors
+    assert f"{LAYER}.self_attn.q_proj.weight_scale" in tensors
+
+
 def test_a_checkpoint_that_has_the_engines_names_keeps_them():
     family, name = family_of({"model_type": "qwen2_5_vl"}), "model.language_model.layers.0.mlp.up_proj"
     assert family.in_transformers([name]) == family.in_transformers(["model.layers.0.mlp.up_proj"]) == {name}

@@ -79,6 +79,14 @@ def list_skipped_by_default(model: Any) -> Iterator[str]:
         yield from linears.intersection(get_keys_to_not_convert(each))
 
 
+def list_beside_text(model: Any) -> set[Any]:
+    """The modules of towers and their projections, whatever they are called."""
+    if model.config.get_text_config() is model.config or model.config.is_encoder_decoder:
+        return set()
+    in_text = set(model.get_decoder().parameters())  # DiffusionGemma has them twice, and tied
+    return {module for module in model.modules() if in_text.isdisjoint(module.parameters())}
+
+
 def list_renamings(model: Any) -> list[Any] | None:
     """As `Renaming`s. None if one has code of its own."""
     renamings = []
@@ -104,9 +112,14 @@ def ask(folder: Path) -> Json:
         return class_of(folder).from_pretrained(None, state_dict=dict(tensors), **options)
 
     model, _ = load(tensors)
+    beside_text = list_beside_text(model)
     modules = [
         {"name": name, "class": "Linear" if isinstance(module, torch.nn.Linear) else type(module).__name__}
-        | {"stored": stored, "is_head": module is model.get_output_embeddings()}
+        | {
+            "stored": stored,
+            "is_head": module is model.get_output_embeddings(),
+            "is_beside_text": module in beside_text,
+        }
         for name, module, stored in find_tags(model, list(tensors))
     ]
     single = dict(split_stacks(tensors, EXPERT_NAMES[0]))

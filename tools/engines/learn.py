@@ -21,6 +21,7 @@ from clef_fp8.formats.targeting import FUSED_NAMES
 from clef_fp8.prove.audit.config.modules import ROUTER
 from tools.engines.jobs import Json, read_report
 
+TOWER = "vision or audio tower"
 NARROWEST_LINEAR = 128  # any narrower is a gate or a low rank, which GPU kernels refuse and which saves nothing
 
 
@@ -241,6 +242,8 @@ def learn_family(folders: Sequence[Path]) -> Json:
     for layer in layers:
         if not layer["is_quantizable"]:
             skipped = dict.fromkeys(known.intersection(layer["stored"]), NEVER_IN_VLLM) | skipped
+    # These keep their prefix, as a release's text model may have layers of the same name.
+    towers = sorted(name for name, module, _ in matrices if module["is_beside_text"] and name in known - skipped.keys())
 
     fused = [each["stored"] for each in layers if len({name.rpartition(".")[0] for name in each["stored"]}) == 1]
     groups = merge_groups(
@@ -259,7 +262,7 @@ def learn_family(folders: Sequence[Path]) -> Json:
             not_linears - {leaf(name) for name, module, _ in matrices if module["class"] == "Linear"}
         ),
         "own_routers": sorted({name for name, _ in routers} - {name for name, kind in routers if kind == "Linear"}),
-        "skipped": shorten(skipped, known - skipped.keys()),
+        "skipped": shorten(skipped, known - skipped.keys()) | dict.fromkeys(map(with_wildcards, towers), TOWER),
         "fused": sorted(sorted(group) for group in groups if len(group) > 1 and group not in ORDINARY.fused),
         "joined": sorted({name_members(each["joined"]) for each in layers if each.get("joined")}),
         "biases_apart": sorted({name_kind(name) for it in layers if it.get("returns_bias") for name in it["stored"]}),
