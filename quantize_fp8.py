@@ -3,31 +3,31 @@
 
 Contents, by line. The data goes: store -> origin -> decide -> plan -> stream -> read back -> publish.
 
-The recipe, 325 lines:
+The recipe, 329 lines:
   2053  kernels/scalars               rounding to E4M3
   2201  kernels/blocks                the loops over a block
   2318  kernels/recipe                each block's scale, and each value
-  2636  make/decide/selection         which weights are skipped
-  3034  make/decide/recipe            the tensors, config.json and recipe.yaml
+  2639  make/decide/selection         which weights are skipped
+  3037  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   107  base/errors                     1706  checkpoint/inventory            3523  make/workdir
-   142  base/threads                    1813  checkpoint/quantization         3708  make/run
-   265  base/log                        1871  checkpoint/source               3789  make/results
-   335  base/jsonfile                   2014  kernels/caching                 3839  make/commands
-   396  checkpoint/files                2110  kernels/jobs                    3984  make/editions/quantization_md
-   433  checkpoint/tensors              2336  base/warnings                   4084  make/editions/rules
-   571  checkpoint/store                2424  checkpoint/patterns             4130  prove/results
-   705  checkpoint/clef                 2474  families/modules                4149  prove/check
-   738  checkpoint/hashes               2593  formats/compressed_tensors      4325  prove/record
-   875  base/disk                       2682  make/editions/tables            4366  prove/resume
-   903  checkpoint/hub/cursors          2779  make/decide/advice              4398  prove/commands
-   967  checkpoint/hub/model            2838  make/decide/conversion          4539  prove/reference
-  1178  base/options                    2896  make/readme                     4629  cli/arguments
-  1267  checkpoint/manifest             3016  make/rules                      4723  cli/display
-  1401  checkpoint/origin               3131  make/plan                       4809  cli/run
-  1613  checkpoint/card                 3217  make/stream                     4913  cli/quantize_fp8
-  1640  checkpoint/headers              3416  make/output
+   107  base/errors                     1706  checkpoint/inventory            3530  make/workdir
+   142  base/threads                    1813  checkpoint/quantization         3715  make/run
+   265  base/log                        1871  checkpoint/source               3796  make/results
+   335  base/jsonfile                   2014  kernels/caching                 3846  make/commands
+   396  checkpoint/files                2110  kernels/jobs                    3991  make/editions/quantization_md
+   433  checkpoint/tensors              2336  base/warnings                   4091  make/editions/rules
+   571  checkpoint/store                2427  checkpoint/patterns             4137  prove/results
+   705  checkpoint/clef                 2477  families/modules                4156  prove/check
+   738  checkpoint/hashes               2596  formats/compressed_tensors      4332  prove/record
+   875  base/disk                       2685  make/editions/tables            4373  prove/resume
+   903  checkpoint/hub/cursors          2782  make/decide/advice              4405  prove/commands
+   967  checkpoint/hub/model            2841  make/decide/conversion          4546  prove/reference
+  1178  base/options                    2899  make/readme                     4636  cli/arguments
+  1267  checkpoint/manifest             3019  make/rules                      4730  cli/display
+  1401  checkpoint/origin               3138  make/plan                       4816  cli/run
+  1613  checkpoint/card                 3224  make/stream                     4920  cli/quantize_fp8
+  1640  checkpoint/headers              3423  make/output
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -2400,6 +2400,9 @@ BLOCK_FP8_HARDWARE = on_hardware(
 CAUTION = "caution"
 SAVES_LITTLE = CopyWarning(CAUTION, "This copy saves little: its weights take {after}, and the original's {before}.")
 UNTRIED = CopyWarning(CAUTION, "The family {family} has not been tried in {engines}, so this copy may not run there.")
+PARTS_UNTRIED = CopyWarning(
+    CAUTION, "The family has not been tried with {modules}. An engine may misread the ignore list, with no error."
+)
 MUCH_MISMATCHED = CopyWarning(
     "shape-mismatch",
     "{share:.0%} of the Linears' bytes stay unquantized: {example} {reason}, or is fused with one that does not. "
@@ -3039,6 +3042,7 @@ RECIPE_LIMITS: dict[str, list[CopyWarning]] = {
     "deepseek_v3 falcon_h1 gemma3 gemma4 glm4_moe granitemoehybrid llama minimax_m2 mistral3 mixtral nemotron_h phi3 "
     "qwen2_5_vl qwen3 qwen3_moe qwen3_next qwen3_vl": [],
 }  # fmt: skip
+TRIED_TEXT_TYPES = {"mistral3": "mistral", "lfm2_vl": "lfm2"}  # of those, these may hold any text model
 
 
 def skip_for_recipe(source: Source, ignored: set[str], block: tuple[int, int], modules: ModuleRules) -> dict[str, str]:
@@ -3091,6 +3095,9 @@ def decide_recipe(source: Source, options: Options, rules: Rules) -> Conversion:
     untried = UNTRIED.about(family=source.config.get("model_type", "of this model"), engines="any engine in FP8_BLOCK")
     limits = [*list_compressed_limits(weights, block, modules, VERSIONS[TRANSFORMERS])]
     limits += find_row(RECIPE_LIMITS, source.config, [untried])
+    tried, text_config = find_row(TRIED_TEXT_TYPES, source.config, ""), source.config.get("text_config")
+    if tried and isinstance(text_config, dict) and text_config.get("model_type", tried) != tried:
+        limits.append(PARTS_UNTRIED.about([f"{text_config['model_type']} in text_config"]))
     conversion = Conversion(
         script=QUANTIZER_SCRIPT,
         options=options.record(),

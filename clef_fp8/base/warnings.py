@@ -189,6 +189,9 @@ PREFIX_UNTRIED = CopyWarning(
     "The family has not been tried with its layers under {modules}. An engine that renames them may misread the ignore "
     "list and load wrong weights, with no error.",
 )
+PARTS_UNTRIED = CopyWarning(
+    CAUTION, "The family has not been tried with {modules}. An engine may misread the ignore list, with no error."
+)
 MODULES_UNTRIED = CopyWarning(
     CAUTION,
     "No trial of this family had modules such as {modules}, or none had them quantized. An engine may build them "

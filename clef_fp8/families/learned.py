@@ -78,6 +78,27 @@ def list_untried(row: Json) -> list[str]:
     return [engine for engine in VERSIONS if not row.get("tried_in", {}).get(engine)]
 
 
+def list_parts(config: Json) -> Iterator[str]:
+    """The models inside this one that the config chooses, such as a tower. Those named for it are no choice."""
+    for key, part in config.items():
+        kind = part.get("model_type") if isinstance(part, dict) else None
+        if kind and not f"{kind}_".startswith(f"{config.get('model_type')}_"):
+            yield f"{kind} in {key}"
+
+
+def list_untried_parts(config: Json) -> list[str]:
+    """vLLM gives a part's layers other names than it does alone, and may take its class from `architectures`."""
+    if not (row := learned_row(config.get("model_type"))):
+        return []
+    untried = [part for part in list_parts(config) if part not in row.get("parts", ())]
+    text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
+    spellings = [*row.get("spellings", ()), *learned_row(text_config.get("model_type")).get("spellings", ())]
+    if isinstance(classes := text_config.get("architectures"), list):
+        tried = {spelling.partition(" in ")[2] for spelling in spellings}
+        untried += [f"{name} in text_config" for name in map(str, classes) if name not in tried]
+    return untried
+
+
 def with_learned_names(family: Family, row: Json) -> Family:
     def read_tables(key: str) -> list[Json]:
         """A checkpoint may have the engine's names already."""

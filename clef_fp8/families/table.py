@@ -14,13 +14,21 @@ from clef_fp8.base.warnings import (
     MXFP4_EXPERTS_NEED_GATE,
     NEEDS_SCALE_FMT,
     ONE_SCALE_REFUSED,
+    PARTS_UNTRIED,
     SCALES_UNSHARED,
     SHARED_WEIGHTS,
     UNTRIED,
 )
 from clef_fp8.checkpoint.quantization import COMPRESSED, FP8
 from clef_fp8.families.family import Family, Limit, Stacks
-from clef_fp8.families.learned import learned_row, list_failures, list_untried, with_learned_layers, with_learned_names
+from clef_fp8.families.learned import (
+    learned_row,
+    list_failures,
+    list_untried,
+    list_untried_parts,
+    with_learned_layers,
+    with_learned_names,
+)
 from clef_fp8.families.modules import find_row
 
 # Names that are a Linear in every architecture of transformers that uses them.
@@ -160,4 +168,6 @@ def family_of(config: Json) -> Family:
         limits += list_failures(each)
         if engines := list_untried(each):
             limits.append(Limit(UNTRIED.about(family=name, engines=" or ".join(engines)), lambda options: True))
+    if parts := list_untried_parts(config):
+        limits.append(Limit(PARTS_UNTRIED.about(parts), lambda options: True))
     return family.extended(limits=tuple(limits))

@@ -53,6 +53,35 @@ def test_a_text_model_counts_too(tmp_path):
     assert family_of({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}).reads_only_stacks
 
 
+@pytest.mark.parametrize(
+    ("key", "part", "untried"),
+    [
+        ("text_config", CAUSAL, None),
+        ("vision_config", {"model_type": "clip_vision_model"}, None),
+        ("vision_config", {"model_type": "llava_vision"}, None),
+        ("text_config", {"model_type": "gemma"}, "gemma in text_config"),
+        ("text_config", CAUSAL | {"architectures": ["GemmaForCausalLM"]}, "GemmaForCausalLM in text_config"),
+        ("vision_config", {"model_type": "pixtral"}, "pixtral in vision_config"),
+    ],
+)
+def test_parts_that_were_tried_only_apart_are_warned_of(tmp_path, key, part, untried):
+    """Inside LLaVA, vLLM 0.36 asks for Gemma's layers without their prefix, and takes skipped ones for quantized."""
+    source = save(tmp_path / "source", llama_tensors(), {"model_type": "llava", key: part})
+    copy = clef_fp8.convert(source, tmp_path / "copy", scheme="int8").path
+    verdicts = (clef_fp8.verify(copy, src=source, allow_faithful=audits) for audits in (False, True))
+    for warnings in (clef_fp8.plan(source).known_limits, *(verdict.warnings for verdict in verdicts)):
+        named = re.findall(r"tried with (\w+ in \w+)\.", " ".join(warnings))
+        assert named == ([untried] if untried else [])
+
+
+@pytest.mark.parametrize("text_type", ["mistral", "gemma"])
+def test_the_recipe_warns_of_another_text_model_too(cli, tmp_path, text_type):
+    config = {"model_type": "mistral3", "text_config": {"model_type": text_type}}
+    source = save(tmp_path / "source", llama_tensors(), config)
+    said = cli("--src", source, "--dst", tmp_path / "copy", "--unverified").expect(0).out
+    assert ("not been tried" in said) == (text_type == "gemma")
+
+
 def test_a_copy_that_saves_little_says_so(tmp_path):
     assert "saves little" in limits_of(tmp_path, CAUSAL, ignore=["re:.*(q|k|v|gate|up|down)_proj"])
     assert "saves little" not in limits_of(tmp_path, CAUSAL)

@@ -13,7 +13,7 @@ from clef_fp8.checkpoint.tensors import leaf, with_wildcards
 from clef_fp8.families.doubts import list_prefixes, name_kind
 from clef_fp8.families.family import Stacks, merge_groups, rename_prefix
 from clef_fp8.families.heads import is_embedding
-from clef_fp8.families.learned import NEVER_IN_VLLM
+from clef_fp8.families.learned import NEVER_IN_VLLM, list_parts
 from clef_fp8.families.mappers import VLLM_CLASSES, Rule, map_module, map_name
 from clef_fp8.families.modules import rename
 from clef_fp8.families.table import IN_EVERY_ENGINE, ORDINARY
@@ -255,6 +255,7 @@ def learn_family(folders: Sequence[Path]) -> Json:
     configs = [json.loads((folder / "original" / "config.json").read_bytes()) for folder in folders]
     row = {
         "text_types": sorted({(each.get("text_config") or {}).get("model_type", "") for each in configs} - {""}),
+        "parts": sorted({part for config in configs for part in list_parts(config)}),
         "spellings": sorted({prefix for folder in folders for prefix in list_spellings(folder)}),
         "module_kinds": " ".join(sorted({kind for answer in in_transformers for kind in list_module_kinds(answer)})),
         "linears": sorted(linears),

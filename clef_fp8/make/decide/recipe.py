@@ -16,6 +16,7 @@ from clef_fp8.base.warnings import (
     NEEDS_SCALE_FMT,
     NOT_AS_TEXT_MODEL,
     OLD_READERS,
+    PARTS_UNTRIED,
     QUANTIZED_MIXERS,
     RANDOM_EXPERTS,
     REORDERED_ROWS,
@@ -59,6 +60,7 @@ RECIPE_LIMITS: dict[str, list[CopyWarning]] = {
     "deepseek_v3 falcon_h1 gemma3 gemma4 glm4_moe granitemoehybrid llama minimax_m2 mistral3 mixtral nemotron_h phi3 "
     "qwen2_5_vl qwen3 qwen3_moe qwen3_next qwen3_vl": [],
 }  # fmt: skip
+TRIED_TEXT_TYPES = {"mistral3": "mistral", "lfm2_vl": "lfm2"}  # of those, these may hold any text model
 
 
 def skip_for_recipe(source: Source, ignored: set[str], block: tuple[int, int], modules: ModuleRules) -> dict[str, str]:
@@ -111,6 +113,9 @@ def decide_recipe(source: Source, options: Options, rules: Rules) -> Conversion:
     untried = UNTRIED.about(family=source.config.get("model_type", "of this model"), engines="any engine in FP8_BLOCK")
     limits = [*list_compressed_limits(weights, block, modules, VERSIONS[TRANSFORMERS])]
     limits += find_row(RECIPE_LIMITS, source.config, [untried])
+    tried, text_config = find_row(TRIED_TEXT_TYPES, source.config, ""), source.config.get("text_config")
+    if tried and isinstance(text_config, dict) and text_config.get("model_type", tried) != tried:
+        limits.append(PARTS_UNTRIED.about([f"{text_config['model_type']} in text_config"]))
     conversion = Conversion(
         script=QUANTIZER_SCRIPT,
         options=options.record(),
