@@ -36,6 +36,7 @@ INDEXER: Json = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim"
 INDEXER |= {"indexer_compress_ratio": 4, "output_gate_type": "sigmoid"}
 QWEN4 = {"text_config": INDEXER, "vision_config": {"deepstack_visual_indexes": []}}
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [16, 24, 24]}
+WITH_MROPE = {"text_config": {"rope_parameters": MROPE}}
 LFM2 = {"layer_types": ["conv", "full_attention"], "conv_dim": WIDTH, "block_dim": WIDTH}
 LLAMA4 = {"moe_layers": [1], "interleave_moe_layer_step": 2, "num_hidden_layers": 2, "no_rope_layers": [1, 0]}
 LLAMA4 |= {"layer_types": ["chunked_attention", "full_attention"]}
@@ -60,8 +61,10 @@ SETTINGS: dict[str, Json] = {
     "gemma4": {"vision_config": TOWER | {"num_key_value_heads": 2, "position_embedding_size": 16}},
     "gemma4_text": GEMMA_EXPERTS | {"enable_moe_block": True},
     "glm4_moe": {"head_dim": 128},
+    "glm4v": {"text_config": {"rope_parameters": MROPE | {"partial_rotary_factor": 0.5, "mrope_section": [8, 12, 12]}}},
     "glm4v_moe": {"text_config": {"head_dim": 128, "use_qk_norm": False}},
     "glm5_next": {"text_config": {"mhc": True, "mla_use_nope": True, "indexer_rope_interleave": True}},
+    "glm_ocr": {"text_config": {"rope_parameters": MROPE | {"partial_rotary_factor": 1.0}}},
     "granite4_vision": {"downsample_rate": "1/7", "deepstack_layer_map": [[-1, 0]], "spatial_target_layers": [1]}
     | {"qformer_config": {"intermediate_size": 3072}},
     "granitemoehybrid": MAMBA | {"layer_types": ["mamba", "attention"], "position_embedding_type": "nope"},
@@ -82,15 +85,17 @@ SETTINGS: dict[str, Json] = {
     "mamba2": {"num_heads": 8},
     "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True},
     "olmo_hybrid": {"linear_allow_neg_eigval": False},  # for which vLLM would need Triton
+    "paddleocr_vl": WITH_MROPE,
     "phi": {"intermediate_size": 4 * WIDTH},
+    "qwen2_5_omni_thinker": WITH_MROPE,
+    "qwen2_5_vl": WITH_MROPE,
+    "qwen2_vl": WITH_MROPE,
     "qwen3_vl_moe": {"text_config": {"norm_topk_prob": True}},
     "qwen4_exp": QWEN4,
     "qwen4_exp_text": INDEXER,
     "qwen4_moe": QWEN4,
     "zamba2": {"attention_hidden_size": 2 * WIDTH, "attention_head_dim": WIDTH},
 }
-NEED_MROPE = "glm4v", "glm_ocr", "paddleocr_vl", "qwen2_5_omni_thinker", "qwen2_5_vl", "qwen2_vl"
-SETTINGS |= {model_type: {"text_config": {"rope_parameters": MROPE}} for model_type in NEED_MROPE}
 
 
 def limit(key: str, value: Any) -> Any:
