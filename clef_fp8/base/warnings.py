@@ -155,6 +155,12 @@ SQUARES_TRANSPOSED = in_vllm(
     "Before Ada, or with activations in 16 bits, vLLM 0.22 runs square FP8 layers transposed, with no error: "
     "{modules}. 0.36 does not.",
 )
+EXPERT_GROUPS_SPLIT = in_vllm(
+    "expert-groups",
+    "may give the experts wrong scales, with no error, at these tensor-parallel sizes: {gpus}. There, serve with "
+    "--enable-expert-parallel.",
+    versions=["0.22"],
+)
 BIASES_REORDERED = in_vllm(
     "biases-reordered",
     "vLLM's Marlin kernel reorders the biases of {modules}, and this family's class adds them in that order, with no "

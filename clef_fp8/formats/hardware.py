@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from clef_fp8.base.warnings import (
     BLOCK_FP8_HARDWARE,
+    EXPERT_GROUPS_SPLIT,
     EXPERTS_NEED_AMX,
     FP8_HARDWARE,
     INT8_HARDWARE,
@@ -24,7 +25,7 @@ from clef_fp8.base.warnings import (
     W8A16_HARDWARE,
     CopyWarning,
 )
-from clef_fp8.checkpoint.quantization import FP8_ROWS, FP8_TENSORS, MXFP4, QuantizationArgs, Scheme
+from clef_fp8.checkpoint.quantization import FP8_ROWS, FP8_TENSORS, MXFP4, ROW, QuantizationArgs, Scheme
 from clef_fp8.checkpoint.tensors import Tensor, leaf
 from clef_fp8.families.family import Family
 
@@ -70,6 +71,20 @@ def warn_of_squares(weights: Mapping[Tensor, QuantizationArgs], family: Family) 
     squares = [each for each in layers.values() if sum(member.shape[0] for member in each) == each[0].shape[1]]
     if squares:
         yield SQUARES_TRANSPOSED.about(member.module for each in squares for member in each)
+
+
+def warn_of_split_groups(
+    weights: Mapping[Tensor, QuantizationArgs], family: Family, *, has_actorder: bool = False
+) -> Iterator[CopyWarning]:
+    """vLLM 0.22 rounds a GPU's share of an expert's groups down. With any `actorder`, each GPU gets all the scales."""
+    counts = {
+        weight.shape[-1] // args.block[1]
+        for weight, args in weights.items()
+        if args.block[0] == 1 and args.block != ROW
+        if ".experts." in weight.name and family.row_parallel.search(weight.module)
+    }
+    if gpus := [str(n) for n in (2, 4, 8, 16) if any(has_actorder or count % n for count in counts)]:
+        yield EXPERT_GROUPS_SPLIT.about(gpus=", ".join(gpus))
 
 
 def warn_of_oblong(blocks: Iterable[tuple[int, int]]) -> Iterator[CopyWarning]:

@@ -32,7 +32,7 @@ from clef_fp8.families.table import family_of
 from clef_fp8.formats.base import Format
 from clef_fp8.formats.compressed_tensors import list_compressed_limits
 from clef_fp8.formats.fp8 import warn_of_covered
-from clef_fp8.formats.hardware import list_dropping_experts, list_hardware_limits, warn_of_squares
+from clef_fp8.formats.hardware import list_dropping_experts, list_hardware_limits, warn_of_split_groups, warn_of_squares
 from clef_fp8.formats.table import SCHEMES
 from clef_fp8.kernels.floats import FLOAT_DECODERS
 from clef_fp8.kernels.jobs import Job
@@ -151,6 +151,7 @@ class Converter(ABC):
                 yield STACKS_ONLY
             yield from format.list_limits(own)
             yield from warn_of_squares(dict.fromkeys(own, format.weights), family)
+            yield from warn_of_split_groups(dict.fromkeys(own, format.weights), family)
             yield from list_hardware_limits(format, has_experts=has_quantized_experts)
             if format.name.isupper():
                 yield OLD_READERS

@@ -2,13 +2,14 @@
 
 import copy as copying
 import json
+import re
 import shutil
 from itertools import combinations, pairwise
 
 import pytest
 import torch
 import transformers
-from checkpoints import INDEX, edit_json, load
+from checkpoints import INDEX, bell, edit_json, load, save
 from compare_support import make_model
 from families.miniatures import FAMILIES, save_miniature
 from prove.audit.copies import (
@@ -432,6 +433,31 @@ def test_square_fp8_layers_that_marlin_transposes_are_warned_of(original, tmp_pa
     for warnings in (verdict.warnings, plan(original, scheme=scheme, ignore=ignore).known_limits):
         assert (f"no error: {DOWN}, model.layers.0.self_attn.o_proj." in str(warnings)) == is_misread
         assert ("square FP8 layers" in str(warnings)) == is_misread
+
+
+@pytest.mark.parametrize(
+    ("width", "options", "actorder", "gpus"),
+    [
+        (768, {"scheme": "W4A16"}, None, "4, 8, 16"),  # Qwen3-30B-A3B's
+        (768, {"scheme": "W8A16", "group_size": 32}, None, "16"),
+        (768, {"scheme": "MXFP4A16"}, None, "16"),
+        (768, {"scheme": "W8A8"}, None, None),
+        (2048, {"scheme": "W4A16"}, None, None),
+        (2048, {"scheme": "W4A16"}, "static", "2, 4, 8, 16"),
+    ],
+)
+def test_experts_whose_groups_do_not_split_over_gpus_are_warned_of(tmp_path, width, options, actorder, gpus):
+    experts = "model.layers.0.mlp.experts.0"
+    tensors = {f"{experts}.{name}_proj.weight": bell(width, 128) for name in ("gate", "up")}
+    source = save(
+        tmp_path / "source", tensors | {f"{experts}.down_proj.weight": bell(128, width)}, {"model_type": "olmoe"}
+    )
+    copy = ours(source, tmp_path / "copy", **options)
+    edit_quantization(copy, lambda _, group: group["weights"].update(actorder=actorder))
+    verdict = verify(copy, src=source)
+    assert verdict.ok
+    for warnings in [verdict.warnings] if actorder else [verdict.warnings, plan(source, **options).known_limits]:
+        assert re.findall(r"these tensor-parallel sizes: (.*?)\.", str(warnings)) == ([gpus] if gpus else [])
 
 
 def test_a_calibrated_input_of_kv_b_proj_is_warned_of(tmp_path):

@@ -49,6 +49,7 @@ class Description:
     activations: set[str] = field(default_factory=set)  # what it says of them
     faults: dict[str, set[str]] = field(default_factory=dict)  # the modules that each concerns
     misleads_text_model: bool = False  # it holds only if the whole model is loaded
+    has_actorder: bool = False  # for experts
 
     def check(self, quantization: Any) -> list[str]:
         """What is wrong with it."""
@@ -219,11 +220,12 @@ class Description:
         chosen = {}
         for qweight in self.layout.quantized.values():
             module = qweight.weight.module
-            found = [groups[target] | {"targets": None} for target in targeting.chosen[module]]
+            found: list[Json] = [groups[target] | {"targets": None} for target in targeting.chosen[module]]
             if any(group != found[0] for group in found):
                 self.add("transformers and vLLM choose different groups for", module)
             elif found:
                 chosen[module] = read_group("", found[0])
+                self.has_actorder |= ".experts" in module and bool(found[0]["weights"].get("actorder"))
                 for fault in self.check_group(quantization.get("format"), found[0], qweight):
                     self.add(fault, module)
         if len(chosen) == len(self.layout.quantized):

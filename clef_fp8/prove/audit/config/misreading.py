@@ -32,7 +32,13 @@ from clef_fp8.families.family import Family
 from clef_fp8.families.heads import pair_heads, warn_of_unlike_head
 from clef_fp8.families.shared_cache import shares_cache
 from clef_fp8.formats.fp8 import warn_of_kept_in_f32
-from clef_fp8.formats.hardware import list_dropping_experts, warn_of_latents, warn_of_oblong, warn_of_squares
+from clef_fp8.formats.hardware import (
+    list_dropping_experts,
+    warn_of_latents,
+    warn_of_oblong,
+    warn_of_split_groups,
+    warn_of_squares,
+)
 from clef_fp8.formats.reading import warn_of_dropped_settings
 from clef_fp8.make.decide.limits import is_of_experts
 from clef_fp8.prove.audit.config.description import CACHE_SCALE, FP8_LISTS, UNQUANTIZED, Description
@@ -135,8 +141,10 @@ def list_misreadings(description: Description) -> Iterator[CopyWarning]:
     yield from list_format_limits(layout, family)
     kinds = {(name_scheme(qweight), qweight.args.block) for qweight in layout.quantized.values()}
     yield from warn_of_oblong(block for scheme, block in kinds if scheme == "fp8-block")
+    weights = {each.weight: each.args for each in layout.quantized.values()}
     if layout.method != MODELOPT:  # its loader has transposed them already
-        yield from warn_of_squares({each.weight: each.args for each in layout.quantized.values()}, family)
+        yield from warn_of_squares(weights, family)
+    yield from warn_of_split_groups(weights, family, has_actorder=description.has_actorder)
     yield from warn_of_latents(modules.source.tensors.values())
     cache_scales = filter(CACHE_SCALE.search, description.activation_scales)
     if shared := [name for name in cache_scales if shares_cache(name, modules.source.config)]:
