@@ -37,7 +37,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import registry
-from vllm.transformers_utils.config import _CONFIG_REGISTRY
+from vllm.transformers_utils.config import _CONFIG_REGISTRY, get_config
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from clef_fp8.families.mappers import with_values, within_layers
@@ -255,9 +255,18 @@ def ties_head(folder: Path) -> bool:
     return all(id(each.weight) in others for each in layers if isinstance(each, ParallelLMHead))
 
 
+def has_own_config(original: Path) -> bool:
+    """Or it borrows another type's class."""
+    model_type = json.loads((original / "config.json").read_bytes())["model_type"]
+    try:
+        return model_type in _CONFIG_REGISTRY or type(get_config(original, False)).model_type != model_type
+    except Exception as error:
+        describe_error(error)
+        return False
+
+
 def ask(folder: Path) -> Json:
-    model_type = json.loads((folder / "original" / "config.json").read_bytes())["model_type"]
-    report = {"has_own_config": model_type in _CONFIG_REGISTRY}  # known even of a model that only a GPU builds
+    report = {"has_own_config": has_own_config(folder / "original")}  # known even of a model that only a GPU builds
     try:
         load_original(folder)
     except Exception as error:
