@@ -10,8 +10,8 @@ SCRIPTS = (QUANTIZER_SCRIPT, CONVERTER_SCRIPT, "parity.py")  # people publish th
 
 # Loaders search a folder's names for these, transformers even across two names.
 SOUGHT = (
-    r"tekken|token\w*(.model|.?(j\w*)?$)|(izer|^).json|(merges|vocab|spm|izer)_file|\.json/|consolidated.*safetensors"
-    r"|quant_config\.json"
+    r"tekken|token\w*(.model|.?(j\w*)?/?$)|(izer|^).json|(merges|vocab|spm|izer)_file|\.json/"
+    r"|consolidated.*safetensors|quant_config\.json"
 )
 NOT_SOUGHT = f"(?!.*({SOUGHT}))"
 # What people publish beside a copy, or their tools leave there, and no loader reads. Anything else fails a check.

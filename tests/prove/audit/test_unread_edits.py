@@ -2,9 +2,11 @@
 
 import copy as copying
 import json
+import random
 import re
 import shutil
-from itertools import combinations, pairwise
+from collections import Counter
+from itertools import combinations, pairwise, product
 
 import pytest
 import torch
@@ -28,6 +30,7 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 
 from clef_fp8 import ConversionError, plan, verify
 from clef_fp8.checkpoint.files import HARMLESS
+from clef_fp8.families.side_files import may_spell_tokenizer
 from clef_fp8.formats.fp8 import Fp8Block
 from clef_fp8.prove.audit.files.comparison import FOR_PEOPLE
 
@@ -149,8 +152,31 @@ def test_no_excused_names_spell_the_tokenizers_when_they_are_joined(dot):
     text = f"tokenizer{dot}json"
     for cuts in (*combinations(range(len(text) + 1), 1), *combinations(range(len(text) + 1), 2)):
         first, *between, last = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
-        for names in ([f".{first}", *between, f"{last}.md"], [f".{first}", *between, last]):
+        for start, end in product([f".{first}", f".{first}/"], [f"{last}.md", last]):
+            names = [start, *between, end]
             assert not all(HARMLESS.fullmatch(name) or FOR_PEOPLE.fullmatch(name) for name in names), names
+
+
+def test_nor_may_folders_spell_it(tmp_path):
+    source = save(tmp_path / "source", {f"{DOWN}.weight": bell(128, 128)})
+    copy = ours(source, tmp_path / "copy", "W8A8")
+    for name in ("en/notes.md", "a_tok/notes.md", "r_json.md", "ize/notes.md"):
+        assert verify(copy, src=source).ok
+        (copy / name).parent.mkdir(exist_ok=True)
+        (copy / name).touch()
+    assert_different(verify(copy, src=source), "tokenizer.json", "other names spell")
+
+
+def test_whether_names_can_spell_it_agrees_with_trying_every_order():
+    chance, text, found = random.Random(0), "a_tokenizer_json_b", Counter()
+    for _ in range(200):
+        cuts = sorted(chance.sample(range(1, len(text)), 3))
+        entries = [text[start:end] + chance.choice(["", "", "", "x"]) for start, end in pairwise([0, *cuts, len(text)])]
+        orders = product(entries, repeat=5)  # to be safe, an entry may serve twice
+        spells = any(re.search("tokenizer.json", "".join(order)) for order in orders)
+        assert may_spell_tokenizer(f"{entry}/a.md" for entry in entries) == spells, entries
+        found[spells] += 1
+    assert min(found.values()) > 40
 
 
 @pytest.mark.parametrize("name", ["sub/consolidated.safetensors", "model-00002-of-00002.safetensors"])

@@ -26,7 +26,13 @@ from clef_fp8.checkpoint.quantization import MODELOPT, MODELOPT_CONFIG, without_
 from clef_fp8.checkpoint.source import find_quantization
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.families.dtypes import list_dtypes
-from clef_fp8.families.side_files import list_redirections, warn_of_new_shards, warn_of_side_files, without_draft_layers
+from clef_fp8.families.side_files import (
+    list_redirections,
+    may_spell_tokenizer,
+    warn_of_new_shards,
+    warn_of_side_files,
+    without_draft_layers,
+)
 from clef_fp8.families.table import family_of
 from clef_fp8.prove.audit.files.json_diff import compare_texts, list_changes, list_reordered
 from clef_fp8.prove.audit.files.judge import JUDGED, Judge, list_changed_settings, list_loaded, look_up, name_judge
@@ -94,6 +100,9 @@ class FileComparison:
         self.fail(
             CONFIG, [f"{key} sends the loader to another file" for key in list_redirections(self.copy.source.config)]
         )
+        in_copy, in_original = (may_spell_tokenizer(side.source.store.names()) for side in (self.copy, self.original))
+        if in_copy and not in_original and TOKENIZER not in self.copy.others:
+            self.fail(TOKENIZER, ["other names spell this one, so transformers 5.12 may load an empty tokenizer"])
         self.warnings += warn_of_side_files(self.original.source, is_copy_indexed=bool(self.copy.weight_map))
         self.warnings += warn_of_new_shards(self.original.source, self.copy.source)
         changed = self.find_changed((self.original.others | self.copy.others).difference(declaring))
