@@ -3,31 +3,31 @@
 
 Contents, by line. The data goes: store -> origin -> decide -> plan -> stream -> read back -> publish.
 
-The recipe, 329 lines:
+The recipe, 330 lines:
   2053  kernels/scalars               rounding to E4M3
   2201  kernels/blocks                the loops over a block
   2318  kernels/recipe                each block's scale, and each value
-  2639  make/decide/selection         which weights are skipped
-  3037  make/decide/recipe            the tensors, config.json and recipe.yaml
+  2642  make/decide/selection         which weights are skipped
+  3040  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   107  base/errors                     1706  checkpoint/inventory            3530  make/workdir
-   142  base/threads                    1813  checkpoint/quantization         3715  make/run
-   265  base/log                        1871  checkpoint/source               3796  make/results
-   335  base/jsonfile                   2014  kernels/caching                 3846  make/commands
-   396  checkpoint/files                2110  kernels/jobs                    3991  make/editions/quantization_md
-   433  checkpoint/tensors              2336  base/warnings                   4091  make/editions/rules
-   571  checkpoint/store                2427  checkpoint/patterns             4137  prove/results
-   705  checkpoint/clef                 2477  families/modules                4156  prove/check
-   738  checkpoint/hashes               2596  formats/compressed_tensors      4332  prove/record
-   875  base/disk                       2685  make/editions/tables            4373  prove/resume
-   903  checkpoint/hub/cursors          2782  make/decide/advice              4405  prove/commands
-   967  checkpoint/hub/model            2841  make/decide/conversion          4546  prove/reference
-  1178  base/options                    2899  make/readme                     4636  cli/arguments
-  1267  checkpoint/manifest             3019  make/rules                      4730  cli/display
-  1401  checkpoint/origin               3138  make/plan                       4816  cli/run
-  1613  checkpoint/card                 3224  make/stream                     4920  cli/quantize_fp8
-  1640  checkpoint/headers              3423  make/output
+   107  base/errors                     1706  checkpoint/inventory            3534  make/workdir
+   142  base/threads                    1813  checkpoint/quantization         3719  make/run
+   265  base/log                        1871  checkpoint/source               3800  make/results
+   335  base/jsonfile                   2014  kernels/caching                 3850  make/commands
+   396  checkpoint/files                2110  kernels/jobs                    3995  make/editions/quantization_md
+   433  checkpoint/tensors              2336  base/warnings                   4095  make/editions/rules
+   571  checkpoint/store                2430  checkpoint/patterns             4141  prove/results
+   705  checkpoint/clef                 2480  families/modules                4160  prove/check
+   738  checkpoint/hashes               2599  formats/compressed_tensors      4336  prove/record
+   875  base/disk                       2688  make/editions/tables            4377  prove/resume
+   903  checkpoint/hub/cursors          2785  make/decide/advice              4409  prove/commands
+   967  checkpoint/hub/model            2844  make/decide/conversion          4550  prove/reference
+  1178  base/options                    2902  make/readme                     4640  cli/arguments
+  1267  checkpoint/manifest             3022  make/rules                      4734  cli/display
+  1401  checkpoint/origin               3142  make/plan                       4820  cli/run
+  1613  checkpoint/card                 3228  make/stream                     4924  cli/quantize_fp8
+  1640  checkpoint/headers              3427  make/output
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -2403,6 +2403,9 @@ UNTRIED = CopyWarning(CAUTION, "The family {family} has not been tried in {engin
 PARTS_UNTRIED = CopyWarning(
     CAUTION, "The family has not been tried with {modules}. An engine may misread the ignore list, with no error."
 )
+OWN_CODE_UNTRIED = CopyWarning(
+    CAUTION, "The model's own code has not been tried. With trust_remote_code it may misread this copy, with no error."
+)
 MUCH_MISMATCHED = CopyWarning(
     "shape-mismatch",
     "{share:.0%} of the Linears' bytes stay unquantized: {example} {reason}, or is fused with one that does not. "
@@ -3095,6 +3098,7 @@ def decide_recipe(source: Source, options: Options, rules: Rules) -> Conversion:
     untried = UNTRIED.about(family=source.config.get("model_type", "of this model"), engines="any engine in FP8_BLOCK")
     limits = [*list_compressed_limits(weights, block, modules, VERSIONS[TRANSFORMERS])]
     limits += find_row(RECIPE_LIMITS, source.config, [untried])
+    limits += [OWN_CODE_UNTRIED] if "auto_map" in source.config else []
     tried, text_config = find_row(TRIED_TEXT_TYPES, source.config, ""), source.config.get("text_config")
     if tried and isinstance(text_config, dict) and text_config.get("model_type", tried) != tried:
         limits.append(PARTS_UNTRIED.about([f"{text_config['model_type']} in text_config"]))

@@ -198,6 +198,9 @@ PREFIX_UNTRIED = CopyWarning(
 PARTS_UNTRIED = CopyWarning(
     CAUTION, "The family has not been tried with {modules}. An engine may misread the ignore list, with no error."
 )
+OWN_CODE_UNTRIED = CopyWarning(
+    CAUTION, "The model's own code has not been tried. With trust_remote_code it may misread this copy, with no error."
+)
 MODULES_UNTRIED = CopyWarning(
     CAUTION,
     "No trial of this family had modules such as {modules}, or none had them quantized. An engine may build them "

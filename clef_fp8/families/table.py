@@ -14,6 +14,7 @@ from clef_fp8.base.warnings import (
     MXFP4_EXPERTS_NEED_GATE,
     NEEDS_SCALE_FMT,
     ONE_SCALE_REFUSED,
+    OWN_CODE_UNTRIED,
     PARTS_UNTRIED,
     SCALES_UNSHARED,
     SHARED_WEIGHTS,
@@ -168,6 +169,8 @@ def family_of(config: Json) -> Family:
         limits += list_failures(each)
         if engines := list_untried(each):
             limits.append(Limit(UNTRIED.about(family=name, engines=" or ".join(engines)), lambda options: True))
+    if "auto_map" in config:
+        limits.append(Limit(OWN_CODE_UNTRIED, lambda options: True))
     if parts := list_untried_parts(config):
         limits.append(Limit(PARTS_UNTRIED.about(parts), lambda options: True))
     return family.extended(limits=tuple(limits))

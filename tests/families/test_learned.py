@@ -8,6 +8,7 @@ import torch
 from checkpoints import bell, convert, llama_tensors, load, manifest_of, quantization_config, relative_error, save
 from families.sweep import VLLM_PYTHON, needs_vllm
 from markdown_it import MarkdownIt
+from prove.audit.copies import edit_tensors, ours
 
 import clef_fp8
 from clef_fp8.base.warnings import VERSIONS
@@ -80,6 +81,20 @@ def test_the_recipe_warns_of_another_text_model_too(cli, tmp_path, text_type):
     source = save(tmp_path / "source", llama_tensors(), config)
     said = cli("--src", source, "--dst", tmp_path / "copy", "--unverified").expect(0).out
     assert ("not been tried" in said) == (text_type == "gemma")
+
+
+@pytest.mark.parametrize("has_code", [False, True])
+def test_trials_say_nothing_of_a_models_own_code(cli, tmp_path, has_code):
+    config = CAUSAL | {"tie_word_embeddings": True} | ({"auto_map": {"AutoModel": "own.Own"}} if has_code else {})
+    tensors = llama_tensors()
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    source = save(tmp_path / "source", tensors, config)
+    copy = ours(source, tmp_path / "copy", "int8")
+    by_recipe = cli("--src", source, "--dst", tmp_path / "recipe", "--unverified").expect(0).out
+    for said in (clef_fp8.plan(source).known_limits, clef_fp8.verify(copy, src=source).warnings, by_recipe):
+        assert ("own code has not been tried" in str(said)) == has_code
+    edit_tensors(copy, lambda tensors: tensors.pop("lm_head.weight"))
+    assert clef_fp8.verify(copy, src=source).differences == ({"lm_head.weight": "dropped"} if has_code else {})
 
 
 def test_a_copy_that_saves_little_says_so(tmp_path):

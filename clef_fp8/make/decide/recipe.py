@@ -16,6 +16,7 @@ from clef_fp8.base.warnings import (
     NEEDS_SCALE_FMT,
     NOT_AS_TEXT_MODEL,
     OLD_READERS,
+    OWN_CODE_UNTRIED,
     PARTS_UNTRIED,
     QUANTIZED_MIXERS,
     RANDOM_EXPERTS,
@@ -113,6 +114,7 @@ def decide_recipe(source: Source, options: Options, rules: Rules) -> Conversion:
     untried = UNTRIED.about(family=source.config.get("model_type", "of this model"), engines="any engine in FP8_BLOCK")
     limits = [*list_compressed_limits(weights, block, modules, VERSIONS[TRANSFORMERS])]
     limits += find_row(RECIPE_LIMITS, source.config, [untried])
+    limits += [OWN_CODE_UNTRIED] if "auto_map" in source.config else []
     tried, text_config = find_row(TRIED_TEXT_TYPES, source.config, ""), source.config.get("text_config")
     if tried and isinstance(text_config, dict) and text_config.get("model_type", tried) != tried:
         limits.append(PARTS_UNTRIED.about([f"{text_config['model_type']} in text_config"]))
