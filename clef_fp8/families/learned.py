@@ -86,13 +86,12 @@ def list_parts(config: Json) -> Iterator[str]:
             yield f"{kind} in {key}"
 
 
-def list_untried_parts(config: Json) -> list[str]:
+def list_untried_parts(config: Json, text_config: Json, row: Json, text_row: Json) -> list[str]:
     """vLLM gives a part's layers other names than it does alone, and may take its class from `architectures`."""
-    if not (row := learned_row(config.get("model_type"))):
+    if not row:
         return []
     untried = [part for part in list_parts(config) if part not in row.get("parts", ())]
-    text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
-    spellings = [*row.get("spellings", ()), *learned_row(text_config.get("model_type")).get("spellings", ())]
+    spellings = [*row.get("spellings", ()), *text_row.get("spellings", ())]
     if isinstance(classes := text_config.get("architectures"), list):
         tried = {spelling.partition(" in ")[2] for spelling in spellings}
         untried += [f"{name} in text_config" for name in map(str, classes) if name not in tried]

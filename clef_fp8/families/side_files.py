@@ -44,16 +44,19 @@ def without_draft_layers(names: Iterable[str], config: Json) -> list[str]:
     return sorted(name for name in names if not is_draft(name))
 
 
-def may_spell_tokenizer(names: Iterable[str], sought: str = "tokenizer.json") -> bool:
+def may_spell_tokenizer(names: Iterable[str]) -> bool:
     """transformers 5.12 looks for this expression in a folder's entries, joined in whichever order they are listed."""
-    entries = "\0".join(["", *{name.partition("/")[0] for name in names}, ""])
-    spelled = [0]  # how many of its characters can be followed by another entry
+    sought, entries = "tokenizer.json", {name.partition("/")[0] for name in names}
+
+    def is_in_an_entry(start: int, end: int) -> bool:
+        piece = ("^" if start else "") + sought[start:end] + (r"\Z" if end < len(sought) else "")
+        return any(map(re.compile(piece, re.DOTALL).search, entries))
+
+    cuts = [0]  # where one entry may end and the next begin
     for end in range(1, len(sought) + 1):
-        after = "\0" if end < len(sought) else ""
-        pieces = (("\0" if start else "") + sought[start:end].replace(".", "[^\0]") + after for start in spelled)
-        if re.search("|".join(pieces), entries):
-            spelled.append(end)
-    return len(sought) in spelled
+        if any(is_in_an_entry(start, end) for start in cuts):
+            cuts.append(end)
+    return len(sought) in cuts
 
 
 def list_redirections(config: Json) -> list[str]:

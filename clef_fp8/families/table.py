@@ -171,6 +171,7 @@ def family_of(config: Json) -> Family:
             limits.append(Limit(UNTRIED.about(family=name, engines=" or ".join(engines)), lambda options: True))
     if "auto_map" in config:
         limits.append(Limit(OWN_CODE_UNTRIED, lambda options: True))
-    if parts := list_untried_parts(config):
+        family = family.extended(needs_stored_head=True)  # its own class may tie nothing
+    if parts := list_untried_parts(config, text_config, row, text_row):
         limits.append(Limit(PARTS_UNTRIED.about(parts), lambda options: True))
     return family.extended(limits=tuple(limits))

@@ -81,11 +81,14 @@ def test_a_model_with_code_of_its_own_gets_less_leeway(source, own):
     copy = own("W4A16", "oneshot")
     for folder in (source, copy):
         write(folder / "prompt.md", folder.name)
-    assert verify(copy, src=source).grade == "EXACT"
+    write(source / "scaler.pt")
+    verdict = verify(copy, src=source)
+    assert verdict.grade == "EXACT" and "Left out, and no part of the model: scaler.pt." in verdict.notes
     for folder in (source, copy):
         write(folder / "modeling.py")
         edit_json(folder / "config.json", auto_map={"AutoConfig": "modeling.Config"})
     verdict = verify(copy, src=source)
+    assert "Left out, and no part of the model unless its own code reads them: scaler.pt." in verdict.notes
     assert_different(verdict, "prompt.md")
     assert_different(verdict, "config.json", "has code of its own")
     assert_different(verdict, "config.json", "head_dim is 64")

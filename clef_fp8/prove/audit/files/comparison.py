@@ -100,8 +100,8 @@ class FileComparison:
         self.fail(
             CONFIG, [f"{key} sends the loader to another file" for key in list_redirections(self.copy.source.config)]
         )
-        in_copy, in_original = (may_spell_tokenizer(side.source.store.names()) for side in (self.copy, self.original))
-        if in_copy and not in_original and TOKENIZER not in self.copy.others:
+        is_spelled = TOKENIZER not in self.copy.others and may_spell_tokenizer(self.copy.source.store.names())
+        if is_spelled and not may_spell_tokenizer(self.original.source.store.names()):
             self.fail(TOKENIZER, ["other names spell this one, so transformers 5.12 may load an empty tokenizer"])
         self.warnings += warn_of_side_files(self.original.source, is_copy_indexed=bool(self.copy.weight_map))
         self.warnings += warn_of_new_shards(self.original.source, self.copy.source)
@@ -122,14 +122,16 @@ class FileComparison:
     def find_changed(self, names: set[str]) -> set[str]:
         """Those that are new, changed or left out, and may matter."""
         unread = {name for name in names if HARMLESS.fullmatch(name) or FOR_PEOPLE.fullmatch(name)}
-        if any(name.endswith(".py") for name in self.original.others):  # its own code may read any of its files
+        has_code = any(name.endswith(".py") for name in self.original.others)
+        if has_code:  # which may read any of its files
             unread -= {name for name in self.original.others if not HARMLESS.fullmatch(name)}
         if new := sorted(name for name in unread & self.copy.others if not name.startswith(".")):
             self.findings.notes.append(f"Not compared, as they are for people: {some_of(new, 10)}.")
         left = self.original.source.left_behind
         known = {name for name in left if left[name] not in (UNREAD, TOO_LARGE, NO_HASH)}
         if unneeded := sorted((known | set(filter(OF_TRAINING.fullmatch, names))) & names - unread - self.copy.others):
-            self.findings.notes.append(f"Left out, and no part of the model: {some_of(unneeded)}.")
+            doubt = " unless its own code reads them" if has_code else ""
+            self.findings.notes.append(f"Left out, and no part of the model{doubt}: {some_of(unneeded)}.")
         changed, in_both = set(), self.copy.others & self.original.others
         for name in sorted(names.difference(unread, unneeded)):
             if name in self.copy.others and (fault := self.copy.source.store.fault(name)):

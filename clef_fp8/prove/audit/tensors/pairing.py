@@ -79,8 +79,6 @@ def find_tied_embedding(head: Tensor, copy: Source, layout: Layout) -> Tensor | 
 
 
 def is_tied_in_every_engine(copy: Source, family: Family) -> bool:
-    if "auto_map" in copy.config:  # its own class may tie nothing
-        return False
     return not family.needs_stored_head and False not in read_ties(copy.config) and not is_untied_in_vllm(copy.store)
 
 
