@@ -157,14 +157,15 @@ FAMILIES: Mapping[str, Json] = {
 def family_of(config: Json) -> Family:
     """A model with towers takes what is known of its text model too."""
     text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
-    row, text_row = learned_row(config.get("model_type")), learned_row(text_config.get("model_type"))
+    model_type, text_type = config.get("model_type"), text_config.get("model_type")
+    row, text_row = learned_row(f"{model_type}+{text_type}") or learned_row(model_type), learned_row(text_type)
     family = with_learned_names(with_learned_layers(with_learned_layers(ORDINARY, text_row), row), row)
     by_hand = {key: value for key, value in find_row(FAMILIES, text_config, {}).items() if "_names" not in key}
     family = family.extended(**by_hand).extended(**find_row(FAMILIES, config, {}))
 
     limits, rows = list(family.limits), {str(config.get("model_type", "of this model")): row}
-    if text_config.get("model_type") not in (None, *row.get("text_types", ())):  # the miniature had another
-        rows[str(text_config["model_type"])] = text_row
+    if text_type not in (None, *row.get("text_types", ())):  # the miniature had another
+        rows[str(text_type)] = text_row
     for name, each in rows.items():
         limits += list_failures(each)
         if engines := list_untried(each):

@@ -75,6 +75,14 @@ def test_parts_that_were_tried_only_apart_are_warned_of(tmp_path, key, part, unt
         assert named == ([untried] if untried else [])
 
 
+@pytest.mark.parametrize(("text_type", "is_renamed"), [("gemma", True), ("gemma2", False)])
+def test_each_tried_pair_has_names_of_its_own(tmp_path, text_type, is_renamed):
+    """vLLM 0.36 builds Gemma through transformers, and Gemma 2 with its own class."""
+    config, module = {"model_type": "paligemma", "text_config": {"model_type": text_type}}, f"{LAYER}.mlp.down_proj"
+    assert "in text_config" not in limits_of(tmp_path, config)
+    assert (module in family_of(config).in_vllm([f"language_model.{module}"], [])) == is_renamed
+
+
 @pytest.mark.parametrize("text_type", ["mistral", "gemma"])
 def test_the_recipe_warns_of_another_text_model_too(cli, tmp_path, text_type):
     config = {"model_type": "mistral3", "text_config": {"model_type": text_type}}

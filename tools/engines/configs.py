@@ -73,6 +73,7 @@ SETTINGS: dict[str, Json] = {
     "hunyuan_v1_moe": EXPERTS
     | {"use_qk_norm": True, "moe_intermediate_size": WIDTH, "num_shared_expert": 1, "use_mixed_mlp_moe": True},
     "hy_v3": {"expert_hidden_dim": WIDTH, "route_norm": True, "qk_norm": True},
+    "internvl+qwen3_moe": {"tie_word_embeddings": False},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "kimi_linear": {"linear_attn_config": KDA, "mla_use_nope": True, "moe_layer_freq": 1},
     "lfm2": LFM2 | {"full_attn_idxs": [1]},
@@ -95,6 +96,18 @@ SETTINGS: dict[str, Json] = {
     "qwen4_exp_text": INDEXER,
     "qwen4_moe": QWEN4,
     "zamba2": {"attention_hidden_size": 2 * WIDTH, "attention_head_dim": WIDTH},
+}
+# Releases with another text model than their class has by default, and their towers. Engines may name each pair's
+# layers otherwise, so it is a family of its own.
+PAIRS = {
+    "internvl+qwen3": None,
+    "internvl+qwen3_moe": None,
+    "llava+mistral": "pixtral",
+    "llava+qwen2": "siglip_vision_model",
+    "llava_next+granite": "siglip_vision_model",
+    "llava_next+mistral": None,
+    "mistral3+ministral3": None,
+    "paligemma+gemma2": None,
 }
 
 
@@ -145,7 +158,11 @@ def merge(settings: Json, changes: Json) -> Json:
     return settings | changes | {key: merge(settings[key], changes[key]) for key in nested}
 
 
-def make_config(model_type: str) -> Any:
-    config_class = transformers.CONFIG_MAPPING[model_type]
-    settings = merge(shrink(config_class().to_dict()), SETTINGS.get(model_type, {}))
+def make_config(family: str) -> Any:
+    model_type, _, text_type = family.partition("+")
+    config_class, defaults = transformers.CONFIG_MAPPING[model_type], {}
+    for key, part in (("text_config", text_type), ("vision_config", PAIRS.get(family))):
+        if part:
+            defaults[key] = transformers.CONFIG_MAPPING[part]().to_dict()
+    settings = merge(shrink(config_class().to_dict() | defaults), SETTINGS.get(family, {}))
     return config_class.from_dict(settings)

@@ -15,7 +15,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.models.auto import modeling_auto
 
-from tools.engines.configs import SETTINGS, make_config, merge
+from tools.engines.configs import PAIRS, SETTINGS, make_config, merge
 from tools.engines.jobs import Json, read_report, run_each
 
 TASKS = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
@@ -73,6 +73,7 @@ def build(classes: dict[str, tuple[str, str]], folder: Path) -> Json:
 
 def main(work: Path, model_types: list[str]) -> None:
     classes = list_classes(work)
+    classes |= {pair: classes[pair.partition("+")[0]] for pair in PAIRS}
     folders = [work / name for name in sorted(classes) if name in model_types or not model_types]
     for folder in folders:
         if (folder / "built.json").exists() and "error" in read_report(folder, "built"):
