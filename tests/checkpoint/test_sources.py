@@ -84,6 +84,14 @@ def test_a_hub_source_and_its_folder_give_the_same_files(cli, hub, published, tm
     assert (a["source"], a["files"], a["inputs"]) == (f"org/model@{COMMIT}", c["files"], c["inputs"])
 
 
+def test_a_hub_source_that_is_not_the_expected_one_is_not_blamed_on_itself(cli, hub, published, tmp_path):
+    other = shutil.copytree(published, tmp_path / "other")
+    (other / "config.json").write_text((other / "config.json").read_text() + " ")
+    quantize(other, tmp_path / "copy")
+    result = cli("--src", "org/model", "--dst", tmp_path / "again", "--expect", tmp_path / "copy")
+    result.expect(1, err=f"org/model@{COMMIT} is not as expected")
+
+
 def test_the_pinned_name_means_the_pinned_revision_and_hashes(cli, hub, release, tmp_path):
     hub.publish("Cloudflare/clef-flash", release, commit=CLEF_FLASH.partition("@")[2])
     cli("--src", "Cloudflare/clef-flash", "--dst", tmp_path / "a").expect(0)

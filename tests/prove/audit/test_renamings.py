@@ -10,7 +10,7 @@ from families.miniatures import FAMILIES, save_miniature
 from prove.audit.copies import assert_different, edit_quantization, ours
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from clef_fp8 import verify
+from clef_fp8 import convert, verify
 from clef_fp8.families.mappers import apply_renamings
 from clef_fp8.families.table import family_of
 
@@ -80,3 +80,17 @@ def test_shieldgemma_whose_modules_transformers_nests_once_more_gets_a_warning(t
     verdict = verify(copy, src=source)
     assert verdict.ok
     assert "may misread the ignore list" in str(verdict.warnings)
+
+
+def test_only_the_stored_class_is_vouched_for(tmp_path):
+    """As docs/hardware.md says of other classes."""
+    source, skipped = save_miniature(FAMILIES["Llama 3"], tmp_path / "source"), "layers.0.mlp.down_proj"
+    copy = convert(source, tmp_path / "copy", scheme="int8", ignore=[f"model.{skipped}"]).path
+    dequantized = convert(copy, tmp_path / "dequantized", scheme="bf16").path
+
+    def list_missing(auto, folder):
+        return set(auto.from_pretrained(folder, output_loading_info=True)[1]["missing_keys"])
+
+    assert not list_missing(transformers.AutoModelForCausalLM, copy)
+    assert list_missing(transformers.AutoModel, copy) == {f"{skipped}.weight_scale"}
+    assert not list_missing(transformers.AutoModel, dequantized)
