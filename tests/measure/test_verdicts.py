@@ -450,6 +450,14 @@ def test_other_kinds_of_model_are_refused(compare, miniature, family):
     assert "only causal language models" in said
 
 
+def test_a_model_that_needs_an_image_is_refused(compare, original, tmp_path):
+    model, part = shutil.copytree(original, tmp_path / "blip"), {"num_hidden_layers": 1}
+    transformers.Blip2Config(vision_config=part, qformer_config=part, text_config=part).save_pretrained(model)
+    status, _, said = compare(model, model)
+    assert status == 2
+    assert "does not run on text alone: missing a required argument: 'pixel_values'" in said
+
+
 def test_without_torch_it_has_help_and_says_what_to_install():
     program = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('clef_fp8.quality')"
 

@@ -1,6 +1,7 @@
 """A model as transformers builds it, with no weights in it, and the weight that belongs in each of its parameters."""
 
 import copy
+import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -106,6 +107,10 @@ def place(network: Any, stored: Mapping[str, Weight]) -> Iterator[tuple[str, Wei
 def open_model(files: ModelFiles, *, trust_remote_code: bool, weights_only: bool) -> Model:
     config = read_config(files, trust_remote_code)
     network = build_empty(config, torch.float32, trust_remote_code)
+    try:
+        inspect.signature(network.forward).bind(input_ids=None)
+    except TypeError as error:
+        raise ConversionError(f"{files.name} does not run on text alone: {error}.") from error
     parameters = network.state_dict()
     weights: dict[str, Weight] = {}
     try:
