@@ -4,30 +4,30 @@
 Contents, by line. The data goes: store -> origin -> decide -> plan -> stream -> read back -> publish.
 
 The recipe, 330 lines:
-  2053  kernels/scalars               rounding to E4M3
-  2201  kernels/blocks                the loops over a block
-  2318  kernels/recipe                each block's scale, and each value
-  2642  make/decide/selection         which weights are skipped
-  3040  make/decide/recipe            the tensors, config.json and recipe.yaml
+  2164  kernels/scalars               rounding to E4M3
+  2312  kernels/blocks                the loops over a block
+  2429  kernels/recipe                each block's scale, and each value
+  2659  make/decide/selection         which weights are skipped
+  3057  make/decide/recipe            the tensors, config.json and recipe.yaml
 
 The rest. Each part needs only those before it; make/commands and prove/commands are the outline:
-   107  base/errors                     1706  checkpoint/inventory            3534  make/workdir
-   142  base/threads                    1813  checkpoint/quantization         3719  make/run
-   265  base/log                        1871  checkpoint/source               3800  make/results
-   335  base/jsonfile                   2014  kernels/caching                 3850  make/commands
-   396  checkpoint/files                2110  kernels/jobs                    3995  make/editions/quantization_md
-   433  checkpoint/tensors              2336  base/warnings                   4095  make/editions/rules
-   571  checkpoint/store                2430  checkpoint/patterns             4141  prove/results
-   705  checkpoint/clef                 2480  families/modules                4160  prove/check
-   738  checkpoint/hashes               2599  formats/compressed_tensors      4336  prove/record
-   875  base/disk                       2688  make/editions/tables            4377  prove/resume
-   903  checkpoint/hub/cursors          2785  make/decide/advice              4409  prove/commands
-   967  checkpoint/hub/model            2844  make/decide/conversion          4550  prove/reference
-  1178  base/options                    2902  make/readme                     4640  cli/arguments
-  1267  checkpoint/manifest             3022  make/rules                      4734  cli/display
-  1401  checkpoint/origin               3142  make/plan                       4820  cli/run
-  1613  checkpoint/card                 3228  make/stream                     4924  cli/quantize_fp8
-  1640  checkpoint/headers              3427  make/output
+   107  base/errors                     1751  checkpoint/headers              3551  make/workdir
+   142  base/threads                    1817  checkpoint/inventory            3736  make/run
+   265  base/log                        1924  checkpoint/quantization         3817  make/results
+   335  base/jsonfile                   1982  checkpoint/source               3867  make/commands
+   396  checkpoint/files                2125  kernels/caching                 4012  make/editions/quantization_md
+   433  checkpoint/tensors              2221  kernels/jobs                    4112  make/editions/rules
+   571  checkpoint/store                2447  checkpoint/patterns             4158  prove/results
+   705  base/warnings                   2497  families/modules                4177  prove/check
+   803  checkpoint/clef                 2616  formats/compressed_tensors      4353  prove/record
+   836  checkpoint/hashes               2705  make/editions/tables            4394  prove/resume
+   973  base/disk                       2802  make/decide/advice              4426  prove/commands
+  1001  checkpoint/hub/cursors          2861  make/decide/conversion          4568  prove/reference
+  1065  checkpoint/hub/model            2919  make/readme                     4658  cli/arguments
+  1276  base/options                    3039  make/rules                      4752  cli/display
+  1365  checkpoint/manifest             3159  make/plan                       4838  cli/run
+  1499  checkpoint/origin               3245  make/stream                     4942  cli/quantize_fp8
+  1724  checkpoint/card                 3444  make/output
 """
 
 # Generated from the modules of clef_fp8/ by tools/assemble.py. Edit those, and run `make script`.
@@ -700,6 +700,104 @@ class Folder:
         with (self.path / name).open("rb", buffering=0) as file:
             file.seek(offset)
             yield FileReader(file, once)
+
+
+# ──── base/warnings.py ──── The warnings about a copy. No proof compares these words, so correct them freely.
+@dataclass(frozen=True)
+class CopyWarning:
+    code: str
+    text: str  # a template of `modules` and the details
+    engine: str | None = None
+    versions: Sequence[str] = ()  # of the engine, that cannot use the copy. The text then follows the two.
+    modules: Sequence[str] = ()
+    details: Mapping[str, object] = field(default_factory=dict)
+
+    def about(self, modules: Iterable[str] = (), **details: object) -> "CopyWarning":
+        return replace(self, modules=sorted(modules), details=details)
+
+    @property
+    def is_requirement(self) -> bool:
+        """It says what the scheme needs, and nothing against this copy."""
+        return self.code in ("hardware", "cpu-experts", "old-readers", "sglang")
+
+    def __str__(self) -> str:
+        text = self.text.format(modules=some_of(self.modules, 3), **self.details)
+        return f"{self.engine} {' to '.join(self.versions)} {text}" if self.versions else text
+
+
+TRANSFORMERS, VLLM = "transformers", "vLLM"
+VERSIONS = {TRANSFORMERS: ("5.12", "5.27"), VLLM: ("0.22", "0.36")}  # which `make engines` tries
+fails_in_transformers = partial(CopyWarning, engine=TRANSFORMERS, versions=VERSIONS[TRANSFORMERS])
+fails_in_vllm = partial(CopyWarning, engine=VLLM, versions=VERSIONS[VLLM])
+in_vllm = partial(CopyWarning, engine=VLLM)
+
+EXPERT_SCALES_DROPPED = fails_in_transformers(
+    "expert-scales", "drops the scales of experts in this format and loads wrong weights. Use vLLM."
+)
+ONE_BLOCK_WIDE = fails_in_transformers(
+    "one-block-wide", "cannot unpack a weight that is only one block wide. Use vLLM, or narrower blocks."
+)
+MODULES_RENAMED = fails_in_transformers(
+    "renamed", "renames this family's modules, and may take skipped ones as quantized. It reads the fp8 format."
+)
+NEEDS_SCALE_FMT = fails_in_vllm(
+    "scale-fmt", "needs a scale_fmt for DeepSeek-V4. Use convert-weights --scheme fp8-block --scale-fmt ue8m0."
+)
+
+# Of the recipe's copies.
+RANDOM_EXPERTS = fails_in_transformers("random-experts", "loads random experts from this copy.")
+REORDERED_ROWS = fails_in_vllm("reordered-rows", "refuses its q_proj and k_proj. Use the scheme fp8-channel.")
+QUANTIZED_MIXERS = fails_in_vllm("mixers", "cannot load these mixers quantized. The scheme fp8-block skips them.")
+NOT_AS_TEXT_MODEL = CopyWarning(
+    "text-model",
+    "The config suits only the whole model's names. Loaded as a text model (AutoModelForCausalLM), this copy gets "
+    "wrong weights in some layers, with no error. Load the whole model, or use the default scheme of convert-weights.",
+)
+OLD_READERS = CopyWarning(
+    "old-readers", "Readers with compressed-tensors 0.12 or older refuse llm-compressor's scale_dtype and zp_dtype."
+)
+
+# Of hardware and kernels.
+on_hardware = partial(in_vllm, "hardware")
+BLOCK_FP8_HARDWARE = on_hardware(
+    "On NVIDIA cards, vLLM 0.22 to 0.36 computes in FP8 from Ada on. From Hopper on it rounds 128×128 blocks again, "
+    "which can double the KL, unless they were made with --scale-fmt ue8m0 or VLLM_USE_DEEP_GEMM_E8M0=0 is set. It is "
+    "slow on an AMD MI210, and on a CPU it needs Intel AMX."
+)
+
+# These stand beside the OK.
+CAUTION = "caution"
+SAVES_LITTLE = CopyWarning(CAUTION, "This copy saves little: its weights take {after}, and the original's {before}.")
+UNTRIED = CopyWarning(CAUTION, "The family {family} has not been tried in {engines}, so this copy may not run there.")
+PARTS_UNTRIED = CopyWarning(
+    CAUTION, "The family has not been tried with {modules}. An engine may misread the ignore list, with no error."
+)
+OWN_CODE_UNTRIED = CopyWarning(
+    CAUTION, "The model's own code has not been tried. With trust_remote_code it may misread this copy, with no error."
+)
+MUCH_MISMATCHED = CopyWarning(
+    "shape-mismatch",
+    "{share:.0%} of the Linears' bytes stay unquantized: {example} {reason}, or is fused with one that does not. "
+    "convert-weights --scheme fp8-channel would convert them{or_blocks}.",
+)
+MUCH_UNKNOWN = CopyWarning(
+    "unknown-linears",
+    "{share:.0%} of the layers' bytes stay unquantized, as they are not known to be Linears. {remedy}",
+)
+CALIBRATION_UNPROVEN = CopyWarning(
+    "calibration-unproven",
+    "Nothing proves that the copy's calibration file came from the original. It steers the rounding, and sets any "
+    "static activation scales. Unless you made it, run compare-models.",
+)
+UNLISTED = CopyWarning("unlisted", "An engine may take skipped layers as quantized: the ignore list lacks {modules}.")
+HUB_UNASKED = CopyWarning(
+    "hub-unasked", "The Hub did not list the source's files, so the manifest and the copy may lack some of them."
+)
+NOT_ON_MAIN = CopyWarning(
+    "not-on-main",
+    "{name} is not known to have the main branch's {modules}. It may be older, or anybody's pull request.",
+)
+OTHER_FILES = CopyWarning("other-files", "This version would decide otherwise whether to copy {modules}.")
 
 
 # ──── checkpoint/clef.py ──── Cloudflare's Clef-Flash release.
@@ -1590,6 +1688,19 @@ def refuse_false_name(manifest: Manifest) -> None:
         raise MismatchError(f"The source of {manifest.path} is not {CLEF_FLASH}, as it claims: they differ in {files}.")
 
 
+def warn_of_commit(origin: Origin) -> Iterator[CopyWarning]:
+    """Of one that the copy names. The Hub serves a pull request's commits under the repository's name."""
+    if not origin.name or origin.is_clef_flash:
+        return
+    named, newest = origin.expected, dict[str, ExpectedHash]()
+    with contextlib.suppress(HubError):  # a mirror may have only the one commit
+        named = list_hub_model(origin.name).expected
+        newest = dict(list_hub_model(origin.name.partition("@")[0]).expected)
+    others = (name for name in named.keys() | newest.keys() if named.get(name) != newest.get(name))
+    if loaded := [printable(name) for name in others if name == INDEX or READ_BY_LOADERS.fullmatch(name)]:
+        yield NOT_ON_MAIN.about(loaded, name=origin.name)
+
+
 def advise_fetching(store: Store, origin: Origin, names: Iterable[str]) -> str:
     if not origin.name:
         return "Fetch it again: `hf download` replaces a damaged file with --force-download."
@@ -2331,100 +2442,6 @@ def encode_recipe(weight: f32, scale: f32) -> np.uint8:
 
 
 RECIPE_CODEC = Codec("F8_E4M3", "BF16", choose_recipe_scales, encode_recipe, from_e4m3)
-
-
-# ──── base/warnings.py ──── The warnings about a copy. No proof compares these words, so correct them freely.
-@dataclass(frozen=True)
-class CopyWarning:
-    code: str
-    text: str  # a template of `modules` and the details
-    engine: str | None = None
-    versions: Sequence[str] = ()  # of the engine, that cannot use the copy. The text then follows the two.
-    modules: Sequence[str] = ()
-    details: Mapping[str, object] = field(default_factory=dict)
-
-    def about(self, modules: Iterable[str] = (), **details: object) -> "CopyWarning":
-        return replace(self, modules=sorted(modules), details=details)
-
-    @property
-    def is_requirement(self) -> bool:
-        """It says what the scheme needs, and nothing against this copy."""
-        return self.code in ("hardware", "cpu-experts", "old-readers", "sglang")
-
-    def __str__(self) -> str:
-        text = self.text.format(modules=some_of(self.modules, 3), **self.details)
-        return f"{self.engine} {' to '.join(self.versions)} {text}" if self.versions else text
-
-
-TRANSFORMERS, VLLM = "transformers", "vLLM"
-VERSIONS = {TRANSFORMERS: ("5.12", "5.27"), VLLM: ("0.22", "0.36")}  # which `make engines` tries
-fails_in_transformers = partial(CopyWarning, engine=TRANSFORMERS, versions=VERSIONS[TRANSFORMERS])
-fails_in_vllm = partial(CopyWarning, engine=VLLM, versions=VERSIONS[VLLM])
-in_vllm = partial(CopyWarning, engine=VLLM)
-
-EXPERT_SCALES_DROPPED = fails_in_transformers(
-    "expert-scales", "drops the scales of experts in this format and loads wrong weights. Use vLLM."
-)
-ONE_BLOCK_WIDE = fails_in_transformers(
-    "one-block-wide", "cannot unpack a weight that is only one block wide. Use vLLM, or narrower blocks."
-)
-MODULES_RENAMED = fails_in_transformers(
-    "renamed", "renames this family's modules, and may take skipped ones as quantized. It reads the fp8 format."
-)
-NEEDS_SCALE_FMT = fails_in_vllm(
-    "scale-fmt", "needs a scale_fmt for DeepSeek-V4. Use convert-weights --scheme fp8-block --scale-fmt ue8m0."
-)
-
-# Of the recipe's copies.
-RANDOM_EXPERTS = fails_in_transformers("random-experts", "loads random experts from this copy.")
-REORDERED_ROWS = fails_in_vllm("reordered-rows", "refuses its q_proj and k_proj. Use the scheme fp8-channel.")
-QUANTIZED_MIXERS = fails_in_vllm("mixers", "cannot load these mixers quantized. The scheme fp8-block skips them.")
-NOT_AS_TEXT_MODEL = CopyWarning(
-    "text-model",
-    "The config suits only the whole model's names. Loaded as a text model (AutoModelForCausalLM), this copy gets "
-    "wrong weights in some layers, with no error. Load the whole model, or use the default scheme of convert-weights.",
-)
-OLD_READERS = CopyWarning(
-    "old-readers", "Readers with compressed-tensors 0.12 or older refuse llm-compressor's scale_dtype and zp_dtype."
-)
-
-# Of hardware and kernels.
-on_hardware = partial(in_vllm, "hardware")
-BLOCK_FP8_HARDWARE = on_hardware(
-    "On NVIDIA cards, vLLM 0.22 to 0.36 computes in FP8 from Ada on. From Hopper on it rounds 128×128 blocks again, "
-    "which can double the KL, unless they were made with --scale-fmt ue8m0 or VLLM_USE_DEEP_GEMM_E8M0=0 is set. It is "
-    "slow on an AMD MI210, and on a CPU it needs Intel AMX."
-)
-
-# These stand beside the OK.
-CAUTION = "caution"
-SAVES_LITTLE = CopyWarning(CAUTION, "This copy saves little: its weights take {after}, and the original's {before}.")
-UNTRIED = CopyWarning(CAUTION, "The family {family} has not been tried in {engines}, so this copy may not run there.")
-PARTS_UNTRIED = CopyWarning(
-    CAUTION, "The family has not been tried with {modules}. An engine may misread the ignore list, with no error."
-)
-OWN_CODE_UNTRIED = CopyWarning(
-    CAUTION, "The model's own code has not been tried. With trust_remote_code it may misread this copy, with no error."
-)
-MUCH_MISMATCHED = CopyWarning(
-    "shape-mismatch",
-    "{share:.0%} of the Linears' bytes stay unquantized: {example} {reason}, or is fused with one that does not. "
-    "convert-weights --scheme fp8-channel would convert them{or_blocks}.",
-)
-MUCH_UNKNOWN = CopyWarning(
-    "unknown-linears",
-    "{share:.0%} of the layers' bytes stay unquantized, as they are not known to be Linears. {remedy}",
-)
-CALIBRATION_UNPROVEN = CopyWarning(
-    "calibration-unproven",
-    "Nothing proves that the copy's calibration file came from the original. It steers the rounding, and sets any "
-    "static activation scales. Unless you made it, run compare-models.",
-)
-UNLISTED = CopyWarning("unlisted", "An engine may take skipped layers as quantized: the ignore list lacks {modules}.")
-HUB_UNASKED = CopyWarning(
-    "hub-unasked", "The Hub did not list the source's files, so the manifest and the copy may lack some of them."
-)
-OTHER_FILES = CopyWarning("other-files", "This version would decide otherwise whether to copy {modules}.")
 
 
 # ──── checkpoint/patterns.py ──── As in llm-compressor: a whole module name, or `re:` and an expression for its start.
@@ -4491,6 +4508,7 @@ def list_caveats(request: Request, plan: Plan) -> Iterator[CopyWarning]:
     is_from_cache = isinstance(source.store, Folder) and not (src and local_path(src).is_dir())
     if is_from_cache and source.origin.kind is not Trust.PINNED:
         yield HUB_UNASKED
+    yield from warn_of_commit(source.origin)
     left = choose_inputs(source.store, Origin(Trust.UNVERIFIED, source.origin.expected), FILE_RULES)[1]
     noted = NO_HASH, SECOND_SET, NOT_OF_RECIPE
     lacking = {name for name, reason in source.left_behind.items() if reason not in noted}

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from checkpoints import git_blob_hash, sha256
 
-COMMIT = "c0ffee" * 6 + "abcd"
+COMMIT, PROPOSED = "c0ffee" * 6 + "abcd", "bad0" * 10
 LIMIT = 3000  # requests for files in five minutes, as on the real Hub
 
 
@@ -37,7 +37,7 @@ class Handler(BaseHTTPRequestHandler):
         if not match or match[1] not in self.server.repos:
             return self.reply(404, b"{}", X_Error_Code="RepoNotFound")
         repo, action, revision, name = match.groups()
-        folder, commit = self.server.repos[repo]
+        folder, commit = self.server.proposals.get((repo, revision)) or self.server.repos[repo]
         self.server.tokens.add(self.headers.get("Authorization"))
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         fault = (
@@ -86,6 +86,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.downloads, self.tokens = {}, set(), set()
+        self.proposals = {}
         self.ignores_range, self.closing = False, threading.Event()
         # From a file's name or "tree", and an offset: a status, "cut", "stall", "corrupt", "shift", "mask" or None.
         self.fault = lambda name, start: None
@@ -102,6 +103,11 @@ class Hub(ThreadingHTTPServer):
 
     def publish(self, repo, folder, commit=COMMIT):
         self.repos[repo] = folder, commit
+
+    def propose(self, repo, folder):
+        """As a pull request does. Returns its name."""
+        self.proposals[repo, PROPOSED] = folder, PROPOSED
+        return f"{repo}@{PROPOSED}"
 
 
 @contextlib.contextmanager

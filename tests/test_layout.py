@@ -16,7 +16,7 @@ def test_the_script_is_not_stale():
 
 
 def test_the_script_does_not_grow_unnoticed():
-    assert SCRIPT.read_bytes().count(b"\n") <= 4955
+    assert SCRIPT.read_bytes().count(b"\n") <= 4973
 
 
 def test_the_script_opens_with_contents_that_lead_to_each_part():

@@ -338,6 +338,10 @@ OTHER_DECISIONS = CopyWarning("other-decisions", "This version would decide othe
 HUB_UNASKED = CopyWarning(
     "hub-unasked", "The Hub did not list the source's files, so the manifest and the copy may lack some of them."
 )
+NOT_ON_MAIN = CopyWarning(
+    "not-on-main",
+    "{name} is not known to have the main branch's {modules}. It may be older, or anybody's pull request.",
+)
 OTHER_FILES = CopyWarning("other-files", "This version would decide otherwise whether to copy {modules}.")
 
 # Of anybody's copy.

@@ -14,7 +14,7 @@ from clef_fp8.checkpoint.headers import Checkpoint
 from clef_fp8.checkpoint.hub.model import HUB_NAME, HubModel, list_hub_model
 from clef_fp8.checkpoint.inventory import FILE_RULES, NO_HASH, NOT_OF_RECIPE, SECOND_SET, choose_inputs
 from clef_fp8.checkpoint.manifest import FINDINGS, Manifest, note_differences, parse_manifest, read_manifest
-from clef_fp8.checkpoint.origin import Origin, Trust, refuse_false_name
+from clef_fp8.checkpoint.origin import Origin, Trust, refuse_false_name, warn_of_commit
 from clef_fp8.checkpoint.source import NOT_AS_RELEASED, Source, check_hashes
 from clef_fp8.checkpoint.store import Folder, Store, local_path
 from clef_fp8.make.commands import Request, fetch_if_room
@@ -113,6 +113,7 @@ def list_caveats(request: Request, plan: Plan) -> Iterator[CopyWarning]:
     is_from_cache = isinstance(source.store, Folder) and not (src and local_path(src).is_dir())
     if is_from_cache and source.origin.kind is not Trust.PINNED:
         yield HUB_UNASKED
+    yield from warn_of_commit(source.origin)
     left = choose_inputs(source.store, Origin(Trust.UNVERIFIED, source.origin.expected), FILE_RULES)[1]
     noted = NO_HASH, SECOND_SET, NOT_OF_RECIPE
     lacking = {name for name, reason in source.left_behind.items() if reason not in noted}

@@ -10,6 +10,7 @@ from clef_fp8.base.options import is_count
 from clef_fp8.checkpoint.files import CARD, CONFIG, MANIFEST
 from clef_fp8.checkpoint.hub.model import HubModel
 from clef_fp8.checkpoint.inventory import NO_HASH
+from clef_fp8.checkpoint.origin import warn_of_commit
 from clef_fp8.checkpoint.source import count_download
 from clef_fp8.checkpoint.store import Store
 from clef_fp8.checkpoint.tensors import natural_key
@@ -138,6 +139,7 @@ def audit_sides(
     tally, findings = count_outcomes(pairing, outcomes), files.findings
     grade = tally.grade(len(findings.differences))
     caveats = [*tally.warnings, *files.warnings, *list_misreadings(description)]
+    caveats += [] if request.source.src else warn_of_commit(original.source.origin)
     warnings = [] if grade == "DIFFERENT" else list(map(str, caveats))
     summary = summarize(copy.name, original.name, tally, len(findings.differences), sample)
     if grade != "DIFFERENT":

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 import subprocess
 import sys
@@ -25,6 +26,36 @@ def copy(own, original, hub):
     hub.publish("org/original", original)
     hub.publish("org/copy", folder)
     return folder
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda folder: flip_byte(folder / "part-0.safetensors"), "part-0.safetensors"),
+        (lambda folder: (folder / "generation_config.json").unlink(), "generation_config.json"),
+        (lambda folder: (folder / "README.md").write_text("A better card"), None),
+    ],
+)
+def test_a_copy_of_anybodys_pull_request_is_warned_of(hub, tmp_path, change, named):
+    released = tiny_llama(tmp_path / "released")
+    (released / "generation_config.json").write_text("{}")
+    hub.publish("org/model", released)
+    change(proposed := shutil.copytree(released, tmp_path / "proposed"))
+    name = hub.propose("org/model", proposed)
+    copy = clef_fp8.convert(name, tmp_path / "copy", scheme="W8A8").path
+    (copy / "README.md").write_text(f"---\nbase_model: {name}\n---\n")
+    manifest = copy / "MANIFEST.json"
+    for verdict in (verify(copy, allow_faithful=True), verify(copy, src=name), clef_fp8.reproduce(manifest)):
+        found = re.findall(r"the main branch's (\S+)\. ", " ".join(verdict.warnings))
+        assert verdict.ok and found == ([named] if named else [])
+        assert verdict.summary.endswith("but see the warnings") == bool(named)
+
+
+def test_a_main_branch_that_cannot_be_listed_is_warned_of(copy, hub):
+    (copy / "README.md").write_text(f"---\nbase_model: org/original@{COMMIT}\n---\n")
+    assert not verify(copy).warnings
+    hub.fault = lambda name, start: 404 if name == "revision" else None
+    assert "is not known to have the main branch's" in str(verify(copy).warnings)
 
 
 @pytest.mark.parametrize("flags", [(), ("--no-cache",), ("--sample", 3)])
