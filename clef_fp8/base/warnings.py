@@ -220,8 +220,8 @@ ADAPTER_APPLIED = CopyWarning(
 )
 NEWLY_INDEXED = CopyWarning(
     CAUTION,
-    "The original has {modules} outside its shards, and not in a draft layer. The copy's index lists them, so an "
-    "engine may load them over the model's own weights.",
+    "The original has {modules} outside its shards. The copy's index lists them, so an engine may take them for the "
+    "model's own weights.",
 )
 MISTRAL_FORMAT = CopyWarning(
     CAUTION,

@@ -38,6 +38,8 @@ def without_draft_layers(names: Iterable[str], config: Json) -> list[str]:
     count = list_sections(config)[-1].get("num_hidden_layers")
 
     def is_draft(name: str) -> bool:
+        if name.endswith("lm_head.weight"):  # by any such name, vLLM unties the model's own
+            return False
         layer = LAYER.match(name)
         return bool(DRAFT.match(name) or (layer and type(count) is int and int(layer[1]) >= count))
 

@@ -187,7 +187,37 @@ def test_only_draft_layers_may_come_into_the_shards(tmp_path, name):
     is_same = torch.equal(*heads)
     assert is_same == name.startswith("mtp.")
     assert verify(copy, src=source).ok == is_same
-    assert ("over the model's own weights" in str(plan(source, scheme="W8A8").warnings)) != is_same
+    assert ("for the model's own weights" in str(plan(source, scheme="W8A8").warnings)) != is_same
+
+
+def test_a_draft_models_head_may_not_come_into_the_shards(tmp_path):
+    """Given a Hub name, vLLM 0.36 would then untie the model's head, and leave it empty."""
+    source = tiny_llama(tmp_path / "source", tie_word_embeddings=True)
+    edit_tensors(source, lambda tensors: tensors.pop("lm_head.weight", None))
+    save_file({"mtp.lm_head.weight": torch.ones(4, 4).bfloat16()}, source / "mtp.safetensors")
+    assert "mtp.lm_head.weight outside its shards" in str(plan(source, scheme="W8A8").warnings)
+    assert_different(verify(ours(source, tmp_path / "copy", "W8A8"), src=source), INDEX, "mtp.lm_head.weight")
+
+
+@pytest.mark.parametrize(
+    ("respell", "padding", "is_ok"),
+    [
+        (dict, 8, True),
+        (dict, 25_000_000, False),
+        (lambda entry: [entry["dtype"], entry["shape"], entry["data_offsets"]], 0, False),
+        (lambda entry: entry | {"dtype": {entry["dtype"]: None}}, 0, False),
+    ],
+)
+def test_the_hubs_client_must_read_a_header_too(tmp_path, respell, padding, is_ok):
+    source = tiny_llama(tmp_path / "source")
+    copy = edit_tensors(ours(source, tmp_path / "copy", "W8A8"), lambda tensors: None)
+    data = (copy / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    entries = json.loads(data[8:end])
+    header = json.dumps(entries | {"model.norm.weight": respell(entries["model.norm.weight"])}).encode()
+    header += b" " * (padding + -len(header) % 8)
+    (copy / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
+    assert list(verify(copy, src=source).differences) == ([] if is_ok else ["model.safetensors"])
 
 
 def test_a_family_that_transformers_reads_only_by_dequantizing_is_warned_of(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ import glob
 import hashlib
 import json
 import re
+import tempfile
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -56,6 +57,20 @@ def is_utf8(side: Side, name: str) -> bool:
     return json.detect_encoding(data) == "utf-8" and data.decode(errors="ignore").encode() == data
 
 
+def list_header_faults(header: bytes) -> list[str]:
+    """vLLM reads a Hub model's headers with this second, stricter parser, and guesses if that fails."""
+    from huggingface_hub import parse_local_safetensors_file_metadata
+
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(header)
+        file.flush()
+        try:
+            parse_local_safetensors_file_metadata(file.name)
+        except Exception:  # it lets Python's own errors through
+            return ["huggingface_hub cannot read its header, so vLLM may choose another dtype or head"]
+    return []
+
+
 @dataclass
 class FileComparison:
     original: Side
@@ -95,6 +110,8 @@ class FileComparison:
         quantization = find_quantization(self.copy.source)
         declaring = [MODELOPT_CONFIG] if quantization and quantization.method == MODELOPT else []  # checked elsewhere
         self.fail(INDEX, list(self.faults_in_index()))
+        for shard in sorted(set(self.copy.weight_map.values()) or {LONE_SHARD}):
+            self.fail(shard, list_header_faults(self.copy.source.store.header(shard).text))
         if not quantization and MODELOPT_CONFIG in self.copy.others:
             self.fail(MODELOPT_CONFIG, ["by this file, vLLM would take the unquantized weights for quantized"])
         self.fail(
