@@ -11,9 +11,10 @@ from markdown_it import MarkdownIt
 from prove.audit.copies import edit_tensors, ours
 
 import clef_fp8
-from clef_fp8.base.warnings import VERSIONS
+from clef_fp8.base.warnings import EXPERT_GROUPS_SPLIT, EXPERTS_NEED_GATE, VERSIONS
 from clef_fp8.families.learned import read_learned
 from clef_fp8.families.table import family_of
+from tools.engines.trials import is_warned_of
 
 LAYER = "model.layers.0"
 CAUSAL = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
@@ -108,6 +109,11 @@ def test_trials_say_nothing_of_a_models_own_code(cli, tmp_path, has_code):
 def test_a_copy_that_saves_little_says_so(tmp_path):
     assert "saves little" in limits_of(tmp_path, CAUSAL, ignore=["re:.*(q|k|v|gate|up|down)_proj"])
     assert "saves little" not in limits_of(tmp_path, CAUSAL)
+
+
+def test_a_warning_about_several_gpus_excuses_no_failed_trial():
+    assert is_warned_of("KeyError", "vLLM", "0.22", [str(EXPERTS_NEED_GATE)])
+    assert not is_warned_of("KeyError", "vLLM", "0.22", [str(EXPERT_GROUPS_SPLIT.about(gpus="4"))])
 
 
 def test_a_failed_trial_is_warned_of_by_engine_and_version(tmp_path):

@@ -74,7 +74,8 @@ def is_warned_of(fault: str, engine: str, version: str, warnings: Iterable[str])
         openings += [UNLESS_DEQUANTIZED + openings[0], f"{UNLESS_DEQUANTIZED}{engine} drops"]
     if fault.startswith("As a text model"):
         openings.append(re.escape(str(NOT_AS_TEXT_MODEL)))
-    return any(re.match("|".join(openings), warning, re.IGNORECASE) for warning in warnings)
+    on_one_gpu = (warning for warning in warnings if "tensor-parallel" not in warning)  # as the trials are
+    return any(re.match("|".join(openings), warning, re.IGNORECASE) for warning in on_one_gpu)
 
 
 def record_trials(folders: Sequence[Path]) -> Json:
