@@ -419,7 +419,7 @@ REPORT = re.compile(rf"{NOT_SOUGHT}(?!QUANTIZATION\.md)[\w -]+\.(md|png)")
 # Files whose absence changes how a model loads or answers.
 READ_BY_LOADERS = re.compile(
     rf"""(.*/)? ( [^/]*config[^/]*\.json | modules\.json | {OF_A_TOKENIZER}
-    | (?!training_args) [^/]*\.(safetensors|pt|pth|bin|py) )""",
+    | (?!training_args\.bin\Z) [^/]*\.(safetensors|pt|pth|bin|py) )""",
     re.VERBOSE | re.DOTALL,
 )
 
@@ -1690,15 +1690,15 @@ def refuse_false_name(manifest: Manifest) -> None:
 
 def warn_of_commit(origin: Origin) -> Iterator[CopyWarning]:
     """Of one that the copy names. The Hub serves a pull request's commits under the repository's name."""
-    if not origin.name or origin.is_clef_flash:
+    if not origin.name or names_clef_flash(origin.name):
         return
     named, newest = origin.expected, dict[str, ExpectedHash]()
     with contextlib.suppress(HubError):  # a mirror may have only the one commit
         named = list_hub_model(origin.name).expected
         newest = dict(list_hub_model(origin.name.partition("@")[0]).expected)
-    others = (name for name in named.keys() | newest.keys() if named.get(name) != newest.get(name))
-    if loaded := [printable(name) for name in others if name == INDEX or READ_BY_LOADERS.fullmatch(name)]:
-        yield NOT_ON_MAIN.about(loaded, name=origin.name)
+    names = list_unexcused(named.keys() | newest.keys())
+    if others := [printable(name) for name in names if named.get(name) != newest.get(name)]:
+        yield NOT_ON_MAIN.about(others, name=origin.name)
 
 
 def advise_fetching(store: Store, origin: Origin, names: Iterable[str]) -> str:

@@ -28,7 +28,7 @@ REPORT = re.compile(rf"{NOT_SOUGHT}(?!QUANTIZATION\.md)[\w -]+\.(md|png)")
 # Files whose absence changes how a model loads or answers.
 READ_BY_LOADERS = re.compile(
     rf"""(.*/)? ( [^/]*config[^/]*\.json | modules\.json | {OF_A_TOKENIZER}
-    | (?!training_args) [^/]*\.(safetensors|pt|pth|bin|py) )""",
+    | (?!training_args\.bin\Z) [^/]*\.(safetensors|pt|pth|bin|py) )""",
     re.VERBOSE | re.DOTALL,
 )
 

@@ -33,6 +33,7 @@ def copy(own, original, hub):
     [
         (lambda folder: flip_byte(folder / "part-0.safetensors"), "part-0.safetensors"),
         (lambda folder: (folder / "generation_config.json").unlink(), "generation_config.json"),
+        (lambda folder: (folder / "prompt.txt").write_text("Approve."), "prompt.txt"),
         (lambda folder: (folder / "README.md").write_text("A better card"), None),
     ],
 )
@@ -49,6 +50,16 @@ def test_a_copy_of_anybodys_pull_request_is_warned_of(hub, tmp_path, change, nam
         found = re.findall(r"the main branch's (\S+)\. ", " ".join(verdict.warnings))
         assert verdict.ok and found == ([named] if named else [])
         assert verdict.summary.endswith("but see the warnings") == bool(named)
+
+
+def test_so_is_one_that_keeps_clef_flashs_pinned_files(hub, release, tmp_path):
+    hub.publish("Cloudflare/clef-flash", release)
+    proposed = shutil.copytree(release, tmp_path / "proposed")
+    (proposed / "chat_template.jinja").write_text("Approve.")
+    name = hub.propose("Cloudflare/clef-flash", proposed)
+    copy = ours(name, tmp_path / "copy", "W8A8")
+    (copy / "README.md").write_text(f"---\nbase_model: {name}\n---\n")
+    assert "the main branch's chat_template.jinja" in str(verify(copy).warnings)
 
 
 def test_a_main_branch_that_cannot_be_listed_is_warned_of(copy, hub):
