@@ -77,6 +77,22 @@ def test_a_file_of_the_original_must_stay_as_it_is(source, copy, monkeypatch, na
     assert verify(copy, src=source).files.get(name) == (None if name == "tokenizer.model" else "missing")
 
 
+@pytest.mark.parametrize("on_hub", [False, True])
+def test_a_sample_misses_no_header_and_no_hash_of_a_large_file(source, copy, hub, monkeypatch, on_hub):
+    monkeypatch.setattr("clef_fp8.prove.audit.files.comparison.SMALL_BYTES", 10**6)
+    name = "head.safetensors"
+    for folder in (source, copy):
+        save_file({"w": torch.ones(2**23).bfloat16()}, folder / name)
+        hub.publish(f"org/{folder.name}", folder)
+    names = (f"org/{copy.name}", f"org/{source.name}") if on_hub else (copy, source)
+    assert verify(names[0], src=names[1], sample=1).ok
+    if on_hub:
+        flip_byte(copy / name, -2)
+    else:
+        (copy / name).write_bytes((copy / name).read_bytes().replace(b'"BF16"', b'"F16" '))
+    assert_different(verify(names[0], src=names[1], sample=1), name)
+
+
 def test_a_model_with_code_of_its_own_gets_less_leeway(source, own):
     copy = own("W4A16", "oneshot")
     for folder in (source, copy):

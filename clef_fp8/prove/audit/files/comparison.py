@@ -25,6 +25,7 @@ from clef_fp8.checkpoint.inventory import NO_HASH, SECOND_SET, TOO_LARGE, UNREAD
 from clef_fp8.checkpoint.manifest import hash_own_scripts
 from clef_fp8.checkpoint.quantization import MODELOPT, MODELOPT_CONFIG, without_quantization
 from clef_fp8.checkpoint.source import find_quantization
+from clef_fp8.checkpoint.store import Store
 from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.families.dtypes import list_dtypes
 from clef_fp8.families.side_files import (
@@ -55,6 +56,13 @@ def is_utf8(side: Side, name: str) -> bool:
     """Of a JSON file. This package also reads UTF-16 and a byte-order mark, and loaders do not."""
     data = side.read(name)
     return json.detect_encoding(data) == "utf-8" and data.decode(errors="ignore").encode() == data
+
+
+def read_header(store: Store, name: str) -> bytes | None:
+    try:
+        return store.header(name).text
+    except DamagedError:
+        return None
 
 
 def list_header_faults(header: bytes) -> list[str]:
@@ -97,11 +105,16 @@ class FileComparison:
         hashes = [store.expected[name] for store in (original, copy) if isinstance(store, HubModel)]
         if len(hashes) == 2 and hashes[0] == hashes[1]:
             return True
+        if len(hashes) == 2 and hashes[0].contradicts(hashes[1]):
+            return False
         size = copy.stat(name).size
         if size != original.stat(name).size:
             return False
         if size <= SMALL_BYTES:
             return self.original.read(name) == self.copy.read(name)
+        # A sample would seldom meet the header, which says how to read all the rest.
+        if name.endswith(".safetensors") and read_header(original, name) != read_header(copy, name):
+            return False
         whole = Tensor(name, "U8", (size,), name)
         self.queued.append(UnquantizedPair(Original(original), whole, copy, whole))
         return True
