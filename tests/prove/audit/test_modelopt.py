@@ -85,3 +85,17 @@ def test_the_method_may_not_be_that_of_another_algorithm(original, tmp_path, met
     settings = {"quant_method": method, "quant_algo": BY_ROW, "ignore": ["lm_head"], "quantized_layers": layers}
     edit_json(copy / "config.json", quantization_config=settings)
     assert_different(verify(copy, src=original), "config.json", f'quant_method is "{method}"')
+
+
+@pytest.mark.parametrize("algorithm", [BY_ROW, "MIXED_PRECISION"])
+def test_both_files_must_be_mixed_or_neither(original, tmp_path, algorithm):
+    """vLLM takes its class from config.json, and then the other file's list whatever that file's algorithm."""
+    copy = ours(original, tmp_path / "copy", "fp8-channel")
+    modules = [name.removesuffix(".weight_scale") for name in load(copy) if name.endswith(".weight_scale")]
+    layers = {module: {"quant_algo": BY_ROW} for module in modules}
+    settings = {"quant_algo": "MIXED_PRECISION", "exclude_modules": ["lm_head"], "quantized_layers": layers}
+    edit_json(copy / "config.json", quantization_config={"quant_method": "modelopt", "quantization": settings})
+    second = {"producer": {"name": "modelopt"}, "quantization": settings | {"quant_algo": algorithm}}
+    (copy / "hf_quant_config.json").write_text(json.dumps(second))
+    verdict = verify(copy, src=original)
+    assert (verdict.ok, "only one of" in str(verdict.differences)) == (algorithm != BY_ROW, algorithm == BY_ROW)

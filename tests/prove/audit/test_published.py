@@ -64,6 +64,9 @@ def test_asymmetric_integers_are_exact_and_each_part_is_checked(original, tmp_pa
     honest, name = oneshot(original, tmp_path / "honest", ("W4A16_ASYM", ["Linear"], {"num_bits": bits})), f"{Q}.weight"
     verdict = verify(honest, src=original)
     assert verdict.grade == "EXACT", verdict.differences
+    recast, shape = shutil.copytree(honest, tmp_path / "recast"), f"{name}_shape"
+    edit_tensors(recast, lambda tensors: tensors.update({shape: tensors[shape].int()}))
+    assert verify(recast, src=original).grade == "FAITHFUL"
 
     def waste_the_levels(tensors):  # every value is then within a step of the original
         tensors[f"{name}_scale"].fill_(1)

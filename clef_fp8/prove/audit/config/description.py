@@ -50,6 +50,7 @@ class Description:
     faults: dict[str, set[str]] = field(default_factory=dict)  # the modules that each concerns
     misleads_text_model: bool = False  # it holds only if the whole model is loaded
     has_actorder: bool = False  # for experts
+    is_mixed: bool = False  # of ModelOpt's algorithms
 
     def check(self, quantization: Any) -> list[str]:
         """What is wrong with it."""
@@ -150,6 +151,7 @@ class Description:
     def check_modelopt(self, quantization: Json) -> Iterator[str]:
         config, modules = QuantizationConfig(quantization | {"quant_method": MODELOPT}), self.modules
         settings, layers = config.settings, config.layers
+        self.is_mixed = layers is not None
         heading = may_have.modelopt_heading(settings.get("quant_algo"))
         yield from unexpected(quantization.get("quantization", quantization), {**heading, **may_have.MODELOPT_SETTINGS})
         names_producer = "quantization" in quantization and QuantizationConfig(quantization).method == MODELOPT

@@ -30,7 +30,8 @@ class AsymmetricPair(QuantizedPair):
     def compare(self, strips: Sequence[Span], space: Workspace, *, sampling: bool) -> Comparison:
         element, dtype, tensors = self.qweight.decoder.element, self.original.dtype, self.qweight.tensors
         neighbours, error, far_values, unfit_scales = faithful.neighbours_of(element), faithful.Error(), 0, 0
-        is_exact = tensors[1].dtype == dtype
+        shapes = (tensor for tensor in tensors if tensor.name.endswith("_shape"))
+        is_exact = tensors[1].dtype == dtype and all(shape.dtype == "I64" for shape in shapes)
         for (first, count), rows in zip(strips, self.read(strips), strict=True):
             try:
                 scales = self.read_scales(rows.stored[1:])[..., None]
