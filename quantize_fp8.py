@@ -1714,9 +1714,9 @@ def advise_fetching(store: Store, origin: Origin, names: Iterable[str]) -> str:
 def refuse_source(store: Store, origin: Origin, problems: Mapping[str, str]) -> None:
     if problems:
         lines = "".join(f"\n  {printable(name)}: {problem}" for name, problem in sorted(problems.items()))
-        name = "as expected" if origin.name == str(store) else origin.name or "the source that the manifest describes"
+        name, advice = origin.name or "the source that the manifest describes", advise_fetching(store, origin, problems)
         raise MismatchError(
-            f"{store} is not {name}:{lines}\n{advise_fetching(store, origin, problems)}\n"
+            f"{store} is not {'as expected' if name == str(store) else name}:{lines}\n{advice}\n"
             "For another model, --expect takes its name on the Hub or a manifest; --unverified accepts any folder."
         )
 

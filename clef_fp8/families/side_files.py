@@ -23,13 +23,18 @@ from clef_fp8.checkpoint.source import Source
 CONSOLIDATED = re.compile(r"(^|/)consolidated[^/]*\.safetensors$")
 ADAPTER, TOKENIZER_CONFIG = "adapter_config.json", "tokenizer_config.json"
 USUAL_SHARD = re.compile(r"model(-.*)?\.safetensors")
+UNTYING = "lm_head.weight"  # by any name that ends so, even a draft model's, vLLM unties the model's own head
 DRAFT = re.compile(r"(.*\.)?(mtp|nextn)[._]")
 LAYER = re.compile(r"model\.(?:language_model\.)?layers\.(\d{1,9})\.")
 
 
+def list_shards(source: Source) -> set[str]:
+    return set(source.weight_map.values()) or {LONE_SHARD}
+
+
 def list_outside_shards(source: Source) -> set[str]:
     """The tensors that transformers does not read. It reads a shard whole, whatever the index lists."""
-    shards = set(source.weight_map.values()) or {LONE_SHARD}
+    shards = list_shards(source)
     return {tensor.name for tensor in source.tensors.values() if tensor.file not in shards}
 
 
@@ -38,12 +43,10 @@ def without_draft_layers(names: Iterable[str], config: Json) -> list[str]:
     count = list_sections(config)[-1].get("num_hidden_layers")
 
     def is_draft(name: str) -> bool:
-        if name.endswith("lm_head.weight"):  # by any such name, vLLM unties the model's own
-            return False
         layer = LAYER.match(name)
         return bool(DRAFT.match(name) or (layer and type(count) is int and int(layer[1]) >= count))
 
-    return sorted(name for name in names if not is_draft(name))
+    return sorted(name for name in names if name.endswith(UNTYING) or not is_draft(name))
 
 
 def may_spell_tokenizer(names: Iterable[str]) -> bool:

@@ -138,11 +138,11 @@ def audit_sides(
     files.take_outcomes([outcomes.get(number) for number in range(len(pairing.pairs), len(pairs))], sampling=sampling)
     tally, findings = count_outcomes(pairing, outcomes), files.findings
     grade = tally.grade(len(findings.differences))
-    caveats = [*tally.warnings, *files.warnings, *list_misreadings(description)]
-    caveats += [] if request.source.src else warn_of_commit(original.source.origin)
-    warnings = [] if grade == "DIFFERENT" else list(map(str, caveats))
-    summary = summarize(copy.name, original.name, tally, len(findings.differences), sample)
+    summary, warnings = summarize(copy.name, original.name, tally, len(findings.differences), sample), list[str]()
     if grade != "DIFFERENT":
+        warnings += map(str, [*tally.warnings, *files.warnings, *list_misreadings(description)])
+        if not request.source.src:  # the copy's card chose the commit
+            warnings += map(str, warn_of_commit(original.source.origin))
         summary += f"; {len(unchecked):,} calibrated scales of activations are unchecked" if unchecked else ""
         if sampling and any(isinstance(pair, QuantizedPair) and pair.has_one_float_scale for pair in pairs):
             summary += f"; a whole weight's scale was believed up to {PLAUSIBLE_ABSMAX} times what its strip needs"

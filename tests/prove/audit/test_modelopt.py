@@ -98,4 +98,15 @@ def test_both_files_must_be_mixed_or_neither(original, tmp_path, algorithm):
     second = {"producer": {"name": "modelopt"}, "quantization": settings | {"quant_algo": algorithm}}
     (copy / "hf_quant_config.json").write_text(json.dumps(second))
     verdict = verify(copy, src=original)
-    assert (verdict.ok, "only one of" in str(verdict.differences)) == (algorithm != BY_ROW, algorithm == BY_ROW)
+    assert (verdict.ok, "other algorithms" in str(verdict.differences)) == (algorithm != BY_ROW, algorithm == BY_ROW)
+
+
+@pytest.mark.parametrize("name", ["config.json", "hf_quant_config.json"])
+def test_either_of_the_two_configs_gets_its_warning(original, tmp_path, name):
+    copy = ours(original, tmp_path / "copy", "fp8-channel")
+    keys = {"config.json": "ignore", "hf_quant_config.json": "ignore", name: "exclude_modules"}
+    first, second = ({"quant_method": "modelopt", "quant_algo": BY_ROW, key: ["lm_head"]} for key in keys.values())
+    edit_json(copy / "config.json", quantization_config=first)
+    (copy / "hf_quant_config.json").write_text(json.dumps(second))
+    verdict = verify(copy, src=original)
+    assert (verdict.ok, sum("reads only ignore" in warning for warning in verdict.warnings)) == (True, 1)

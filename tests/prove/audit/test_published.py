@@ -26,6 +26,7 @@ from prove.audit.copies import (
     move_code,
     ours,
     stack_up,
+    tiny_llama,
     with_tokenizer,
 )
 
@@ -85,6 +86,14 @@ def test_asymmetric_integers_are_exact_and_each_part_is_checked(original, tmp_pa
         assert verdict.errors[name] == pytest.approx(relative_error(decompress(copy)[name], load(original)[name]), 1e-4)
     widened = edit_tensors(honest, lambda tensors: tensors.update({f"{name}_scale": tensors[f"{name}_scale"].float()}))
     assert verify(widened, src=original).grade == "FAITHFUL"
+
+
+def test_the_padding_of_packed_zero_points_counts(tmp_path):
+    original, name = tiny_llama(tmp_path / "original", intermediate_size=132), f"{LAYER}.mlp.up_proj.weight_zero_point"
+    copy = oneshot(original, tmp_path / "copy", ("W4A16_ASYM", ["re:.*(gate|up)_proj$"], {}))
+    assert verify(copy, src=original).grade == "EXACT"
+    edit_tensors(copy, lambda tensors: tensors[name][-1, 0].bitwise_xor_(1 << 16))
+    assert verify(copy, src=original).grade == "FAITHFUL"
 
 
 def test_a_value_near_the_end_of_the_range_may_not_be_moved_there(original, tmp_path):

@@ -57,9 +57,10 @@ def check_declarations(copy: Side, family: Family, layout: Layout) -> tuple[Desc
         said = [(each.activations, each.activation_scales) for each in (first, description)]
         if first.activations and said[0] != said[1]:  # vLLM may read either
             faults[MODELOPT_CONFIG].append(f"it quantizes activations or the KV cache otherwise than {CONFIG}")
-        if first.activations and first.is_mixed != description.is_mixed:
-            fault = f"only one of it and {CONFIG} says MIXED_PRECISION, and vLLM may take some settings from each"
+        if first.algorithms and first.algorithms != description.algorithms:
+            fault = f"it names other algorithms than {CONFIG}, and vLLM may take some settings from each"
             faults[MODELOPT_CONFIG].append(fault)
+        description.modelopt_configs += first.modelopt_configs
     if family.renamed_only_as_text and layout.method != MODELOPT:
         renamings = family_of(list_sections(copy.source.config)[-1]).renamings  # only these reach the list's entries
         as_text = replace(family, renamed_only_as_text=False, renamings=renamings, unstored_modules=())

@@ -50,7 +50,8 @@ class Description:
     faults: dict[str, set[str]] = field(default_factory=dict)  # the modules that each concerns
     misleads_text_model: bool = False  # it holds only if the whole model is loaded
     has_actorder: bool = False  # for experts
-    is_mixed: bool = False  # of ModelOpt's algorithms
+    algorithms: dict[str, tuple[str, str]] = field(default_factory=dict)  # ModelOpt's: the config's, and each module's
+    modelopt_configs: list[QuantizationConfig] = field(default_factory=list)  # vLLM may read any of them
 
     def check(self, quantization: Any) -> list[str]:
         """What is wrong with it."""
@@ -151,7 +152,7 @@ class Description:
     def check_modelopt(self, quantization: Json) -> Iterator[str]:
         config, modules = QuantizationConfig(quantization | {"quant_method": MODELOPT}), self.modules
         settings, layers = config.settings, config.layers
-        self.is_mixed = layers is not None
+        self.modelopt_configs.append(config)
         heading = may_have.modelopt_heading(settings.get("quant_algo"))
         yield from unexpected(quantization.get("quantization", quantization), {**heading, **may_have.MODELOPT_SETTINGS})
         names_producer = "quantization" in quantization and QuantizationConfig(quantization).method == MODELOPT
@@ -181,6 +182,8 @@ class Description:
                 self.add("its quantized_layers has entries that disagree on", module)
             layer = entries[0] if entries else None
             scheme = chosen[module] = read_modelopt_scheme(layer) if layer else None
+            if layer:
+                self.algorithms[module] = settings["quant_algo"].upper(), layer["quant_algo"].upper()
             wanted = [name, f"{name}_scale", f"{name}_scale_2"][: 3 if qweight.args == NVFP4 else 2]
             is_named = [tensor.name for tensor in qweight.tensors] == wanted and len(qweight.weight.shape) == 2
             is_sized = (layer or {}).get("group_size") in (None, NVFP4.block[1], qweight.args.block[1])

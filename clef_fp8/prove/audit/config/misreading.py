@@ -158,9 +158,9 @@ def list_misreadings(description: Description) -> Iterator[CopyWarning]:
     yield from warn_of_dtype([*modules.source.tensors.values(), *originals], modules.source, layout.original)
     yield from warn_of_dropped_settings(layout.original)
     yield from warn_of_unlike_head(modules.source.store, list_reordered_ties(layout, modules.source))
+    of_modelopt = (limit for config in description.modelopt_configs for limit in list_modelopt_limits(config))
+    yield from {str(limit): limit for limit in of_modelopt}.values()
     quantization = find_quantization(modules.source)
-    if quantization and layout.method == MODELOPT:
-        yield from list_modelopt_limits(quantization)
     settings = quantization.settings if quantization and layout.method == FP8 else None
     if settings and family.ends_in_linear and all(settings.get(key) is None for key in FP8_LISTS):
         yield LAST_LINEAR_SKIPPED

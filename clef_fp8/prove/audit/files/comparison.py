@@ -30,6 +30,7 @@ from clef_fp8.checkpoint.tensors import Tensor
 from clef_fp8.families.dtypes import list_dtypes
 from clef_fp8.families.side_files import (
     list_redirections,
+    list_shards,
     may_spell_tokenizer,
     warn_of_new_shards,
     warn_of_side_files,
@@ -123,7 +124,7 @@ class FileComparison:
         quantization = find_quantization(self.copy.source)
         declaring = [MODELOPT_CONFIG] if quantization and quantization.method == MODELOPT else []  # checked elsewhere
         self.fail(INDEX, list(self.faults_in_index()))
-        for shard in sorted(set(self.copy.weight_map.values()) or {LONE_SHARD}):
+        for shard in sorted(list_shards(self.copy.source)):
             self.fail(shard, list_header_faults(self.copy.source.store.header(shard).text))
         if not quantization and MODELOPT_CONFIG in self.copy.others:
             self.fail(MODELOPT_CONFIG, ["by this file, vLLM would take the unquantized weights for quantized"])

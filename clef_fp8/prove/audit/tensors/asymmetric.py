@@ -12,8 +12,8 @@ from clef_fp8.kernels.decoding import read_zero_points
 from clef_fp8.kernels.elements import unpack
 from clef_fp8.kernels.floats import EPSILON, round_to
 from clef_fp8.prove.audit.tensors import faithful
-from clef_fp8.prove.audit.tensors.arithmetic import MODEL_FREE, ONESHOT
-from clef_fp8.prove.audit.tensors.spans import Span, as_f32
+from clef_fp8.prove.audit.tensors.arithmetic import MODEL_FREE, ONESHOT, list_arithmetics
+from clef_fp8.prove.audit.tensors.spans import Span, as_f32, read_whole
 from clef_fp8.prove.audit.tensors.values import Comparison, Outcome, QuantizedPair, judge
 
 
@@ -27,11 +27,19 @@ def quantize_as_llmcompressor(groups: Array, low: Array, high: Array, bits: int,
 
 
 class AsymmetricPair(QuantizedPair):
+    def is_stored_as_by_llmcompressor(self) -> bool:
+        """As its symmetric weights are, with zero points whose last words are padded with zero bits."""
+        (*others, zeros), args, rows = self.qweight.tensors, self.qweight.args, self.original.shape[0]
+        alike = list_arithmetics(args._replace(symmetric=True), self.original, others, ())
+        used_bits = rows * args.bits % 32 if zeros.dtype == "I32" else 0
+        if used_bits and (read_whole(self.store, zeros).view(np.uint32)[-zeros.shape[1] :] >> used_bits).any():
+            return False
+        return any(ONESHOT in each.makers for each in alike)
+
     def compare(self, strips: Sequence[Span], space: Workspace, *, sampling: bool) -> Comparison:
         element, dtype, tensors = self.qweight.decoder.element, self.original.dtype, self.qweight.tensors
         neighbours, error, far_values, unfit_scales = faithful.neighbours_of(element), faithful.Error(), 0, 0
-        shapes = (tensor for tensor in tensors if tensor.name.endswith("_shape"))
-        is_exact = tensors[1].dtype == dtype and all(shape.dtype == "I64" for shape in shapes)
+        is_exact = self.is_stored_as_by_llmcompressor()
         for (first, count), rows in zip(strips, self.read(strips), strict=True):
             try:
                 scales = self.read_scales(rows.stored[1:])[..., None]
