@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from clef_fp8.base.log import some_of
+from clef_fp8.families.shared_cache import is_unused
 from clef_fp8.kernels.jobs import STRIP_VALUES
 from clef_fp8.measure.running.streamed import StreamedModel, holds_experts
 from clef_fp8.measure.running.weights import ModelFiles, Weight
@@ -49,22 +50,24 @@ def compare_unused(original: StreamedModel, copy: StreamedModel) -> Iterator[str
     measured = {name for name in copy.ran | find_idle_experts(copy).keys() if not FOR_LONG_PASSAGES.search(name)}
     if not copy.saw_media:
         measured -= copy.list_beside_text()
-    unused = sorted(after.keys() - measured)
+    never_used = {name for name in after if is_unused(name, original.model.files.source.config)}
+    unused = sorted(after.keys() - measured - never_used)
     if changed := [after[name].stored_as[0] for name in unused if not same_values(before.get(name), after[name])]:
         yield f"These tensors differ from the original's, and did not run or could not tell: {some_of(changed, 3)}."
-    yield from compare_unreached(before, copy)
+    yield from compare_unreached(before, after, copy, never_used)
 
 
-def compare_unreached(before: Mapping[str, Weight], copy: StreamedModel) -> Iterator[str]:
+def compare_unreached(
+    before: Mapping[str, Weight], after: Mapping[str, Weight], copy: StreamedModel, never_used: set[str]
+) -> Iterator[str]:
     """Text reaches few rows of an embedding, and only some experts, which are slices of a stack or whole modules.
 
     And in F32 one weight may make up for another that is far off, where 16 bits would overflow.
     """
-    after = copy.model.weights
-    parts: dict[str, str | None] = dict.fromkeys(sorted(copy.loaded - copy.ran))
+    parts: dict[str, str | None] = dict.fromkeys(sorted((copy.loaded - copy.ran) | never_used))
     quantized = {name for weights in (before, after) for name in weights if weights[name].quantized}
     parts |= dict.fromkeys(sorted(copy.loaded & quantized))
-    parts |= {name: "expert" for name in after if holds_experts(name, after[name])}
+    parts |= {name: "expert" for name in copy.model.weights if holds_experts(name, after[name])}
     parts |= {f"{path}.weight": "row" for path in copy.embeddings}
     for name, part in parts.items():
         if name not in before or before[name].shape != after[name].shape:

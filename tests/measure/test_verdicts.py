@@ -458,6 +458,13 @@ def test_a_model_that_needs_an_image_is_refused(compare, original, tmp_path):
     assert "does not run on text alone: missing a required argument: 'pixel_values'" in said
 
 
+def test_a_config_from_which_no_model_can_be_built_is_refused(compare, original, tmp_path):
+    model = shutil.copytree(original, tmp_path / "model")
+    edit_json(model / "config.json", lambda config: config.update(hidden_act="unknown"))
+    status, _, said = compare(model, model)
+    assert (status, "from its config: 'unknown'" in said) == (2, True)
+
+
 def test_without_torch_it_has_help_and_says_what_to_install():
     program = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('clef_fp8.quality')"
 
@@ -734,6 +741,15 @@ def test_and_a_quantized_compressor(compare, tmp_path, monkeypatch):
     copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC", ignore=["re:.*indexer"], include=["re:.*compressor.wkv"])
     status, result, _ = compare(source, copy, *LAX)
     assert (status, "attn.compressor.wkv" in str(result["unmeasured"])) == (1, True)
+
+
+def test_keys_that_a_shared_cache_leaves_unused_need_only_be_near(compare, tmp_path):
+    source, keys = make_model("Gemma 4 E2B", tmp_path / "source"), "model.language_model.layers.2.self_attn.k_proj"
+    copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC")
+    assert compare(source, copy, *LAX)[0] == 0
+    edit_tensors(copy, lambda tensors: tensors[f"{keys}.weight_scale"].mul_(4))
+    status, result, _ = compare(source, copy, *LAX)
+    assert (status, f"{keys}.weight is far" in str(result["unmeasured"])) == (1, True)
 
 
 def test_a_copy_with_no_quantized_weight_may_not_ask_for_quantization(compare, tmp_path):
