@@ -49,6 +49,15 @@ def assert_caught(source, copy):
     assert (verdict.grade, verdict.tensors["different"]) == ("DIFFERENT", 0)
 
 
+@pytest.mark.parametrize(("token", "grade"), [("a", "DIFFERENT"), ("</s>", "EXACT")])
+def test_a_list_of_special_tokens_that_only_newer_versions_load_counts(pair, token, grade):
+    """transformers 5.27 leaves such a token out as it decodes."""
+    source, copy = pair
+    edit_json(source / SETTINGS, extra_special_tokens={}, additional_special_tokens=[token])
+    edit_json(copy / SETTINGS, extra_special_tokens={})
+    assert verify(copy, src=source).grade == grade
+
+
 @pytest.mark.parametrize("role", ["eos_token", "bos_token", "pad_token"])
 def test_the_map_stands_in_for_a_setting_only_where_it_is_read(pair, role):
     source, copy = pair

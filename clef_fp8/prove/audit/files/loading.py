@@ -12,6 +12,7 @@ from clef_fp8.checkpoint.files import CONFIG
 
 GENERATION, TOKENIZER, SETTINGS = "generation_config.json", "tokenizer.json", "tokenizer_config.json"
 SPECIAL_TOKENS, ADDED_TOKENS, MERGES = "special_tokens_map.json", "added_tokens.json", "merges.txt"
+OLDER_SPECIAL = "additional_special_tokens"  # now extra_special_tokens
 TEMPLATE, PROCESSOR_TEMPLATE = "chat_template.jinja", "chat_template.json"
 PROCESSOR, PREPROCESSOR, VIDEO = "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"
 # Each file of a processor, and the keys under which PROCESSOR may hold it instead.
@@ -86,7 +87,7 @@ def keeps_words(tokenizer: Any) -> bool:
 
 def list_keys(tokenizer: Any) -> set[str]:
     keys = {*tokenizer.init_kwargs, *vars(tokenizer), *tokenizer.special_tokens_map, "extra_special_tokens"}
-    in_another_form = {"init_kwargs", "added_tokens_decoder", "chat_template", "additional_special_tokens"}
+    in_another_form = {"init_kwargs", "added_tokens_decoder", "chat_template", OLDER_SPECIAL}
     return keys - in_another_form
 
 
@@ -99,6 +100,13 @@ def list_settings(tokenizer: Any, folder: Path) -> Json:
     public = (key for key in list_keys(tokenizer) if key[:1].islower())
     settings = as_json({key: getattr(tokenizer, key, tokenizer.init_kwargs.get(key)) for key in public})
     return {key: value for key, value in settings.items() if is_set(key, value) and str(folder) not in str(value)}
+
+
+def list_passed_over(tokenizer: Any, stated: Json) -> list[str]:
+    """Beside an empty extra_special_tokens, transformers 5.12 drops the list under its older name. 5.27 does not."""
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    listed = (each["content"] if isinstance(each, dict) else each for each in stated.get(OLDER_SPECIAL) or ())
+    return [token for token in listed if token not in (*special, *tokenizer.all_special_tokens)]
 
 
 def load_tokenizer(folder: Path) -> Loaded:
@@ -115,12 +123,13 @@ def load_tokenizer(folder: Path) -> Loaded:
     backend, template = parse(TOKENIZER, tokenizer.backend_tokenizer.to_str().encode()), tokenizer.chat_template
     if isinstance(backend["model"]["vocab"], dict):  # of two tokens with one id, to_str() writes either
         backend["model"]["vocab"] = tokenizer.backend_tokenizer.get_vocab(with_added_tokens=False)
-    keys, settings = list_keys(tokenizer), list_settings(tokenizer, folder)
+    keys, settings, stated = list_keys(tokenizer), list_settings(tokenizer, folder), get_tokenizer_config(folder)
     processors = [read_json(path) for path in sorted(folder.glob("*processor_config.json"))]
     classes = [tokenizer._processor_class, *(each.get("processor_class") for each in processors)]  # any may name it
     settings |= {"tokenizer_class": type(tokenizer).__name__, "processor_class": next(filter(None, classes), None)}
     # By this key, and not by its older name, vLLM limits an embedding model's context.
-    settings["model_max_length, in vLLM,"] = get_tokenizer_config(folder).get("model_max_length") or VERY_LARGE_INTEGER
+    settings["model_max_length, in vLLM,"] = stated.get("model_max_length") or VERY_LARGE_INTEGER
+    settings[f"{OLDER_SPECIAL}, in other versions,"] = list_passed_over(tokenizer, stated)
 
     has_processor = processors or (folder / PROCESSOR_TEMPLATE).exists()
     if has_processor:  # it passes any setting that is there, even a null, on to each of its parts
@@ -132,7 +141,7 @@ def load_tokenizer(folder: Path) -> Loaded:
     templates = {"the tokenizer's chat template": template, "the processor's chat template": of_processor}
     named = template if isinstance(template, dict) else {"default": template}
     added = {str(number): token.__getstate__() for number, token in tokenizer.added_tokens_decoder.items()}
-    older = settings | {"additional_special_tokens": settings.get("extra_special_tokens")}
+    older = settings | {OLDER_SPECIAL: settings.get("extra_special_tokens")}
     repeated = {f"additional_chat_templates/{name}.jinja": text for name, text in named.items()} | {
         SETTINGS: older | {"added_tokens_decoder": added, "chat_template": template},
         SPECIAL_TOKENS: older,
