@@ -290,14 +290,16 @@ def test_a_setting_of_a_quantized_original_is_not_lost_unnoticed(tmp_path):
             run()
 
 
-@pytest.mark.parametrize("key", ["rope_parameters", "rope_scaling"])
-def test_ropes_in_another_order_are_warned_of(tmp_path, key):
+@pytest.mark.parametrize(
+    ("key", "leftover"), [("rope_parameters", {}), ("rope_scaling", {}), ("rope_parameters", {"rope_type": "default"})]
+)
+def test_ropes_in_another_order_are_warned_of(tmp_path, key, leftover):
     """vLLM 0.36 multiplies the context's length by the last factor."""
     source, linear = (
         save_miniature(FAMILIES["Gemma 4"], tmp_path / "source"),
         {"rope_type": "linear", "rope_theta": 1e4},
     )
-    ropes = {"full_attention": linear | {"factor": 8.0}, "sliding_attention": linear | {"factor": 1.0}}
+    ropes = {"full_attention": linear | {"factor": 8.0}, "sliding_attention": linear | {"factor": 1.0}} | leftover
     edit_file(source / "config.json", lambda it: it["text_config"].update(rope_parameters=ropes))
     copy = ours(source, tmp_path / "copy", "fp8-channel")
     assert beside_squares(verify(copy, src=source)) == []
@@ -323,6 +325,18 @@ def test_a_leftover_key_may_not_stand_beside_a_scaled_rope(tmp_path, scaling):
     copy = ours(source, tmp_path / "copy", "fp8-channel")
     edit_file(copy / "config.json", lambda it: it["text_config"]["rope_parameters"].update(rope_type="default"))
     assert verify(copy, src=source).ok == (not scaling)
+
+
+def test_nor_where_loading_adds_it_to_the_original_too(tmp_path):
+    """vLLM 0.36 then allows an eighth of the context."""
+    source = tiny_llama(tmp_path / "source")
+    ropes = {"full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 500_000.0}}
+    ropes["sliding_attention"] = {"rope_type": "default", "rope_theta": 10_000.0}
+    edit_file(source / "config.json", lambda it: [it.pop(key) for key in ("rope_theta", "rope_scaling")])
+    edit_json(source / "config.json", model_type="mellum", rope_parameters=ropes)
+    copy = ours(source, tmp_path / "copy", "W8A8")
+    edit_json(copy / "config.json", rope_parameters=ropes | {"rope_type": "default"})
+    assert_different(verify(copy, src=source), "config.json", "may pass over the factors")
 
 
 def test_llama_4s_whole_stacks_are_warned_of_in_compressed_tensors(tmp_path):

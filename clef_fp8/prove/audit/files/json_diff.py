@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from clef_fp8.base.jsonfile import without_conflicts
+from clef_fp8.base.jsonfile import Json, without_conflicts
 
 ABSENT = object()
 
@@ -40,14 +40,20 @@ def list_changes(before: Any, after: Any, path: tuple[str, ...] = (), *, by_key:
         yield Change(path, before, after)
 
 
+def find_layers_ropes(config: Json) -> Json:
+    """As they are loaded: under either name, and without the plain keys that may stand beside them."""
+    ropes = config.get("rope_scaling") or config.get("rope_parameters")
+    return {key: rope for key, rope in ropes.items() if isinstance(rope, dict)} if isinstance(ropes, dict) else {}
+
+
 def list_reordered(before: Any, after: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
     """Tables, that is objects of objects, whose entries are in another order."""
     if isinstance(before, dict) and isinstance(after, dict):
         old, new = ([key for key in each if key in before and key in after] for each in (before, after))
         if path and old != new and all(isinstance(before[key], dict) for key in old):
             yield ".".join(path)
-        ropes = [each.get("rope_scaling") or each.get("rope_parameters") for each in (before, after)]  # as it is loaded
-        yield from list_reordered(ropes[0], ropes[1], (*path, "rope_parameters"))
+        if ropes := find_layers_ropes(before):
+            yield from list_reordered(ropes, find_layers_ropes(after), (*path, "rope_parameters"))
         for key in old:
             yield from list_reordered(before[key], after[key], (*path, key))
 

@@ -21,7 +21,7 @@ from clef_fp8.checkpoint.files import CONFIG, OF_A_TOKENIZER
 from clef_fp8.checkpoint.quantization import without_quantization
 from clef_fp8.prove.audit.files import loading
 from clef_fp8.prove.audit.files.isolation import load_alone
-from clef_fp8.prove.audit.files.json_diff import ABSENT, Change, compare_texts, list_changes, spell
+from clef_fp8.prove.audit.files.json_diff import ABSENT, Change, compare_texts, find_layers_ropes, list_changes, spell
 from clef_fp8.prove.audit.files.loading import (
     AS_SAVED,
     GENERATION,
@@ -185,6 +185,14 @@ def is_flattened_rope(change: Change, config: Json) -> bool:
     return is_olmo3 and change.before is ABSENT and change.after not in ("default", 500_000)
 
 
+def is_added_beside_scaled_ropes(change: Change, config: Json) -> bool:
+    """vLLM then misses the layers' factors, and shortens the context. It takes none of Gemma 3's."""
+    is_added = change.path[-2:-1] in (("rope_parameters",), ("rope_scaling",)) and change.before is ABSENT
+    if not is_added or "gemma3" in config["model_type"]:
+        return False
+    return any("factor" in rope for rope in find_layers_ropes(look_up(config, change.path[:-2])).values())
+
+
 def list_left_out(change: Change, found: Loaded) -> list[str]:
     """What a new object lacks. A part's config may have been saved by a release with fewer keys."""
     saved = look_up(found.repeated[AS_SAVED], change.path)
@@ -254,8 +262,7 @@ class Judge:
         if name == CONFIG and "rope_parameters" in change.path[-2:-1] and change.before is ABSENT:
             rope = look_up(wanted.state[CONFIG], change.path[:-1])  # 5.12 leaves these beside the layers' own ropes
             is_leftover = (change.path[-1], change.after) in (("rope_theta", None), ("rope_type", "default"))
-            # vLLM then misses the layers' factors, and shortens the context. It takes none of Gemma 3's.
-            is_scaled = '"factor"' in spell(rope) and "gemma3" not in wanted.state[CONFIG]["model_type"]
+            is_scaled = is_added_beside_scaled_ropes(change, wanted.state[CONFIG])
             return is_leftover and not is_scaled and all(isinstance(each, dict) for each in rope.values())
         if WITHOUT_CLASS in change.path[:1]:  # the load with the class has shown that a new setting is its default
             return change.path[1] not in wanted.repeated[STATED] or change.path[1] in MAY_DIFFER
@@ -297,6 +304,8 @@ class Judge:
                 yield f"{change}; vLLM has config classes of its own, with other defaults"
             if name == CONFIG and is_flattened_rope(change, written):
                 yield f"{change}; transformers 5.27 and vLLM 0.36 pass over it there, and run the default rope"
+            if name == CONFIG and is_added_beside_scaled_ropes(change, written):  # loading may add it to both sides
+                yield f"{change}; beside it, vLLM may pass over the factors of the layers' ropes"
             if change.path == ("tokenizer_class",) and change.before is not ABSENT and change.after in (ABSENT, None):
                 yield f"{change}; versions of transformers have other defaults"
             is_unset = change.before is ABSENT and change.after in UNSET and name not in (GENERATION, *PROCESSOR_PARTS)
