@@ -268,6 +268,9 @@ SPLITS_BY_TAGS = CopyWarning(
 UNUSUAL_SHARDS = in_vllm(
     "unusual-shards", "A class of vLLM 0.36 reads only shards named model-*, and may skip {modules} with no error."
 )
+READ_BESIDE_SHARD = in_vllm(
+    "beside-shard", "With no index, vLLM may take {modules} for the model's own weights, by the order of the files."
+)
 ALGORITHM_SKIPPED = in_vllm(
     "algorithm-skipped", "lacks the quant_algo of {modules} in a mix, and may load wrong weights with no error."
 )
@@ -357,6 +360,10 @@ TOKENIZER_REBUILT = CopyWarning(
     "tokenizer-rebuilt",
     "The copy's tokenizer.json was rebuilt by its class, and treats some text otherwise than the original's. That "
     "shows where the file is read as it is, as vLLM does for some families. Put the original's tokenizer in the copy.",
+)
+CLASS_STATED = CopyWarning(
+    "class-stated",
+    "Only the copy names its tokenizer_class. Another version of transformers may choose another for the original.",
 )
 CACHE_SHARED = in_vllm(
     "cache-shared", "vLLM scales an earlier layer's KV cache by {modules}. They must be the scales of that layer."

@@ -12,6 +12,7 @@ from clef_fp8.base.warnings import (
     INDEX_DROPPED,
     MISTRAL_FORMAT,
     OUTSIDE_INDEX,
+    READ_BESIDE_SHARD,
     SPLITS_BY_TAGS,
     UNUSUAL_SHARDS,
     CopyWarning,
@@ -72,6 +73,16 @@ def warn_of_new_shards(original: Source, copy: Source) -> Iterator[CopyWarning]:
     names = {copy.tensors[name].file for name in without_draft_layers(copy.weight_map, copy.config)}
     if unusual := [name for name in names - original.prefixes.keys() if not USUAL_SHARD.fullmatch(name)]:
         yield UNUSUAL_SHARDS.about(map(printable, unusual))
+
+
+def warn_of_layers_outside(original: Source, copy: Source) -> Iterator[CopyWarning]:
+    """Of files with more layers, which vLLM reads if there is no index."""
+    if copy.weight_map or not (outside := list_outside_shards(copy)):
+        return
+    if original.weight_map:
+        yield INDEX_DROPPED.about({printable(copy.tensors[name].file) for name in outside})
+    elif strays := without_draft_layers(outside, copy.config):
+        yield READ_BESIDE_SHARD.about(strays)
 
 
 def asks_for_mistrals_regex(model: Source) -> bool:

@@ -58,6 +58,17 @@ def test_a_list_of_special_tokens_that_only_newer_versions_load_counts(pair, tok
     assert verify(copy, src=source).grade == grade
 
 
+def test_a_class_that_only_one_side_names_counts_even_if_it_is_the_default(pair):
+    """For Qwen3.5's text model, transformers 5.12 and 5.27 have other defaults."""
+    source, copy = pair
+    (source / SETTINGS).write_text(json.dumps({"tokenizer_class": "TokenizersBackend"}))
+    (copy / SETTINGS).unlink()
+    assert_different(verify(copy, src=source), SETTINGS, "other defaults")
+    shutil.move(source / SETTINGS, copy / SETTINGS)
+    verdict = verify(copy, src=source)
+    assert (verdict.ok, "Only the copy names" in str(verdict.warnings)) == (True, True)
+
+
 @pytest.mark.parametrize("role", ["eos_token", "bos_token", "pad_token"])
 def test_the_map_stands_in_for_a_setting_only_where_it_is_read(pair, role):
     source, copy = pair

@@ -362,6 +362,18 @@ def test_a_file_that_a_dropped_index_hid_is_warned_of(tmp_path):
     assert "now reads task_head.safetensors" in str(verify(copy, src=source).warnings)
 
 
+@pytest.mark.parametrize(("is_indexed", "words"), [(True, "now reads mtp.safetensors"), (False, "take norm.weight")])
+def test_and_so_is_a_file_of_draft_layers_with_a_stray(tmp_path, is_indexed, words):
+    source = edit_tensors(tiny_llama(tmp_path / "source"), lambda tensors: None)
+    copy = edit_tensors(ours(source, tmp_path / "copy", "W8A8"), lambda tensors: None)
+    if is_indexed:
+        (source / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(load(source), "model.safetensors")}))
+    for folder in (source, copy):
+        save_file({"mtp.norm.weight": torch.ones(8), "norm.weight": torch.ones(256)}, folder / "mtp.safetensors")
+    verdict = verify(copy, src=source)
+    assert (verdict.ok, words in str(verdict.warnings)) == (True, True)
+
+
 def test_and_so_is_a_second_set_that_no_index_hid(tmp_path):
     source = edit_tensors(tiny_llama(tmp_path / "source"), lambda tensors: None)
     save_file({"model.norm.weight": torch.ones(256)}, source / "patch.safetensors")

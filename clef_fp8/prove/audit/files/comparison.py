@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from clef_fp8.base.errors import DamagedError
 from clef_fp8.base.log import printable, some_of
 from clef_fp8.base.warnings import (
+    CLASS_STATED,
     OWN_CONFIG_CLASS,
     PROCESSOR_RESPELLED,
     TABLES_REORDERED,
@@ -32,14 +33,23 @@ from clef_fp8.families.side_files import (
     list_redirections,
     list_shards,
     may_spell_tokenizer,
+    warn_of_layers_outside,
     warn_of_new_shards,
     warn_of_side_files,
     without_draft_layers,
 )
 from clef_fp8.families.table import family_of
 from clef_fp8.prove.audit.files.json_diff import compare_texts, list_changes, list_reordered
-from clef_fp8.prove.audit.files.judge import JUDGED, Judge, list_changed_settings, list_loaded, look_up, name_judge
-from clef_fp8.prove.audit.files.loading import PROCESSOR_PARTS, TOKENIZER, split_probes
+from clef_fp8.prove.audit.files.judge import (
+    JUDGED,
+    Judge,
+    Texts,
+    list_changed_settings,
+    list_loaded,
+    look_up,
+    name_judge,
+)
+from clef_fp8.prove.audit.files.loading import PROCESSOR_PARTS, SETTINGS, TOKENIZER, split_probes
 from clef_fp8.prove.audit.sides import SMALL_BYTES, Side
 from clef_fp8.prove.audit.tensors.spans import Original
 from clef_fp8.prove.audit.tensors.values import Outcome, UnquantizedPair
@@ -78,6 +88,22 @@ def list_header_faults(header: bytes) -> list[str]:
         except Exception:  # it lets Python's own errors through
             return ["huggingface_hub cannot read its header, so vLLM may choose another dtype or head"]
     return []
+
+
+def names_class(texts: Texts) -> bool:
+    return bool(json.loads(texts.get(SETTINGS, b"{}")).get("tokenizer_class"))
+
+
+def warn_of_other_readers(original: Texts, copy: Texts, changed: set[str]) -> Iterator[CopyWarning]:
+    """Of changes that the installed transformers has accepted."""
+    parts = changed & PROCESSOR_PARTS.keys()
+    if respelled := [name for name in parts if compare_texts(original.get(name, b"{}"), copy.get(name, b"{}"))]:
+        yield PROCESSOR_RESPELLED.about(respelled)
+    with contextlib.suppress(Exception):  # then the files' other readers fail too, and loudly
+        if SETTINGS in changed and names_class(copy) and not names_class(original):
+            yield CLASS_STATED
+        if TOKENIZER in changed and split_probes(original[TOKENIZER]) != split_probes(copy[TOKENIZER]):
+            yield TOKENIZER_REBUILT
 
 
 @dataclass
@@ -136,6 +162,7 @@ class FileComparison:
             self.fail(TOKENIZER, ["other names spell this one, so transformers 5.12 may load an empty tokenizer"])
         self.warnings += warn_of_side_files(self.original.source, is_copy_indexed=bool(self.copy.weight_map))
         self.warnings += warn_of_new_shards(self.original.source, self.copy.source)
+        self.warnings += warn_of_layers_outside(self.original.source, self.copy.source)
         changed = self.find_changed((self.original.others | self.copy.others).difference(declaring))
         judged = {name for name in changed if JUDGED.fullmatch(name)}
         self.ask_transformers(judged)
@@ -203,14 +230,8 @@ class FileComparison:
             faults[name].append(fault)
         for name in faults:
             self.fail(name, faults[name])
-        parts = changed & PROCESSOR_PARTS.keys()
-        respelled = [name for name in parts if compare_texts(original.get(name, b"{}"), copy.get(name, b"{}"))]
-        if respelled and not faults:
-            self.warnings.append(PROCESSOR_RESPELLED.about(respelled))
-        if not faults and TOKENIZER in changed & original.keys():
-            with contextlib.suppress(Exception):  # then the file's other readers fail too, and loudly
-                if split_probes(original[TOKENIZER]) != split_probes(copy[TOKENIZER]):
-                    self.warnings.append(TOKENIZER_REBUILT)
+        if not faults:
+            self.warnings += warn_of_other_readers(original, copy, changed)
         names, outcome = some_of(sorted(changed), 10), "" if faults else ", and found none that counts"
         self.findings.notes.append(f"{self.judged_by} judged the changes to {names}{outcome}.")
 

@@ -289,8 +289,9 @@ class Judge:
             says_more = name == GENERATION and json.loads(self.original[name]).keys() - IN_EVERY_CONFIG
             if name == TOKENIZER or says_more:
                 yield "the original has it, and some programs read no other"
-            return
-        written, shown = parse(name, self.copy[name]), (found.state | found.repeated).get(name)
+            if not READ_BY_KEY.fullmatch(name):
+                return
+        written, shown = parse(name, self.copy.get(name, b"{}")), (found.state | found.repeated).get(name)
         before = parse(name, self.original[name]) if name in self.original else {}
         if not READ_BY_KEY.fullmatch(name):
             if spell(written) not in (spell(before), spell(shown)):
