@@ -363,7 +363,8 @@ TOKENIZER_REBUILT = CopyWarning(
 )
 CLASS_STATED = CopyWarning(
     "class-stated",
-    "Only the copy names its tokenizer_class. Another version of transformers may choose another for the original.",
+    "The copy names a tokenizer_class that the original does not. Another version of transformers may load the two "
+    "with different classes.",
 )
 CACHE_SHARED = in_vllm(
     "cache-shared", "vLLM scales an earlier layer's KV cache by {modules}. They must be the scales of that layer."

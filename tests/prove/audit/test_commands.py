@@ -10,7 +10,7 @@ from functools import partial
 
 import pytest
 import torch
-from checkpoints import ROOT, convert, flip_byte, load, run_script
+from checkpoints import ROOT, convert, edit_json, flip_byte, load, run_script
 from hub_server import COMMIT
 from prove.audit.copies import DOWN, assert_different, edit_quantization, edit_tensors, move_code, ours, tiny_llama
 
@@ -150,6 +150,17 @@ def test_a_mirror_adds_no_file_to_what_is_expected(copy, original, hub, tmp_path
     hub.publish("org/mirror", mirror, "ab" * 20)
     for src, expect in ways:
         assert name in verify(copy, src=src, expect=expect).differences
+
+
+def test_nor_one_that_the_copy_holds_in_another_form(copy, original, hub, tmp_path):
+    manifest = clef_fp8.convert(original, tmp_path / "trusted", scheme="W8A8").path / "MANIFEST.json"
+    mirror = shutil.copytree(original, tmp_path / "mirror")
+    (mirror / "chat_template.jinja").write_text("another")
+    edit_json(copy / "tokenizer_config.json", chat_template="another")
+    hub.publish("org/mirror", mirror)
+    assert verify(copy, src=mirror).ok
+    for src, expect in [("org/mirror", "org/original"), ("org/mirror", manifest), (mirror, manifest)]:
+        assert "chat_template.jinja" in verify(copy, src=src, expect=expect).differences
 
 
 def test_a_mirror_of_clef_is_held_to_the_releases_template(converter, release, hub, tmp_path):

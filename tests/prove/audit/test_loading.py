@@ -66,7 +66,17 @@ def test_a_class_that_only_one_side_names_counts_even_if_it_is_the_default(pair)
     assert_different(verify(copy, src=source), SETTINGS, "other defaults")
     shutil.move(source / SETTINGS, copy / SETTINGS)
     verdict = verify(copy, src=source)
-    assert (verdict.ok, "Only the copy names" in str(verdict.warnings)) == (True, True)
+    assert (verdict.ok, "names a tokenizer_class" in str(verdict.warnings)) == (True, True)
+
+
+@pytest.mark.parametrize(("kind", "is_warned"), [("Qwen2Tokenizer", True), ("PreTrainedTokenizerFast", False)])
+def test_and_so_does_another_class_that_loads_alike(pair, kind, is_warned):
+    """For this type, transformers 5.12 passes over the class, and 5.27 does not."""
+    source, copy = pair
+    set_kinds(pair, "deepseek_v3", kind)
+    edit_json(copy / SETTINGS, tokenizer_class="TokenizersBackend")
+    verdict = verify(copy, src=source)
+    assert (verdict.ok, "names a tokenizer_class" in str(verdict.warnings)) == (True, is_warned)
 
 
 @pytest.mark.parametrize("role", ["eos_token", "bos_token", "pad_token"])

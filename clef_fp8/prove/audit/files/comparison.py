@@ -90,8 +90,10 @@ def list_header_faults(header: bytes) -> list[str]:
     return []
 
 
-def names_class(texts: Texts) -> bool:
-    return bool(json.loads(texts.get(SETTINGS, b"{}")).get("tokenizer_class"))
+def read_tokenizer_class(texts: Texts) -> str:
+    """Under its name in transformers 5."""
+    name = str(json.loads(texts.get(SETTINGS, b"{}")).get("tokenizer_class"))
+    return "TokenizersBackend" if name == "PreTrainedTokenizerFast" else name.removesuffix("Fast")
 
 
 def warn_of_other_readers(original: Texts, copy: Texts, changed: set[str]) -> Iterator[CopyWarning]:
@@ -100,7 +102,7 @@ def warn_of_other_readers(original: Texts, copy: Texts, changed: set[str]) -> It
     if respelled := [name for name in parts if compare_texts(original.get(name, b"{}"), copy.get(name, b"{}"))]:
         yield PROCESSOR_RESPELLED.about(respelled)
     with contextlib.suppress(Exception):  # then the files' other readers fail too, and loudly
-        if SETTINGS in changed and names_class(copy) and not names_class(original):
+        if SETTINGS in changed and read_tokenizer_class(copy) != read_tokenizer_class(original):
             yield CLASS_STATED
         if TOKENIZER in changed and split_probes(original[TOKENIZER]) != split_probes(copy[TOKENIZER]):
             yield TOKENIZER_REBUILT
@@ -198,7 +200,7 @@ class FileComparison:
                 self.findings.fail(name, "extra", "a second set of weights, which a loader may take for the model")
             elif name in in_both and (fault := self.original.source.store.fault(name)):
                 self.fail(name, [f"not compared, as the original's cannot be read: {fault}"])
-            elif name in in_both and name in self.unvouched:
+            elif name in self.unvouched:  # even if the copy lacks it, it would shape what the original loads as
                 self.fail(name, ["the original has it, but not the model that --expect describes"])
             elif self.match_or_queue(name):
                 self.findings.files[name] = "same"
