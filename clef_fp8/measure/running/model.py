@@ -108,7 +108,7 @@ def open_model(files: ModelFiles, *, trust_remote_code: bool, weights_only: bool
     config = read_config(files, trust_remote_code)
     try:
         network = build_empty(config, torch.float32, trust_remote_code)
-    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ConversionError(f"transformers cannot build {files.name} from its config: {first_line(error)}") from error
     try:
         inspect.signature(network.forward).bind(input_ids=None)

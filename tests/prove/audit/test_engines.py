@@ -107,6 +107,12 @@ def test_a_quantized_cache_needs_both_scales(original, own, dropped):
     assert_different(verify(copy, src=original), "config.json", f"one v_scale in {LAYER}.self_attn")
 
 
+def test_a_scale_of_the_cache_must_belong_to_a_module(original, own):
+    copy, name = own("FP8", "static"), "model.layers.9.self_attn.k_scale"
+    edit_tensors(copy, lambda tensors: tensors.update({name: torch.ones(1)}))
+    assert_different(verify(copy, src=original), name, "added")
+
+
 def test_linear_attention_has_no_cache_to_quantize(original, tmp_path):
     sizes = {key: TEXT[key] for key in TEXT.keys() - {"head_dim"}} | {"layer_types": DELTA_NET["layer_types"]}
     source = with_tokenizer(original, save_miniature(Family("olmo_hybrid", sizes, ""), tmp_path / "source"))

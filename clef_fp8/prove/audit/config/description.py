@@ -104,7 +104,9 @@ class Description:
             return
         yield from (f"in {key}, {each}" for each in unexpected(with_defaults(scheme), may_have.FP8_CACHE))
         self.activations.add("KV cache in 8-bit float")
-        self.activation_scales.update(filter(self.is_one_number, filter(CACHE_SCALE.search, self.layout.unquantized)))
+        holders = {module[: end.start()] for module in self.modules.linears for end in re.finditer(r"\.|$", module)}
+        named = (name for name in filter(CACHE_SCALE.search, self.layout.unquantized) if self.is_one_number(name))
+        self.activation_scales.update(name for name in named if name.rpartition(".")[0] in holders)
         # Those of a tower or a draft layer need none, and some modules have keys but no KV cache.
         keys = (module for module in self.modules.linears if leaf(module) in IN_ATTENTION)
         layers = {module.rpartition(".")[0] for module in keys if not ORDINARY.always_skipped.search(module)}
@@ -112,8 +114,8 @@ class Description:
         if not layers:
             yield "it quantizes the KV cache, and no attention layer is known here to hold its scales"
         for layer, part in itertools.product(layers, parts):
-            holders = [layer, f"{layer}.{part}_proj"] if self.layout.method == MODELOPT else [layer]
-            scales = set(filter(self.is_one_number, (f"{holder}.{part}_scale" for holder in holders)))
+            places = [layer, f"{layer}.{part}_proj"] if self.layout.method == MODELOPT else [layer]
+            scales = set(filter(self.is_one_number, (f"{place}.{part}_scale" for place in places)))
             self.activation_scales |= scales
             if not scales:
                 self.add(f"its {key} needs one {' and one '.join(f'{each}_scale' for each in parts)} in", layer)

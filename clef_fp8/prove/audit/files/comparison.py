@@ -49,7 +49,7 @@ from clef_fp8.prove.audit.files.judge import (
     look_up,
     name_judge,
 )
-from clef_fp8.prove.audit.files.loading import PROCESSOR_PARTS, SETTINGS, TOKENIZER, split_probes
+from clef_fp8.prove.audit.files.loading import GENERATION, PROCESSOR_PARTS, SETTINGS, TOKENIZER, split_probes
 from clef_fp8.prove.audit.sides import SMALL_BYTES, Side
 from clef_fp8.prove.audit.tensors.spans import Original
 from clef_fp8.prove.audit.tensors.values import Outcome, UnquantizedPair
@@ -218,7 +218,10 @@ class FileComparison:
             changed = changed | {CONFIG}
         if not changed:
             return
-        if family.own_config_in and (keys := list_changed_settings(wanted, found)):
+        keys = list_changed_settings(wanted, found)
+        if (GENERATION in self.original.others) != (GENERATION in self.copy.others):  # the config's defaults stand in
+            keys.append(GENERATION)
+        if family.own_config_in and keys:
             self.warnings.append(replace(OWN_CONFIG_CLASS, versions=family.own_config_in).about(keys))
         original, copy = (
             {name: side.read(name) for name in list_loaded(side.others) if not side.source.store.fault(name)}
