@@ -6,7 +6,7 @@ from clef_fp8.base.jsonfile import Json, list_sections
 from clef_fp8.base.warnings import UNLIKE_HEAD, CopyWarning
 from clef_fp8.checkpoint.store import Store, list_tensor_files, read_range
 from clef_fp8.checkpoint.tensors import Tensor, leaf
-from clef_fp8.families.side_files import UNTYING
+from clef_fp8.families.side_files import HEAD_ENDING
 from clef_fp8.families.table import ORDINARY, family_of
 
 HEADS = {"lm_head", "output_projection", "proj_out", "embed_out"}
@@ -34,7 +34,7 @@ def may_be_tied(config: Json) -> bool:
 def is_untied_in_vllm(store: Store) -> bool:
     """Whatever the config says, and whichever file holds the name."""
     files = list_tensor_files(store)
-    return any(each.name.endswith(UNTYING) for file in files for each in store.header(file).tensors)
+    return any(each.name.endswith(HEAD_ENDING) for file in files for each in store.header(file).tensors)
 
 
 def pair_heads(tensors: Collection[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:

@@ -24,7 +24,7 @@ from clef_fp8.checkpoint.source import Source
 CONSOLIDATED = re.compile(r"(^|/)consolidated[^/]*\.safetensors$")
 ADAPTER, TOKENIZER_CONFIG = "adapter_config.json", "tokenizer_config.json"
 USUAL_SHARD = re.compile(r"model(-.*)?\.safetensors")
-UNTYING = "lm_head.weight"  # by any name that ends so, even a draft model's, vLLM unties the model's own head
+HEAD_ENDING = "lm_head.weight"  # by any name that ends so, even a draft model's, vLLM unties the model's own head
 DRAFT = re.compile(r"(.*\.)?(mtp|nextn)[._]")
 LAYER = re.compile(r"model\.(?:language_model\.)?layers\.(\d{1,9})\.")
 
@@ -47,7 +47,7 @@ def without_draft_layers(names: Iterable[str], config: Json) -> list[str]:
         layer = LAYER.match(name)
         return bool(DRAFT.match(name) or (layer and type(count) is int and int(layer[1]) >= count))
 
-    return sorted(name for name in names if name.endswith(UNTYING) or not is_draft(name))
+    return sorted(name for name in names if name.endswith(HEAD_ENDING) or not is_draft(name))
 
 
 def may_spell_tokenizer(names: Iterable[str]) -> bool:
