@@ -79,6 +79,26 @@ def test_and_so_does_another_class_that_loads_alike(pair, kind, is_warned):
     assert (verdict.ok, "names a tokenizer_class" in str(verdict.warnings)) == (True, is_warned)
 
 
+def test_the_same_json_may_not_hide_the_word_that_transformers_searches_for(pair):
+    """5.27 then takes a LlamaTokenizer at its word, and drops the spaces of every prompt."""
+    source, copy = pair
+    set_kinds(pair, "llama", "LlamaTokenizer")
+    (copy / WHOLE).write_text((source / WHOLE).read_text().replace("ByteLevel", r"Byte\u004cevel"))
+    assert read(copy / WHOLE) == read(source / WHOLE)
+    assert_different(verify(copy, src=source), WHOLE, "only one side spells out")
+
+
+@pytest.mark.parametrize("place", [lambda it: it["model"], lambda it: it["pre_tokenizer"]["pretokenizers"][0]])
+def test_nor_may_a_tokenizer_gain_a_key_that_its_parser_drops(pair, place):
+    source, copy = pair
+    edit_file(copy / WHOLE, lambda whole: place(whole).update(note="a"))
+    assert_different(verify(copy, src=source), WHOLE, 'note is "a"')
+    texts = [(folder / WHOLE).read_text() for folder in pair]
+    for folder, text in zip(pair, reversed(texts), strict=True):
+        (folder / WHOLE).write_text(text)
+    assert verify(copy, src=source).ok  # it may lose one
+
+
 @pytest.mark.parametrize("role", ["eos_token", "bos_token", "pad_token"])
 def test_the_map_stands_in_for_a_setting_only_where_it_is_read(pair, role):
     source, copy = pair

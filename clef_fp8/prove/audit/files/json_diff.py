@@ -40,6 +40,17 @@ def list_changes(before: Any, after: Any, path: tuple[str, ...] = (), *, by_key:
         yield Change(path, before, after)
 
 
+def list_dropped(written: Any, kept: Any) -> Iterator[str]:
+    """The keys that a parser passed over, at any depth, each with its value."""
+    if isinstance(written, dict) and isinstance(kept, dict):
+        yield from (f"{key} is {spell(written[key])}" for key in written.keys() - kept.keys())
+        for key in written.keys() & kept.keys():
+            yield from list_dropped(written[key], kept[key])
+    elif isinstance(written, list) and isinstance(kept, list):
+        for pair in zip(written, kept, strict=False):
+            yield from list_dropped(*pair)
+
+
 def find_layers_ropes(config: Json) -> Json:
     """As they are loaded: under either name, and without the plain keys that may stand beside them."""
     ropes = config.get("rope_scaling") or config.get("rope_parameters")

@@ -21,7 +21,15 @@ from clef_fp8.checkpoint.files import CONFIG, OF_A_TOKENIZER
 from clef_fp8.checkpoint.quantization import without_quantization
 from clef_fp8.prove.audit.files import loading
 from clef_fp8.prove.audit.files.isolation import load_alone
-from clef_fp8.prove.audit.files.json_diff import ABSENT, Change, compare_texts, find_layers_ropes, list_changes, spell
+from clef_fp8.prove.audit.files.json_diff import (
+    ABSENT,
+    Change,
+    compare_texts,
+    find_layers_ropes,
+    list_changes,
+    list_dropped,
+    spell,
+)
 from clef_fp8.prove.audit.files.loading import (
     AS_SAVED,
     GENERATION,
@@ -77,6 +85,7 @@ FORMER_DEFAULTS = {
     model_type: {"time_step_min": 0.001, "time_step_max": 0.1}
     for model_type in ("bamba", "falcon_h1", "granitemoehybrid")
 }
+BYTE_LEVEL = b'"ByteLevel"'  # transformers 5.27 picks a class by whether the text of tokenizer.json has this
 OWN_CODE = re.compile(r'"(auto_map|trust_remote_code)": ')
 
 
@@ -228,6 +237,9 @@ class Judge:
                     faults += blame_for_error(own or [blamed], found)
                 else:
                     faults += self.compare(wanted, found, own, blamed)
+        is_found = {BYTE_LEVEL in side[TOKENIZER] for side in (self.original, self.copy) if TOKENIZER in side}
+        if len(is_found) > 1:
+            faults.append((TOKENIZER, f"only one side spells out {BYTE_LEVEL.decode()}, by which a class is chosen"))
         return list(dict.fromkeys(faults))
 
     def compare_unjudged(self, loader: Loader, changed: Sequence[str], error: str) -> list[Fault]:
@@ -293,6 +305,10 @@ class Judge:
                 return
         written, shown = parse(name, self.copy.get(name, b"{}")), (found.state | found.repeated).get(name)
         before = parse(name, self.original[name]) if name in self.original else {}
+        if name == TOKENIZER:  # older releases wrote keys that are no longer read, so only new ones count
+            old = list_dropped(json.loads(self.original.get(name, b"{}")), before)
+            if new := set(list_dropped(json.loads(self.copy[name]), written)).difference(old):
+                yield f"{min(new):.100}, which {name_judge()} does not load"
         if not READ_BY_KEY.fullmatch(name):
             if spell(written) not in (spell(before), spell(shown)):
                 yield f"{next(list_changes(before, written))}, which {name_judge()} does not load"
