@@ -361,6 +361,11 @@ TOKENIZER_REBUILT = CopyWarning(
     "The copy's tokenizer.json was rebuilt by its class, and treats some text otherwise than the original's. That "
     "shows where the file is read as it is, as vLLM does for some families. Put the original's tokenizer in the copy.",
 )
+TOKENIZER_ADDED = CopyWarning(
+    "tokenizer-added",
+    "Only the copy has a tokenizer.json. Another version of transformers may build a different one from the original's "
+    "files. Put the original's tokenizer in the copy.",
+)
 CLASS_STATED = CopyWarning(
     "class-stated",
     "The copy names a tokenizer_class that the original does not. Another version of transformers may load the two "

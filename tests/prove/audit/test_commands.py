@@ -163,6 +163,15 @@ def test_nor_one_that_the_copy_holds_in_another_form(copy, original, hub, tmp_pa
         assert "chat_template.jinja" in verify(copy, src=src, expect=expect).differences
 
 
+@pytest.mark.parametrize(("name", "is_ok"), [("#12", True), ("a.safetensors", False)])
+def test_lost_and_found_may_hold_no_tensors(original, tmp_path, name, is_ok):
+    """If the Hub fails it twice, vLLM 0.36 looks for a head in every file of tensors, at any depth."""
+    copy = clef_fp8.convert(original, tmp_path / "own", scheme="W8A8").path
+    (copy / "lost+found").mkdir()
+    (copy / "lost+found" / name).write_text("a")
+    assert (verify(copy).ok, verify(copy, src=original, allow_faithful=True).ok) == (is_ok, is_ok)
+
+
 def test_a_mirror_of_clef_is_held_to_the_releases_template(converter, release, hub, tmp_path):
     (release / "chat_template.jinja").write_text("another")
     hub.publish("org/mirror", release)

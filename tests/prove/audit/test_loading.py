@@ -99,6 +99,14 @@ def test_nor_may_a_tokenizer_gain_a_key_that_its_parser_drops(pair, place):
     assert verify(copy, src=source).ok  # it may lose one
 
 
+def test_a_tokenizer_json_that_only_the_copy_has_is_warned_of(pair):
+    """From Mistral's tokenizer.model, transformers 5.12 and 5.27 build different ones."""
+    source, copy = pair
+    (source / WHOLE).unlink()
+    verdict = verify(with_tokenizer(source, copy), src=source)
+    assert (verdict.ok, "Only the copy has a tokenizer.json" in str(verdict.warnings)) == (True, True)
+
+
 @pytest.mark.parametrize("role", ["eos_token", "bos_token", "pad_token"])
 def test_the_map_stands_in_for_a_setting_only_where_it_is_read(pair, role):
     source, copy = pair

@@ -17,6 +17,7 @@ from clef_fp8.base.warnings import (
     OWN_CONFIG_CLASS,
     PROCESSOR_RESPELLED,
     TABLES_REORDERED,
+    TOKENIZER_ADDED,
     TOKENIZER_REBUILT,
     CopyWarning,
 )
@@ -101,10 +102,14 @@ def warn_of_other_readers(original: Texts, copy: Texts, changed: set[str]) -> It
     parts = changed & PROCESSOR_PARTS.keys()
     if respelled := [name for name in parts if compare_texts(original.get(name, b"{}"), copy.get(name, b"{}"))]:
         yield PROCESSOR_RESPELLED.about(respelled)
+    if TOKENIZER in copy and TOKENIZER not in original:
+        yield TOKENIZER_ADDED
     with contextlib.suppress(Exception):  # then the files' other readers fail too, and loudly
         if SETTINGS in changed and read_tokenizer_class(copy) != read_tokenizer_class(original):
             yield CLASS_STATED
-        if TOKENIZER in changed and split_probes(original[TOKENIZER]) != split_probes(copy[TOKENIZER]):
+        if TOKENIZER in changed & original.keys() and split_probes(original[TOKENIZER]) != split_probes(
+            copy[TOKENIZER]
+        ):
             yield TOKENIZER_REBUILT
 
 
