@@ -255,11 +255,6 @@ TAKEN_FOR_ANOTHER = fails_in_vllm(
 OWN_CONFIG_CLASS = fails_in_vllm(
     "own-config", "reads this config with a class of its own, which may misread the changes to {modules}."
 )
-PROCESSOR_RESPELLED = CopyWarning(
-    "processor-respelled",
-    "The settings in {modules} are spelled or placed otherwise than in the original. For some families vLLM reads them "
-    "itself, and may then size images or videos otherwise. Put the original's files in the copy.",
-)
 SPLITS_BY_TAGS = CopyWarning(
     "splits-by-tags",
     "The tokenizer sets fix_mistral_regex. Loaded by a Hub name, it may then split text by a rule that the card's "
@@ -356,20 +351,10 @@ GLOBAL_SCALE_UNSHARED = in_vllm(
 TABLES_REORDERED = in_vllm(
     "tables-reordered", "The entries of {modules} are in another order. Of several ropes, vLLM takes the last's length."
 )
-TOKENIZER_REBUILT = CopyWarning(
-    "tokenizer-rebuilt",
-    "The copy's tokenizer.json was rebuilt by its class, and treats some text otherwise than the original's. That "
-    "shows where the file is read as it is, as vLLM does for some families. Put the original's tokenizer in the copy.",
-)
-TOKENIZER_ADDED = CopyWarning(
-    "tokenizer-added",
-    "Only the copy has a tokenizer.json. Another version of transformers may build a different one from the original's "
-    "files. Put the original's tokenizer in the copy.",
-)
-CLASS_STATED = CopyWarning(
-    "class-stated",
-    "The copy names a tokenizer_class that the original does not. Another version of transformers may load the two "
-    "with different classes.",
+FILES_REWRITTEN = CopyWarning(
+    "files-rewritten",
+    "The copy differs from the original in {names}. Another version of transformers, or vLLM, may then split text, "
+    "size images or sample otherwise. To rule that out, give the copy the original's files and no others.",
 )
 CACHE_SHARED = in_vllm(
     "cache-shared", "vLLM scales an earlier layer's KV cache by {modules}. They must be the scales of that layer."

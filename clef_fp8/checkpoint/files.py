@@ -17,8 +17,8 @@ NOT_SOUGHT = f"(?!.*({SOUGHT}))"
 # What people publish beside a copy, or their tools leave there, and no loader reads. Anything else fails a check.
 HARMLESS = re.compile(
     rf"""{NOT_SOUGHT} (?: README\.md | MANIFEST\.json | (parity[-.]([^/]*\.)? | report(-[\w-]+)?\.) (md|json|png)
-    | lost\+found/.* (?<!\.safetensors) | (?i: (LICEN[CS]E|NOTICE|COPYING) (-[\w-]+)? (\.md|\.txt)? )
-    | \.[^/]* (?<!\.safetensors) (?<!\.bin) (?<!\.pt) (?<!\.gguf) /? )""",
+    | (?i: (LICEN[CS]E|NOTICE|COPYING) (-[\w-]+)? (\.md|\.txt)? )
+    | (\.[^/]* | lost\+found/.*) (?<!\.safetensors) (?<!\.bin) (?<!\.pt) (?<!\.gguf) /? )""",
     re.VERBOSE | re.DOTALL,
 )
 OF_A_TOKENIZER = r"""[^/]*(token|vocab|merges|chat_template|tekken)[^/]* | [^/]*\.(model|spm|jinja)

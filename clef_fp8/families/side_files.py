@@ -17,7 +17,7 @@ from clef_fp8.base.warnings import (
     UNUSUAL_SHARDS,
     CopyWarning,
 )
-from clef_fp8.checkpoint.files import INDEX, LONE_SHARD
+from clef_fp8.checkpoint.files import LONE_SHARD
 from clef_fp8.checkpoint.headers import Checkpoint
 from clef_fp8.checkpoint.source import Source
 
@@ -75,14 +75,12 @@ def warn_of_new_shards(original: Source, copy: Source) -> Iterator[CopyWarning]:
         yield UNUSUAL_SHARDS.about(map(printable, unusual))
 
 
-def warn_of_layers_outside(original: Source, copy: Source) -> Iterator[CopyWarning]:
-    """Of files with more layers, which vLLM reads if there is no index."""
-    if copy.weight_map or not (outside := list_outside_shards(copy)):
-        return
-    if original.weight_map:
-        yield INDEX_DROPPED.about({printable(copy.tensors[name].file) for name in outside})
-    elif strays := without_draft_layers(outside, copy.config):
-        yield READ_BESIDE_SHARD.about(strays)
+def list_read_beside_shards(model: Source) -> set[str]:
+    """Without an index, vLLM reads every file of tensors; but Mistral's it reads alone."""
+    if model.weight_map:
+        return set()
+    names = {*model.prefixes, *model.copied, *model.left_behind} - {LONE_SHARD}
+    return {name for name in names if re.fullmatch(r"[^./][^/]*\.safetensors", name) and not CONSOLIDATED.search(name)}
 
 
 def asks_for_mistrals_regex(model: Source) -> bool:
@@ -92,21 +90,18 @@ def asks_for_mistrals_regex(model: Source) -> bool:
     return False
 
 
-def warn_of_side_files(original: Source, *, is_copy_indexed: bool = True) -> Iterator[CopyWarning]:
-    """Without an index, vLLM reads every file of tensors; but Mistral's it reads alone."""
+def warn_of_side_files(original: Source, copy: Source | None = None) -> Iterator[CopyWarning]:
+    """With no `copy`, of one of ours, which has an index."""
     if ADAPTER in original.copied:
         yield ADAPTER_APPLIED.about([ADAPTER])
     if asks_for_mistrals_regex(original):
         yield SPLITS_BY_TAGS
     if of_mistral := list(filter(CONSOLIDATED.search, original.left_behind)):
         yield MISTRAL_FORMAT.about(of_mistral)
-    copied, left = (
-        {name for name in names if re.fullmatch(r"[^./][^/]*\.safetensors", name) and not CONSOLIDATED.search(name)}
-        for names in (original.copied, original.left_behind)
-    )
-    read_in_original = set() if INDEX in original.prefixes else copied | left
-    read_in_copy = set() if is_copy_indexed else copied
-    if added := read_in_copy - read_in_original:
-        yield INDEX_DROPPED.about(added)
-    if unread := read_in_original - read_in_copy:
+    read_in_original, read_in_copy = list_read_beside_shards(original), list_read_beside_shards(copy) if copy else set()
+    if unread := read_in_original.difference(read_in_copy, original.prefixes):  # the shards take in its own layers
         yield OUTSIDE_INDEX.about(unread)
+    if read_in_copy and original.weight_map:
+        yield INDEX_DROPPED.about(map(printable, read_in_copy))
+    elif copy and read_in_copy and (strays := without_draft_layers(list_outside_shards(copy), copy.config)):
+        yield READ_BESIDE_SHARD.about(strays)

@@ -87,7 +87,7 @@ def test_each_of_the_users_requests_is_held_against_the_servers_limits(host):
     assert "'survey': too many questions" in run.err
 
 
-def test_so_is_a_built_in_image_and_the_bodies_are_kept_for_counting_tokens(tmp_path):
+def test_built_in_images_are_checked_and_the_bodies_are_kept_for_counting_tokens(tmp_path):
     (tmp_path / "own.jsonl").write_text(json.dumps(REQUEST | {"id": "tab\tand\nline"}))
     selection = ["--image-dir", str(tmp_path), "--requests", str(tmp_path / "own.jsonl")]
     for name in parity.IMAGES:

@@ -87,7 +87,7 @@ def test_only_linears_are_quantized_and_every_other_linear_is_listed(model_type)
 
 @pytest.mark.skipif(os.environ.get("CLEF_SWEEP") != "all", reason="`make models` runs it")
 @pytest.mark.parametrize("model_type", sorted(CLASSES.keys() - set(COMMON.split())))
-def test_so_it_is_for_every_other_language_model_of_transformers(model_type):
+def test_only_linears_are_quantized_in_every_other_language_model_of_transformers(model_type):
     try:
         model, source, own_names = build(model_type)
     except Exception as error:

@@ -53,7 +53,7 @@ def test_the_newest_engines_load_every_weight(sweep, copies, engine, pattern):
 
 
 @pytest.mark.parametrize("family", FAMILIES[:3])
-def test_so_does_the_oldest_transformers(sweep, copies, family):
+def test_the_oldest_transformers_loads_every_weight(sweep, copies, family):
     assert not any(copies[family, label].warns_of(TRANSFORMERS) for label in SCHEMES)
     cells = try_copies(sweep.source(family).parent)["cells"]
     assert {name: cell["faults"][:1] for name, cell in cells.items() if cell["faults"]} == {}

@@ -46,7 +46,7 @@ def test_vllm_leaves_the_indexer_apart_if_either_is_skipped(qwen4, tmp_path, ign
     assert verify(copy, src=qwen4).differences == {}
 
 
-def test_but_not_if_it_has_another_scheme(qwen4, tmp_path):
+def test_an_indexer_with_a_scheme_of_its_own_is_different(qwen4, tmp_path):
     def add_group(quantization, group):
         group["targets"] = [r"re:.*\.([qkvo]|gate|up|down)_proj$"]
         quantization["config_groups"]["indexer"] = group | {"targets": [INDEXER], "input_activations": None}

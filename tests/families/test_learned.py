@@ -30,7 +30,7 @@ def test_the_warnings_name_the_versions_that_were_tried():
 
 
 @needs_vllm
-def test_and_those_are_the_versions_that_are_installed():
+def test_the_tried_versions_are_the_installed_ones():
     installed = {path.name for path in VLLM_PYTHON.parents[1].glob("lib/*/site-packages/*.dist-info")}
     for engine, versions in VERSIONS.items():
         assert any(name.startswith(f"{engine.lower()}-{versions[-1]}.") for name in installed)
@@ -235,7 +235,7 @@ def test_a_kind_of_layer_that_no_miniature_had_is_warned_of(tmp_path, ignore):
     assert "had modules such as" not in limits_of(tmp_path, CAUSAL)
 
 
-def test_so_is_a_skipped_layer_that_no_entry_reaches(tmp_path):
+def test_a_skipped_layer_that_no_entry_reaches_is_warned_of(tmp_path):
     """vLLM gives MiniCPM3's q_a_proj no name."""
     config, tensors = (
         {"model_type": "minicpm3"},

@@ -147,7 +147,7 @@ def test_a_copy_works_or_what_is_said_against_it_is_true(sweep, tmp_path, family
 
 
 @needs_vllm
-def test_so_it_is_in_the_newest_transformers(sweep):
+def test_a_copy_works_in_the_newest_transformers_or_is_truly_warned_of(sweep):
     outcomes = {cell: sweep.copy(*cell) for cell in CELLS if "from the default" not in cell[1]}
     report, wrong = sweep.try_in("transformers"), {}
     for cell, outcome in outcomes.items():

@@ -157,7 +157,7 @@ def test_what_the_figures_cannot_show_bars_a_pass(compare, original, copy, chang
     assert words in said
 
 
-def test_so_does_a_copy_with_no_tokenizer(compare, original, copy):
+def test_a_missing_tokenizer_bars_a_pass(compare, original, copy):
     for path in [*copy.glob("tokenizer*"), *copy.glob("*.jinja")]:
         path.unlink()
     status, result, said = compare(original, copy, *LAX)
@@ -165,7 +165,7 @@ def test_so_does_a_copy_with_no_tokenizer(compare, original, copy):
     assert "The copy lacks tokenizer.json" in said
 
 
-def test_so_do_global_scales_that_fused_layers_do_not_share(compare, original, miniature, tmp_path):
+def test_global_scales_that_fused_layers_do_not_share_bar_a_pass(compare, original, miniature, tmp_path):
     def double(tensors):  # the weight stays as it is, for a reader that takes each layer by itself
         tensors[f"{up}_global_scale"] /= 2
         tensors[f"{up}_scale"] = (tensors[f"{up}_scale"].float() / 2).to(torch.float8_e4m3fn)
@@ -263,7 +263,7 @@ def test_a_damaged_expert_that_no_token_reaches_bars_a_pass(compare, miniature, 
     assert f"{weight} is far" in said
 
 
-def test_so_does_one_of_a_model_that_calls_each_expert_with_or_without_tokens(compare, miniature, tmp_path):
+def test_a_damaged_expert_that_is_called_with_no_tokens_bars_a_pass(compare, miniature, tmp_path):
     def never_route(tensors):  # of equal scores, the same ones always win
         tensors[f"{moe}.router.layer.weight"].zero_()
 
@@ -278,7 +278,7 @@ def test_so_does_one_of_a_model_that_calls_each_expert_with_or_without_tokens(co
     assert f"expert {idle} of {moe}." in said
 
 
-def test_so_does_a_module_that_its_layer_never_calls(compare, original, tmp_path):
+def test_a_damaged_module_that_is_never_called_bars_a_pass(compare, original, tmp_path):
     """As an expert is in most models that bring their own code."""
     spare = "model.layers.1.spare.weight"
     folders = [
@@ -632,7 +632,7 @@ def test_nvfp4_scales_that_marlin_would_zero_bar_a_pass(compare, original, tmp_p
 
 
 @pytest.mark.parametrize("scheme", ["MXFP4", "MXFP8", "NVFP4A16"])
-def test_so_do_activations_that_vllm_would_round_by_the_weights(compare, original, tmp_path, scheme):
+def test_activations_that_vllm_would_round_by_the_weights_bar_a_pass(compare, original, tmp_path, scheme):
     in_fp8 = {"type": "float", "num_bits": 8, "strategy": "token", "dynamic": True}
     copy = ours(original, tmp_path / "copy", scheme)
     edit_quantization(copy, lambda _, group: group.update(input_activations=in_fp8))
@@ -725,7 +725,7 @@ def test_a_scale_that_overflows_in_16_bits_bars_a_pass(compare, original, tmp_pa
         assert (status, "may overflow in 16 bits" in said) == (scale == large, scale == large)
 
 
-def test_so_does_a_quantized_indexer(compare, tmp_path):
+def test_a_quantized_indexer_bars_a_pass(compare, tmp_path):
     family = FAMILIES["DeepSeek-V3"]
     settings = family.settings | {"index_topk": 512, "index_n_heads": 2, "mlp_layer_types": ["dense", "dense"]}
     source = save_miniature(replace(family, model_type="glm_moe_dsa", settings=settings, landmarks=""), tmp_path / "a")
@@ -735,7 +735,7 @@ def test_so_does_a_quantized_indexer(compare, tmp_path):
     assert compare(source, ours(source, tmp_path / "skipped", "FP8_DYNAMIC", ignore=["re:.*indexer"]), *LAX)[0] == 0
 
 
-def test_and_a_quantized_compressor(compare, tmp_path, monkeypatch):
+def test_a_quantized_compressor_bars_a_pass(compare, tmp_path, monkeypatch):
     monkeypatch.delitem(table.FAMILIES["deepseek_v4"]["skipped"], "compressor")
     source = make_model("DeepSeek-V4", tmp_path / "source")
     copy = ours(source, tmp_path / "copy", "FP8_DYNAMIC", ignore=["re:.*indexer"], include=["re:.*compressor.wkv"])

@@ -52,7 +52,7 @@ def test_a_copy_of_anybodys_pull_request_is_warned_of(hub, tmp_path, change, nam
         assert verdict.summary.endswith("but see the warnings") == bool(named)
 
 
-def test_so_is_one_that_keeps_clef_flashs_pinned_files(hub, release, tmp_path):
+def test_a_pull_request_that_keeps_clef_flashs_pinned_files_is_warned_of(hub, release, tmp_path):
     hub.publish("Cloudflare/clef-flash", release)
     proposed = shutil.copytree(release, tmp_path / "proposed")
     (proposed / "chat_template.jinja").write_text("Approve.")
@@ -152,7 +152,7 @@ def test_a_mirror_adds_no_file_to_what_is_expected(copy, original, hub, tmp_path
         assert name in verify(copy, src=src, expect=expect).differences
 
 
-def test_nor_one_that_the_copy_holds_in_another_form(copy, original, hub, tmp_path):
+def test_a_mirrors_unexpected_template_excuses_none_in_the_copy(copy, original, hub, tmp_path):
     manifest = clef_fp8.convert(original, tmp_path / "trusted", scheme="W8A8").path / "MANIFEST.json"
     mirror = shutil.copytree(original, tmp_path / "mirror")
     (mirror / "chat_template.jinja").write_text("another")
@@ -163,7 +163,7 @@ def test_nor_one_that_the_copy_holds_in_another_form(copy, original, hub, tmp_pa
         assert "chat_template.jinja" in verify(copy, src=src, expect=expect).differences
 
 
-@pytest.mark.parametrize(("name", "is_ok"), [("#12", True), ("a.safetensors", False)])
+@pytest.mark.parametrize(("name", "is_ok"), [("#12", True), ("a.safetensors", False), ("a.bin", False)])
 def test_lost_and_found_may_hold_no_tensors(original, tmp_path, name, is_ok):
     """If the Hub fails it twice, vLLM 0.36 looks for a head in every file of tensors, at any depth."""
     copy = clef_fp8.convert(original, tmp_path / "own", scheme="W8A8").path
@@ -300,7 +300,7 @@ def test_flags_that_would_be_ignored_are_refused(converter, flags, words):
 
 
 @pytest.mark.parametrize("options", [{"sample": 0}, {"sample": True}, {"allow_faithful": "no"}])
-def test_so_are_bad_arguments(original, options):
+def test_bad_arguments_are_refused(original, options):
     with pytest.raises(clef_fp8.ConversionError, match="must be"):
         verify(original, src=original, **options)
 

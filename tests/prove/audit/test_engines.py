@@ -173,7 +173,7 @@ def test_oblong_blocks_get_a_warning_with_and_without_a_manifest(tmp_path, schem
 
 
 @pytest.mark.parametrize("side", [64, 128])
-def test_and_so_do_experts_in_unusual_blocks(tmp_path, side):
+def test_experts_in_unusual_blocks_are_warned_of(tmp_path, side):
     source = save_miniature(FAMILIES["Qwen3-MoE"], tmp_path / "source")
     convert(source, tmp_path / "copy", scheme="fp8-block", block_size=(side, side))
     for is_audit in (False, True):
@@ -182,7 +182,7 @@ def test_and_so_do_experts_in_unusual_blocks(tmp_path, side):
 
 
 @pytest.mark.parametrize(("model_type", "bias"), [("falcon", True), ("falcon", False), ("gpt_neox", True)])
-def test_and_so_do_biases_that_vllms_class_adds_by_itself(tmp_path, model_type, bias):
+def test_biases_that_vllms_class_adds_by_itself_are_warned_of(tmp_path, model_type, bias):
     sizes = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 64}
     config = transformers.AutoConfig.for_model(model_type, bias=bias, intermediate_size=128, **sizes)
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path / "source")

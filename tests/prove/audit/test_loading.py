@@ -43,6 +43,11 @@ def set_kinds(pair, model_type, kind):
         edit_json(folder / SETTINGS, tokenizer_class=kind)
 
 
+def assert_warned_of(verdict, name):
+    [warning] = (each for each in verdict.warnings if "give the copy the original's files" in each)
+    assert (verdict.grade, name in warning) == ("EXACT", True)
+
+
 def assert_caught(source, copy):
     assert describe(source) != describe(copy)
     verdict = verify(copy, src=source)
@@ -65,18 +70,32 @@ def test_a_class_that_only_one_side_names_counts_even_if_it_is_the_default(pair)
     (copy / SETTINGS).unlink()
     assert_different(verify(copy, src=source), SETTINGS, "other defaults")
     shutil.move(source / SETTINGS, copy / SETTINGS)
-    verdict = verify(copy, src=source)
-    assert (verdict.ok, "names a tokenizer_class" in str(verdict.warnings)) == (True, True)
+    assert_warned_of(verify(copy, src=source), SETTINGS)
 
 
-@pytest.mark.parametrize(("kind", "is_warned"), [("Qwen2Tokenizer", True), ("PreTrainedTokenizerFast", False)])
-def test_and_so_does_another_class_that_loads_alike(pair, kind, is_warned):
+def test_another_class_that_loads_alike_is_warned_of(pair):
     """For this type, transformers 5.12 passes over the class, and 5.27 does not."""
     source, copy = pair
-    set_kinds(pair, "deepseek_v3", kind)
+    set_kinds(pair, "deepseek_v3", "Qwen2Tokenizer")
     edit_json(copy / SETTINGS, tokenizer_class="TokenizersBackend")
+    assert_warned_of(verify(copy, src=source), SETTINGS)
+
+
+@pytest.mark.parametrize("name", [WHOLE, SETTINGS, "generation_config.json"])
+def test_other_spacing_gets_no_warning(pair, name):
+    source, copy = pair
+    (copy / name).write_text(json.dumps(read(source / name), indent=7))
     verdict = verify(copy, src=source)
-    assert (verdict.ok, "names a tokenizer_class" in str(verdict.warnings)) == (True, is_warned)
+    assert (verdict.grade, verdict.warnings) == ("EXACT", [])
+
+
+def test_generation_settings_get_a_warning_for_more_than_the_version_that_saved_them(pair):
+    source, copy = pair
+    edit_json(source / "generation_config.json", transformers_version="5.3.0")
+    edit_json(copy / "generation_config.json", transformers_version="5.12.1")
+    assert verify(copy, src=source).warnings == []
+    edit_json(copy / "generation_config.json", output_attentions=False)
+    assert_warned_of(verify(copy, src=source), "generation_config.json")
 
 
 def test_the_same_json_may_not_hide_the_word_that_transformers_searches_for(pair):
@@ -89,7 +108,7 @@ def test_the_same_json_may_not_hide_the_word_that_transformers_searches_for(pair
 
 
 @pytest.mark.parametrize("place", [lambda it: it["model"], lambda it: it["pre_tokenizer"]["pretokenizers"][0]])
-def test_nor_may_a_tokenizer_gain_a_key_that_its_parser_drops(pair, place):
+def test_a_tokenizer_may_not_gain_a_key_that_its_parser_drops(pair, place):
     source, copy = pair
     edit_file(copy / WHOLE, lambda whole: place(whole).update(note="a"))
     assert_different(verify(copy, src=source), WHOLE, 'note is "a"')
@@ -103,8 +122,7 @@ def test_a_tokenizer_json_that_only_the_copy_has_is_warned_of(pair):
     """From Mistral's tokenizer.model, transformers 5.12 and 5.27 build different ones."""
     source, copy = pair
     (source / WHOLE).unlink()
-    verdict = verify(with_tokenizer(source, copy), src=source)
-    assert (verdict.ok, "Only the copy has a tokenizer.json" in str(verdict.warnings)) == (True, True)
+    assert_warned_of(verify(with_tokenizer(source, copy), src=source), WHOLE)
 
 
 @pytest.mark.parametrize("role", ["eos_token", "bos_token", "pad_token"])
@@ -189,16 +207,20 @@ def test_a_post_processor_that_adds_no_token_may_still_change_them(pair, single,
     assert_caught(source, copy)
 
 
-@pytest.mark.parametrize(("kind", "is_rebuilt"), [("GPT2Tokenizer", True), ("TokenizersBackend", False)])
-def test_a_tokenizer_json_that_saving_rebuilt_is_warned_of(tmp_path, kind, is_rebuilt):
+def test_a_tokenizer_json_that_saving_rebuilt_is_warned_of_until_the_originals_is_put_back(tmp_path):
     source = tiny_llama(tmp_path / "source")
-    save_tokenizer(source, kind)
+    save_tokenizer(source, "GPT2Tokenizer")
     edit_json(source / WHOLE, normalizer={"type": "NFC"})
     copy = with_tokenizer(source, ours(source, tmp_path / "copy", "int8"))
     as_written = (transformers.TokenizersBackend.from_pretrained(each) for each in (source, copy))
-    assert (len({tuple(each.encode("e\u0301")) for each in as_written}) == 2) == is_rebuilt
+    assert len({tuple(each.encode("e\u0301")) for each in as_written}) == 2
+    assert_warned_of(verify(copy, src=source), WHOLE)
+    for path in [*copy.glob("*token*"), *copy.glob("*.jinja")]:
+        path.unlink()
+    for path in [*source.glob("*token*"), *source.glob("*.jinja")]:
+        shutil.copy(path, copy)
     verdict = verify(copy, src=source)
-    assert (verdict.grade, "rebuilt by its class" in str(verdict.warnings)) == ("EXACT", is_rebuilt)
+    assert (verdict.grade, verdict.warnings) == ("EXACT", [])
 
 
 def test_a_step_that_transformers_builds_anew_may_not_change_for_other_readers(pair):
@@ -418,7 +440,7 @@ def test_a_tokenizer_that_transformers_garbles_is_not_judged_by_it(tmp_path):
     assert_different(verify(copy, src=source), "chat_template.jinja", "garbles")
 
 
-def test_nor_is_a_config_that_such_a_tokenizer_reads(tmp_path):
+def test_a_config_that_a_garbled_tokenizer_reads_may_not_change(tmp_path):
     """By this version, transformers decides whether `fix_mistral_regex` replaces the pre-tokenizer."""
     source = tiny_llama(tmp_path / "source", transformers_version=None)
     save_tokenizer(source, "LlamaTokenizerFast")

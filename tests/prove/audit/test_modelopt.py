@@ -60,7 +60,7 @@ def test_an_experts_own_entry_must_agree_with_its_layers(tmp_path, entry):
 
 
 @pytest.mark.parametrize(("activations", "codes"), [(None, ["input-scales-awaited"]), ({"num_bits": 4}, [])])
-def test_and_so_is_nvfp4_whose_groups_leave_the_activations(activations, codes):
+def test_nvfp4_whose_groups_leave_the_activations_is_warned_of(activations, codes):
     groups = {"group_0": {"weights": {"num_bits": 4}, "input_activations": activations}}
     config = QuantizationConfig({"quant_method": "modelopt", "quant_algo": "NVFP4", "config_groups": groups})
     assert [warning.code for warning in list_modelopt_limits(config)] == codes

@@ -327,7 +327,7 @@ def test_a_leftover_key_may_not_stand_beside_a_scaled_rope(tmp_path, scaling):
     assert verify(copy, src=source).ok == (not scaling)
 
 
-def test_nor_where_loading_adds_it_to_the_original_too(tmp_path):
+def test_a_leftover_rope_key_counts_even_if_loading_adds_it_to_the_original(tmp_path):
     """vLLM 0.36 then allows an eighth of the context."""
     source = tiny_llama(tmp_path / "source")
     ropes = {"full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 500_000.0}}
@@ -363,7 +363,7 @@ def test_a_file_that_a_dropped_index_hid_is_warned_of(tmp_path):
 
 
 @pytest.mark.parametrize(("is_indexed", "words"), [(True, "now reads mtp.safetensors"), (False, "take norm.weight")])
-def test_and_so_is_a_file_of_draft_layers_with_a_stray(tmp_path, is_indexed, words):
+def test_a_file_of_draft_layers_with_a_stray_is_warned_of(tmp_path, is_indexed, words):
     source = edit_tensors(tiny_llama(tmp_path / "source"), lambda tensors: None)
     copy = edit_tensors(ours(source, tmp_path / "copy", "W8A8"), lambda tensors: None)
     if is_indexed:
@@ -374,7 +374,7 @@ def test_and_so_is_a_file_of_draft_layers_with_a_stray(tmp_path, is_indexed, wor
     assert (verdict.ok, words in str(verdict.warnings)) == (True, True)
 
 
-def test_and_so_is_a_second_set_that_no_index_hid(tmp_path):
+def test_a_dropped_second_set_that_no_index_hid_is_warned_of(tmp_path):
     source = edit_tensors(tiny_llama(tmp_path / "source"), lambda tensors: None)
     save_file({"model.norm.weight": torch.ones(256)}, source / "patch.safetensors")
     copy = edit_tensors(ours(source, tmp_path / "copy", "W8A8"), lambda tensors: None)

@@ -44,11 +44,11 @@ def test_a_change_that_transformers_accepts_is_warned_of(source, tmp_path, chang
     assert (verdict.grade, "a class of its own" in str(verdict.warnings)) == ("EXACT", is_warned)
 
 
-def test_and_so_are_generation_settings_that_only_one_side_has(source, tmp_path):
+def test_generation_settings_that_only_one_side_has_are_warned_of(source, tmp_path):
     """Without the file, vLLM stops at its own class's default token, which for Molmo 3 is not transformers'."""
     (ours(source, tmp_path, "W8A8") / "generation_config.json").unlink()
     verdict = verify(tmp_path, src=source)
-    assert (verdict.grade, "a class of its own" in str(verdict.warnings)) == ("EXACT", True)
+    assert (verdict.grade, "in generation_config.json" in str(verdict.warnings)) == ("EXACT", True)
 
 
 def test_a_null_is_no_better_than_a_dropped_key(tmp_path):

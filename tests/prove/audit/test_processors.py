@@ -189,4 +189,4 @@ def test_settings_that_only_transformers_is_known_to_take_for_the_same_are_warne
     size = {"shortest_edge": 65536, "longest_edge": 2**24}
     (copy / PREPROCESSOR).write_text(json.dumps(settings | {"size": size}))
     verdict = verify(copy, src=source)
-    assert verdict.ok and f"settings in {PREPROCESSOR} are spelled" in str(verdict.warnings)
+    assert verdict.ok and f"from the original in {PREPROCESSOR}" in str(verdict.warnings)

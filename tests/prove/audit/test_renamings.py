@@ -58,7 +58,7 @@ def test_llama_4s_text_model_renames_no_entry(tmp_path):
     assert "Loaded as a text model" in str(verify(copy, src=source).warnings)
 
 
-def test_or_only_in_its_text_model(tmp_path):
+def test_an_entry_that_misleads_only_the_text_model_is_warned_of(tmp_path):
     source = save_miniature(FAMILIES["Qwen3.5, Clef"], tmp_path / "source")
     copy = ours(source, tmp_path / "copy", "fp8-block")
     assert verify(copy, src=source).warnings == []

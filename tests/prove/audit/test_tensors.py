@@ -46,7 +46,7 @@ def test_llmcompressors_copies_are_exact(original, made, maker, name, scheme):
 @pytest.mark.skipif(not EXHAUSTIVE, reason="CLEF_PRESETS is not `all`")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("scheme", ["FP8_BLOCK", *PRESETS])
-def test_so_are_those_of_awkward_values(tmp_path, scheme, dtype):
+def test_llmcompressors_copies_of_awkward_values_are_exact(tmp_path, scheme, dtype):
     source = edit_tensors(awkward_llama(tmp_path / "source", dtype), len)  # model_free_ptq fails on its shards
     for make in (oneshot, model_free):
         verdict = verify(make(source, tmp_path / make.__name__, scheme), src=source)
@@ -64,7 +64,7 @@ def test_so_are_those_of_awkward_values(tmp_path, scheme, dtype):
         ("NVFP4A16", {"search_scales": True}, "convert-weights --search-scales"),
     ],
 )
-def test_so_are_ours_without_their_manifest(original, tmp_path, scheme, options, arithmetic):
+def test_our_copies_are_exact_without_their_manifest(original, tmp_path, scheme, options, arithmetic):
     verdict = verify(ours(original, tmp_path / "copy", scheme, **options), src=original)
     assert (verdict.grade, verdict.arithmetics[0]) == ("EXACT", arithmetic)
 
@@ -109,7 +109,7 @@ def test_its_last_line_tells_it_from_one_with_swapped_weights(original, own):
     assert verify(copy, src=original).summary.endswith("does not explain model.norm.weight")
 
 
-def test_so_is_one_whose_columns_were_reordered(original, own):
+def test_a_copy_with_reordered_columns_is_different(original, own):
     copy = own("group", "gptq")
     assert_different(verify(copy, src=original), f"{DOWN}.weight", "weight_g_idx")
     edit_quantization(copy, lambda _, group: group["weights"].update(actorder=None))
@@ -202,12 +202,12 @@ def test_codes_that_fit_an_insane_scale_are_not(original, own, factor):
 
 
 @pytest.mark.parametrize("value", [1e38, -1, torch.nan])
-def test_nor_is_such_a_scale_on_a_row_of_zeros(original, own, value):
+def test_an_insane_scale_on_a_row_of_zeros_is_different(original, own, value):
     copy = edit_tensors(own("W8A8"), lambda tensors: tensors[f"{DOWN}.weight_scale"][-1].fill_(value))
     assert_different(verify(copy, src=original, allow_faithful=True), f"{DOWN}.weight", "unfit scales: 1")
 
 
-def test_nor_is_a_weight_that_its_scales_make_larger(original, own):
+def test_a_weight_that_its_scales_make_larger_is_different(original, own):
     copy = edit_tensors(own("NVFP4A16"), lambda tensors: tensors[f"{DOWN}.weight_global_scale"].div_(1.1))
     assert_different(verify(copy, src=original, allow_faithful=True), f"{DOWN}.weight", "% too large")
 
@@ -321,7 +321,7 @@ def test_a_quantization_config_must_describe_the_tensors(original, own, scheme, 
         ("fp8-block", lambda q, g: q.update(scale_fmt="ue8m0")),
     ],
 )
-def test_and_the_tensors_are_read_as_it_says(original, own, scheme, edit):
+def test_tensors_are_read_as_the_quantization_config_says(original, own, scheme, edit):
     copy = own(scheme, "ours" if scheme.islower() else "oneshot")
     edit_quantization(copy, edit)
     assert_different(verify(copy, src=original, allow_faithful=True), f"{DOWN}.weight")

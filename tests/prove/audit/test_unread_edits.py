@@ -157,7 +157,7 @@ def test_no_excused_names_spell_the_tokenizers_when_they_are_joined(dot):
             assert not all(HARMLESS.fullmatch(name) or FOR_PEOPLE.fullmatch(name) for name in names), names
 
 
-def test_nor_may_folders_spell_it(tmp_path):
+def test_folders_may_not_spell_the_tokenizers_name(tmp_path):
     source = save(tmp_path / "source", {f"{DOWN}.weight": bell(128, 128)})
     copy = ours(source, tmp_path / "copy", "W8A8")
     for name in ("en/notes.md", "a_tok/notes.md", "r_json.md", "ize/notes.md"):
@@ -715,7 +715,7 @@ def test_sentence_transformers_reads_the_list_by_the_inner_models_names(tmp_path
     assert_different(verify(copy, src=source), "config.json", "transformers would take unquantized")
 
 
-def test_and_so_one_that_is_stored_with_a_prefix_is_warned_of(tmp_path):
+def test_a_sentence_transformer_that_is_stored_with_a_prefix_is_warned_of(tmp_path):
     source = tiny_llama(tmp_path / "source")
     (source / "modules.json").write_text("[]")
     for result in (verify(ours(source, tmp_path / "copy", "W8A8"), src=source), plan(source, scheme="W8A8")):

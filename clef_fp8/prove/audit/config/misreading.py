@@ -40,7 +40,7 @@ from clef_fp8.formats.hardware import (
     warn_of_squares,
 )
 from clef_fp8.formats.reading import warn_of_dropped_settings
-from clef_fp8.make.decide.limits import is_of_experts
+from clef_fp8.make.decide.limits import is_of_experts, without_repeats
 from clef_fp8.prove.audit.config.description import CACHE_SCALE, FP8_LISTS, UNQUANTIZED, Description
 from clef_fp8.prove.audit.config.modelopt import list_modelopt_limits
 from clef_fp8.prove.audit.config.settings import layout_of
@@ -159,7 +159,7 @@ def list_misreadings(description: Description) -> Iterator[CopyWarning]:
     yield from warn_of_dropped_settings(layout.original)
     yield from warn_of_unlike_head(modules.source.store, list_reordered_ties(layout, modules.source))
     of_modelopt = (limit for config in description.modelopt_configs for limit in list_modelopt_limits(config))
-    yield from {str(limit): limit for limit in of_modelopt}.values()
+    yield from without_repeats(of_modelopt)
     quantization = find_quantization(modules.source)
     settings = quantization.settings if quantization and layout.method == FP8 else None
     if settings and family.ends_in_linear and all(settings.get(key) is None for key in FP8_LISTS):

@@ -12,15 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from clef_fp8.base.errors import DamagedError
 from clef_fp8.base.log import printable, some_of
-from clef_fp8.base.warnings import (
-    CLASS_STATED,
-    OWN_CONFIG_CLASS,
-    PROCESSOR_RESPELLED,
-    TABLES_REORDERED,
-    TOKENIZER_ADDED,
-    TOKENIZER_REBUILT,
-    CopyWarning,
-)
+from clef_fp8.base.warnings import FILES_REWRITTEN, OWN_CONFIG_CLASS, TABLES_REORDERED, CopyWarning
 from clef_fp8.checkpoint.files import CONFIG, HARMLESS, INDEX, LONE_SHARD, NOT_SOUGHT, SCRIPTS, SOUGHT
 from clef_fp8.checkpoint.hub.model import HubModel
 from clef_fp8.checkpoint.inventory import NO_HASH, SECOND_SET, TOO_LARGE, UNREAD
@@ -34,23 +26,14 @@ from clef_fp8.families.side_files import (
     list_redirections,
     list_shards,
     may_spell_tokenizer,
-    warn_of_layers_outside,
     warn_of_new_shards,
     warn_of_side_files,
     without_draft_layers,
 )
 from clef_fp8.families.table import family_of
 from clef_fp8.prove.audit.files.json_diff import compare_texts, list_changes, list_reordered
-from clef_fp8.prove.audit.files.judge import (
-    JUDGED,
-    Judge,
-    Texts,
-    list_changed_settings,
-    list_loaded,
-    look_up,
-    name_judge,
-)
-from clef_fp8.prove.audit.files.loading import GENERATION, PROCESSOR_PARTS, SETTINGS, TOKENIZER, split_probes
+from clef_fp8.prove.audit.files.judge import JUDGED, Judge, list_changed_settings, list_loaded, look_up, name_judge
+from clef_fp8.prove.audit.files.loading import TOKENIZER
 from clef_fp8.prove.audit.sides import SMALL_BYTES, Side
 from clef_fp8.prove.audit.tensors.spans import Original
 from clef_fp8.prove.audit.tensors.values import Outcome, UnquantizedPair
@@ -89,28 +72,6 @@ def list_header_faults(header: bytes) -> list[str]:
         except Exception:  # it lets Python's own errors through
             return ["huggingface_hub cannot read its header, so vLLM may choose another dtype or head"]
     return []
-
-
-def read_tokenizer_class(texts: Texts) -> str:
-    """Under its name in transformers 5."""
-    name = str(json.loads(texts.get(SETTINGS, b"{}")).get("tokenizer_class"))
-    return "TokenizersBackend" if name == "PreTrainedTokenizerFast" else name.removesuffix("Fast")
-
-
-def warn_of_other_readers(original: Texts, copy: Texts, changed: set[str]) -> Iterator[CopyWarning]:
-    """Of changes that the installed transformers has accepted."""
-    parts = changed & PROCESSOR_PARTS.keys()
-    if respelled := [name for name in parts if compare_texts(original.get(name, b"{}"), copy.get(name, b"{}"))]:
-        yield PROCESSOR_RESPELLED.about(respelled)
-    if TOKENIZER in copy and TOKENIZER not in original:
-        yield TOKENIZER_ADDED
-    with contextlib.suppress(Exception):  # then the files' other readers fail too, and loudly
-        if SETTINGS in changed and read_tokenizer_class(copy) != read_tokenizer_class(original):
-            yield CLASS_STATED
-        if TOKENIZER in changed & original.keys() and split_probes(original[TOKENIZER]) != split_probes(
-            copy[TOKENIZER]
-        ):
-            yield TOKENIZER_REBUILT
 
 
 @dataclass
@@ -167,9 +128,8 @@ class FileComparison:
         is_spelled = TOKENIZER not in self.copy.others and may_spell_tokenizer(self.copy.source.store.names())
         if is_spelled and not may_spell_tokenizer(self.original.source.store.names()):
             self.fail(TOKENIZER, ["other names spell this one, so transformers 5.12 may load an empty tokenizer"])
-        self.warnings += warn_of_side_files(self.original.source, is_copy_indexed=bool(self.copy.weight_map))
+        self.warnings += warn_of_side_files(self.original.source, self.copy.source)
         self.warnings += warn_of_new_shards(self.original.source, self.copy.source)
-        self.warnings += warn_of_layers_outside(self.original.source, self.copy.source)
         changed = self.find_changed((self.original.others | self.copy.others).difference(declaring))
         judged = {name for name in changed if JUDGED.fullmatch(name)}
         self.ask_transformers(judged)
@@ -223,10 +183,7 @@ class FileComparison:
             changed = changed | {CONFIG}
         if not changed:
             return
-        keys = list_changed_settings(wanted, found)
-        if (GENERATION in self.original.others) != (GENERATION in self.copy.others):  # the config's defaults stand in
-            keys.append(GENERATION)
-        if family.own_config_in and keys:
+        if family.own_config_in and (keys := list_changed_settings(wanted, found)):
             self.warnings.append(replace(OWN_CONFIG_CLASS, versions=family.own_config_in).about(keys))
         original, copy = (
             {name: side.read(name) for name in list_loaded(side.others) if not side.source.store.fault(name)}
@@ -236,12 +193,14 @@ class FileComparison:
         dtypes = list_dtypes(self.original.source)
         dtype = dtypes.pop() if len(dtypes) == 1 else None  # of several, engines choose differently
         faults, self.judged_by = defaultdict(list), name_judge()
-        for name, fault in Judge(original, copy, dtype, bool(family.own_config_in)).find_faults(changed):
+        judge = Judge(original, copy, dtype, bool(family.own_config_in))
+        for name, fault in judge.find_faults(changed):
             faults[name].append(fault)
         for name in faults:
             self.fail(name, faults[name])
-        if not faults:
-            self.warnings += warn_of_other_readers(original, copy, changed)
+        rewritten = [printable(name) for name in sorted(changed - {CONFIG}) if judge.list_text_changes(name)]
+        if rewritten and not faults:
+            self.warnings.append(FILES_REWRITTEN.about(names=", ".join(rewritten)))
         names, outcome = some_of(sorted(changed), 10), "" if faults else ", and found none that counts"
         self.findings.notes.append(f"{self.judged_by} judged the changes to {names}{outcome}.")
 

@@ -24,7 +24,6 @@ PROCESSOR_PARTS = {
 NAMES_A_CLASS = re.compile(r"(processor|extractor)_(type|class)$")  # to_dict() has the class that was loaded
 AS_SAVED = "the config as it would be saved"
 WITHOUT_CLASS, STATED = "without its class", "the keys that the files state"
-PROBE = "It's  NOT 12345,   1000 (x_y).\n\n\t\u00e9 e\u0301 \ufb01 你好 नमस्ते 🙂 "
 UNSET: tuple[object, ...] = None, [], {}
 
 
@@ -160,19 +159,6 @@ def load_without_class(folder: Path) -> Loaded:
 
     tokenizer = TokenizersBackend.from_pretrained(folder)
     return Loaded({SETTINGS: {WITHOUT_CLASS: list_settings(tokenizer, folder)}}, {STATED: list(tokenizer.init_kwargs)})
-
-
-def split_probes(data: bytes) -> list[tuple[list[int], str]]:
-    """By a tokenizer.json as it is written. The classes of transformers 5 put steps of their own in its place."""
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_buffer(data)
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    added = tokenizer.get_added_tokens_decoder()
-    token = added[min(added)].content if added else ""
-    encodings = (tokenizer.encode(text).ids for text in (PROBE, f" {PROBE}", f"{token}a{token} b"))
-    return [(ids, tokenizer.decode(ids)) for ids in encodings]
 
 
 def list_held(part: Any) -> Json:
