@@ -146,6 +146,22 @@ def test_a_file_whose_name_a_loader_searches_for(converter, original, tmp_path, 
     converter("--verify", copy, "--src", original, *(() if has_manifest else ["--allow-faithful"])).expect(1, out=name)
 
 
+@pytest.mark.parametrize(
+    ("folder", "is_ok"),
+    [
+        ("additional_chat_templates/a.jinja", False),
+        ("vocab.txt", False),
+        ("a.safetensors/figures", False),
+        ("figures/Llama-3.1-8B/v1.5", True),
+    ],
+)
+def test_a_card_may_not_bring_a_folder_that_is_named_as_a_file(original, tmp_path, folder, is_ok):
+    copy = ours(original, tmp_path / "copy", "W8A8")
+    (copy / folder).mkdir(parents=True)
+    (copy / folder / "README.md").touch()
+    assert verify(copy, src=original).ok == is_ok
+
+
 @pytest.mark.parametrize("dot", ".-_ x")
 def test_no_excused_names_spell_the_tokenizers_when_they_are_joined(dot):
     """transformers 5.12 takes its name for an expression, and searches a folder's names with nothing between them."""

@@ -39,9 +39,12 @@ from clef_fp8.prove.audit.tensors.spans import Original
 from clef_fp8.prove.audit.tensors.values import Outcome, UnquantizedPair
 from clef_fp8.prove.check import Findings
 
+# A glob such as *.jinja finds folders too. transformers then fails, and vLLM quietly takes another chat template.
+IN_PLAIN_FOLDERS = r"(?!.+\.[a-z]+/)"
 # For people, or for the Hub's own pages.
 FOR_PEOPLE = re.compile(
-    rf"(?i){NOT_SOUGHT}(recipe\.yaml|quantization\.calibration|.*\.(md|png|jpe?g|gif|svg|webp|pdf)|\.[^/]+/.*\.ya?ml)"
+    rf"(?i){NOT_SOUGHT}{IN_PLAIN_FOLDERS}"
+    r"(recipe\.yaml|quantization\.calibration|.*\.(md|png|jpe?g|gif|svg|webp|pdf)|\.[^/]+/.*\.ya?ml)"
 )
 OF_TRAINING = re.compile(r"trainer_state\.json|training_args\.bin|(all|train|eval)_results\.json")
 NUMBERED_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
