@@ -242,8 +242,8 @@ SETTINGS_DROPPED = CopyWarning(
 )
 DTYPE_UNSTATED = CopyWarning(
     "dtype-unstated",
-    "The config states no dtype, and the tensors or their metadata have {dtypes}. Engines then choose by those, and "
-    "may run the copy in another dtype than the original. Give them the dtype.",
+    "A config, or its text_config, states no dtype, and the model's files have {dtypes}. Engines then choose by those, "
+    "and may run the copy in another dtype than the original. Give them the dtype.",
 )
 
 CANNOT_BE_SKIPPED = fails_in_vllm(

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Iterator
 
 from clef_fp8.base.errors import DamagedError
-from clef_fp8.base.jsonfile import Json
+from clef_fp8.base.jsonfile import Json, list_sections
 from clef_fp8.base.log import printable
 from clef_fp8.base.warnings import DTYPE_UNSTATED, CopyWarning
 from clef_fp8.checkpoint.files import INDEX
@@ -14,9 +14,29 @@ from clef_fp8.checkpoint.source import Source
 from clef_fp8.checkpoint.store import list_tensor_files
 from clef_fp8.checkpoint.tensors import FLOAT_DTYPES, Tensor
 
+# AutoModelForCausalLM loads these by their text_config alone. A test asks each version of transformers.
+LOADED_BY_TEXT_CONFIG = [
+    "dots3_note",
+    "emu3",
+    "llama4",
+    "mllama",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen4",
+    "qwen4_exp",
+    "qwen4_moe",
+]
+
 
 def read_dtype(config: Json) -> object:
     return config.get("dtype") or config.get("torch_dtype")
+
+
+def list_stated_dtypes(config: Json) -> list[str]:
+    """One for each class that loads the model. Empty if any of them is left to guess."""
+    sections = list_sections(config) if config.get("model_type") in LOADED_BY_TEXT_CONFIG else [config]
+    stated = list(map(read_dtype, sections))
+    return list(map(str, stated)) if all(stated) else []
 
 
 def name_floats(tensors: Iterable[Tensor]) -> set[str]:
@@ -25,7 +45,7 @@ def name_floats(tensors: Iterable[Tensor]) -> set[str]:
 
 def list_fallback_dtypes(model: Source) -> Iterator[str]:
     """Where the config states none, transformers asks the index, and vLLM every entry of every header in the folder."""
-    if read_dtype(model.config):
+    if list_stated_dtypes(model.config):
         return
     store = model.store
     metadata = [Checkpoint(store).read_object(INDEX).get("metadata")] if model.weight_map else []
@@ -49,7 +69,9 @@ def list_dtypes(model: Source) -> set[str]:
 
 def warn_of_dtype(tensors: Iterable[Tensor], model: Source, *others: Source) -> Iterator[CopyWarning]:
     """transformers takes that of the first shard's first tensor, and vLLM one that holds them all."""
-    if not read_dtype(model.config):
+    if list_stated_dtypes(model.config):  # it may state one of several, where the original states none
+        dtypes = {dtype for other in others if not list_stated_dtypes(other.config) for dtype in list_dtypes(other)}
+    else:
         dtypes = name_floats(tensors).union(*map(list_fallback_dtypes, (model, *others)))
-        if len(dtypes) > 1:
-            yield DTYPE_UNSTATED.about(dtypes=" and ".join(map(printable, sorted(dtypes))))
+    if len(dtypes) > 1:
+        yield DTYPE_UNSTATED.about(dtypes=" and ".join(map(printable, sorted(dtypes))))

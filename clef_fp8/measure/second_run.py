@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from clef_fp8.base.jsonfile import Json
-from clef_fp8.families.dtypes import list_dtypes, read_dtype
+from clef_fp8.families.dtypes import list_dtypes, list_stated_dtypes
 from clef_fp8.measure.running.model import Model, open_model
 from clef_fp8.measure.running.streamed import StreamedModel
 
@@ -19,8 +19,7 @@ DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16
 
 def choose_dtype(original: Model) -> torch.dtype:
     """Of 16 bits. Where the config states none, engines go by its parts or by the tensors."""
-    stated = read_dtype(original.files.source.config)
-    dtypes = [str(stated)] if stated else list_dtypes(original.files.source)
+    dtypes = list_stated_dtypes(original.files.source.config) or list_dtypes(original.files.source)
     return torch.float16 if {"float16", "half"}.intersection(dtypes) else torch.bfloat16
 
 

@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from prove.audit.copies import edit_tensors, ours
 
 import clef_fp8
 from clef_fp8.base.warnings import EXPERT_GROUPS_SPLIT, EXPERTS_NEED_GATE, VERSIONS
+from clef_fp8.families.dtypes import LOADED_BY_TEXT_CONFIG
 from clef_fp8.families.learned import read_learned
 from clef_fp8.families.table import family_of
 from tools.engines.trials import is_warned_of
@@ -34,6 +37,23 @@ def test_the_tried_versions_are_the_installed_ones():
     installed = {path.name for path in VLLM_PYTHON.parents[1].glob("lib/*/site-packages/*.dist-info")}
     for engine, versions in VERSIONS.items():
         assert any(name.startswith(f"{engine.lower()}-{versions[-1]}.") for name in installed)
+
+
+LIST_LOADED_BY_TEXT_CONFIG = """
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING as classes
+for name in CONFIG_MAPPING:
+    config = CONFIG_MAPPING[name]
+    if "text_config" in config.sub_configs and config in classes:
+        if classes[config].config_class == config.sub_configs["text_config"]:
+            print(name)
+"""
+
+
+@needs_vllm
+def test_the_families_that_are_loaded_by_their_text_config_are_transformers():
+    commands = ([python, "-c", LIST_LOADED_BY_TEXT_CONFIG] for python in (sys.executable, VLLM_PYTHON))
+    names = {name for command in commands for name in subprocess.check_output(command, text=True).split()}
+    assert names == set(LOADED_BY_TEXT_CONFIG)
 
 
 @pytest.mark.parametrize("quiet", [(), ("--quiet",)])

@@ -110,3 +110,12 @@ def test_either_of_the_two_configs_gets_its_warning(original, tmp_path, name):
     (copy / "hf_quant_config.json").write_text(json.dumps(second))
     verdict = verify(copy, src=original)
     assert (verdict.ok, sum("reads only ignore" in warning for warning in verdict.warnings)) == (True, 1)
+
+
+@pytest.mark.parametrize(("stated", "is_blamed"), [({}, True), ({"dynamic": False}, False)])
+def test_a_cache_must_be_stated_to_be_static(original, tmp_path, stated, is_blamed):
+    copy = ours(original, tmp_path / "copy", "fp8-channel")
+    settings = {"quant_method": "modelopt", "quant_algo": BY_ROW, "ignore": ["lm_head"]}
+    cache = {"type": "float", "num_bits": 8} | stated
+    edit_json(copy / "config.json", quantization_config=settings | {"kv_cache_scheme": cache})
+    assert ("does not state dynamic" in str(verify(copy, src=original).differences)) == is_blamed

@@ -252,7 +252,7 @@ def test_the_dtype_of_an_index_may_not_be_dropped_or_outranked(tmp_path):
     dtypes = [transformers.AutoModelForCausalLM.from_pretrained(folder).dtype for folder in (source, copy)]
     assert dtypes == [torch.float32, torch.bfloat16]
     assert_different(verify(copy, src=source), INDEX, "dtype is absent")
-    assert "their metadata have bfloat16 and float32" in str(plan(source, scheme="W8A16").known_limits)
+    assert "files have bfloat16 and float32" in str(plan(source, scheme="W8A16").known_limits)
 
     edit_json(copy / INDEX, metadata={"dtype": "float32"})
     edit_json(copy / "config.json", dtype="bfloat16")

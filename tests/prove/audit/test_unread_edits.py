@@ -746,6 +746,24 @@ def test_scales_may_choose_the_dtype_where_the_config_does_not(tmp_path, dtype):
         assert ("have bfloat16 and float32" in str(result.warnings)) == (dtype is None)
 
 
+@pytest.mark.parametrize(("family", "is_warned"), [("Qwen3.5, Clef", True), ("Mistral Small 3", False)])
+def test_scales_may_choose_the_dtype_of_a_model_that_is_loaded_by_its_text_config(tmp_path, family, is_warned):
+    source = make_model(family, tmp_path / "source")
+    edit_file(source / "config.json", lambda config: config["text_config"].pop("dtype", None))
+    for result in (verify(ours(source, tmp_path / "copy", "NVFP4A16"), src=source), plan(source, scheme="NVFP4A16")):
+        assert ("have bfloat16 and float32" in str(result.warnings)) == is_warned
+
+
+def test_a_text_config_that_gains_another_dtype_than_its_tensors_is_warned_of(tmp_path):
+    source = make_model("Qwen3.5, Clef", tmp_path / "source")
+    edit_file(source / "config.json", lambda config: config["text_config"].pop("dtype", None))
+    edit_json(source / "config.json", dtype="float16")
+    assert transformers.AutoModelForCausalLM.from_pretrained(source).dtype == torch.bfloat16
+    copy = ours(source, tmp_path / "copy", "W8A8")
+    edit_file(copy / "config.json", lambda config: config["text_config"].update(dtype="float16"))
+    assert "have bfloat16 and float16" in str(verify(copy, src=source).warnings)
+
+
 def test_we_give_a_bf16_model_no_f16_scales(original, tmp_path, monkeypatch):
     monkeypatch.setattr("clef_fp8.make.decide.converter.choose_scale_dtype", lambda *_: "F16")
     assert verify(ours(original, tmp_path / "copy", "int8"), src=original).grade == "FAITHFUL"

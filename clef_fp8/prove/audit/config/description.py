@@ -165,7 +165,10 @@ class Description:
         if layers is not None and settings.get("group_size") not in (None, NVFP4.block[1]):
             yield f"group_size is {settings['group_size']}"
         cache = {"type": "float", "num_bits": 8, "dynamic": False} if settings.get("kv_cache_quant_algo") else None
-        yield from self.take_cache(settings.get("kv_cache_scheme") or cache)
+        cache = settings.get("kv_cache_scheme") or cache
+        yield from self.take_cache(cache)
+        if cache and "dynamic" not in cache:
+            yield "its kv_cache_scheme does not state dynamic, so vLLM leaves the cache unquantized"
         is_new_style = "ignore" in quantization and "quantization" not in quantization
         listed = settings.get("ignore" if is_new_style else "exclude_modules") or []
         # vLLM gives a layer's experts the algorithm of any module under their parent.
