@@ -36,7 +36,9 @@ FP8 = torch.float8_e4m3fn
 @pytest.mark.parametrize(("maker", "name"), [("oneshot", ONESHOT), ("model_free", MODEL_FREE)])
 def test_llmcompressors_copies_are_exact(original, made, maker, name, scheme):
     verdict = verify(made(maker, scheme), src=original)
-    assert (verdict.grade, verdict.ok, verdict.differences, beside_squares(verdict)) == ("EXACT", True, {}, [])
+    assert (verdict.grade, verdict.ok, verdict.differences) == ("EXACT", True, {})
+    of_saved_files = ["give the copy the original's files" in warning for warning in beside_squares(verdict)]
+    assert of_saved_files == ([True] if maker == "oneshot" else [])  # model_free_ptq copies them
     assert verdict.tensors == {"exact": 7, "faithful": 0, "kept": 4, "different": 0, "unread": 0}
     assert name in verdict.arithmetics
     if "FP8" in scheme:  # minus zero tells the two apart
