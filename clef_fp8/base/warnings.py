@@ -356,6 +356,11 @@ FILES_REWRITTEN = CopyWarning(
     "The copy differs from the original in {names}. Another version of transformers, or vLLM, may then split text, "
     "size images or sample otherwise. To rule that out, give the copy the original's files and no others.",
 )
+ATTENTION_PASSED_OVER = in_vllm(
+    "attention-passed-over",
+    "With no kv_cache_scheme, vLLM and transformers 5.27 pass over the group that quantizes attention, and leave the "
+    "KV cache unquantized.",
+)
 CACHE_SHARED = in_vllm(
     "cache-shared", "vLLM scales an earlier layer's KV cache by {modules}. They must be the scales of that layer."
 )

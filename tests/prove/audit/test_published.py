@@ -173,6 +173,10 @@ def test_a_group_may_quantize_attention_alone(original, own):
     assert_different(verify(copy, src=original), "config.json", "needs one q_scale")
     verdict = verify(edit_tensors(copy, lambda tensors: tensors.update({scale: torch.ones(1)})), src=original)
     assert (verdict.grade, scale in verdict.unchecked) == ("EXACT", True), verdict.differences
+    assert ("KV cache" in str(verdict.activations), "pass over the group" in str(verdict.warnings)) == (True, False)
+    edit_quantization(copy, lambda config, _: config.update(kv_cache_scheme=None))
+    verdict = verify(copy, src=original)
+    assert ("KV cache" in str(verdict.activations), "pass over the group" in str(verdict.warnings)) == (False, True)
 
 
 def pieces(*choices):

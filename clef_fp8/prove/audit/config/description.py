@@ -39,6 +39,7 @@ IN_ATTENTION |= {"wkv", "wqkv", "Wqkv"}
 MODELOPT_SCALE_DTYPES = {MXFP8: ["U8"], NVFP4: ["F8_E4M3"]}  # vLLM 0.22 casts any other by value
 FP8_LISTS = "modules_to_not_convert", "ignored_layers"
 MISDESCRIBED = "it does not describe the tensors of"
+CACHE_IN_FP8, ATTENTION_IN_FP8 = "KV cache in 8-bit float", "attention declared in 8-bit float"
 
 
 @dataclass
@@ -103,7 +104,7 @@ class Description:
         if scheme is None:
             return
         yield from (f"in {key}, {each}" for each in unexpected(with_defaults(scheme), may_have.FP8_CACHE))
-        self.activations.add("KV cache in 8-bit float")
+        self.activations.add(CACHE_IN_FP8 if key == "kv_cache_scheme" else ATTENTION_IN_FP8)
         holders = {module[: end.start()] for module in self.modules.linears for end in re.finditer(r"\.|$", module)}
         named = (name for name in filter(CACHE_SCALE.search, self.layout.unquantized) if self.is_one_number(name))
         self.activation_scales.update(name for name in named if name.rpartition(".")[0] in holders)

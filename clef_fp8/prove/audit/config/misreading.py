@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from clef_fp8.base.options import DEFAULT_BLOCK, Options
 from clef_fp8.base.warnings import (
+    ATTENTION_PASSED_OVER,
     CACHE_SHARED,
     EXPERT_SCALES_DROPPED,
     LAST_LINEAR_SKIPPED,
@@ -41,7 +42,14 @@ from clef_fp8.formats.hardware import (
 )
 from clef_fp8.formats.reading import warn_of_dropped_settings
 from clef_fp8.make.decide.limits import is_of_experts, without_repeats
-from clef_fp8.prove.audit.config.description import CACHE_SCALE, FP8_LISTS, UNQUANTIZED, Description
+from clef_fp8.prove.audit.config.description import (
+    ATTENTION_IN_FP8,
+    CACHE_IN_FP8,
+    CACHE_SCALE,
+    FP8_LISTS,
+    UNQUANTIZED,
+    Description,
+)
 from clef_fp8.prove.audit.config.modelopt import list_modelopt_limits
 from clef_fp8.prove.audit.config.settings import layout_of
 from clef_fp8.prove.audit.files.judge import read_ties
@@ -149,6 +157,8 @@ def list_misreadings(description: Description) -> Iterator[CopyWarning]:
     cache_scales = filter(CACHE_SCALE.search, description.activation_scales)
     if shared := [name for name in cache_scales if shares_cache(name, modules.source.config)]:
         yield CACHE_SHARED.about(shared)
+    if ATTENTION_IN_FP8 in description.activations and CACHE_IN_FP8 not in description.activations:
+        yield ATTENTION_PASSED_OVER
     schemes = {scheme for scheme, _ in kinds}
     options = [Options(scheme=each, format=layout.method, scale_fmt=layout.scale_fmt) for each in schemes]
     experts = [tensor.name in layout.quantized for tensor in list_experts_of(layout)]
