@@ -2,16 +2,19 @@
 
 import json
 import subprocess
+import sys
 
 import pytest
 import transformers
 from checkpoints import ROOT, edit_json, read
 from families.sweep import VLLM_PYTHON, needs_vllm
+from presets import EXHAUSTIVE
 from prove.audit.copies import assert_different, ours, tiny_llama
 
 from clef_fp8 import verify
 from clef_fp8.families.learned import read_learned
 from clef_fp8.prove.audit.files.judge import Judge
+from clef_fp8.prove.audit.files.other_versions import ALIASES, CHANGED_DEFAULTS
 
 # As releases from before transformers 5 spell them.
 ROPES = {
@@ -38,6 +41,24 @@ def judge(folder):
     sides = ({"config.json": pathlib.Path(folder, side, "config.json").read_bytes()} for side in ("original", "copy"))
     return [fault for _, fault in Judge(*sides, "bfloat16", False).find_faults(["config.json"])]
 print(json.dumps(list(map(judge, sys.argv[1:]))))
+"""
+
+# For each plain setting of each config: its default, and the other settings that another value of it changes.
+ASK_OF_SETTINGS = """
+import copy, json, sys, transformers
+def load(config):
+    try:
+        return vars(transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config)))
+    except Exception:
+        return {}
+def ask(config, key):
+    rest = {name: value for name, value in config.items() if name != key}
+    value = config[key]
+    other = not value if isinstance(value, bool) else 2 * value or 2
+    before, after = load(config), load(rest | {key: other})
+    overridden = [name for name in rest if type(rest[name]) is not dict and before.get(name) != after.get(name)]
+    return {"default": load(rest).get(key), "overrides": overridden if before and after else []}
+print(json.dumps([ask(config, key) for config, key in json.load(sys.stdin)]))
 """
 
 
@@ -87,6 +108,64 @@ def test_the_newest_transformers_accepts_the_defaults_that_only_an_older_one_sav
         (tmp_path / name / "original" / "config.json").write_text(json.dumps(released))
     faults = subprocess.check_output([VLLM_PYTHON, "-c", JUDGE, *(tmp_path / name for name in saved)], cwd=ROOT)
     assert json.loads(faults) == [[], [], [], ["time_step_max is 0.5, and in the original absent"]]
+
+
+def list_default_configs(model_types):
+    """With those of their parts."""
+    for model_type in model_types:
+        try:
+            config = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string())
+        except Exception:
+            continue
+        yield config
+        parts = (part.get("model_type") for part in config.values() if isinstance(part, dict))
+        yield from list_default_configs(part for part in parts if part != model_type)
+
+
+@needs_vllm
+def test_the_tables_hold_every_number_that_the_versions_read_otherwise():
+    listed = [model_type for model_type, _ in (*ALIASES, *CHANGED_DEFAULTS)]
+    configs = list_default_configs(read_learned()["families"] if EXHAUSTIVE else ["llama", *listed])
+    settings = {
+        (config["model_type"], key): (config, key)
+        for config in configs
+        for key, value in config.items()
+        if isinstance(value, int | float)
+    }
+    asked = json.dumps(list(settings.values()))
+    answers = (
+        json.loads(subprocess.check_output([python, "-c", ASK_OF_SETTINGS], input=asked, text=True))
+        for python in (sys.executable, VLLM_PYTHON)
+    )
+    aliases, defaults = {}, set()
+    for setting, old, new in zip(settings, *answers, strict=True):
+        if overridden := set(old["overrides"]) ^ set(new["overrides"]):
+            aliases[setting] = overridden
+        if None not in (old["default"], new["default"]) and old["default"] != new["default"]:
+            defaults.add(setting)
+    assert aliases == {setting: {key} for setting, (key, _) in ALIASES.items()}
+    assert defaults == CHANGED_DEFAULTS
+
+
+@pytest.mark.parametrize(
+    ("config", "fault"),
+    [
+        ({"model_type": "longcat_flash", "num_layers": 28}, None),
+        ({"model_type": "longcat_flash", "num_layers": 30}, "5.27 sets num_layers by it"),
+        ({"model_type": "glm_moe_dsa", "n_routed_experts": 256}, None),
+        ({"model_type": "glm_moe_dsa", "n_routed_experts": 128}, "5.27 sets n_routed_experts by it"),
+        ({"model_type": "deepseek_v2", "vocab_size": 320}, None),
+        ({"model_type": "deepseek_v2"}, "have other defaults"),
+        ({"model_type": "qwen3_omni_moe_thinker", "audio_config": {"n_window_infer": 800}}, "audio_config.n_window is"),
+    ],
+)
+def test_a_default_may_be_written_out_only_if_the_other_version_agrees(config, fault):
+    config = config | {"bos_token_id": 1, "eos_token_id": 2}  # some readers take no default for these
+    saved = transformers.AutoConfig.for_model(**config).to_json_string()
+    sides = ({"config.json": text.encode()} for text in (json.dumps(config), saved))
+    faults = Judge(*sides, "bfloat16", has_own_class=False).find_faults(["config.json"])
+    assert len(faults) == bool(fault), faults
+    assert all(fault in text for _, text in faults)
 
 
 @pytest.mark.parametrize(("limit", "is_same"), [(float("inf"), True), (100.0, False)])

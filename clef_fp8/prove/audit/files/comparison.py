@@ -31,8 +31,8 @@ from clef_fp8.families.side_files import (
     without_draft_layers,
 )
 from clef_fp8.families.table import family_of
-from clef_fp8.prove.audit.files.json_diff import compare_texts, list_changes, list_reordered
-from clef_fp8.prove.audit.files.judge import JUDGED, Judge, list_changed_settings, list_loaded, look_up, name_judge
+from clef_fp8.prove.audit.files.json_diff import compare_texts, list_changes, list_reordered, look_up
+from clef_fp8.prove.audit.files.judge import JUDGED, Judge, list_changed_settings, list_loaded, name_judge
 from clef_fp8.prove.audit.files.loading import TOKENIZER
 from clef_fp8.prove.audit.sides import SMALL_BYTES, Side
 from clef_fp8.prove.audit.tensors.spans import Original

@@ -1,7 +1,7 @@
 """How two JSON documents differ."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from clef_fp8.base.jsonfile import Json, without_conflicts
@@ -11,6 +11,12 @@ ABSENT = object()
 
 def spell(value: Any) -> str:
     return "absent" if value is ABSENT else json.dumps(value, ensure_ascii=False, sort_keys=True)
+
+
+def look_up(document: Any, path: Sequence[str]) -> Any:
+    for key in path:
+        document = document.get(key, ABSENT) if isinstance(document, dict) else ABSENT
+    return document
 
 
 class Change(NamedTuple):

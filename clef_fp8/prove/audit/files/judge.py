@@ -10,7 +10,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
@@ -25,9 +24,9 @@ from clef_fp8.prove.audit.files.json_diff import (
     ABSENT,
     Change,
     compare_texts,
-    find_layers_ropes,
     list_changes,
     list_dropped,
+    look_up,
     spell,
 )
 from clef_fp8.prove.audit.files.loading import (
@@ -45,6 +44,7 @@ from clef_fp8.prove.audit.files.loading import (
     explain,
     parse,
 )
+from clef_fp8.prove.audit.files.other_versions import is_added_beside_scaled_ropes, list_other_readings
 
 Texts = Mapping[str, bytes]
 Fault = tuple[str, str]  # a file, and what is wrong with it
@@ -135,12 +135,6 @@ def read_ties(config: Json) -> set[bool]:
     return set(map(bool, stated))
 
 
-def look_up(document: Any, path: Sequence[str]) -> Any:
-    for key in path:
-        document = document.get(key, ABSENT) if isinstance(document, dict) else ABSENT
-    return document
-
-
 def load_with_another_value(text: bytes, path: Sequence[str]) -> Loaded | None:
     """Of a config. None if that value is refused."""
     config = json.loads(text)
@@ -185,21 +179,6 @@ def is_left_to_default(change: Change, found: Loaded) -> bool:
     is_dropped = was_set and saved is not ABSENT and spell(change.after) != spell(saved)  # a null is no better
     is_excused = may_differ(CONFIG, change) or change.path[-1] in (TIED, "is_encoder_decoder")
     return is_dropped and not is_excused
-
-
-def is_flattened_rope(change: Change, config: Json) -> bool:
-    """transformers 5.12 saves Olmo 3's rope for all layers at once. 5.27 reads one for each type, or takes defaults."""
-    is_flat = change.path[-2:] in (("rope_parameters", "rope_type"), ("rope_parameters", "rope_theta"))
-    is_olmo3 = is_flat and look_up(config, [*change.path[:-2], "model_type"]) == "olmo3"
-    return is_olmo3 and change.before is ABSENT and change.after not in ("default", 500_000)
-
-
-def is_added_beside_scaled_ropes(change: Change, config: Json) -> bool:
-    """vLLM then misses the layers' factors, and shortens the context. It takes none of Gemma 3's."""
-    is_added = change.path[-2:-1] in (("rope_parameters",), ("rope_scaling",)) and change.before is ABSENT
-    if not is_added or "gemma3" in config["model_type"]:
-        return False
-    return any("factor" in rope for rope in find_layers_ropes(look_up(config, change.path[:-2])).values())
 
 
 def list_left_out(change: Change, found: Loaded) -> list[str]:
@@ -319,10 +298,8 @@ class Judge:
         for change in list_changes(before, written, by_key=name == CONFIG):
             if name == CONFIG and (is_left_to_default(change, found) or self.is_lost_in_renaming(change, found)):
                 yield f"{change}; vLLM has config classes of its own, with other defaults"
-            if name == CONFIG and is_flattened_rope(change, written):
-                yield f"{change}; transformers 5.27 and vLLM 0.36 pass over it there, and run the default rope"
-            if name == CONFIG and is_added_beside_scaled_ropes(change, written):  # loading may add it to both sides
-                yield f"{change}; beside it, vLLM may pass over the factors of the layers' ropes"
+            if name == CONFIG:
+                yield from (f"{change}; {each}" for each in list_other_readings(change, written, found.state[CONFIG]))
             if change.path == ("tokenizer_class",) and change.before is not ABSENT and change.after in (ABSENT, None):
                 yield f"{change}; versions of transformers have other defaults"
             is_unset = change.before is ABSENT and change.after in UNSET and name not in (GENERATION, *PROCESSOR_PARTS)
