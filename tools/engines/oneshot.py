@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import clef_fp8
-from clef_fp8.base.warnings import VERSIONS
+from clef_fp8.base.warnings import FILES_REWRITTEN, VERSIONS
 from clef_fp8.checkpoint.files import CONFIG
 from tools.engines.jobs import Json, describe_error, is_error, read_report
 from tools.engines.trials import Cell, is_warned_of, list_cells
@@ -17,6 +17,7 @@ RECIPES = {
     "fp8-all": ("FP8_DYNAMIC", HEADS),
     "int4": ("W4A16", HEADS + TOWERS_AND_ROUTERS),
 }
+OF_OTHER_FILES = FILES_REWRITTEN.text.partition("{")[0]  # how that warning begins
 
 
 def make_with_oneshot(place: Path) -> Json:
@@ -61,8 +62,9 @@ def list_misjudged(place: Path) -> Iterator[str]:
         verdict = clef_fp8.verify(copy, src=place / "original")
         cells = [cell for cell in list_cells([place]) if cell.column == copy.name]
         label, blame = f"{place.parent.name}, oneshot's {copy.name}", verdict.differences.get(CONFIG, "")
+        of_weights = [warning for warning in verdict.warnings if not warning.startswith(OF_OTHER_FILES)]
         for cell in list_unwarned(cells, verdict.warnings) if verdict.ok else ():
-            if not (is_error(str(cell.fault)) and verdict.warnings):  # for a refusal, a general warning will do
+            if not (is_error(str(cell.fault)) and of_weights):  # for a refusal, a general warning will do
                 yield f"{label}, {cell.engine} {cell.version}: {cell.fault}"
         if " would " in blame and copy.name.startswith("fp8") and is_read_rightly(place / "original", cells):
             yield f"{label} runs, yet: {blame}"
