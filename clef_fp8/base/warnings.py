@@ -353,8 +353,9 @@ TABLES_REORDERED = in_vllm(
 )
 FILES_REWRITTEN = CopyWarning(
     "files-rewritten",
-    "The copy differs from the original in {names}. Another version of transformers, or vLLM, may then split text, "
-    "size images or sample otherwise. To rule that out, give the copy the original's files and no others.",
+    "The copy differs from the original in {names}. Another version of transformers, or vLLM, may read those "
+    "otherwise. To rule that out, give the copy the original's files and no others, with only its quantization_config "
+    "added.",
 )
 ATTENTION_PASSED_OVER = in_vllm(
     "attention-passed-over",

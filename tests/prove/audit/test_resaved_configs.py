@@ -21,7 +21,15 @@ ROPES = {
     "usual": {"rope_theta": 500_000.0},
     "rebased": {"rope_theta": 123_456.0},
     "yarn": {"rope_theta": 500_000.0, "rope_scaling": {"rope_type": "yarn", "factor": 8.0}},
+    "partial": {"rope_theta": 500_000.0, "rotary_dim": 32},
+    "partial twice": {"rope_theta": 500_000.0, "rotary_dim": 32, "partial_rotary_factor": 0.25},
 }
+SAVE_ANEW = """
+import contextlib, sys, transformers
+for folder in sys.argv[1:]:
+    with contextlib.suppress(Exception):
+        transformers.AutoConfig.from_pretrained(f"{folder}/original").save_pretrained(f"{folder}/copy")
+"""
 # Without what stands beside the layers' own ropes, which no layer reads.
 READ_ROPES = """
 import json, sys, transformers
@@ -62,37 +70,40 @@ print(json.dumps([ask(config, key) for config, key in json.load(sys.stdin)]))
 """
 
 
-def save_as_released_and_anew(model_type, rope, folder):
-    """False if the family has no such config."""
+def save_as_released(model_type, rope, folder):
     try:
         config = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string())
         text_config = config.get("text_config") or config
         del text_config["rope_parameters"]
-        text_config |= rope
-        (folder / "original").mkdir(parents=True)
-        (folder / "original" / "config.json").write_text(json.dumps(config))
-        transformers.AutoConfig.from_pretrained(folder / "original").save_pretrained(folder / "copy")
-    except Exception:
-        return False
-    return True
+    except Exception:  # the family has no such config
+        return
+    text_config |= rope
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
 
 
-def is_accepted(folder):
-    original, copy = ({"config.json": (folder / side / "config.json").read_bytes()} for side in ("original", "copy"))
-    return not Judge(original, copy, "bfloat16", has_own_class=False).find_faults(["config.json"])
+def ask(python, script, folders):
+    return json.loads(subprocess.check_output([python, "-c", script, *folders], cwd=ROOT))
 
 
 @needs_vllm
-def test_no_familys_rope_is_accepted_where_the_newest_transformers_reads_another(tmp_path):
-    cases = [(family, name) for family in read_learned()["families"] for name in ROPES]
-    cases = [case for case in cases if save_as_released_and_anew(case[0], ROPES[case[1]], tmp_path.joinpath(*case))]
-    folders = [tmp_path.joinpath(*case, side) for case in cases for side in ("original", "copy")]
-    ropes = json.loads(subprocess.check_output([VLLM_PYTHON, "-c", READ_ROPES, *folders]))
-    misread = {case for case, wanted, found in zip(cases, ropes[::2], ropes[1::2], strict=True) if wanted != found}
-    rejected = {case for case in cases if not is_accepted(tmp_path.joinpath(*case))}
-    assert len(cases) > 300
-    assert ("olmo3", "yarn") in misread
-    assert misread == rejected
+@pytest.mark.parametrize("newest_saves", [False, True])
+def test_a_resaved_rope_is_rejected_where_the_other_transformers_reads_another(tmp_path, newest_saves):
+    saver, reader = (VLLM_PYTHON, sys.executable) if newest_saves else (sys.executable, VLLM_PYTHON)
+    for family in read_learned()["families"] if EXHAUSTIVE else ["llama", "gemma3", "minimax_m2", "olmo3"]:
+        for name, rope in ROPES.items():
+            save_as_released(family, rope, tmp_path / f"{family}, {name}" / "original")
+    subprocess.run([saver, "-c", SAVE_ANEW, *tmp_path.iterdir()], check=True)
+    folders = [path.parent.parent for path in tmp_path.glob("*/copy/config.json")]
+    ropes = ask(reader, READ_ROPES, [folder / side for folder in folders for side in ("original", "copy")])
+    misread = {
+        folder.name
+        for folder, wanted, found in zip(folders, ropes[::2], ropes[1::2], strict=True)
+        if found not in (wanted, None)  # a refusal misleads nobody
+    }
+    faults = dict(zip((folder.name for folder in folders), ask(saver, JUDGE, folders), strict=True))
+    assert "olmo3, yarn" in misread
+    assert misread == {name for name in faults if "rope" in str(faults[name])}
 
 
 @needs_vllm
@@ -106,8 +117,8 @@ def test_the_newest_transformers_accepts_the_defaults_that_only_an_older_one_sav
         del released["time_step_min"], released["time_step_max"]
         (tmp_path / name / "original").mkdir()
         (tmp_path / name / "original" / "config.json").write_text(json.dumps(released))
-    faults = subprocess.check_output([VLLM_PYTHON, "-c", JUDGE, *(tmp_path / name for name in saved)], cwd=ROOT)
-    assert json.loads(faults) == [[], [], [], ["time_step_max is 0.5, and in the original absent"]]
+    faults = ask(VLLM_PYTHON, JUDGE, [tmp_path / name for name in saved])
+    assert faults == [[], [], [], ["time_step_max is 0.5, and in the original absent"]]
 
 
 def list_default_configs(model_types):
@@ -176,6 +187,18 @@ def test_an_infinity_may_be_saved_in_its_newer_spelling(tmp_path, limit, is_same
     transformers.AutoConfig.from_pretrained(copy, time_step_limit=[0.0, float("inf")]).save_pretrained(copy)
     assert "__float__" in (copy / "config.json").read_text()
     assert verify(copy, src=source).ok == is_same
+
+
+@pytest.mark.parametrize(("setting", "is_warned_of"), [({"mlp_bias": False}, True), ({"use_cache": True}, False)])
+def test_a_config_that_passes_in_another_spelling_gets_a_warning(tmp_path, setting, is_warned_of):
+    source = tiny_llama(tmp_path / "source")
+    config = read(source / "config.json")
+    (source / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - setting}))
+    copy = ours(source, tmp_path / "copy", "int8")
+    edit_json(copy / "config.json", **setting)
+    verdict = verify(copy, src=source)
+    assert verdict.ok
+    assert any(f"original in config.json ({min(setting)})" in each for each in verdict.warnings) == is_warned_of
 
 
 def test_a_key_that_saving_would_move_may_not_be_left_to_its_default(tmp_path):

@@ -186,7 +186,8 @@ class FileComparison:
             changed = changed | {CONFIG}
         if not changed:
             return
-        if family.own_config_in and (keys := list_changed_settings(wanted, found)):
+        keys = list_changed_settings(wanted, found)
+        if family.own_config_in and keys:
             self.warnings.append(replace(OWN_CONFIG_CLASS, versions=family.own_config_in).about(keys))
         original, copy = (
             {name: side.read(name) for name in list_loaded(side.others) if not side.source.store.fault(name)}
@@ -202,6 +203,8 @@ class FileComparison:
         for name in faults:
             self.fail(name, faults[name])
         rewritten = [printable(name) for name in sorted(changed - {CONFIG}) if judge.list_text_changes(name)]
+        if keys:
+            rewritten.insert(0, f"{CONFIG} ({some_of(keys, 3)})")
         if rewritten and not faults:
             self.warnings.append(FILES_REWRITTEN.about(names=", ".join(rewritten)))
         names, outcome = some_of(sorted(changed), 10), "" if faults else ", and found none that counts"

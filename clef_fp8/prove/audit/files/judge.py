@@ -299,7 +299,8 @@ class Judge:
             if name == CONFIG and (is_left_to_default(change, found) or self.is_lost_in_renaming(change, found)):
                 yield f"{change}; vLLM has config classes of its own, with other defaults"
             if name == CONFIG:
-                yield from (f"{change}; {each}" for each in list_other_readings(change, written, found.state[CONFIG]))
+                readings = list_other_readings(change, before, written, found.state[CONFIG])
+                yield from (f"{change}; {reading}" for reading in readings)
             if change.path == ("tokenizer_class",) and change.before is not ABSENT and change.after in (ABSENT, None):
                 yield f"{change}; versions of transformers have other defaults"
             is_unset = change.before is ABSENT and change.after in UNSET and name not in (GENERATION, *PROCESSOR_PARTS)

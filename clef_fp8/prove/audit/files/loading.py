@@ -24,6 +24,7 @@ PROCESSOR_PARTS = {
 NAMES_A_CLASS = re.compile(r"(processor|extractor)_(type|class)$")  # to_dict() has the class that was loaded
 AS_SAVED = "the config as it would be saved"
 WITHOUT_CLASS, STATED = "without its class", "the keys that the files state"
+UNVALIDATED = "ignore_keys_at_rope_validation"  # loading sets it by where a key stood, and no model reads it
 UNSET: tuple[object, ...] = None, [], {}
 
 
@@ -42,7 +43,7 @@ def explain(error: Exception) -> str:
 def as_json(value: Any) -> Any:
     def convert(each: Any) -> Any:
         if hasattr(each, "model_type"):  # to_dict() leaves out some of a config, such as its choice of attention
-            return vars(each) | {"model_type": type(each).model_type}
+            return vars(each) | {"model_type": type(each).model_type, UNVALIDATED: None}
         return sorted(each) if isinstance(each, set) else str(each).removeprefix("torch.")
 
     return json.loads(json.dumps(value, default=convert))
