@@ -14,7 +14,7 @@ from prove.audit.copies import assert_different, ours, tiny_llama
 from clef_fp8 import verify
 from clef_fp8.families.learned import read_learned
 from clef_fp8.prove.audit.files.judge import Judge
-from clef_fp8.prove.audit.files.other_versions import ALIASES, CHANGED_DEFAULTS
+from clef_fp8.prove.audit.files.other_versions import ALIASES, CHANGED_DEFAULTS, UNSAVED_DEFAULTS
 
 # As releases from before transformers 5 spell them.
 ROPES = {
@@ -103,7 +103,59 @@ def test_a_resaved_rope_is_rejected_where_the_other_transformers_reads_another(t
     }
     faults = dict(zip((folder.name for folder in folders), ask(saver, JUDGE, folders), strict=True))
     assert "olmo3, yarn" in misread
-    assert misread == {name for name in faults if "rope" in str(faults[name])}
+    rejected = {name for name in faults if "rope" in str(faults[name])}
+    assert rejected == misread | {"olmo3, partial twice"}  # Olmo 3 may be respelled only if its rope is the usual one
+
+
+def write_pair(folder, original, copy=None):
+    for side, config in {"original": original, "copy": copy}.items():
+        (folder / side).mkdir(parents=True)
+        if config:
+            (folder / side / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+YARN = {"type": "yarn", "factor": 8.0}
+OLMO_3 = {"model_type": "olmo3", "bos_token_id": None, "eos_token_id": 2, "pad_token_id": 1}
+
+
+@needs_vllm
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({}, {"rope_theta": 10_000.0}),
+        ({}, {"rope_theta": 500_000.0}),
+        (
+            {"rope_theta": 500_000.0, "rope_scaling": YARN | {"rope_type": "yarn"}},
+            {"rope_theta": 500_000.0, "rope_parameters": YARN},
+        ),
+    ],
+)
+def test_neither_version_accepts_a_rope_of_olmo3_that_one_reads_otherwise(tmp_path, before, after):
+    write_pair(tmp_path, OLMO_3 | before, OLMO_3 | after)
+    pythons = sys.executable, VLLM_PYTHON
+    ropes = [ask(python, READ_ROPES, [tmp_path / "original", tmp_path / "copy"]) for python in pythons]
+    assert sorted(wanted == found for wanted, found in ropes) == [False, True]
+    for python in pythons:
+        assert "rope" in str(ask(python, JUDGE, [tmp_path]))
+
+
+@needs_vllm
+def test_the_newest_transformers_rejects_its_own_saves_where_an_older_one_does(tmp_path):
+    misread = [
+        {"model_type": "phi", "partial_rotary_factor": 0.375},
+        {"model_type": "stablelm", "partial_rotary_factor": 1.0},
+        {"model_type": "gemma4_text", "global_head_dim": 128},
+        {"model_type": "granitemoehybrid", "num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
+        {"model_type": "zamba2"},
+    ]
+    alike = [{"model_type": "phi", "partial_rotary_factor": 0.5}, {"model_type": "llama", "partial_rotary_factor": 0.5}]
+    tokens = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    folders = [write_pair(tmp_path / str(number), config | tokens) for number, config in enumerate(misread + alike)]
+    subprocess.run([VLLM_PYTHON, "-c", SAVE_ANEW, *folders], check=True)
+    faults = ask(VLLM_PYTHON, JUDGE, folders)
+    assert list(map(bool, faults)) == [True] * len(misread) + [False] * len(alike), faults
+    assert all(ask(sys.executable, JUDGE, folders[: len(misread)]))
 
 
 @needs_vllm
@@ -156,6 +208,21 @@ def test_the_tables_hold_every_number_that_the_versions_read_otherwise():
             defaults.add(setting)
     assert aliases == {setting: {key} for setting, (key, _) in ALIASES.items()}
     assert defaults == CHANGED_DEFAULTS
+
+
+@needs_vllm
+def test_the_table_holds_every_setting_that_only_the_older_version_saves(tmp_path):
+    listed = {model_type for model_type, _ in UNSAVED_DEFAULTS}
+    configs = list(list_default_configs(read_learned()["families"] if EXHAUSTIVE else ["llama", *listed]))
+    folders = [write_pair(tmp_path / str(number), config) for number, config in enumerate(configs)]
+    subprocess.run([VLLM_PYTHON, "-c", SAVE_ANEW, *folders], check=True)
+    unsaved = {
+        (config["model_type"], key): config[key]
+        for config, folder in zip(configs, folders, strict=True)
+        for saved in folder.glob("copy/config.json")
+        for key in config.keys() - read(saved).keys()
+    }
+    assert unsaved == UNSAVED_DEFAULTS
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """Changes to a config that one version of transformers loads alike, and another version, or vLLM, does not."""
 
 from collections.abc import Iterator
+from itertools import takewhile
 
 from clef_fp8.base.jsonfile import Json, list_sections
 from clef_fp8.prove.audit.files.json_diff import ABSENT, Change, find_layers_ropes, look_up
 
-# Both tables go by model type and key. A test asks each version of transformers about every tried family.
+GEMMA_4 = ("diffusion_gemma_text", "gemma4_text", "gemma4_unified_text")
+# The tables go by model type and key. A test asks each version of transformers about every tried family.
 # 5.12 keeps these keys apart. 5.27 takes each for a multiple of another, and overrides that.
 ALIASES = {
     ("deepseek_v32", "num_experts"): ("n_routed_experts", 1),
@@ -18,20 +20,43 @@ CHANGED_DEFAULTS = {
     ("qwen3_omni_moe_audio_encoder", "n_window_infer"),
 }
 PARTIAL = "partial_rotary_factor"
+# 5.27 loads these keys into others, or not at all, and does not save them. Without one, 5.12 takes this default.
+UNSAVED_DEFAULTS: dict[tuple[str, str], object] = {
+    **{(kind, "global_head_dim"): 512 for kind in GEMMA_4},
+    **{(kind, "num_global_key_value_heads"): None for kind in GEMMA_4},
+    **{(kind, PARTIAL): 0.5 for kind in ("glm", "glm4", "glm4_moe", "glm4v_moe_text")},
+    **{(kind, PARTIAL): 0.5 for kind in ("bamba", "nemotron", "persimmon", "phi")},
+    **{(kind, PARTIAL): 0.25 for kind in ("qwen3_5_moe_text", "qwen3_5_text", "qwen3_next", "stablelm")},
+    **{(kind, "pad_token_id"): 128002 for kind in ("idefics3", "smolvlm")},
+    ("falcon_mamba", "use_falcon_mambapy"): False,
+    ("fuyu", "use_cache"): True,
+    ("longcat_flash", "num_hidden_layers"): 56,
+}
 PLACES_OF_PARTIAL = ([PARTIAL], ["rope_parameters", PARTIAL], ["rope_scaling", PARTIAL])
+# The only two spellings of a rope that both versions read alike in Olmo 3.
+USUAL_ROPES = ({"rope_theta": 500_000}, {"rope_parameters": {"rope_theta": 500_000, "rope_type": "default"}})
 
 
-def is_flattened_rope(change: Change, config: Json) -> bool:
-    """transformers 5.12 saves Olmo 3's rope for all layers at once. 5.27 reads one for each type, or takes defaults."""
-    is_flat = change.path[-2:] in (("rope_parameters", "rope_type"), ("rope_parameters", "rope_theta"))
-    is_olmo3 = is_flat and look_up(config, [*change.path[:-2], "model_type"]) == "olmo3"
-    return is_olmo3 and change.before is ABSENT and change.after not in ("default", 500_000)
+def respells_rope_of_olmo3(change: Change, original: Json, written: Json) -> bool:
+    """5.12 reads one rope for all layers, and 5.27 one for each type. Each takes its own default for the other's."""
+    parents = list(takewhile(lambda key: not key.startswith("rope_"), change.path))
+    sections = [look_up(config, parents) for config in (original, written)]
+    if len(parents) == len(change.path) or look_up(sections[1], ["model_type"]) != "olmo3":
+        return False
+    return not all(find_rope_settings(section) in USUAL_ROPES for section in sections)
 
 
-def is_nested_rope(change: Change, config: Json) -> bool:
-    """The reverse: 5.27 saves Olmo 3's rope for each type of layer."""
-    is_nested = change.path[-3:-2] == ("rope_parameters",) and change.before is ABSENT
-    return is_nested and look_up(config, [*change.path[:-3], "model_type"]) == "olmo3"
+def find_rope_settings(section: object) -> Json:
+    settings = section if isinstance(section, dict) else {}
+    return {key: value for key, value in settings.items() if key.startswith("rope_") and value is not None}
+
+
+def renames_layers(change: Change, model_type: str) -> bool:
+    """5.27 saves "mamba" as "linear_attention", and renames other types too. 5.12 builds attention for that."""
+    if not (change.path[-1].endswith(("layer_types", "layers_block_type")) and isinstance(change.after, list)):
+        return False
+    has_mamba = model_type in ("granitemoehybrid", "zamba", "zamba2")
+    return isinstance(change.before, list) or (has_mamba and "linear_attention" in change.after)
 
 
 def is_derived_from_rotary_dim(change: Change, original: Json) -> bool:
@@ -52,16 +77,21 @@ def is_added_beside_scaled_ropes(change: Change, config: Json) -> bool:
 
 def list_other_readings(change: Change, original: Json, written: Json, loaded: Json) -> Iterator[str]:
     """`written` is the copy's config, and `loaded` what the installed transformers made of it."""
-    if is_flattened_rope(change, written):
-        yield "transformers 5.27 and vLLM 0.36 pass over it there, and run the default rope"
-    if is_nested_rope(change, written):
-        yield "transformers 5.12 passes over it there, and runs the default rope"
+    if respells_rope_of_olmo3(change, original, written):
+        yield "transformers 5.12 or 5.27 runs its default rope for one of the two"
     if is_derived_from_rotary_dim(change, original):
         yield "transformers 5.12 obeys it, and passes over the original's rotary_dim"
     if is_added_beside_scaled_ropes(change, written):  # loading may add it to both sides
         yield "beside it, vLLM may pass over the factors of the layers' ropes"
     section = look_up(loaded, change.path[:-1])
-    setting = str(look_up(section, ["model_type"])), change.path[-1]
+    model_type = str(look_up(section, ["model_type"]))
+    setting = model_type, change.path[-1]
+    if renames_layers(change, model_type):
+        yield "versions of transformers have other names for layers"
+    if setting in UNSAVED_DEFAULTS:
+        before, after = (UNSAVED_DEFAULTS[setting] if each is ABSENT else each for each in change[1:])
+        if before != after:
+            yield "transformers 5.12 and vLLM 0.22 read it there, with a default of their own"
     if setting in CHANGED_DEFAULTS:
         yield "versions of transformers have other defaults"
     if setting in ALIASES:
