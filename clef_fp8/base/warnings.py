@@ -260,6 +260,11 @@ SPLITS_BY_TAGS = CopyWarning(
     "The tokenizer sets fix_mistral_regex. Loaded by a Hub name, it may then split text by a rule that the card's "
     "base_model and the config's transformers_version choose, so otherwise than the original. Load both from folders.",
 )
+REGEX_MENDED_IN_ONE = CopyWarning(
+    "regex-mended-in-one",
+    "Only one of the two configs has a transformers_version below 5, which transformers needs to obey "
+    "fix_mistral_regex=True. If you pass that, give the copy the original's transformers_version.",
+)
 UNUSUAL_SHARDS = in_vllm(
     "unusual-shards", "A class of vLLM 0.36 reads only shards named model-*, and may skip {modules} with no error."
 )

@@ -449,6 +449,24 @@ def test_a_config_that_a_garbled_tokenizer_reads_may_not_change(tmp_path):
     assert_different(verify(copy, src=source), "config.json", "garbles")
 
 
+@pytest.mark.parametrize("model_type", ["mistral", "llama"])
+@pytest.mark.parametrize("saved_by", ["4.57.1", "5.12.1"])
+def test_a_version_that_turns_off_mistrals_mended_regex_is_warned_of(tmp_path, model_type, saved_by):
+    source = tiny_llama(tmp_path / "source", model_type=model_type, transformers_version="4.50.0")
+    words = {f"word{number}": 1000 + number for number in range(100_000)}  # a smaller vocabulary is never mended
+    edit_file(source / "tokenizer.json", lambda tokenizer: tokenizer["model"]["vocab"].update(words))
+    copy = ours(source, tmp_path / "copy", "int8")
+    edit_json(copy / "config.json", transformers_version=saved_by)
+
+    def load_mended(folder):
+        return transformers.AutoTokenizer.from_pretrained(folder, fix_mistral_regex=True).backend_tokenizer.to_str()
+
+    verdict, is_alike = verify(copy, src=source), load_mended(source) == load_mended(copy)
+    assert verdict.ok
+    assert is_alike == ((model_type, saved_by) != ("mistral", "5.12.1"))
+    assert is_alike == ("fix_mistral_regex" not in str(verdict.warnings))
+
+
 def test_a_dropped_buffer_that_chose_the_dtype_is_warned_of(tmp_path):
     """With an F32 tensor among F16 ones, vLLM runs the model in BF16."""
     source = tiny_llama(tmp_path / "source", torch.float16)

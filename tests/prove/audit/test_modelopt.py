@@ -112,10 +112,17 @@ def test_either_of_the_two_configs_gets_its_warning(original, tmp_path, name):
     assert (verdict.ok, sum("reads only ignore" in warning for warning in verdict.warnings)) == (True, 1)
 
 
-@pytest.mark.parametrize(("stated", "is_blamed"), [({}, True), ({"dynamic": False}, False)])
-def test_a_cache_must_be_stated_to_be_static(original, tmp_path, stated, is_blamed):
+@pytest.mark.parametrize(
+    ("cache", "is_blamed"),
+    [
+        ({"type": "float", "num_bits": 8, "dynamic": False}, False),
+        ({"type": "float", "num_bits": 8}, True),
+        ({"type": "float", "dynamic": False}, True),
+        ({"type": "FLOAT", "num_bits": 8, "dynamic": False}, True),
+    ],
+)
+def test_a_cache_must_be_spelled_as_vllm_expects(original, tmp_path, cache, is_blamed):
     copy = ours(original, tmp_path / "copy", "fp8-channel")
     settings = {"quant_method": "modelopt", "quant_algo": BY_ROW, "ignore": ["lm_head"]}
-    cache = {"type": "float", "num_bits": 8} | stated
     edit_json(copy / "config.json", quantization_config=settings | {"kv_cache_scheme": cache})
-    assert ("does not state dynamic" in str(verify(copy, src=original).differences)) == is_blamed
+    assert ("does not state" in str(verify(copy, src=original).differences)) == is_blamed

@@ -1,6 +1,7 @@
 """Whether the quantization_config describes the copy's tensors, and asks for nothing more."""
 
 import itertools
+import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -37,6 +38,7 @@ CACHE_SCALE = re.compile(r"\.\w*att\w*(\.[kv]_proj)?\.[kv]_scale$")
 IN_ATTENTION = {"q_proj", "k_proj", "qkv_proj", "kv_a_proj_with_mqa", "query_key_value", "c_attn", "W_pack", "wk"}
 IN_ATTENTION |= {"wkv", "wqkv", "Wqkv"}
 MODELOPT_SCALE_DTYPES = {MXFP8: ["U8"], NVFP4: ["F8_E4M3"]}  # vLLM 0.22 casts any other by value
+MODELOPT_CACHE = {"type": "float", "num_bits": 8, "dynamic": False}  # vLLM fills in no default
 FP8_LISTS = "modules_to_not_convert", "ignored_layers"
 MISDESCRIBED = "it does not describe the tensors of"
 CACHE_IN_FP8, ATTENTION_IN_FP8 = "KV cache in 8-bit float", "attention declared in 8-bit float"
@@ -165,11 +167,10 @@ class Description:
             yield from unexpected(quantization, {**heading, "quantization": [dict]})
         if layers is not None and settings.get("group_size") not in (None, NVFP4.block[1]):
             yield f"group_size is {settings['group_size']}"
-        cache = {"type": "float", "num_bits": 8, "dynamic": False} if settings.get("kv_cache_quant_algo") else None
-        cache = settings.get("kv_cache_scheme") or cache
+        cache = settings.get("kv_cache_scheme") or (MODELOPT_CACHE if settings.get("kv_cache_quant_algo") else None)
         yield from self.take_cache(cache)
-        if cache and "dynamic" not in cache:
-            yield "its kv_cache_scheme does not state dynamic, so vLLM leaves the cache unquantized"
+        if cache and not cache.items() >= MODELOPT_CACHE.items():
+            yield f"its kv_cache_scheme does not state {json.dumps(MODELOPT_CACHE)}, so vLLM quantizes no cache"
         is_new_style = "ignore" in quantization and "quantization" not in quantization
         listed = settings.get("ignore" if is_new_style else "exclude_modules") or []
         # vLLM gives a layer's experts the algorithm of any module under their parent.

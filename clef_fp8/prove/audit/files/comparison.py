@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from clef_fp8.base.errors import DamagedError
 from clef_fp8.base.log import printable, some_of
-from clef_fp8.base.warnings import FILES_REWRITTEN, OWN_CONFIG_CLASS, TABLES_REORDERED, CopyWarning
+from clef_fp8.base.warnings import FILES_REWRITTEN, OWN_CONFIG_CLASS, REGEX_MENDED_IN_ONE, TABLES_REORDERED, CopyWarning
 from clef_fp8.checkpoint.files import CONFIG, HARMLESS, INDEX, LONE_SHARD, NOT_SOUGHT, SCRIPTS, SOUGHT
 from clef_fp8.checkpoint.hub.model import HubModel
 from clef_fp8.checkpoint.inventory import NO_HASH, SECOND_SET, TOO_LARGE, UNREAD
@@ -34,6 +34,7 @@ from clef_fp8.families.table import family_of
 from clef_fp8.prove.audit.files.json_diff import compare_texts, list_changes, list_reordered, look_up
 from clef_fp8.prove.audit.files.judge import JUDGED, Judge, list_changed_settings, list_loaded, name_judge
 from clef_fp8.prove.audit.files.loading import TOKENIZER
+from clef_fp8.prove.audit.files.other_versions import obeys_fix_mistral_regex
 from clef_fp8.prove.audit.sides import SMALL_BYTES, Side
 from clef_fp8.prove.audit.tensors.spans import Original
 from clef_fp8.prove.audit.tensors.values import Outcome, UnquantizedPair
@@ -182,6 +183,8 @@ class FileComparison:
         wanted |= {key: value for key, value in family.more_config.items() if found.get(key) == value}
         if tables := set(list_reordered(wanted, found)):
             self.warnings.append(TABLES_REORDERED.about(map(printable, tables)))
+        if obeys_fix_mistral_regex(wanted) != obeys_fix_mistral_regex(found):
+            self.warnings.append(REGEX_MENDED_IN_ONE)
         if json.dumps(wanted) != json.dumps(found):  # of two names for one setting, the later counts
             changed = changed | {CONFIG}
         if not changed:

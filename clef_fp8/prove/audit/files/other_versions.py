@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from itertools import takewhile
 
+from packaging.version import InvalidVersion, Version
+
 from clef_fp8.base.jsonfile import Json, list_sections
 from clef_fp8.prove.audit.files.json_diff import ABSENT, Change, find_layers_ropes, look_up
 
@@ -73,6 +75,16 @@ def is_added_beside_scaled_ropes(change: Change, config: Json) -> bool:
     if not is_added or "gemma3" in config["model_type"]:
         return False
     return any("factor" in rope for rope in find_layers_ropes(look_up(config, change.path[:-2])).values())
+
+
+def obeys_fix_mistral_regex(config: Json) -> bool:
+    """transformers takes a model that its version 5 saved for mended already, though saving mends no tokenizer."""
+    if config.get("model_type") not in ("ministral", "mistral", "mistral3", "pixtral", "voxtral"):
+        return False
+    try:
+        return Version(str(config.get("transformers_version") or 0)) < Version("5")
+    except InvalidVersion:
+        return False
 
 
 def list_other_readings(change: Change, original: Json, written: Json, loaded: Json) -> Iterator[str]:
