@@ -35,7 +35,7 @@ from vllm.model_executor.layers import quantization
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import get_model_loader
-from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.model_loader.utils import configure_quant_config, initialize_model
 from vllm.model_executor.models import registry
 from vllm.transformers_utils.config import _CONFIG_REGISTRY, get_config
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -55,6 +55,7 @@ KERNEL_CHOICES = {
     r"check_moe_marlin_supports_\w+": lambda *_, **__: False,
 }
 RENDEZVOUS = tempfile.TemporaryDirectory()
+FUSION_TABLES = contextlib.ExitStack()  # closing it restores them
 INT8 = {"num_bits": 8, "type": "int", "symmetric": True}
 INT8_GROUP = {
     "weights": INT8 | {"strategy": "channel"},
@@ -97,8 +98,17 @@ def take_out_kernels() -> None:
     mock.patch.object(registry, "_run_in_subprocess", lambda run: run()).start()  # or a new Python for each class
 
 
+def configure_reversibly(quant_config: Any, model_class: Any) -> None:
+    """An inner model adds to its wrapper's table, which classes share. A server starts with none of those additions."""
+    if (table := getattr(model_class, "packed_modules_mapping", None)) is not None:
+        FUSION_TABLES.enter_context(mock.patch.dict(table))
+    configure_quant_config(quant_config, model_class)
+
+
+@mock.patch("vllm.model_executor.model_loader.utils.configure_quant_config", configure_reversibly)
 def build(folder: Path, gpus: int = 1) -> tuple[Any, Any]:
     """The model as the first GPU holds it, and its config."""
+    FUSION_TABLES.close()
     settings = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 32, "dtype": "bfloat16"}
     family = folder.parents[1] if folder.parent.name == "copies" else folder.parent
     settings |= read_report(family, "built").get("vllm_settings", {})
