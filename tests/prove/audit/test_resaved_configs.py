@@ -159,6 +159,34 @@ def test_the_newest_transformers_rejects_its_own_saves_where_an_older_one_does(t
 
 
 @needs_vllm
+@pytest.mark.parametrize(
+    ("model_type", "key", "value", "is_needed"),
+    [
+        ("qwen2_vl", "tie_word_embeddings", True, True),
+        ("glm4v", "tie_word_embeddings", True, True),
+        ("gemma3", "tie_word_embeddings", True, False),
+        ("qwen2_5_vl", "rms_norm_eps", 1e-5, True),
+        ("qwen2_5_vl", "rms_norm_eps", 1e-6, False),
+    ],
+)
+def test_a_key_that_text_config_repeats_may_be_needed_at_the_top(tmp_path, model_type, key, value, is_needed):
+    config = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string())
+    config.pop(key, None)
+    config["text_config"][key] = value
+    write_pair(tmp_path, config | {key: value}, config)
+    [old], [new] = (ask(python, JUDGE, [tmp_path]) for python in (sys.executable, VLLM_PYTHON))
+    assert bool(old) == is_needed, old
+    assert new or not is_needed
+
+
+@needs_vllm
+def test_a_head_is_not_surely_tied_if_only_the_newest_transformers_ties_it():
+    config = {"model_type": "qwen2_vl", "text_config": {"tie_word_embeddings": True}}
+    script = f"from clef_fp8.prove.audit.files.judge import read_ties; print(sorted(map(int, read_ties({config}))))"
+    assert [ask(python, script, []) for python in (sys.executable, VLLM_PYTHON)] == [[0, 1], [0, 1]]
+
+
+@needs_vllm
 def test_the_newest_transformers_accepts_the_defaults_that_only_an_older_one_saves(tmp_path):
     families = ["bamba", "falcon_h1", "granitemoehybrid"]
     saved = {family: transformers.AutoConfig.for_model(family) for family in families}

@@ -7,6 +7,7 @@ and files that transformers passes over.
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.metadata import PackageNotFoundError, version
@@ -124,6 +125,15 @@ def list_loaded(names: Collection[str]) -> list[str]:
     return [name for name in names if JUDGED.fullmatch(name) or (needs_vocabulary and VOCABULARY.fullmatch(name))]
 
 
+def is_tied_by_default(config: Json) -> bool:
+    """Where the top states nothing, only some versions of transformers take text_config's word."""
+    unstated = deepcopy(config)
+    for section in list_sections(unstated):
+        section.pop(TIED, None)
+    loaded = load_config(json.dumps(unstated))
+    return bool(loaded and loaded.state[CONFIG].get(TIED))
+
+
 def read_ties(config: Json) -> set[bool]:
     """Whether the head is tied, by the config and by its text_config: each engine reads either. Empty if unknown."""
     stated = [section.get(TIED) for section in list_sections(config)]
@@ -132,6 +142,8 @@ def read_ties(config: Json) -> set[bool]:
             return set()
         top, *inner = list_sections(loaded.state[CONFIG])
         stated = [*filter(None, stated), top.get(TIED), *(section[TIED] for section in inner if TIED in section)]
+        if TIED not in config and top.get(TIED):
+            stated.append(is_tied_by_default(without_quantization(config)))
     return set(map(bool, stated))
 
 
@@ -179,6 +191,11 @@ def is_left_to_default(change: Change, found: Loaded) -> bool:
     is_dropped = was_set and saved is not ABSENT and spell(change.after) != spell(saved)  # a null is no better
     is_excused = may_differ(CONFIG, change) or change.path[-1] in (TIED, "is_encoder_decoder")
     return is_dropped and not is_excused
+
+
+def is_tied_alike(change: Change, config: Json) -> bool:
+    before, after = (is_tied_by_default(config) if each is ABSENT else bool(each) for each in change[1:])
+    return before == after
 
 
 def list_left_out(change: Change, found: Loaded) -> list[str]:
@@ -298,6 +315,8 @@ class Judge:
         for change in list_changes(before, written, by_key=name == CONFIG):
             if name == CONFIG and (is_left_to_default(change, found) or self.is_lost_in_renaming(change, found)):
                 yield f"{change}; vLLM has config classes of its own, with other defaults"
+            if name == CONFIG and change.path == (TIED,) and not is_tied_alike(change, written):
+                yield f"{change}; only some versions of transformers take it from text_config"
             if name == CONFIG:
                 readings = list_other_readings(change, before, written, found.state[CONFIG])
                 yield from (f"{change}; {reading}" for reading in readings)

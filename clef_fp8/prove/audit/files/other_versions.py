@@ -21,7 +21,7 @@ CHANGED_DEFAULTS = {
     ("qwen3_omni_moe_audio_encoder", "n_window"),
     ("qwen3_omni_moe_audio_encoder", "n_window_infer"),
 }
-PARTIAL = "partial_rotary_factor"
+PARTIAL, EPSILON = "partial_rotary_factor", "rms_norm_eps"
 # 5.27 loads these keys into others, or not at all, and does not save them. Without one, 5.12 takes this default.
 UNSAVED_DEFAULTS: dict[tuple[str, str], object] = {
     **{(kind, "global_head_dim"): 512 for kind in GEMMA_4},
@@ -77,6 +77,12 @@ def is_added_beside_scaled_ropes(change: Change, config: Json) -> bool:
     return any("factor" in rope for rope in find_layers_ropes(look_up(config, change.path[:-2])).values())
 
 
+def read_towers_epsilon(config: Json) -> object:
+    """Of Qwen2-VL and 2.5-VL in vLLM. Only 5.27 keeps it at the top, and only beside a text_config."""
+    is_read = config.get("model_type") in ("qwen2_vl", "qwen2_5_vl") and config.get("text_config")
+    return config.get(EPSILON, 1e-6) if is_read else 1e-6
+
+
 def obeys_fix_mistral_regex(config: Json) -> bool:
     """transformers takes a model that its version 5 saved for mended already, though saving mends no tokenizer."""
     if config.get("model_type") not in ("ministral", "mistral", "mistral3", "pixtral", "voxtral"):
@@ -104,6 +110,8 @@ def list_other_readings(change: Change, original: Json, written: Json, loaded: J
         before, after = (UNSAVED_DEFAULTS[setting] if each is ABSENT else each for each in change[1:])
         if before != after:
             yield "transformers 5.12 and vLLM 0.22 read it there, with a default of their own"
+    if change.path[-1] == EPSILON and read_towers_epsilon(original) != read_towers_epsilon(written):
+        yield "vLLM 0.36 then gives the vision tower another"
     if setting in CHANGED_DEFAULTS:
         yield "versions of transformers have other defaults"
     if setting in ALIASES:
