@@ -179,6 +179,25 @@ def test_a_group_may_quantize_attention_alone(original, own):
     assert ("KV cache" in str(verdict.activations), "pass over the group" in str(verdict.warnings)) == (False, True)
 
 
+@pytest.mark.parametrize(("target", "reaches_tower"), [("LlamaAttention", False), ("Llama4VisionAttention", True)])
+def test_a_group_that_may_reach_a_towers_attention_needs_its_scales(original, own, tmp_path, target, reaches_tower):
+    source, copy = shutil.copytree(original, tmp_path / "source"), own("FP8", "static")
+    tower = "vision_model.layers.0.self_attn"
+    for folder in (source, copy):
+        edit_tensors(folder, lambda tensors: tensors.update({f"{tower}.qkv_proj.weight": torch.ones(8, 8).bfloat16()}))
+    edit_tensors(copy, lambda tensors: tensors.update({f"{LAYER}.self_attn.q_scale": torch.ones(1)}))
+
+    def add_group(config, _):
+        config["ignore"].append(f"{tower}.qkv_proj")
+        config["config_groups"]["more"] = {"targets": [target], "input_activations": config["kv_cache_scheme"]}
+
+    edit_quantization(copy, add_group)
+    verdict = verify(copy, src=source)
+    assert (verdict.ok, f"v_scale in {tower}" in str(verdict.differences)) == (not reaches_tower, reaches_tower)
+    scales = {f"{tower}.{part}_scale": torch.ones(1) for part in "qkv"}
+    assert verify(edit_tensors(copy, lambda tensors: tensors.update(scales)), src=source).ok == reaches_tower
+
+
 def pieces(*choices):
     return strategies.lists(strategies.sampled_from(choices), min_size=1, max_size=5).map("".join)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from clef_fp8.base.jsonfile import Json
+from clef_fp8.base.jsonfile import Json, list_sections
 from clef_fp8.base.log import printable, some_of
 from clef_fp8.checkpoint.quantization import (
     COMPRESSED,
@@ -102,17 +102,27 @@ class Description:
             else:
                 self.add(f"its static activations need one {scale} in", qweight.weight.module)
 
-    def take_cache(self, scheme: Json | None, key: str = "kv_cache_scheme", parts: str = "kv") -> Iterator[str]:
+    def may_reach_towers(self, attention_class: str) -> bool:
+        """The text model's own class is named after its type."""
+        model_type = list_sections(self.layout.original.config)[-1].get("model_type")
+        own, named = (re.sub("_|text", "", name.lower()) for name in (f"{model_type}Attention", attention_class))
+        return named != own
+
+    def take_cache(self, scheme: Json | None, attention_class: str | None = None) -> Iterator[str]:
+        """Or else a group that quantizes the inputs of this class."""
         if scheme is None:
             return
+        key, parts = ("attention", "qkv") if attention_class else ("kv_cache_scheme", "kv")
         yield from (f"in {key}, {each}" for each in unexpected(with_defaults(scheme), may_have.FP8_CACHE))
-        self.activations.add(CACHE_IN_FP8 if key == "kv_cache_scheme" else ATTENTION_IN_FP8)
+        self.activations.add(ATTENTION_IN_FP8 if attention_class else CACHE_IN_FP8)
         holders = {module[: end.start()] for module in self.modules.linears for end in re.finditer(r"\.|$", module)}
         named = (name for name in filter(CACHE_SCALE.search, self.layout.unquantized) if self.is_one_number(name))
         self.activation_scales.update(name for name in named if name.rpartition(".")[0] in holders)
         # Those of a tower or a draft layer need none, and some modules have keys but no KV cache.
         keys = (module for module in self.modules.linears if leaf(module) in IN_ATTENTION)
-        layers = {module.rpartition(".")[0] for module in keys if not ORDINARY.always_skipped.search(module)}
+        if not (attention_class and self.may_reach_towers(attention_class)):
+            keys = (module for module in keys if not ORDINARY.always_skipped.search(module))
+        layers = {module.rpartition(".")[0] for module in keys}
         layers = {layer for layer in layers if leaf(layer) not in ("linear_attn", "indexer")}
         if not layers:
             yield "it quantizes the KV cache, and no attention layer is known here to hold its scales"
@@ -223,7 +233,7 @@ class Description:
             elif is_of_attention and not CLASS_NAME.fullmatch(group["targets"][0]):
                 yield printable(f"its group {name} has no weights, and its target may match more than attention")
             elif is_of_attention:
-                yield from self.take_cache(group.get("input_activations") or {}, "attention", "qkv")
+                yield from self.take_cache(group.get("input_activations") or {}, group["targets"][0])
             else:
                 groups |= dict.fromkeys(group["targets"], group)  # of two with the same target, the later counts
         targeting = Targeting(self.modules, COMPRESSED, list(groups), quantization.get("ignore") or [])
