@@ -99,7 +99,7 @@ def take_out_kernels() -> None:
 
 
 def configure_reversibly(quant_config: Any, model_class: Any) -> None:
-    """An inner model adds to its wrapper's table, which classes share. A server starts with none of those additions."""
+    """An inner model adds to its wrapper's table, which classes share. A new server has no such additions."""
     if (table := getattr(model_class, "packed_modules_mapping", None)) is not None:
         FUSION_TABLES.enter_context(mock.patch.dict(table))
     configure_quant_config(quant_config, model_class)

@@ -14,7 +14,7 @@ from prove.audit.copies import assert_different, ours, tiny_llama
 from clef_fp8 import verify
 from clef_fp8.families.learned import read_learned
 from clef_fp8.prove.audit.files.judge import Judge
-from clef_fp8.prove.audit.files.other_versions import ALIASES, CHANGED_DEFAULTS, UNSAVED_DEFAULTS
+from clef_fp8.prove.audit.files.other_versions import ALIASES, CHANGED_DEFAULTS, TIED_BY_TEXT_CONFIG, UNSAVED_DEFAULTS
 
 # As releases from before transformers 5 spell them.
 ROPES = {
@@ -67,6 +67,18 @@ def ask(config, key):
     overridden = [name for name in rest if type(rest[name]) is not dict and before.get(name) != after.get(name)]
     return {"default": load(rest).get(key), "overrides": overridden if before and after else []}
 print(json.dumps([ask(config, key) for config, key in json.load(sys.stdin)]))
+"""
+LIST_TIED_BY_TEXT_CONFIG = """
+import json, sys, transformers
+def is_tied(model_type, stated):
+    try:
+        config = transformers.AutoConfig.for_model(model_type).to_dict()
+        config.pop("tie_word_embeddings", None)
+        config["text_config"]["tie_word_embeddings"] = stated
+        return transformers.CONFIG_MAPPING[model_type].from_dict(config).tie_word_embeddings
+    except Exception:
+        return None
+print(json.dumps([each for each in sys.argv[1:] if is_tied(each, True) and not is_tied(each, False)]))
 """
 
 
@@ -163,8 +175,7 @@ def test_the_newest_transformers_rejects_its_own_saves_where_an_older_one_does(t
     ("model_type", "key", "value", "is_needed"),
     [
         ("qwen2_vl", "tie_word_embeddings", True, True),
-        ("glm4v", "tie_word_embeddings", True, True),
-        ("gemma3", "tie_word_embeddings", True, False),
+        ("llava", "tie_word_embeddings", True, False),
         ("qwen2_5_vl", "rms_norm_eps", 1e-5, True),
         ("qwen2_5_vl", "rms_norm_eps", 1e-6, False),
     ],
@@ -177,6 +188,13 @@ def test_a_key_that_text_config_repeats_may_be_needed_at_the_top(tmp_path, model
     [old], [new] = (ask(python, JUDGE, [tmp_path]) for python in (sys.executable, VLLM_PYTHON))
     assert bool(old) == is_needed, old
     assert new or not is_needed
+
+
+@needs_vllm
+def test_the_table_holds_every_family_that_only_the_newest_transformers_ties_by_its_text_config():
+    families = read_learned()["families"] if EXHAUSTIVE else ["llava", *TIED_BY_TEXT_CONFIG]
+    old, new = (set(ask(python, LIST_TIED_BY_TEXT_CONFIG, families)) for python in (sys.executable, VLLM_PYTHON))
+    assert old ^ new == set(TIED_BY_TEXT_CONFIG)
 
 
 @needs_vllm

@@ -109,7 +109,7 @@ class Description:
         return named != own
 
     def take_cache(self, scheme: Json | None, attention_class: str | None = None) -> Iterator[str]:
-        """Or else a group that quantizes the inputs of this class."""
+        """`scheme` is the kv_cache_scheme, or that of a group whose target is `attention_class`."""
         if scheme is None:
             return
         key, parts = ("attention", "qkv") if attention_class else ("kv_cache_scheme", "kv")

@@ -7,7 +7,6 @@ and files that transformers passes over.
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.metadata import PackageNotFoundError, version
@@ -45,7 +44,12 @@ from clef_fp8.prove.audit.files.loading import (
     explain,
     parse,
 )
-from clef_fp8.prove.audit.files.other_versions import is_added_beside_scaled_ropes, list_other_readings
+from clef_fp8.prove.audit.files.other_versions import (
+    TIED,
+    TIED_BY_TEXT_CONFIG,
+    is_added_beside_scaled_ropes,
+    list_other_readings,
+)
 
 Texts = Mapping[str, bytes]
 Fault = tuple[str, str]  # a file, and what is wrong with it
@@ -64,7 +68,6 @@ LOADERS: dict[Loader, str] = {
 READS_CONFIG: dict[Loader, str] = {loading.load_generation: CONFIG, loading.load_tokenizer: TOKENIZER}
 JUDGED = re.compile("|".join(filter(None, LOADERS.values())), re.VERBOSE)
 VOCABULARY = re.compile(rf"(?!.*\.(py|pkl|bin|pth?|safetensors)$)({OF_A_TOKENIZER})", re.VERBOSE)  # no code or weights
-TIED = "tie_word_embeddings"
 READ_BY_KEY = re.compile(r".*config\.json|special_tokens_map\.json|added_tokens\.json")  # the others count as a whole
 MAY_DIFFER = {
     "transformers_version": "which release saved the file",
@@ -125,15 +128,6 @@ def list_loaded(names: Collection[str]) -> list[str]:
     return [name for name in names if JUDGED.fullmatch(name) or (needs_vocabulary and VOCABULARY.fullmatch(name))]
 
 
-def is_tied_by_default(config: Json) -> bool:
-    """Where the top states nothing, only some versions of transformers take text_config's word."""
-    unstated = deepcopy(config)
-    for section in list_sections(unstated):
-        section.pop(TIED, None)
-    loaded = load_config(json.dumps(unstated))
-    return bool(loaded and loaded.state[CONFIG].get(TIED))
-
-
 def read_ties(config: Json) -> set[bool]:
     """Whether the head is tied, by the config and by its text_config: each engine reads either. Empty if unknown."""
     stated = [section.get(TIED) for section in list_sections(config)]
@@ -142,8 +136,8 @@ def read_ties(config: Json) -> set[bool]:
             return set()
         top, *inner = list_sections(loaded.state[CONFIG])
         stated = [*filter(None, stated), top.get(TIED), *(section[TIED] for section in inner if TIED in section)]
-        if TIED not in config and top.get(TIED):
-            stated.append(is_tied_by_default(without_quantization(config)))
+        if config.get("model_type") in TIED_BY_TEXT_CONFIG:
+            stated.append(config.get(TIED))
     return set(map(bool, stated))
 
 
@@ -191,11 +185,6 @@ def is_left_to_default(change: Change, found: Loaded) -> bool:
     is_dropped = was_set and saved is not ABSENT and spell(change.after) != spell(saved)  # a null is no better
     is_excused = may_differ(CONFIG, change) or change.path[-1] in (TIED, "is_encoder_decoder")
     return is_dropped and not is_excused
-
-
-def is_tied_alike(change: Change, config: Json) -> bool:
-    before, after = (is_tied_by_default(config) if each is ABSENT else bool(each) for each in change[1:])
-    return before == after
 
 
 def list_left_out(change: Change, found: Loaded) -> list[str]:
@@ -315,8 +304,6 @@ class Judge:
         for change in list_changes(before, written, by_key=name == CONFIG):
             if name == CONFIG and (is_left_to_default(change, found) or self.is_lost_in_renaming(change, found)):
                 yield f"{change}; vLLM has config classes of its own, with other defaults"
-            if name == CONFIG and change.path == (TIED,) and not is_tied_alike(change, written):
-                yield f"{change}; only some versions of transformers take it from text_config"
             if name == CONFIG:
                 readings = list_other_readings(change, before, written, found.state[CONFIG])
                 yield from (f"{change}; {reading}" for reading in readings)

@@ -21,7 +21,9 @@ CHANGED_DEFAULTS = {
     ("qwen3_omni_moe_audio_encoder", "n_window"),
     ("qwen3_omni_moe_audio_encoder", "n_window_infer"),
 }
-PARTIAL, EPSILON = "partial_rotary_factor", "rms_norm_eps"
+# 5.27 ties the head of these if their text_config says so. 5.12 reads only the top.
+TIED_BY_TEXT_CONFIG = ["glm4v", "glm4v_moe", "glm_ocr", "qwen2_5_vl", "qwen2_vl"]
+PARTIAL, EPSILON, TIED = "partial_rotary_factor", "rms_norm_eps", "tie_word_embeddings"
 # 5.27 loads these keys into others, or not at all, and does not save them. Without one, 5.12 takes this default.
 UNSAVED_DEFAULTS: dict[tuple[str, str], object] = {
     **{(kind, "global_head_dim"): 512 for kind in GEMMA_4},
@@ -110,6 +112,8 @@ def list_other_readings(change: Change, original: Json, written: Json, loaded: J
         before, after = (UNSAVED_DEFAULTS[setting] if each is ABSENT else each for each in change[1:])
         if before != after:
             yield "transformers 5.12 and vLLM 0.22 read it there, with a default of their own"
+    if change.path == (TIED,) and model_type in TIED_BY_TEXT_CONFIG and True in change[1:]:
+        yield "transformers 5.12 and vLLM 0.22 do not take it from text_config"
     if change.path[-1] == EPSILON and read_towers_epsilon(original) != read_towers_epsilon(written):
         yield "vLLM 0.36 then gives the vision tower another"
     if setting in CHANGED_DEFAULTS:
