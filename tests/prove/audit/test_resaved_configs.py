@@ -82,6 +82,14 @@ print(json.dumps([each for each in sys.argv[1:] if is_tied(each, True) and not i
 """
 
 
+def write_pair(folder, original, copy=None):
+    for side, config in {"original": original, "copy": copy}.items():
+        (folder / side).mkdir(parents=True)
+        if config:
+            (folder / side / "config.json").write_text(json.dumps(config))
+    return folder
+
+
 def save_as_released(model_type, rope, folder):
     try:
         config = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string())
@@ -90,8 +98,7 @@ def save_as_released(model_type, rope, folder):
     except Exception:  # the family has no such config
         return
     text_config |= rope
-    folder.mkdir(parents=True)
-    (folder / "config.json").write_text(json.dumps(config))
+    write_pair(folder, config)
 
 
 def ask(python, script, folders):
@@ -104,7 +111,7 @@ def test_a_resaved_rope_is_rejected_where_the_other_transformers_reads_another(t
     saver, reader = (VLLM_PYTHON, sys.executable) if newest_saves else (sys.executable, VLLM_PYTHON)
     for family in read_learned()["families"] if EXHAUSTIVE else ["llama", "gemma3", "minimax_m2", "olmo3"]:
         for name, rope in ROPES.items():
-            save_as_released(family, rope, tmp_path / f"{family}, {name}" / "original")
+            save_as_released(family, rope, tmp_path / f"{family}, {name}")
     subprocess.run([saver, "-c", SAVE_ANEW, *tmp_path.iterdir()], check=True)
     folders = [path.parent.parent for path in tmp_path.glob("*/copy/config.json")]
     ropes = ask(reader, READ_ROPES, [folder / side for folder in folders for side in ("original", "copy")])
@@ -114,17 +121,10 @@ def test_a_resaved_rope_is_rejected_where_the_other_transformers_reads_another(t
         if found not in (wanted, None)  # a refusal misleads nobody
     }
     faults = dict(zip((folder.name for folder in folders), ask(saver, JUDGE, folders), strict=True))
+    assert len(folders) > 300 if EXHAUSTIVE else len(folders) == 4 * len(ROPES)  # saving passes over any error
     assert "olmo3, yarn" in misread
     rejected = {name for name in faults if "rope" in str(faults[name])}
     assert rejected == misread | {"olmo3, partial twice"}  # Olmo 3 may be respelled only if its rope is the usual one
-
-
-def write_pair(folder, original, copy=None):
-    for side, config in {"original": original, "copy": copy}.items():
-        (folder / side).mkdir(parents=True)
-        if config:
-            (folder / side / "config.json").write_text(json.dumps(config))
-    return folder
 
 
 YARN = {"type": "yarn", "factor": 8.0}
