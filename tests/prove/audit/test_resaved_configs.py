@@ -109,7 +109,7 @@ def ask(python, script, folders):
 @pytest.mark.parametrize("newest_saves", [False, True])
 def test_a_resaved_rope_is_rejected_where_the_other_transformers_reads_another(tmp_path, newest_saves):
     saver, reader = (VLLM_PYTHON, sys.executable) if newest_saves else (sys.executable, VLLM_PYTHON)
-    for family in read_learned()["families"] if EXHAUSTIVE else ["llama", "gemma3", "minimax_m2", "olmo3"]:
+    for family in read_learned()["families"]:
         for name, rope in ROPES.items():
             save_as_released(family, rope, tmp_path / f"{family}, {name}")
     subprocess.run([saver, "-c", SAVE_ANEW, *tmp_path.iterdir()], check=True)
@@ -120,8 +120,10 @@ def test_a_resaved_rope_is_rejected_where_the_other_transformers_reads_another(t
         for folder, wanted, found in zip(folders, ropes[::2], ropes[1::2], strict=True)
         if found not in (wanted, None)  # a refusal misleads nobody
     }
+    assert len(folders) > 300  # saving passes over any error
+    if not EXHAUSTIVE:  # judging takes longest
+        folders = [each for each in folders if each.name in misread or each.name.startswith(("llama,", "olmo3,"))]
     faults = dict(zip((folder.name for folder in folders), ask(saver, JUDGE, folders), strict=True))
-    assert len(folders) > 300 if EXHAUSTIVE else len(folders) == 4 * len(ROPES)  # saving passes over any error
     assert "olmo3, yarn" in misread
     rejected = {name for name in faults if "rope" in str(faults[name])}
     assert rejected == misread | {"olmo3, partial twice"}  # Olmo 3 may be respelled only if its rope is the usual one
