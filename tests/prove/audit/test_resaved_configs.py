@@ -14,7 +14,14 @@ from prove.audit.copies import assert_different, ours, tiny_llama
 from clef_fp8 import verify
 from clef_fp8.families.learned import read_learned
 from clef_fp8.prove.audit.files.judge import Judge
-from clef_fp8.prove.audit.files.other_versions import ALIASES, CHANGED_DEFAULTS, TIED_BY_TEXT_CONFIG, UNSAVED_DEFAULTS
+from clef_fp8.prove.audit.files.other_versions import (
+    ALIASES,
+    CHANGED_DEFAULTS,
+    OVERRIDDEN_ALIKE,
+    TIED,
+    TIED_BY_TEXT_CONFIG,
+    UNSAVED_DEFAULTS,
+)
 
 # As releases from before transformers 5 spell them.
 ROPES = {
@@ -51,7 +58,7 @@ def judge(folder):
 print(json.dumps(list(map(judge, sys.argv[1:]))))
 """
 
-# For each plain setting of each config: its default, and the other settings that another value of it changes.
+# For each plain setting of each config: its default, and of another value, what is loaded and what else it changes.
 ASK_OF_SETTINGS = """
 import copy, json, sys, transformers
 def load(config):
@@ -65,20 +72,24 @@ def ask(config, key):
     other = not value if isinstance(value, bool) else 2 * value or 2
     before, after = load(config), load(rest | {key: other})
     overridden = [name for name in rest if type(rest[name]) is not dict and before.get(name) != after.get(name)]
-    return {"default": load(rest).get(key), "overrides": overridden if before and after else []}
+    answer = {"default": load(rest).get(key), "loaded": after.get(key, other)}
+    return answer | {"overrides": overridden if before and after else []}
 print(json.dumps([ask(config, key) for config, key in json.load(sys.stdin)]))
 """
-LIST_TIED_BY_TEXT_CONFIG = """
-import json, sys, transformers
-def is_tied(model_type, stated):
+# For every way to state the tie at the top and in text_config. The first states it in neither.
+READ_TIES = """
+import itertools, json, sys, transformers
+def is_tied(model_type, ties):
     try:
         config = transformers.AutoConfig.for_model(model_type).to_dict()
-        config.pop("tie_word_embeddings", None)
-        config["text_config"]["tie_word_embeddings"] = stated
+        for section, tie in zip((config, config.get("text_config") or {}), ties):
+            section.pop("tie_word_embeddings", None)
+            section |= {} if tie is None else {"tie_word_embeddings": tie}
         return transformers.CONFIG_MAPPING[model_type].from_dict(config).tie_word_embeddings
     except Exception:
         return None
-print(json.dumps([each for each in sys.argv[1:] if is_tied(each, True) and not is_tied(each, False)]))
+ways = list(itertools.product((None, True, False), repeat=2))
+print(json.dumps({each: [is_tied(each, ties) for ties in ways] for each in sys.argv[1:]}))
 """
 
 
@@ -195,8 +206,45 @@ def test_a_key_that_text_config_repeats_may_be_needed_at_the_top(tmp_path, model
 @needs_vllm
 def test_the_table_holds_every_family_that_only_the_newest_transformers_ties_by_its_text_config():
     families = read_learned()["families"] if EXHAUSTIVE else ["llava", *TIED_BY_TEXT_CONFIG]
-    old, new = (set(ask(python, LIST_TIED_BY_TEXT_CONFIG, families)) for python in (sys.executable, VLLM_PYTHON))
-    assert old ^ new == set(TIED_BY_TEXT_CONFIG)
+    old, new = (ask(python, READ_TIES, families) for python in (sys.executable, VLLM_PYTHON))
+    pairs = {family: set(zip(old[family], new[family], strict=True)) for family in families}
+    differing = [family for family in families if pairs[family] & {(True, False), (False, True)}]
+    assert {family: old[family][0] for family in differing} == TIED_BY_TEXT_CONFIG
+
+
+@needs_vllm
+@pytest.mark.parametrize(
+    ("model_type", "key", "before", "after"),
+    [
+        ("paddleocr_vl", TIED, False, True),
+        ("gemma", "hidden_act", "gelu", "gelu_pytorch_tanh"),
+        ("gemma", "hidden_act", None, "gelu"),
+        ("deepseek_v32", "layer_types", ["deepseek_sparse_attention"] * 61, ["indexed_attention"] * 61),
+    ],
+)
+def test_neither_version_accepts_a_value_that_only_one_overrides(tmp_path, model_type, key, before, after):
+    config = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string())
+    del config[key]
+    write_pair(tmp_path, config if before is None else config | {key: before}, config | {key: after})
+    for python in (sys.executable, VLLM_PYTHON):
+        assert key in str(ask(python, JUDGE, [tmp_path]))
+
+
+@needs_vllm
+def test_both_versions_accept_what_releases_state_and_saving_overrides(tmp_path):
+    released = [
+        {"model_type": "qwen2", "sliding_window": 32_768, "use_sliding_window": False},
+        {"model_type": "jamba", "mamba_dt_rank": "auto"},
+        {"model_type": "llama4_text", "no_rope_layers": []},
+        {"model_type": "deepseek_v32"},
+        {"model_type": "glm_moe_dsa"},
+        {"model_type": "pixtral", "rope_theta": 10_000.0},
+    ]
+    tokens = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    folders = [write_pair(tmp_path / config["model_type"], config | tokens) for config in released]
+    subprocess.run([sys.executable, "-c", SAVE_ANEW, *folders], check=True)
+    for python in (sys.executable, VLLM_PYTHON):
+        assert ask(python, JUDGE, folders) == [[]] * len(released)
 
 
 @needs_vllm
@@ -254,6 +302,8 @@ def test_the_tables_hold_every_number_that_the_versions_read_otherwise():
             aliases[setting] = overridden
         if None not in (old["default"], new["default"]) and old["default"] != new["default"]:
             defaults.add(setting)
+        if setting[1] in OVERRIDDEN_ALIKE - {TIED} and None not in (old["default"], new["default"]):
+            assert old["loaded"] == new["loaded"], setting
     assert aliases == {setting: {key} for setting, (key, _) in ALIASES.items()}
     assert defaults == CHANGED_DEFAULTS
 

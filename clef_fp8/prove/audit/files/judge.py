@@ -84,10 +84,10 @@ IN_EVERY_CONFIG = {
     "output_hidden_states",
     *MAY_DIFFER,
 }
-# transformers 5.12 saves these defaults, which its models never use. 5.27 no longer knows the keys.
+# transformers 5.12 saves these defaults, which its models never use. 5.27 has none for the keys.
 FORMER_DEFAULTS = {
-    model_type: {"time_step_min": 0.001, "time_step_max": 0.1}
-    for model_type in ("bamba", "falcon_h1", "granitemoehybrid")
+    **{key: {"time_step_min": 0.001, "time_step_max": 0.1} for key in ("bamba", "falcon_h1", "granitemoehybrid")},
+    **{key: {"num_experts": 256} for key in ("deepseek_v32", "glm_moe_dsa")},
 }
 BYTE_LEVEL = b'"ByteLevel"'  # transformers 5.27 picks a class by whether the text of tokenizer.json has this
 OWN_CODE = re.compile(r'"(auto_map|trust_remote_code)": ')
@@ -136,8 +136,8 @@ def read_ties(config: Json) -> set[bool]:
             return set()
         top, *inner = list_sections(loaded.state[CONFIG])
         stated = [*filter(None, stated), top.get(TIED), *(section[TIED] for section in inner if TIED in section)]
-        if config.get("model_type") in TIED_BY_TEXT_CONFIG:
-            stated.append(config.get(TIED))
+        if config["model_type"] in TIED_BY_TEXT_CONFIG:
+            stated.append(config.get(TIED, TIED_BY_TEXT_CONFIG[config["model_type"]]))
     return set(map(bool, stated))
 
 
@@ -304,8 +304,8 @@ class Judge:
         for change in list_changes(before, written, by_key=name == CONFIG):
             if name == CONFIG and (is_left_to_default(change, found) or self.is_lost_in_renaming(change, found)):
                 yield f"{change}; vLLM has config classes of its own, with other defaults"
-            if name == CONFIG:
-                readings = list_other_readings(change, before, written, found.state[CONFIG])
+            if name == CONFIG and not may_differ(name, change):
+                readings = list_other_readings(change, before, written, found)
                 yield from (f"{change}; {reading}" for reading in readings)
             if change.path == ("tokenizer_class",) and change.before is not ABSENT and change.after in (ABSENT, None):
                 yield f"{change}; versions of transformers have other defaults"

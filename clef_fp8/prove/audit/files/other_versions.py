@@ -6,7 +6,9 @@ from itertools import takewhile
 from packaging.version import InvalidVersion, Version
 
 from clef_fp8.base.jsonfile import Json, list_sections
+from clef_fp8.checkpoint.files import CONFIG
 from clef_fp8.prove.audit.files.json_diff import ABSENT, Change, find_layers_ropes, look_up
+from clef_fp8.prove.audit.files.loading import AS_SAVED, Loaded
 
 GEMMA_4 = ("diffusion_gemma_text", "gemma4_text", "gemma4_unified_text")
 # The tables go by model type and key. A test asks each version of transformers about every tried family.
@@ -21,9 +23,23 @@ CHANGED_DEFAULTS = {
     ("qwen3_omni_moe_audio_encoder", "n_window"),
     ("qwen3_omni_moe_audio_encoder", "n_window_infer"),
 }
-# 5.27 ties the head of these if their text_config says so. 5.12 reads only the top.
-TIED_BY_TEXT_CONFIG = ["glm4v", "glm4v_moe", "glm_ocr", "qwen2_5_vl", "qwen2_vl"]
+# 5.27 ties the head of these if their text_config says so. 5.12 reads only the top, with this default.
+TIED_BY_TEXT_CONFIG = {
+    **dict.fromkeys(("glm4v", "glm4v_moe", "glm_ocr", "qwen2_5_vl", "qwen2_vl"), False),
+    **dict.fromkeys(("paddleocr_vl", "shieldgemma2"), True),
+}
 PARTIAL, EPSILON, TIED = "partial_rotary_factor", "rms_norm_eps", "tie_word_embeddings"
+# Releases state these, and both versions may load another value. Ties differ only as above.
+OVERRIDDEN_ALIKE = {
+    "head_dim",
+    "model_type",
+    "moe_layer_end_index",
+    "num_image_tokens",
+    "projection_dim",
+    "sliding_window",
+    TIED,
+}
+LAYER_TYPES = "layer_types", "layers_block_type"
 # 5.27 loads these keys into others, or not at all, and does not save them. Without one, 5.12 takes this default.
 UNSAVED_DEFAULTS: dict[tuple[str, str], object] = {
     **{(kind, "global_head_dim"): 512 for kind in GEMMA_4},
@@ -36,6 +52,7 @@ UNSAVED_DEFAULTS: dict[tuple[str, str], object] = {
     ("fuyu", "use_cache"): True,
     ("longcat_flash", "num_hidden_layers"): 56,
 }
+OLDER_DEFAULTS = UNSAVED_DEFAULTS | {(kind, TIED): default for kind, default in TIED_BY_TEXT_CONFIG.items()}
 PLACES_OF_PARTIAL = ([PARTIAL], ["rope_parameters", PARTIAL], ["rope_scaling", PARTIAL])
 # The only two spellings of a rope that both versions read alike in Olmo 3.
 USUAL_ROPES = ({"rope_theta": 500_000}, {"rope_parameters": {"rope_theta": 500_000, "rope_type": "default"}})
@@ -55,12 +72,21 @@ def find_rope_settings(section: object) -> Json:
     return {key: value for key, value in settings.items() if key.startswith("rope_") and value is not None}
 
 
-def renames_layers(change: Change, model_type: str) -> bool:
-    """5.27 saves "mamba" as "linear_attention", and renames other types too. 5.12 builds attention for that."""
-    if not (change.path[-1].endswith(("layer_types", "layers_block_type")) and isinstance(change.after, list)):
+def is_overridden(change: Change, found: Loaded) -> bool:
+    """Whether loading replaced what either side states. Filling in an "auto" or an empty list does not count."""
+    key, is_new = change.path[-1], change.before in (ABSENT, None)
+    has_newer_names = key.endswith((*LAYER_TYPES, "rope_type"))  # than those that 5.12 writes out
+    if key in OVERRIDDEN_ALIKE or change.after is ABSENT or (is_new and has_newer_names):
         return False
+    loaded, saved = (look_up(each, change.path) for each in (found.state[CONFIG], found.repeated[AS_SAVED]))
+    replaced = (each for each in change[1:] if each not in (ABSENT, None, [], loaded, saved))
+    return any(loaded is None or type(each) is type(loaded) for each in replaced)
+
+
+def renames_mamba(change: Change, model_type: str) -> bool:
+    """5.27 saves "mamba" as "linear_attention". 5.12 builds attention for that."""
     has_mamba = model_type in ("granitemoehybrid", "zamba", "zamba2")
-    return isinstance(change.before, list) or (has_mamba and "linear_attention" in change.after)
+    return has_mamba and change.path[-1].endswith(LAYER_TYPES) and "linear_attention" in str(change.after)
 
 
 def is_derived_from_rotary_dim(change: Change, original: Json) -> bool:
@@ -95,25 +121,25 @@ def obeys_fix_mistral_regex(config: Json) -> bool:
         return False
 
 
-def list_other_readings(change: Change, original: Json, written: Json, loaded: Json) -> Iterator[str]:
-    """`written` is the copy's config, and `loaded` what the installed transformers made of it."""
+def list_other_readings(change: Change, original: Json, written: Json, found: Loaded) -> Iterator[str]:
+    """`written` is the copy's config, and `found` what the installed transformers made of it."""
     if respells_rope_of_olmo3(change, original, written):
         yield "transformers 5.12 or 5.27 runs its default rope for one of the two"
     if is_derived_from_rotary_dim(change, original):
         yield "transformers 5.12 obeys it, and passes over the original's rotary_dim"
     if is_added_beside_scaled_ropes(change, written):  # loading may add it to both sides
         yield "beside it, vLLM may pass over the factors of the layers' ropes"
-    section = look_up(loaded, change.path[:-1])
+    section = look_up(found.state[CONFIG], change.path[:-1])
     model_type = str(look_up(section, ["model_type"]))
     setting = model_type, change.path[-1]
-    if renames_layers(change, model_type):
+    if renames_mamba(change, model_type):
         yield "versions of transformers have other names for layers"
-    if setting in UNSAVED_DEFAULTS:
-        before, after = (UNSAVED_DEFAULTS[setting] if each is ABSENT else each for each in change[1:])
+    elif is_overridden(change, found):
+        yield "this version of transformers overrides it, and another may obey it"
+    if setting in OLDER_DEFAULTS:
+        before, after = (OLDER_DEFAULTS[setting] if each is ABSENT else each for each in change[1:])
         if before != after:
             yield "transformers 5.12 and vLLM 0.22 read it there, with a default of their own"
-    if change.path == (TIED,) and model_type in TIED_BY_TEXT_CONFIG and True in change[1:]:
-        yield "transformers 5.12 and vLLM 0.22 do not take it from text_config"
     if change.path[-1] == EPSILON and read_towers_epsilon(original) != read_towers_epsilon(written):
         yield "vLLM 0.36 then gives the vision tower another"
     if setting in CHANGED_DEFAULTS:
