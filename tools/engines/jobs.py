@@ -8,7 +8,6 @@ import re
 import signal
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -48,12 +47,10 @@ def run_each(job: Callable[[Path], Json], folders: Iterable[Path], name: str) ->
     """Each folder gets NAME.json and NAME.log. One that has the first is left as it is."""
     reports = [folder.absolute() / f"{name}.json" for folder in folders]
     while reports := [report for report in reports if not report.exists()]:
-        # vLLM's class keeps tables from the last text model that it held, so a pair shares no process.
-        batch = list(next(groupby(reports, lambda report: [part for part in report.parts if "+" in part]))[1])
-        process = multiprocessing.get_context("fork").Process(target=work_through, args=(job, batch))
+        process = multiprocessing.get_context("fork").Process(target=work_through, args=(job, reports))
         process.start()
         process.join()
-        if crashed := next((report for report in batch if not report.exists()), None):
+        if crashed := next((report for report in reports if not report.exists()), None):
             crashed.write_text(json.dumps({"error": f"The process ended with status {process.exitcode}."}))
 
 
