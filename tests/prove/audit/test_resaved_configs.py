@@ -219,6 +219,8 @@ def test_the_table_holds_every_family_that_only_the_newest_transformers_ties_by_
         ("paddleocr_vl", TIED, False, True),
         ("gemma", "hidden_act", "gelu", "gelu_pytorch_tanh"),
         ("gemma", "hidden_act", None, "gelu"),
+        ("qwen3_5_text", "layer_types", None, ["mamba", "mamba", "mamba", "full_attention"] * 8),
+        ("deepseek_v32", "layer_types", None, ["qwen_sparse_attention"] * 61),
         ("deepseek_v32", "layer_types", ["deepseek_sparse_attention"] * 61, ["indexed_attention"] * 61),
     ],
 )
@@ -238,6 +240,9 @@ def test_both_versions_accept_what_releases_state_and_saving_overrides(tmp_path)
         {"model_type": "llama4_text", "no_rope_layers": []},
         {"model_type": "deepseek_v32"},
         {"model_type": "glm_moe_dsa"},
+        {"model_type": "zamba2", "time_step_limit": None},
+        {"model_type": "nemotron_h"},
+        {"model_type": "qwen3_5", "text_config": {"rope_parameters": {"partial_rotary_factor": 0.25}}},
         {"model_type": "pixtral", "rope_theta": 10_000.0},
     ]
     tokens = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}

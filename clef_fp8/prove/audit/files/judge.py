@@ -48,6 +48,7 @@ from clef_fp8.prove.audit.files.other_versions import (
     TIED,
     TIED_BY_TEXT_CONFIG,
     is_added_beside_scaled_ropes,
+    is_older_default,
     list_other_readings,
 )
 
@@ -313,7 +314,7 @@ class Judge:
             is_empty = change.after is ABSENT or is_unset
             if is_empty or may_differ(name, change) or spell(change.after) == spell(look_up(shown, change.path)):
                 continue
-            if name != CONFIG or not self.is_read(change.path, found):
+            if name != CONFIG or not (is_older_default(change, found) or self.is_read(change.path, found)):
                 yield f"{change}, which {name_judge()} does not load"
 
     def is_read(self, path: Sequence[str], found: Loaded) -> bool:

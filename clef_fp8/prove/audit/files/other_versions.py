@@ -40,6 +40,13 @@ OVERRIDDEN_ALIKE = {
     TIED,
 }
 LAYER_TYPES = "layer_types", "layers_block_type"
+# 5.27 renames these in any family. 5.12 has them only here, and elsewhere may build no layer for one.
+OF_MAMBA = {"mamba": "linear_attention", "attention": "full_attention"}
+RENAMED_LAYERS = {
+    **dict.fromkeys(("granitemoehybrid", "nemotron_h", "zamba", "zamba2"), OF_MAMBA),
+    **{kind: {"deepseek_sparse_attention": "indexed_attention"} for kind in ("deepseek_v32", "glm_moe_dsa")},
+    "minimax_m3_vl_text": {"minimax_m3_sparse": "indexed_attention"},
+}
 # 5.27 loads these keys into others, or not at all, and does not save them. Without one, 5.12 takes this default.
 UNSAVED_DEFAULTS: dict[tuple[str, str], object] = {
     **{(kind, "global_head_dim"): 512 for kind in GEMMA_4},
@@ -72,13 +79,20 @@ def find_rope_settings(section: object) -> Json:
     return {key: value for key, value in settings.items() if key.startswith("rope_") and value is not None}
 
 
-def is_overridden(change: Change, found: Loaded) -> bool:
-    """Whether loading replaced what either side states. Filling in an "auto" or an empty list does not count."""
-    key, is_new = change.path[-1], change.before in (ABSENT, None)
-    has_newer_names = key.endswith((*LAYER_TYPES, "rope_type"))  # than those that 5.12 writes out
-    if key in OVERRIDDEN_ALIKE or change.after is ABSENT or (is_new and has_newer_names):
+def has_older_names(change: Change, loaded: object, model_type: str) -> bool:
+    """Whether the copy only writes out what was loaded, as 5.12 does."""
+    if change.before not in (ABSENT, None):
         return False
+    if change.path[-1].endswith(LAYER_TYPES) and isinstance(change.after, list):
+        return [RENAMED_LAYERS.get(model_type, {}).get(name, name) for name in change.after] == loaded
+    return (change.path[-1], change.after, loaded) == ("rope_type", "default", "axial")  # of a vision tower
+
+
+def is_overridden(change: Change, found: Loaded, model_type: str) -> bool:
+    """Whether loading replaced what either side states. Filling in an "auto" or an empty list does not count."""
     loaded, saved = (look_up(each, change.path) for each in (found.state[CONFIG], found.repeated[AS_SAVED]))
+    if change.path[-1] in OVERRIDDEN_ALIKE or change.after is ABSENT or has_older_names(change, loaded, model_type):
+        return False
     replaced = (each for each in change[1:] if each not in (ABSENT, None, [], loaded, saved))
     return any(loaded is None or type(each) is type(loaded) for each in replaced)
 
@@ -121,6 +135,12 @@ def obeys_fix_mistral_regex(config: Json) -> bool:
         return False
 
 
+def is_older_default(change: Change, found: Loaded) -> bool:
+    """Whether the copy only writes out what 5.12 takes anyway."""
+    model_type = look_up(found.state[CONFIG], [*change.path[:-1], "model_type"])
+    return change.before is ABSENT and change.after == UNSAVED_DEFAULTS.get((model_type, change.path[-1]), ABSENT)
+
+
 def list_other_readings(change: Change, original: Json, written: Json, found: Loaded) -> Iterator[str]:
     """`written` is the copy's config, and `found` what the installed transformers made of it."""
     if respells_rope_of_olmo3(change, original, written):
@@ -134,7 +154,7 @@ def list_other_readings(change: Change, original: Json, written: Json, found: Lo
     setting = model_type, change.path[-1]
     if renames_mamba(change, model_type):
         yield "versions of transformers have other names for layers"
-    elif is_overridden(change, found):
+    elif is_overridden(change, found, model_type):
         yield "this version of transformers overrides it, and another may obey it"
     if setting in OLDER_DEFAULTS:
         before, after = (OLDER_DEFAULTS[setting] if each is ABSENT else each for each in change[1:])
