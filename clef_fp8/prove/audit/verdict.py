@@ -122,7 +122,8 @@ def audit_sides(
         files.fail(name, found)
     files.compare()
     pairing = pair_tensors(copy.source, family, layout, description.activation_scales)
-    unchecked = sorted(description.activation_scales - layout.original.tensors.keys(), key=natural_key)
+    calibrated = description.activation_scales - layout.original.tensors.keys()
+    unchecked = sorted((name for name in calibrated if not name.endswith("zero_point")), key=natural_key)
 
     pairs, threads = [*pairing.pairs, *files.queued], request.tuning.threads
     drawn, sample = draw_sample(pairs, sample_size) if sample_size else (None, None)
@@ -131,7 +132,7 @@ def audit_sides(
         threads = max(threads, CONNECTIONS) if sampling else REMOTE_FILES_AT_ONCE
     outcomes = compare_pairs(pairs, drawn, threads, by_file=is_remote and not sampling)
     if not sampling:
-        pairing.differences.update(find_unusable(copy.source.store, layout, unchecked))
+        pairing.differences.update(find_unusable(copy.source.store, layout, calibrated))
     original.require_unchanged()
     copy.require_unchanged()
 

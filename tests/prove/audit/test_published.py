@@ -27,6 +27,7 @@ from prove.audit.copies import (
     ours,
     stack_up,
     tiny_llama,
+    with_data,
     with_tokenizer,
 )
 
@@ -177,6 +178,27 @@ def test_a_group_may_quantize_attention_alone(original, own):
     edit_quantization(copy, lambda config, _: config.update(kv_cache_scheme=None))
     verdict = verify(copy, src=original)
     assert ("KV cache" in str(verdict.activations), "pass over the group" in str(verdict.warnings)) == (False, True)
+
+
+def test_oneshots_own_group_for_attention_is_exact(original, tmp_path):
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+
+    cache = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
+    groups = {
+        "attention": {"targets": ["LlamaAttention"], "input_activations": cache},
+        "linears": preset_name_to_scheme("FP8_DYNAMIC", ["Linear"]),
+    }
+    modifier = QuantizationModifier(config_groups=groups, ignore=["lm_head"], kv_cache_scheme=cache)
+    copy = with_data(original, tmp_path / "copy", modifier)
+    assert quantization_config(copy)["config_groups"]["group_0"]["format"] == "dense"
+    verdict = verify(copy, src=original)
+    assert verdict.grade == "EXACT", verdict.differences
+    assert verdict.unchecked == [f"{LAYER}.self_attn.{part}_scale" for part in "kqv"]
+    zero_point = f"{LAYER}.self_attn.k_zero_point"
+    edit_tensors(copy, lambda tensors: tensors[zero_point].fill_(1))
+    assert_different(verify(copy, src=original), zero_point, "not zero")
+    edit_quantization(copy, lambda config, _: config["config_groups"]["group_1"].update(format="dense"))
+    assert_different(verify(copy, src=original), "config.json", 'format is "dense"')
 
 
 @pytest.mark.parametrize(("target", "reaches_tower"), [("LlamaAttention", False), ("Llama4VisionAttention", True)])

@@ -48,7 +48,7 @@ CACHE_IN_FP8, ATTENTION_IN_FP8 = "KV cache in 8-bit float", "attention declared 
 class Description:
     layout: Layout
     modules: Modules
-    activation_scales: set[str] = field(default_factory=set)  # the tensors that the config calls for
+    activation_scales: set[str] = field(default_factory=set)  # that the config calls for, and their zero points
     activations: set[str] = field(default_factory=set)  # what it says of them
     faults: dict[str, set[str]] = field(default_factory=dict)  # the modules that each concerns
     misleads_text_model: bool = False  # it holds only if the whole model is loaded
@@ -130,6 +130,9 @@ class Description:
             places = [layer, f"{layer}.{part}_proj"] if self.layout.method == MODELOPT else [layer]
             scales = set(filter(self.is_one_number, (f"{place}.{part}_scale" for place in places)))
             self.activation_scales |= scales
+            zero_point = self.layout.unquantized.get(f"{layer}.{part}_zero_point")  # oneshot saves one for a group
+            if attention_class and zero_point and (zero_point.dtype, zero_point.shape) == ("F8_E4M3", (1,)):
+                self.activation_scales.add(zero_point.name)
             if not scales:
                 self.add(f"its {key} needs one {' and one '.join(f'{each}_scale' for each in parts)} in", layer)
 
@@ -225,7 +228,7 @@ class Description:
         yield from self.take_cache(quantization.get("kv_cache_scheme"))
         groups = dict[str, Json]()
         for name, group in quantization["config_groups"].items():
-            yield from unexpected(group, may_have.GROUP)
+            yield from unexpected(group, may_have.GROUP if group.get("weights") else may_have.GROUP_WITHOUT_WEIGHTS)
             is_of_attention = len(group["targets"]) == 1 and group["targets"][0].endswith("Attention")
             if is_of_attention == (group.get("weights") is not None):
                 how = "drops" if is_of_attention else "refuses"

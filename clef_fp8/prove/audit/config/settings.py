@@ -28,6 +28,7 @@ GROUP: Allowed = {
     "targets": [list], "weights": [None, dict], "input_activations": [None, dict], "output_activations": [None],
     "format": [None, "naive-quantized", *(each.layout for each in SCHEMES.values())],
 }  # fmt: skip
+GROUP_WITHOUT_WEIGHTS: Allowed = {**GROUP, "format": [*GROUP["format"], "dense"]}
 COMPRESSED_CONFIG: Allowed = {
     **UNUSED, "quant_method": [COMPRESSED], "quantization_status": ["compressed"], "config_groups": [dict],
     "format": [str], "ignore": [None, list], "kv_cache_scheme": [None, dict],

@@ -89,7 +89,12 @@ def find_unusable(store: Store, layout: Layout, names: Iterable[str]) -> Iterato
     scales = (layout.unquantized[name] for name in names)
     with for_walking(store) as walked, np.errstate(all="ignore"):
         for tensor in sorted(scales, key=lambda tensor: (tensor.file, tensor.offset)):
-            values = as_f32(tensor.dtype, read_whole(walked, tensor))
+            data = read_whole(walked, tensor)
+            if tensor.name.endswith("zero_point"):
+                if data.any():
+                    yield tensor.name, "is not zero, though the scheme is symmetric"
+                continue
+            values = as_f32(tensor.dtype, data)
             for dtype in ["float32"] if tensor.name.endswith("global_scale") else ["float32", *dtypes]:
                 if not 0 < round_to(STORED_DTYPES[dtype], values)[0] < math.inf:
                     yield tensor.name, f"is {values[0]:g}, which is no usable scale in {dtype}"
