@@ -30,8 +30,9 @@ def compare_around_weights(original: ModelFiles, copy: ModelFiles) -> tuple[list
     if tensors:
         listed = some_of([f"{name} ({fault})" for name, fault in tensors.items()], 3)
         differences.append(f"The copy is not just quantized. It differs in {listed}.")
-    for part in copy.quantization.list_other_parts() if copy.quantization else ():
-        differences.append(f"The copy also quantizes {part}, which is not simulated here.")
+    for side, quantization in (("original", original.quantization), ("copy", copy.quantization)):
+        for part in quantization.list_other_parts() if quantization else ():
+            differences.append(f"The {side} also quantizes {part}, which is not simulated here.")
     return differences, warnings, files.judged_by
 
 

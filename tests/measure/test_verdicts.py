@@ -184,6 +184,14 @@ def test_a_quantized_cache_bars_a_pass(compare, original, copy):
     assert "its KV cache, which is not simulated" in said
 
 
+def test_an_original_that_quantizes_its_outputs_bars_a_pass(compare, copy, tmp_path):
+    plain = ours(copy, tmp_path / "plain", "bf16")
+    outputs = {"num_bits": 4, "type": "int", "strategy": "token", "dynamic": True}
+    edit_quantization(copy, lambda _, group: group.update(output_activations=outputs))
+    status, _, said = compare(copy, plain, *LAX)
+    assert (status, "The original also quantizes the outputs" in said) == (1, True)
+
+
 def test_a_format_whose_config_cannot_be_checked_is_measured_and_bars_a_pass(compare, original, miniature, tmp_path):
     copy = shutil.copytree(miniature("Llama 3", "fp8-channel"), tmp_path / "copy")
     set_in("config.json", quantization_config={"quant_method": "fbgemm_fp8"})(copy)
