@@ -255,6 +255,11 @@ TAKEN_FOR_ANOTHER = fails_in_vllm(
 OWN_CONFIG_CLASS = fails_in_vllm(
     "own-config", "reads this config with a class of its own, which may misread the changes to {modules}."
 )
+CONFIG_UNTRIED = CopyWarning(
+    "config-untried",
+    "Versions of transformers were not compared for this family. One may misread the changes to {modules}, with no "
+    "error.",
+)
 SPLITS_BY_TAGS = CopyWarning(
     "splits-by-tags",
     "The tokenizer sets fix_mistral_regex. Loaded by a Hub name, it may then split text by a rule that the card's "

@@ -219,6 +219,7 @@ def test_the_table_holds_every_family_that_only_the_newest_transformers_ties_by_
         ("paddleocr_vl", TIED, False, True),
         ("gemma", "hidden_act", "gelu", "gelu_pytorch_tanh"),
         ("gemma", "hidden_act", None, "gelu"),
+        ("gemma2", "_attn_implementation", "eager", None),
         ("qwen3_5_text", "layer_types", None, ["mamba", "mamba", "mamba", "full_attention"] * 8),
         ("deepseek_v32", "layer_types", None, ["qwen_sparse_attention"] * 61),
         ("deepseek_v32", "layer_types", ["deepseek_sparse_attention"] * 61, ["indexed_attention"] * 61),
@@ -226,10 +227,45 @@ def test_the_table_holds_every_family_that_only_the_newest_transformers_ties_by_
 )
 def test_neither_version_accepts_a_value_that_only_one_overrides(tmp_path, model_type, key, before, after):
     config = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string())
-    del config[key]
+    config.pop(key, None)
     write_pair(tmp_path, config if before is None else config | {key: before}, config | {key: after})
     for python in (sys.executable, VLLM_PYTHON):
         assert key in str(ask(python, JUDGE, [tmp_path]))
+
+
+@needs_vllm
+def test_a_null_may_not_hide_the_originals_attention(tmp_path):
+    config = {"model_type": "gemma2", "attn_implementation": "eager"}
+    write_pair(tmp_path, config, config | {"_attn_implementation": None})
+    assert "5.12 obeys it" in str(ask(VLLM_PYTHON, JUDGE, [tmp_path]))
+
+
+@needs_vllm
+def test_a_flat_fuyu_may_not_gain_a_text_config(tmp_path):
+    write_pair(tmp_path, {"model_type": "fuyu", "rope_theta": 25_000.0})
+    subprocess.run([sys.executable, "-c", SAVE_ANEW, tmp_path], check=True)
+    ropes = ask(VLLM_PYTHON, READ_ROPES, [tmp_path / "original", tmp_path / "copy"])
+    assert [rope["rope_theta"] for rope in ropes] == [25_000, 10_000]
+    assert "from a flat config" in str(ask(sys.executable, JUDGE, [tmp_path]))
+
+
+@pytest.mark.parametrize("mends", [False, True])
+def test_the_version_may_not_be_dropped_beside_fix_mistral_regex(tmp_path, mends):
+    source = tiny_llama(tmp_path / "source")
+    edit_json(source / "config.json", transformers_version="4.57.0")
+    edit_json(source / "tokenizer_config.json", **{"fix_mistral_regex": True} if mends else {})
+    copy = ours(source, tmp_path / "copy", "int8")
+    edit_json(copy / "config.json", transformers_version=None)
+    assert verify(copy, src=source).ok != mends
+
+
+@pytest.mark.parametrize(("model_type", "is_tried"), [("llama", True), ("helium", False)])
+def test_a_respelled_config_of_an_untried_family_gets_its_own_warning(tmp_path, model_type, is_tried):
+    source = tiny_llama(tmp_path / "source", model_type=model_type)
+    copy = ours(source, tmp_path / "copy", "int8")
+    edit_json(copy / "config.json", mlp_bias=False)
+    verdict = verify(copy, src=source)
+    assert (verdict.ok, "misread the changes to mlp_bias" in str(verdict.warnings)) == (True, not is_tried)
 
 
 @needs_vllm

@@ -12,7 +12,14 @@ from dataclasses import dataclass, field, replace
 
 from clef_fp8.base.errors import DamagedError
 from clef_fp8.base.log import printable, some_of
-from clef_fp8.base.warnings import FILES_REWRITTEN, OWN_CONFIG_CLASS, REGEX_MENDED_IN_ONE, TABLES_REORDERED, CopyWarning
+from clef_fp8.base.warnings import (
+    CONFIG_UNTRIED,
+    FILES_REWRITTEN,
+    OWN_CONFIG_CLASS,
+    REGEX_MENDED_IN_ONE,
+    TABLES_REORDERED,
+    CopyWarning,
+)
 from clef_fp8.checkpoint.files import CONFIG, HARMLESS, INDEX, LONE_SHARD, NOT_SOUGHT, SCRIPTS, SOUGHT
 from clef_fp8.checkpoint.hub.model import HubModel
 from clef_fp8.checkpoint.inventory import NO_HASH, SECOND_SET, TOO_LARGE, UNREAD
@@ -192,6 +199,8 @@ class FileComparison:
         keys = list_changed_settings(wanted, found)
         if family.own_config_in and keys:
             self.warnings.append(replace(OWN_CONFIG_CLASS, versions=family.own_config_in).about(keys))
+        if keys and not family.module_kinds:
+            self.warnings.append(CONFIG_UNTRIED.about(keys))
         original, copy = (
             {name: side.read(name) for name in list_loaded(side.others) if not side.source.store.fault(name)}
             | {CONFIG: json.dumps(config).encode()}

@@ -34,6 +34,7 @@ from clef_fp8.prove.audit.files.loading import (
     GENERATION,
     PROCESSOR,
     PROCESSOR_PARTS,
+    SETTINGS,
     STATED,
     TEMPLATE,
     TOKENIZER,
@@ -226,7 +227,16 @@ class Judge:
         is_found = {BYTE_LEVEL in side[TOKENIZER] for side in (self.original, self.copy) if TOKENIZER in side}
         if len(is_found) > 1:
             faults.append((TOKENIZER, f"only one side spells out {BYTE_LEVEL.decode()}, by which a class is chosen"))
+        if self.may_mend_one_tokenizer():
+            faults.append(
+                (CONFIG, "only one side has a transformers_version, and 5.12 obeys fix_mistral_regex by that")
+            )
         return list(dict.fromkeys(faults))
+
+    def may_mend_one_tokenizer(self) -> bool:
+        """Without a version, transformers 5.12 takes any model for a Mistral."""
+        is_stated = {bool(json.loads(side[CONFIG]).get("transformers_version")) for side in (self.original, self.copy)}
+        return len(is_stated) > 1 and b"fix_mistral_regex" in self.original.get(SETTINGS, b"")
 
     def compare_unjudged(self, loader: Loader, changed: Sequence[str], error: str) -> list[Fault]:
         unjudged = [*changed, CONFIG] if READS_CONFIG.get(loader) in self.original else changed

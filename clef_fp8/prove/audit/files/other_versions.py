@@ -135,6 +135,14 @@ def obeys_fix_mistral_regex(config: Json) -> bool:
         return False
 
 
+def switches_implementation(change: Change, written: Json) -> bool:
+    """In 5.12 these keys outrank those without the underscore, even with a null. 5.27 discards them."""
+    *parents, key = change.path
+    if key not in ("_attn_implementation", "_experts_implementation"):
+        return False
+    return any(each not in (ABSENT, None) for each in (*change[1:], look_up(written, [*parents, key[1:]])))
+
+
 def is_older_default(change: Change, found: Loaded) -> bool:
     """Whether the copy only writes out what 5.12 takes anyway."""
     model_type = look_up(found.state[CONFIG], [*change.path[:-1], "model_type"])
@@ -145,6 +153,10 @@ def list_other_readings(change: Change, original: Json, written: Json, found: Lo
     """`written` is the copy's config, and `found` what the installed transformers made of it."""
     if respells_rope_of_olmo3(change, original, written):
         yield "transformers 5.12 or 5.27 runs its default rope for one of the two"
+    if switches_implementation(change, written):
+        yield "transformers 5.12 obeys it, and 5.27 does not"
+    if change.path[0] == "text_config" and original.get("model_type") == "fuyu" and not original.get("text_config"):
+        yield "transformers 5.12 and 5.27 derive different ones from a flat config"
     if is_derived_from_rotary_dim(change, original):
         yield "transformers 5.12 obeys it, and passes over the original's rotary_dim"
     if is_added_beside_scaled_ropes(change, written):  # loading may add it to both sides
