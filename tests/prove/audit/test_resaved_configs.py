@@ -136,7 +136,8 @@ def test_a_resaved_rope_is_rejected_where_the_other_transformers_reads_another(t
         folders = [each for each in folders if each.name in misread or each.name.startswith(("llama,", "olmo3,"))]
     faults = dict(zip((folder.name for folder in folders), ask(saver, JUDGE, folders), strict=True))
     assert "olmo3, yarn" in misread
-    rejected = {name for name in faults if "rope" in str(faults[name])}
+    unread = "vision_config.", "qk_rope_head_dim"  # by READ_ROPES
+    rejected = {name for name in faults for each in faults[name] if "rope" in each and not each.startswith(unread)}
     assert rejected == misread | {"olmo3, partial twice"}  # Olmo 3 may be respelled only if its rope is the usual one
 
 
