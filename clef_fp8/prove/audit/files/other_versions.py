@@ -29,7 +29,7 @@ TIED_BY_TEXT_CONFIG = {
     **dict.fromkeys(("paddleocr_vl", "shieldgemma2"), True),
 }
 PARTIAL, EPSILON, TIED = "partial_rotary_factor", "rms_norm_eps", "tie_word_embeddings"
-# Releases state these, and both versions may load another value. Ties differ only as above.
+# Releases state these, and loading replaces them. Versions differ only in the ties above, and in a few towers' types.
 OVERRIDDEN_ALIKE = {
     "head_dim",
     "model_type",
