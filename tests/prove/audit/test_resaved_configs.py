@@ -133,7 +133,8 @@ def test_a_resaved_rope_is_rejected_where_the_other_transformers_reads_another(t
     }
     assert len(folders) > 300  # saving passes over any error
     if not EXHAUSTIVE:  # judging takes longest
-        folders = [each for each in folders if each.name in misread or each.name.startswith(("llama,", "olmo3,"))]
+        always = "llama,", "gemma3,", "minimax_m2,", "olmo3,"
+        folders = [each for each in folders if each.name in misread or each.name.startswith(always)]
     faults = dict(zip((folder.name for folder in folders), ask(saver, JUDGE, folders), strict=True))
     assert "olmo3, yarn" in misread
     unread = "vision_config.", "qk_rope_head_dim"  # by READ_ROPES
@@ -189,6 +190,8 @@ def test_the_newest_transformers_rejects_its_own_saves_where_an_older_one_does(t
     ("model_type", "key", "value", "is_needed"),
     [
         ("qwen2_vl", "tie_word_embeddings", True, True),
+        ("glm4v", "tie_word_embeddings", True, True),
+        ("gemma3", "tie_word_embeddings", True, False),
         ("llava", "tie_word_embeddings", True, False),
         ("qwen2_5_vl", "rms_norm_eps", 1e-5, True),
         ("qwen2_5_vl", "rms_norm_eps", 1e-6, False),
@@ -238,6 +241,12 @@ def test_neither_version_accepts_a_value_that_only_one_overrides(tmp_path, model
 def test_a_null_may_not_hide_the_originals_attention(tmp_path):
     config = {"model_type": "gemma2", "attn_implementation": "eager"}
     write_pair(tmp_path, config, config | {"_attn_implementation": None})
+    assert "5.12 obeys it" in str(ask(VLLM_PYTHON, JUDGE, [tmp_path]))
+
+
+@needs_vllm
+def test_the_originals_attention_may_not_be_dropped(tmp_path):
+    write_pair(tmp_path, {"model_type": "gemma2", "_attn_implementation": "eager"}, {"model_type": "gemma2"})
     assert "5.12 obeys it" in str(ask(VLLM_PYTHON, JUDGE, [tmp_path]))
 
 
